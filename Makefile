@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: run test lint format bench build wheel clean
+
+## Stream a corpus through the loader: make run [DATA='shards/*.bin'] [ARGS='--eos-id 2']
+run: build
+	$(BIN)/tokenfeed bench $(if $(DATA),'$(DATA)') $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: build
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: $(VENV)/.tools
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: build
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/esm.py $(ARGS)
+
+build: $(VENV)/.built
+
+wheel: $(VENV)/.tools
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/.tools: requirements-dev.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# The folders are listed so that adding or removing a file installs again.
+$(VENV)/.built: $(VENV)/.tools pyproject.toml CMakeLists.txt $(shell find csrc)
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
+	  --config-settings build-dir=build/dev \
+	  --config-settings cmake.define.TOKENFEED_WERROR=$(if $(WERROR),ON,OFF)
+	touch $@

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "base/numbers.h"
+
+namespace tokenfeed {
+
+/// Consecutive tokens of a corpus.
+struct Piece {
+  u64 start = 0;
+  u32 length = 0;
+  /// Whether the corpus's next token is the target of this piece's last one, as it is at a cut.
+  bool continues = false;
+
+  u64 end() const { return start + length; }
+};
+
+/// Where a row comes from. Its pieces are kept by `Rows`.
+struct Row {
+  static constexpr i32 kFiller = -1;
+
+  i32 source = kFiller;  ///< Which of the row source's corpora holds the pieces.
+  u64 epoch = 0;         ///< With `number`, it keys the randomness of transforms.
+  u64 number = 0;
+  /// The row ends with its last piece, without padding. Only for batches of one row.
+  bool ragged = false;
+};
+
+/// Planned rows: which pieces go in each, in order. The rest of a row is padding.
+class Rows {
+ public:
+  void add_row(const Row& row) { entries_.push_back({row, pieces_.size()}); }
+
+  /// Appends to the row added last.
+  void add_piece(const Piece& piece) { pieces_.push_back(piece); }
+
+  void clear() {
+    entries_.clear();
+    pieces_.clear();
+  }
+
+  u64 size() const { return entries_.size(); }
+  u64 num_pieces() const { return pieces_.size(); }
+  const Row& row(u64 i) const { return entries_[i].row; }
+
+  std::span<const Piece> pieces(u64 i) const {
+    const u64 end = i + 1 < size() ? entries_[i + 1].first_piece : pieces_.size();
+    return {pieces_.data() + entries_[i].first_piece, pieces_.data() + end};
+  }
+
+ private:
+  struct Entry {
+    Row row;
+    u64 first_piece;
+  };
+
+  std::vector<Entry> entries_;
+  std::vector<Piece> pieces_;
+};
+
+/// Calls `fn(piece)` with pieces that follow one another in the corpus joined into one.
+template <class Fn>
+void for_each_run(std::span<const Piece> pieces, Fn&& fn) {
+  for (u64 first = 0, last = 0; first < pieces.size(); first = ++last) {
+    Piece run = pieces[first];
+    while (last + 1 < pieces.size() && pieces[last + 1].start == run.end()) {
+      run.length += pieces[++last].length;
+    }
+    run.continues = pieces[last].continues;
+    fn(run);
+  }
+}
+
+}  // namespace tokenfeed

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "compat/esm_packer.h"
+#include "compat/esm_plain.h"
+#include "stream/row_source.h"
+
+namespace tokenfeed {
+
+/// The rows of the ESM2 speedrun's DistributedPaddedDataLoader. Its files are in sorted order for
+/// the first pass and reshuffled for each later one. An empty, ragged row is its end signal.
+class EsmPaddedRows final : public RowSource {
+ public:
+  /// The corpus has an EOS id.
+  EsmPaddedRows(Corpus corpus, const EsmShape& shape, u64 max_epochs);
+
+  std::vector<Corpus> corpora() const override { return {corpus_}; }
+  u64 available(u64 wanted) override;
+  void skip(u64 count) override;
+  void take(u64 count, Rows& out) override;
+
+  /// The rows that follow a reset() after `batches` batches. The original keeps its file order and
+  /// its unfinished document, and so does exact mode. No other thread may be using this source.
+  std::shared_ptr<EsmPaddedRows> after_reset(u64 batches);
+
+ private:
+  /// What the original would carry over a reset made once it has loaded a shard.
+  struct Load {
+    u64 first_row;
+    u64 reshuffles;
+    std::vector<Range> unfinished;
+  };
+
+  bool plan_more();
+  bool plan_whole_shard();
+  void open_next_shard();
+  u64 scan(u64 most_tokens);
+
+  Corpus corpus_;
+  EsmShape shape_;
+  u64 max_epochs_;
+  std::vector<Range> shards_;
+
+  std::vector<u64> first_order_;
+  std::vector<u64> order_;
+  std::vector<u64> reshuffle_seeds_;  ///< In exact mode, every one so far.
+  std::vector<Load> loads_;           ///< Likewise.
+  u64 shards_opened_ = 0;
+  u64 current_ = 0;
+  Range unscanned_;
+  std::vector<Range> unfinished_;  ///< What follows the last EOS.
+  u64 rows_passed_ = 0;
+  EsmPacker packer_;
+  Scratch scratch_;
+};
+
+}  // namespace tokenfeed

@@ -1,0 +1,106 @@
+#include "corpus/boundaries.h"
+
+#include "base/error.h"
+#include "base/interrupt.h"
+
+namespace tokenfeed {
+namespace {
+
+constexpr u64 kScanBlock = 8192;
+
+struct Delimiter {
+  std::string_view name;
+  u64 id;
+  u64 edge_after;  ///< 1 if the edge follows the delimiter, 0 if it precedes it.
+
+  std::string text() const { return message(name, "=", std::to_string(id)); }
+};
+
+std::optional<Delimiter> delimiter_of(const Corpus& corpus) {
+  const Vocabulary& vocabulary = corpus.vocabulary();
+  if (vocabulary.eos_id) return Delimiter{"eos_id", *vocabulary.eos_id, 1};
+  if (vocabulary.bos_id) return Delimiter{"bos_id", *vocabulary.bos_id, 0};
+  return std::nullopt;
+}
+
+void append_edges(const Corpus& corpus, const Extent& extent, Scratch& scratch,
+                  std::vector<u64>& edges) {
+  const Shard& shard = extent.shard;
+  const u64 base =
+      extent.position - extent.tokens.begin;  // In a slice it may wrap, and wraps back.
+  if (shard.layout.boundaries != nullptr) {
+    shard.layout.boundaries->find_starts(extent.tokens, base, edges);
+    if (extent.tokens.end == shard.layout.num_tokens) edges.push_back(base + extent.tokens.end);
+    return;
+  }
+  const Delimiter delimiter = delimiter_of(corpus).value();
+  u32 found[kScanBlock];
+  for (u64 first = extent.tokens.begin; first < extent.tokens.end; first += kScanBlock) {
+    const Range block{first, std::min(first + kScanBlock, extent.tokens.end)};
+    shard.file->visit(shard.bytes_of(block), scratch, [&](const std::byte* tokens) {
+      const u64 hits = corpus.kernels().find(tokens, block.size(), delimiter.id, found);
+      for (u64 i = 0; i < hits; ++i)
+        edges.push_back(base + first + found[i] + delimiter.edge_after);
+    });
+  }
+}
+
+void require_delimiter(const Corpus& corpus) {
+  const Range searched{0, std::min(corpus.size(), kLongestScan)};
+  Scratch scratch;
+  std::vector<u64> edges;
+  for (u64 first = 0; first < searched.end && edges.empty(); first += kScanBlock) {
+    check_interrupt();
+    corpus.for_each_extent({first, std::min(first + kScanBlock, searched.end)},
+                           [&](const Extent& part) { append_edges(corpus, part, scratch, edges); });
+  }
+  if (edges.empty()) throw_missing_delimiter(corpus, searched);
+}
+
+}  // namespace
+
+std::string boundary_rule(const Corpus& corpus) {
+  if (corpus.all_boundaries_stored()) return "stored";
+  const std::optional<Delimiter> delimiter = delimiter_of(corpus);
+  if (!delimiter) return "none";
+  return message(corpus.any_boundaries_stored() ? "stored or " : "", delimiter->text());
+}
+
+bool has_documents(const Corpus& corpus) {
+  return corpus.all_boundaries_stored() || delimiter_of(corpus).has_value();
+}
+
+void require_documents(const Corpus& corpus, std::string_view purpose) {
+  if (corpus.all_boundaries_stored()) return;
+  if (!has_documents(corpus)) {
+    const auto bare = std::ranges::find_if(corpus.shards(), [](const Shard& shard) {
+      return shard.layout.num_tokens > 0 && shard.layout.boundaries == nullptr;
+    });
+    throw ConfigError(purpose, " needs documents, but ", bare->file->path(), " stores no ",
+                      "boundaries. Give Corpus the eos_id that ends each document, or the bos_id ",
+                      "that starts it.");
+  }
+  require_delimiter(corpus.whole());
+}
+
+void throw_missing_delimiter(const Corpus& corpus, Range searched) {
+  const Extent place = corpus.locate(searched.begin);
+  throw ShardError(place.shard.file->path(), delimiter_of(corpus).value().text(),
+                   " does not occur in the ", searched.size(), " tokens from token ",
+                   place.tokens.begin, " on. Check that it is the id of the tokenizer that made ",
+                   "the shards, or use packing=\"concat\", which needs no documents.");
+}
+
+void find_edges(const Corpus& corpus, Range range, Scratch& scratch, std::vector<u64>& edges) {
+  edges.clear();
+  if (range.begin == 0) edges.push_back(0);
+  // An edge may be caused by the token before it.
+  const Range causes{range.begin - (range.begin > 0), std::min(range.end, corpus.size())};
+  corpus.for_each_extent(causes,
+                         [&](const Extent& part) { append_edges(corpus, part, scratch, edges); });
+  edges.push_back(corpus.size());
+  edges.erase(std::unique(edges.begin(), edges.end()), edges.end());
+  std::erase_if(edges, [&](u64 edge) { return !range.contains(edge); });
+}
+
+}  // namespace tokenfeed

@@ -1,0 +1,92 @@
+#include "corpus/corpus.h"
+
+#include "base/error.h"
+#include "base/interrupt.h"
+
+namespace tokenfeed {
+namespace {
+
+/// Shards without tokens have no say, as their header may not tell the width.
+TokenType common_type(const std::vector<Shard>& shards) {
+  const Shard* first = nullptr;
+  for (const Shard& shard : shards) {
+    if (shard.layout.num_tokens == 0) continue;
+    if (first == nullptr) first = &shard;
+    if (shard.layout.type != first->layout.type) {
+      throw ShardError(shard.file->path(), "it holds ", shard.layout.type.name(), " tokens, but ",
+                       first->file->path(), " holds ", first->layout.type.name(), ". A corpus ",
+                       "has one dtype: check that both files are whole and belong together, or ",
+                       "open them as two corpora.");
+    }
+  }
+  return (first != nullptr ? *first : shards.front()).layout.type;
+}
+
+void require_storable(std::string_view name, std::optional<u64> id, TokenType type) {
+  if (id && *id > type.max_id()) {
+    throw ConfigError(name, " is ", std::to_string(*id), ", but the shards hold ", type.name(),
+                      " tokens, which end at ", std::to_string(type.max_id()),
+                      ". Use the id of the tokenizer that made them.");
+  }
+}
+
+}  // namespace
+
+Corpus::Corpus(const std::vector<std::string>& paths, const ShardOptions& options,
+               Vocabulary vocabulary) {
+  if (paths.empty()) throw ConfigError("paths is empty. Name at least one shard.");
+  auto files = std::make_shared<Files>();
+  for (const std::string& path : paths) {
+    check_interrupt();
+    const Layout& layout = files->shards.emplace_back(open_shard(path, options)).layout;
+    range_.end += layout.num_tokens;
+    files->ends.push_back(range_.end);
+    if (layout.num_tokens > 0) {
+      files->all_stored &= layout.boundaries != nullptr;
+      files->any_stored |= layout.boundaries != nullptr;
+    }
+  }
+  files->type = common_type(files->shards);
+  if (size() > 0) {
+    require_storable("eos_id", vocabulary.eos_id, files->type);
+    require_storable("bos_id", vocabulary.bos_id, files->type);
+  }
+  files->kernels = simd_path().kernels(files->type);
+  files->vocabulary = vocabulary;
+  files_ = std::move(files);
+}
+
+Corpus Corpus::slice(Range tokens) const {
+  Corpus part = *this;
+  part.range_ = {range_.begin + tokens.begin, range_.begin + tokens.end};
+  return part;
+}
+
+Corpus Corpus::whole() const {
+  Corpus all = *this;
+  all.range_ = {0, files_->ends.back()};
+  return all;
+}
+
+Extent Corpus::locate(u64 position) const {
+  if (position >= size()) throw std::logic_error("a position lies beyond the corpus");
+  const u64 at = range_.begin + position;
+  const auto end = std::ranges::upper_bound(files_->ends, at);
+  const Shard& shard = files_->shards[static_cast<u64>(end - files_->ends.begin())];
+  return {shard, {shard.layout.num_tokens - (*end - at), shard.layout.num_tokens}, position};
+}
+
+void Corpus::read(Range tokens, std::byte* out) const {
+  for_each_extent(tokens, [&](const Extent& extent) {
+    extent.shard.file->read(extent.shard.bytes_of(extent.tokens),
+                            out + (extent.position - tokens.begin) * type().width);
+  });
+}
+
+void Corpus::will_need(Range tokens) const {
+  for_each_extent(tokens, [](const Extent& extent) {
+    extent.shard.file->will_need(extent.shard.bytes_of(extent.tokens));
+  });
+}
+
+}  // namespace tokenfeed

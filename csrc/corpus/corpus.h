@@ -1,0 +1,96 @@
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/numbers.h"
+#include "formats/shard.h"
+#include "simd/kernels.h"
+
+namespace tokenfeed {
+
+struct Vocabulary {
+  std::optional<u64> eos_id;
+  std::optional<u64> bos_id;
+  std::optional<u64> size;
+};
+
+/// The part of a range of a corpus that lies in one shard.
+struct Extent {
+  const Shard& shard;
+  Range tokens;  ///< Counted from the start of the shard.
+  u64 position;  ///< Of its first token in the corpus.
+};
+
+/// Shards as one stream of tokens, or a slice of that. It never changes, so any thread may read it,
+/// and copies share the files.
+class Corpus {
+ public:
+  Corpus(const std::vector<std::string>& paths, const ShardOptions& options, Vocabulary vocabulary);
+
+  Corpus slice(Range tokens) const;
+  /// All of the shards, even if this is a slice.
+  Corpus whole() const;
+
+  u64 size() const { return range_.size(); }
+  TokenType type() const { return files_->type; }
+  const Kernels& kernels() const { return files_->kernels; }
+  const Vocabulary& vocabulary() const { return files_->vocabulary; }
+  const std::vector<Shard>& shards() const { return files_->shards; }
+
+  /// Whether every shard that has tokens has stored boundaries, and whether any has.
+  bool all_boundaries_stored() const { return files_->all_stored; }
+  bool any_boundaries_stored() const { return files_->any_stored; }
+
+  /// The rest of the shard that holds a token, from that token on.
+  Extent locate(u64 position) const;
+
+  /// Calls `fn(const Extent&)` for each shard that holds some of `tokens`.
+  template <class Fn>
+  void for_each_extent(Range tokens, Fn&& fn) const {
+    while (tokens.size() > 0) {
+      Extent extent = locate(tokens.begin);
+      extent.tokens.end = std::min(extent.tokens.end, extent.tokens.begin + tokens.size());
+      fn(extent);
+      tokens.begin += extent.tokens.size();
+    }
+  }
+
+  /// Calls `fn(const std::byte*)` with the tokens in one piece, in place where that is possible.
+  template <class Fn>
+  void visit(Range tokens, Scratch& scratch, Fn&& fn) const {
+    const Extent first = locate(tokens.begin);
+    if (tokens.size() <= first.tokens.size()) {
+      const Range part{first.tokens.begin, first.tokens.begin + tokens.size()};
+      first.shard.file->visit(first.shard.bytes_of(part), scratch, fn);
+    } else {
+      std::byte* copy = scratch.reserve(tokens.size() * type().width);
+      read(tokens, copy);
+      fn(static_cast<const std::byte*>(copy));
+    }
+  }
+
+  void read(Range tokens, std::byte* out) const;
+
+  /// Asks the kernel to start reading these tokens.
+  void will_need(Range tokens) const;
+
+ private:
+  struct Files {
+    std::vector<Shard> shards;
+    std::vector<u64> ends;  ///< The position after each shard.
+    TokenType type;
+    Kernels kernels;
+    Vocabulary vocabulary;
+    bool all_stored = true;
+    bool any_stored = false;
+  };
+
+  std::shared_ptr<const Files> files_;
+  Range range_;
+};
+
+}  // namespace tokenfeed

@@ -1,0 +1,94 @@
+#include "corpus/documents.h"
+
+#include "base/error.h"
+#include "base/interrupt.h"
+
+namespace tokenfeed {
+namespace {
+
+constexpr u64 kMargin = 1024;  // Most documents end this near, which saves a second search.
+constexpr u64 kLargestStep = 1 << 20;
+constexpr u64 kLongDocument = 1 << 17;
+constexpr u64 kMostLongDocuments = 4096;
+constexpr u64 kTableBlock = 1 << 16;
+
+}  // namespace
+
+std::vector<u64> DocumentFinder::edges_around(Range tokens) {
+  check_interrupt();
+  std::vector<u64> edges;
+  find_edges(corpus_, {tokens.begin - std::min(tokens.begin, kMargin), tokens.end + kMargin},
+             scratch_, edges);
+  if (edges.empty() || edges.front() > tokens.begin) {
+    edges.insert(edges.begin(), search(tokens.begin).begin);
+  }
+  if (edges.back() < tokens.end) edges.push_back(search(tokens.end - 1).end);
+  edges.erase(std::ranges::lower_bound(edges, tokens.end) + 1, edges.end());
+  edges.erase(edges.begin(), std::ranges::upper_bound(edges, tokens.begin) - 1);
+  return edges;
+}
+
+Range DocumentFinder::document_at(u64 position) {
+  const std::vector<u64> edges = edges_around({position, position + 1});
+  return {edges.front(), edges.back()};
+}
+
+Range DocumentFinder::search(u64 position) {
+  const auto known = long_documents_.upper_bound(position);
+  if (known != long_documents_.end() && known->second <= position) {
+    return {known->second, known->first};
+  }
+  const Range document{search_edge(position, false), search_edge(position, true)};
+  if (document.size() > kLongestScan && !corpus_.locate(position).shard.layout.boundaries) {
+    throw_missing_delimiter(corpus_, {document.begin, document.begin + kLongestScan});
+  }
+  if (document.size() >= kLongDocument) {
+    if (long_documents_.size() == kMostLongDocuments) long_documents_.clear();
+    long_documents_[document.end] = document.begin;
+  }
+  return document;
+}
+
+/// The first edge after `position`, or the last one that is not after it. A scan that has gone too
+/// far gives up and returns where it got to.
+u64 DocumentFinder::search_edge(u64 position, bool forward) {
+  const bool scanning = !corpus_.locate(position).shard.layout.boundaries;
+  std::vector<u64> edges;
+  u64 reached = position + 1;
+  for (u64 step = 2 * kMargin, searched = 0; !scanning || searched <= kLongestScan;
+       searched += step, step = std::min(2 * step, kLargestStep)) {
+    check_interrupt();
+    const Range range = forward ? Range{reached, reached + step}
+                                : Range{reached - std::min(reached, step), reached};
+    find_edges(corpus_, range, scratch_, edges);
+    if (!edges.empty()) return forward ? edges.front() : edges.back();
+    reached = forward ? range.end : range.begin;
+  }
+  return reached;
+}
+
+DocumentTable::DocumentTable(Corpus corpus) : corpus_(std::move(corpus)), started_before_{0} {
+  DocumentFinder finder(corpus_);
+  for (u64 index = 0; index < ceil_div(corpus_.size(), kTableBlock); ++index) {
+    const std::vector<u64> edges = finder.edges_around(block(index));
+    started_before_.push_back(size() + edges.size() - 1 - (edges.front() < block(index).begin));
+  }
+}
+
+Range DocumentTable::block(u64 index) const {
+  return {index * kTableBlock, std::min((index + 1) * kTableBlock, corpus_.size())};
+}
+
+Range DocumentTable::document(u64 number) const {
+  const auto after = std::ranges::upper_bound(started_before_, number);
+  const Range tokens = block(static_cast<u64>(after - started_before_.begin()) - 1);
+  const std::vector<u64> edges = DocumentFinder(corpus_).edges_around(tokens);
+  const u64 at = number - after[-1] + (edges.front() < tokens.begin);
+  if (at + 1 >= edges.size()) {
+    throw ShardError(corpus_.locate(tokens.begin).shard.file->path(), "the file has changed since ",
+                     "its documents were counted. Open the corpus again.");
+  }
+  return {edges[at], edges[at + 1]};
+}
+
+}  // namespace tokenfeed

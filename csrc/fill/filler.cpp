@@ -1,0 +1,217 @@
+#include "fill/filler.h"
+
+#include <numeric>
+
+#include "base/error.h"
+#include "corpus/boundaries.h"
+
+namespace tokenfeed {
+namespace {
+
+/// Sets `field[range]` to `value`, if the field was chosen.
+template <class T, class Value>
+void set(T* field, Range range, Value value) {
+  if (field != nullptr) std::fill(field + range.begin, field + range.end, static_cast<T>(value));
+}
+
+bool depends_on_segments(const BlockLayout& layout) {
+  using enum Field;
+  return std::ranges::any_of(std::array{kTargets, kLabels, kLossWeights, kPositionIds, kSegmentIds,
+                                        kCuSeqlens, kMaxSeqlen, kNumTargets, kNumLabels},
+                             [&](Field field) { return layout.has(field); });
+}
+
+}  // namespace
+
+Filler::Filler(const FillSpec& spec, const std::vector<Corpus>& corpora)
+    : spec_(spec),
+      layout_(spec.layout),
+      corpora_(corpora),
+      isolated_(spec.segments != Segments::kWholeRow && depends_on_segments(layout_)) {}
+
+Counts Filler::fill(const BatchPlan& plan, std::byte* block) {
+  const BatchShape& shape = layout_.shape();
+  Counts counts{.rows = plan.rows.size(), .width = shape.seq_len};
+  segment_ends_.assign(1, 0);
+  for (u64 index = 0; index < shape.batch_size; ++index) {
+    const Cut row = index < plan.rows.size() ? cut(plan.rows, index) : Cut{};
+    if (shape.wide_ids) {
+      write_row<i64>(row, index, block, counts);
+    } else {
+      write_row<i32>(row, index, block, counts);
+    }
+    counts.tokens += row.tokens;
+    if (row.row.ragged) counts.width = row.tokens;
+    if (spec_.counts_global_batch() && !spec_.transform) count_losses(row, counts);
+  }
+  for (u64 index = 0; index < plan.other_ranks.size(); ++index) {
+    const Cut row = cut(plan.other_ranks, index);
+    if (spec_.transform) {
+      counts.num_labels += corrupt(row);
+    } else {
+      count_losses(row, counts);
+    }
+  }
+  finish_segments(block, counts);
+  return counts;
+}
+
+Filler::Cut Filler::cut(const Rows& rows, u64 index) {
+  Cut row{rows.row(index), rows.pieces(index)};
+  for (const Piece& piece : row.pieces) row.tokens += piece.length;
+  if (row.tokens > layout_.shape().seq_len) throw std::logic_error("a planned row is too long");
+  if (!isolated_ || spec_.segments != Segments::kDocuments) return row;
+
+  pieces_.clear();
+  for (const Piece& piece : row.pieces) {
+    find_edges(corpus_of(row), {piece.start + 1, piece.end() + 1}, scratch_, edges_);
+    u64 start = piece.start;
+    for (const u64 edge : edges_) {
+      pieces_.push_back({start, static_cast<u32>(edge - start), false});
+      start = edge;
+    }
+    if (start < piece.end()) {
+      pieces_.push_back({start, static_cast<u32>(piece.end() - start), piece.continues});
+    }
+  }
+  row.pieces = pieces_;
+  return row;
+}
+
+const Corpus& Filler::corpus_of(const Cut& row) const {
+  return corpora_[static_cast<u64>(row.row.source)];
+}
+
+bool Filler::ends_without_target(const Cut& row, u64 piece) const {
+  return !row.pieces[piece].continues && (isolated_ || piece + 1 == row.pieces.size());
+}
+
+template <class Id>
+void Filler::write_row(const Cut& row, u64 index, std::byte* block, Counts& counts) {
+  const u64 first = index * layout_.shape().seq_len;
+  const Range tokens{0, row.tokens};
+  const Range padding{row.tokens, layout_.shape().seq_len};
+  Id* const ids = layout_.at<Id>(block, Field::kInputIds, first);
+  i64* const targets = layout_.at<i64>(block, Field::kTargets, first);
+  i64* const labels = layout_.at<i64>(block, Field::kLabels, first);
+  float* const weights = layout_.at<float>(block, Field::kLossWeights, first);
+  Id* const positions = layout_.at<Id>(block, Field::kPositionIds, first);
+  i32* const segment_ids = layout_.at<i32>(block, Field::kSegmentIds, first);
+  bool* const mask = layout_.at<bool>(block, Field::kAttentionMask, first);
+
+  if (!spec_.transform) {
+    copy_tokens(row, ids, targets, labels);
+  } else if (row.tokens > 0) {
+    counts.num_labels += corrupt(row);
+    const auto narrow = [](i64 id) { return static_cast<Id>(id); };
+    if (ids != nullptr) std::ranges::transform(corrupted_ids_, ids, narrow);
+    if (labels != nullptr) std::ranges::copy(corrupted_labels_, labels);
+  }
+  set(ids, padding, spec_.pad_id);
+  set(targets, padding, kIgnore);
+  set(labels, padding, kIgnore);
+  set(weights, tokens, 1);
+  set(weights, padding, 0);
+  set(mask, tokens, true);
+  set(mask, padding, false);
+  set(layout_.at<i32>(block, Field::kSourceIds, index), {0, 1}, row.row.source);
+
+  Range segment;
+  i32 number = 0;
+  const auto end_segment = [&](u64 end) {
+    segment = {segment.end, end};
+    if (positions != nullptr) std::iota(positions + segment.begin, positions + end, Id{0});
+    set(segment_ids, segment, number++);
+    if (!spec_.transform) set(labels, {segment.begin, segment.begin + 1}, kIgnore);
+    segment_ends_.push_back(static_cast<i32>(first + end));
+    counts.max_seqlen = std::max(counts.max_seqlen, segment.size());
+  };
+  for (u64 piece = 0, end = 0; piece < row.pieces.size(); ++piece) {
+    end += row.pieces[piece].length;
+    if (isolated_ || end == row.tokens) end_segment(end);
+    if (ends_without_target(row, piece)) {
+      set(targets, {end - 1, end}, kIgnore);
+      set(weights, {end - 1, end}, 0);
+    }
+  }
+  if (padding.size() > 0) end_segment(padding.end);
+}
+
+/// Leaves it to the caller to mark the places that have no target or label.
+template <class Id>
+void Filler::copy_tokens(const Cut& row, Id* ids, i64* targets, i64* labels) {
+  if (ids == nullptr && targets == nullptr && labels == nullptr) return;
+  u64 at = 0;
+  for_each_run(row.pieces, [&](const Piece& run) {
+    const Corpus& corpus = corpus_of(row);
+    const Kernels& kernels = corpus.kernels();
+    const Range range{run.start, run.end() + (targets != nullptr && run.continues)};
+    corpus.visit(range, scratch_, [&](const std::byte* tokens) {
+      check_ids(corpus, range, tokens);
+      if (ids != nullptr) kernels.widen(tokens, run.length, ids + at);
+      if (labels != nullptr) kernels.widen(tokens, run.length, labels + at);
+      if (targets == nullptr) return;
+      if (at > 0 && !isolated_) kernels.widen(tokens, 1, targets + at - 1);
+      kernels.widen(tokens + corpus.type().width, range.size() - 1, targets + at);
+    });
+    at += run.length;
+  });
+}
+
+/// Refuses ids outside the vocabulary, and ids that the batch's dtype would wrap.
+void Filler::check_ids(const Corpus& corpus, Range range, const std::byte* tokens) const {
+  const TokenType type = corpus.type();
+  const TokenType out{layout_.shape().wide_ids ? 8u : 4u, true};
+  const std::optional<u64> vocab_size = corpus.vocabulary().size;
+  if (!vocab_size && type.max_id() <= out.max_id()) return;
+  const u64 highest = std::min({vocab_size.value_or(kUnlimited) - 1, type.max_id(), out.max_id()});
+  if (corpus.kernels().highest(tokens, range.size()) <= highest) return;
+
+  u64 i = 0;
+  while (i + 1 < range.size() && corpus.kernels().highest(tokens + i * type.width, 1) <= highest)
+    ++i;
+  const std::string id = with_token_type(
+      type, [&]<class T>(T) { return std::to_string(load<T>(tokens + i * type.width)); });
+  const Extent place = corpus.locate(range.begin + i);
+  const std::string found = message("token ", place.tokens.begin, " has id ", id);
+  if (vocab_size && *vocab_size - 1 <= out.max_id()) {
+    throw ShardError(
+        place.shard.file->path(), found, ", outside vocab_size=", std::to_string(*vocab_size),
+        ". Check vocab_size, the dtype (", type.name(), ") and which tokenizer made the file.");
+  }
+  throw ShardError(place.shard.file->path(), found, ", which a batch of ", out.name(),
+                   " can't hold as an id. Check the corpus's dtype (", type.name(), ")",
+                   out.width == 4 ? ", or give Loader dtype=torch.int64." : ".");
+}
+
+u64 Filler::corrupt(const Cut& row) {
+  corrupted_ids_.resize(row.tokens);
+  corrupted_labels_.resize(row.tokens);
+  copy_tokens(row, corrupted_ids_.data(), nullptr, nullptr);
+  return spec_.transform->apply(row.row, corrupted_ids_, corrupted_labels_.data());
+}
+
+void Filler::count_losses(const Cut& row, Counts& counts) const {
+  counts.num_labels += row.tokens - (isolated_ ? row.pieces.size() : !row.pieces.empty());
+  counts.num_targets += row.tokens;
+  for (u64 i = 0; i < row.pieces.size(); ++i) counts.num_targets -= ends_without_target(row, i);
+}
+
+void Filler::finish_segments(std::byte* block, Counts& counts) const {
+  const BatchShape& shape = layout_.shape();
+  counts.segments = segment_ends_.size() - 1;
+  i32* const ends = layout_.at<i32>(block, Field::kCuSeqlens, 0);
+  if (shape.max_segments) {
+    if (ends != nullptr && counts.segments > *shape.max_segments) {
+      throw ConfigError("max_segments is ", *shape.max_segments, ", but this batch has ",
+                        counts.segments, " segments, padding included. Raise max_segments; it ",
+                        "does not change the order, so a checkpoint still resumes.");
+    }
+    set(ends, {counts.segments, *shape.max_segments + 1}, segment_ends_.back());
+    counts.segments = *shape.max_segments;
+    counts.max_seqlen = shape.seq_len;
+  }
+  if (ends != nullptr) std::ranges::copy(segment_ends_, ends);
+}
+
+}  // namespace tokenfeed

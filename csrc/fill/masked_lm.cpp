@@ -1,0 +1,48 @@
+#include "fill/masked_lm.h"
+
+#include <algorithm>
+
+#include "fill/fields.h"
+
+namespace tokenfeed {
+namespace {
+
+// Chances are compared as 53-bit integers, so that no rounding can differ between CPUs.
+u64 threshold(double chance) { return static_cast<u64>(chance * 0x1p53); }
+u64 draw(u64 bits) { return bits >> 11; }
+
+}  // namespace
+
+MaskedLM::MaskedLM(Settings settings, u64 seed, const std::vector<std::string>& source_names)
+    : settings_(std::move(settings)) {
+  std::ranges::sort(settings_.special_ids);
+  for (const std::string& name : source_names) {
+    keys_.push_back(Key().with(seed).with(name).with("mask"));
+  }
+}
+
+u64 MaskedLM::apply(const Row& row, std::span<i64> ids, i64* labels) const {
+  const Key key = keys_[static_cast<u64>(row.source)].with(row.epoch).with(row.number);
+  const u64 selected_below = threshold(settings_.rate);
+  const u64 masked_below = threshold(settings_.mask_share);
+  const u64 replaced_below = masked_below + threshold(settings_.random_share);
+  const Range replacements = settings_.replacements;
+  std::fill_n(labels, ids.size(), kIgnore);
+  u64 selected = 0;
+  for (u64 i = 0; i < ids.size(); ++i) {
+    if (draw(key.bits(3 * i)) >= selected_below) continue;
+    if (std::ranges::binary_search(settings_.special_ids, ids[i])) continue;
+    labels[i] = ids[i];
+    ++selected;
+    const u64 fate = draw(key.bits(3 * i + 1));
+    if (fate < masked_below) {
+      ids[i] = settings_.mask_id;
+    } else if (fate < replaced_below) {
+      ids[i] =
+          static_cast<i64>(replacements.begin + below(key.bits(3 * i + 2), replacements.size()));
+    }
+  }
+  return selected;
+}
+
+}  // namespace tokenfeed

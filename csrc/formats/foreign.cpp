@@ -1,0 +1,85 @@
+// Files that turn up under a shard's name, and that would read as plausible tokens.
+
+#include "base/error.h"
+#include "formats/format.h"
+
+namespace tokenfeed {
+namespace {
+
+using namespace std::string_view_literals;
+
+struct Foreign {
+  std::string_view magic;
+  std::string_view what;
+};
+
+constexpr std::string_view kCompressed = "a compressed file. Decompress it first";
+constexpr std::string_view kWebPage =
+    "a web page, as a failed download leaves. Download the shard again";
+constexpr std::string_view kLlmcOther =
+    "an llm.c file of weights, state, a tokenizer or an evaluation set. Leave it out of the paths";
+constexpr std::string_view kTable =
+    "an Arrow or Parquet table, which can't be read in place. Save its tokens with numpy.save";
+
+constexpr Foreign kForeign[] = {
+    {"\x1f\x8b\x08", kCompressed},
+    {"\x28\xb5\x2f\xfd", kCompressed},
+    {"\xfd\x37zXZ\0"sv, kCompressed},
+    {"<!DOCTYPE", kWebPage},
+    {"<!doctype", kWebPage},
+    {"<html", kWebPage},
+    {"<?xml", kWebPage},
+    {"version https://git-lfs", "a Git LFS pointer. Fetch the data with `git lfs pull`"},
+    {"PK\x03\x04", "a ZIP archive, such as torch.save writes. Save the tokens with numpy.save"},
+    {"GGUF", "a file of model weights. Leave it out of the paths"},
+    {"\xc6\xd7\x34\x01", kLlmcOther},  // 20240326
+    {"\xc7\xd7\x34\x01", kLlmcOther},  // 20240327
+    {"\xc8\xd7\x34\x01", kLlmcOther},  // 20240328
+    {"\x8a\xd8\x34\x01", kLlmcOther},  // 20240522
+    {"\x8f\xd8\x34\x01", kLlmcOther},  // 20240527
+    {"\xa3\xd9\x34\x01", kLlmcOther},  // 20240803
+    {"PAR1", kTable},
+    {"ARROW1", kTable},
+    {"MMIDIDX\0\0"sv, "a Megatron index. Name its .bin file instead"},
+    {"LITPKDS", "a LITPKDS file, which tokenfeed doesn't read. Save its tokens with numpy.save"},
+};
+
+/// Eight bytes of length, then a JSON object.
+bool is_safetensors(const Probe& probe) {
+  return probe.head.size() > 10 && probe.head.substr(8, 2) == "{\"" &&
+         field_at<u64>(probe.head, 0) <= probe.file.size() - 8 &&
+         probe.head.find("\"data_offsets\"") != probe.head.npos;
+}
+
+/// A count, then a table of that many offsets and one more, which is the file's size.
+bool has_offset_table(const Probe& probe) {
+  if (probe.head.size() < 12) return false;
+  const u64 table_end = 4 * (u64{field_at<u32>(probe.head, 0)} + 2);
+  if (table_end > probe.file.size() || field_at<u32>(probe.head, 4) < table_end) return false;
+  std::byte last[4];
+  probe.file.read({table_end - 4, table_end}, last);
+  return probe.file.size() > 1024 && load<u32>(last) == probe.file.size() &&
+         (field_at<u32>(probe.head, 4) == table_end || probe.file.path().ends_with(".mds"));
+}
+
+std::string_view identify(const Probe& probe) {
+  for (const Foreign& kind : kForeign) {
+    if (probe.head.starts_with(kind.magic)) return kind.what;
+  }
+  if (is_safetensors(probe)) return "a safetensors file. Leave it out of the paths";
+  if (has_offset_table(probe)) {
+    return "a litdata or MDS chunk, which tokenfeed doesn't read. Save its tokens with numpy.save";
+  }
+  return "";
+}
+
+}  // namespace
+
+void refuse_foreign(const Probe& probe) {
+  if (const std::string_view what = identify(probe); !what.empty()) {
+    throw ShardError(probe.file.path(), "this is ", what,
+                     ". If it really is bare tokens, pass format=\"raw\".");
+  }
+}
+
+}  // namespace tokenfeed

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/numbers.h"
+#include "base/token_type.h"
+#include "io/file.h"
+
+namespace tokenfeed {
+
+/// Document boundaries that are stored with a shard. Any thread may ask.
+class StoredBoundaries {
+ public:
+  virtual ~StoredBoundaries() = default;
+
+  /// Appends `base` plus each position in `tokens` at which a document starts, in order. A position
+  /// comes twice where a document is empty.
+  virtual void find_starts(Range tokens, u64 base, std::vector<u64>& starts) const = 0;
+};
+
+/// Where the tokens lie in a file.
+struct Layout {
+  TokenType type;
+  u64 data_offset = 0;
+  u64 num_tokens = 0;
+  std::unique_ptr<const StoredBoundaries> boundaries = nullptr;
+  std::string warning = "";  ///< Something suspicious that is not proof of a fault.
+};
+
+/// What a format has to go on.
+struct Probe {
+  const File& file;
+  std::string_view head;  ///< The file's first 4,096 bytes, or all of it.
+  std::optional<TokenType> stated_type;
+  IoMode io;
+};
+
+struct Format {
+  std::string_view name;
+  /// Whether the file claims to be of this format. If it does, a fault in it is an error.
+  bool (*recognises)(const Probe&);
+  /// Validates the header against the file's size.
+  Layout (*parse)(const Probe&);
+};
+
+extern const Format kLlmc;
+extern const Format kMegatron;
+extern const Format kNpy;
+extern const Format kRaw;
+
+/// Throws unless the file is exactly as long as `layout` says.
+void require_exact_size(const File& file, const Layout& layout);
+
+/// Throws if the file is of a known kind that is not a run of tokens.
+void refuse_foreign(const Probe& probe);
+
+}  // namespace tokenfeed

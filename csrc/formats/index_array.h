@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "base/numbers.h"
+#include "io/file.h"
+
+namespace tokenfeed {
+
+/// One thread's view of an array in an index file, read a small block at a time.
+template <class T>
+class IndexArray {
+ public:
+  IndexArray(const File& file, u64 offset, u64 size) : file_(file), offset_(offset), size_(size) {}
+
+  T operator[](u64 i) {
+    if (!held_.contains(i)) {
+      const u64 first = i - i % kBlock;
+      const u64 end = std::min(first + kBlock, size_);
+      file_.read(bytes_of({first, end}), reinterpret_cast<std::byte*>(block_.data()));
+      held_ = {first, end};
+    }
+    return block_[i - held_.begin];
+  }
+
+  /// The first index whose value is at least `value`, or the size. Even if the array is damaged and
+  /// out of order, the entry before the result is less than `value`, and the entry at it is not.
+  u64 lower_bound(T value) {
+    Range open{0, size_};
+    while (open.size() > 0) {
+      const u64 middle = open.begin + open.size() / 2;
+      if ((open.size() <= kBlock ? (*this)[middle] : read_one(middle)) < value) {
+        open.begin = middle + 1;
+      } else {
+        open.end = middle;
+      }
+    }
+    return open.begin;
+  }
+
+ private:
+  static constexpr u64 kBlock = 128;
+
+  Range bytes_of(Range entries) const {
+    return {offset_ + entries.begin * sizeof(T), offset_ + entries.end * sizeof(T)};
+  }
+
+  T read_one(u64 i) const {
+    T value;
+    file_.read(bytes_of({i, i + 1}), reinterpret_cast<std::byte*>(&value));
+    return value;
+  }
+
+  const File& file_;
+  u64 offset_;
+  u64 size_;
+  Range held_;
+  std::array<T, kBlock> block_;
+};
+
+}  // namespace tokenfeed

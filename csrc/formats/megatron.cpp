@@ -1,0 +1,175 @@
+// Megatron pairs: bare tokens in X.bin, and in X.idx a header followed by each sequence's length,
+// each sequence's byte offset, and the number of each document's first sequence.
+
+#include <sys/stat.h>
+
+#include "base/error.h"
+#include "formats/format.h"
+#include "formats/index_array.h"
+
+namespace tokenfeed {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::string_view kMagic = "MMIDIDX\0\0"sv;
+constexpr u64 kHeaderBytes = 34;
+constexpr std::string_view kWayOut = "Copy or make the .bin and .idx pair again.";
+
+std::string index_path(const std::string& path) {
+  return path.substr(0, path.size() - (path.ends_with(".bin") ? 4 : 0)) + ".idx";
+}
+
+bool recognises(const Probe& probe) {
+  struct stat status;
+  return probe.file.path().ends_with(".bin") &&
+         lstat(index_path(probe.file.path()).c_str(), &status) == 0;
+}
+
+TokenType type_of_code(const File& index, int code) {
+  constexpr std::pair<int, TokenType> kCodes[] = {{1, {1, false}}, {2, {1, true}},  {3, {2, true}},
+                                                  {4, {4, true}},  {5, {8, true}},  {8, {2, false}},
+                                                  {9, {4, false}}, {10, {8, false}}};
+  for (const auto& [known, type] : kCodes) {
+    if (known == code) return type;
+  }
+  throw ShardError(index.path(), "the dtype code is ", code, ", but tokens need an integer type ",
+                   "(1 to 5 or 8 to 10). ", kWayOut);
+}
+
+/// The constructor checks what takes constant time; each other entry is checked when it is used.
+class MegatronIndex final : public StoredBoundaries {
+ public:
+  MegatronIndex(const File& data, IoMode io)
+      : file_(index_path(data.path()), io), data_bytes_(data.size()) {
+    parse_header();
+    check_extent(data);
+  }
+
+  TokenType type() const { return type_; }
+
+  void find_starts(Range tokens, u64 base, std::vector<u64>& starts) const override {
+    Arrays arrays = open_arrays();
+    u64 sequence = arrays.offsets.lower_bound(tokens.begin * type_.width);
+    if (sequence > 0) check_sequence(arrays, sequence - 1);
+    u64 entry = arrays.documents.lower_bound(sequence);
+    if (entry > 0) check_document(arrays, entry - 1);
+    if (entry < num_entries_) check_document(arrays, entry);
+    for (; sequence < num_sequences_; ++sequence) {
+      check_sequence(arrays, sequence);
+      const u64 start = arrays.offsets[sequence] / type_.width;
+      if (start >= tokens.end) break;
+      // Sequences that no document was closed on count as one document each.
+      bool opens_document = entry == num_entries_;
+      while (entry < num_entries_ && arrays.documents[entry] == sequence) {
+        opens_document = true;
+        if (++entry < num_entries_) check_document(arrays, entry);
+      }
+      if (opens_document) starts.push_back(base + start);
+    }
+  }
+
+ private:
+  // Read as unsigned, a negative offset or entry is simply too large.
+  struct Arrays {
+    IndexArray<i32> lengths;
+    IndexArray<u64> offsets;
+    IndexArray<u64> documents;
+  };
+
+  Arrays open_arrays() const {
+    return {{file_, kHeaderBytes, num_sequences_},
+            {file_, kHeaderBytes + 4 * num_sequences_, num_sequences_},
+            {file_, kHeaderBytes + 12 * num_sequences_, num_entries_}};
+  }
+
+  void parse_header() {
+    const std::string& path = file_.path();
+    const std::string header = file_.head(kHeaderBytes);
+    if (header.starts_with("TNTIDX")) {
+      throw ShardError(path, "this is the legacy TNTIDX index. Preprocess the data again with ",
+                       "the mmap implementation.");
+    }
+    if (header.size() < kHeaderBytes || !header.starts_with(kMagic)) {
+      throw ShardError(path, "the file does not start with the magic MMIDIDX and a whole header. ",
+                       kWayOut, " To read the .bin without it, pass format=\"raw\" and dtype.");
+    }
+    if (const u64 version = field_at<u64>(header, 9); version != 1) {
+      throw ShardError(path, "the index has version ", version, ", not 1. ", kWayOut);
+    }
+    type_ = type_of_code(file_, field_at<u8>(header, 17));
+    num_sequences_ = field_at<u64>(header, 18);
+    num_entries_ = field_at<u64>(header, 26);
+    const u128 promised = kHeaderBytes + 12 * u128{num_sequences_} + 8 * u128{num_entries_};
+    // Multimodal datasets add a byte per sequence, which no header field announces.
+    if (file_.size() == promised || file_.size() == promised + num_sequences_) return;
+    if (file_.size() == 26 + 12 * u128{num_sequences_}) {
+      throw ShardError(path, "this is fairseq's index, not Megatron's. To read the .bin without ",
+                       "it, pass format=\"raw\" and dtype=\"", type_.name(), "\".");
+    }
+    throw ShardError(path, "the header promises ", num_sequences_, " sequences and ", num_entries_,
+                     " document entries, which does not match the file's ", file_.size(),
+                     " bytes. It is cut short or damaged. ", kWayOut);
+  }
+
+  void check_extent(const File& data) const {
+    Arrays arrays = open_arrays();
+    u128 promised = 0;
+    if (num_sequences_ > 0) {
+      const u64 last = num_sequences_ - 1;
+      promised = arrays.offsets[last] + u128{static_cast<u32>(arrays.lengths[last])} * type_.width;
+    }
+    if (promised != data_bytes_ || data_bytes_ % type_.width != 0) {
+      throw ShardError(data.path(), "its index ", file_.path(), " promises ",
+                       static_cast<u64>(std::min<u128>(promised, kUnlimited)), " bytes of ",
+                       type_.name(), " tokens, but the file has ", data_bytes_, ". It was cut ",
+                       "short, or the two don't belong together. ", kWayOut);
+    }
+    if ((num_sequences_ > 0 && arrays.offsets[0] != 0) ||
+        (num_entries_ > 0 && arrays.documents[0] != 0)) {
+      throw ShardError(file_.path(), "the first sequence or document does not start at 0. ",
+                       kWayOut);
+    }
+    if (num_entries_ > 0) check_document(arrays, num_entries_ - 1);
+  }
+
+  void check_sequence(Arrays& arrays, u64 i) const {
+    const i32 length = arrays.lengths[i];
+    const u64 offset = arrays.offsets[i];
+    const u64 next = i + 1 < num_sequences_ ? arrays.offsets[i + 1] : data_bytes_;
+    if (length < 0 || offset > next || next > data_bytes_ || offset % type_.width != 0 ||
+        next - offset != static_cast<u64>(length) * type_.width) {
+      throw ShardError(file_.path(), "sequence ", i, " has ", length, " tokens from byte ",
+                       static_cast<i64>(offset), ", but the next one starts at byte ",
+                       static_cast<i64>(next), ". The index is damaged. ", kWayOut);
+    }
+  }
+
+  void check_document(Arrays& arrays, u64 i) const {
+    const u64 first = arrays.documents[i];
+    const u64 next = i + 1 < num_entries_ ? arrays.documents[i + 1] : num_sequences_;
+    if (first > next || next > num_sequences_) {
+      throw ShardError(file_.path(), "document ", i, " runs from sequence ",
+                       static_cast<i64>(first), " to ", static_cast<i64>(next), " of ",
+                       num_sequences_, ". The index is damaged. ", kWayOut);
+    }
+  }
+
+  File file_;
+  u64 data_bytes_;
+  TokenType type_;
+  u64 num_sequences_ = 0;
+  u64 num_entries_ = 0;
+};
+
+Layout parse(const Probe& probe) {
+  auto index = std::make_unique<const MegatronIndex>(probe.file, probe.io);
+  const TokenType type = index->type();
+  return {type, 0, probe.file.size() / type.width, std::move(index)};
+}
+
+}  // namespace
+
+const Format kMegatron{"megatron", recognises, parse};
+
+}  // namespace tokenfeed

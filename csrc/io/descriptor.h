@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "base/numbers.h"
+
+namespace tokenfeed {
+
+/// What tells one version of a file from another.
+struct FileIdentity {
+  u64 inode = 0;
+  u64 size = 0;
+  i64 modified_seconds = 0;
+  i64 modified_nanoseconds = 0;
+
+  bool operator==(const FileIdentity&) const = default;
+};
+
+/// A regular file, open for reading.
+class Descriptor {
+ public:
+  explicit Descriptor(const std::string& path);
+  ~Descriptor();
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+
+  int number() const { return number_; }
+  FileIdentity identity() const;
+  bool is_on_network() const;
+
+  /// Reads exactly `size` bytes.
+  void read(u64 offset, u64 size, std::byte* out) const;
+
+ private:
+  std::string path_;
+  int number_;
+};
+
+/// An open descriptor for `owner`, from a cache that the whole process shares and that keeps well
+/// within the limit on open files. Throws if `path` is no longer the file with this identity.
+std::shared_ptr<const Descriptor> cached_descriptor(const void* owner, const std::string& path,
+                                                    const FileIdentity& identity);
+
+/// Closes the descriptor cached for `owner`, if there is one.
+void forget_descriptor(const void* owner);
+
+}  // namespace tokenfeed

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/numbers.h"
+#include "io/descriptor.h"
+#include "io/mapping.h"
+
+namespace tokenfeed {
+
+enum class IoMode { kAuto, kMmap, kPread };
+
+/// Room for bytes that can't be read in place. Each thread brings its own.
+class Scratch {
+ public:
+  std::byte* reserve(u64 size) {
+    if (bytes_.size() < size) bytes_.resize(size);
+    return bytes_.data();
+  }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
+/// A file that any thread may read, through a mapping or with pread. It holds no descriptor of its
+/// own, so a corpus may have more files than the process may open.
+class File {
+ public:
+  File(std::string path, IoMode mode);
+  ~File();
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  const std::string& path() const { return path_; }
+  u64 size() const { return identity_.size; }
+
+  /// Calls `fn(const std::byte*)` with the bytes, in place if the file is mapped.
+  template <class Fn>
+  void visit(Range bytes, Scratch& scratch, Fn&& fn) const {
+    if (mapping_ != nullptr) {
+      fn(mapping_->data() + bytes.begin);
+    } else {
+      std::byte* copy = scratch.reserve(bytes.size());
+      read(bytes, copy);
+      fn(static_cast<const std::byte*>(copy));
+    }
+  }
+
+  void read(Range bytes, std::byte* out) const;
+
+  /// The first `limit` bytes, or all of a shorter file.
+  std::string head(u64 limit) const;
+
+  /// Asks the kernel to start reading these bytes.
+  void will_need(Range bytes) const;
+
+ private:
+  std::string path_;
+  FileIdentity identity_;
+  std::unique_ptr<Mapping> mapping_;
+};
+
+/// A value at `offset` of a header.
+template <class T>
+T field_at(std::string_view header, u64 offset) {
+  return load<T>(reinterpret_cast<const std::byte*>(header.data()) + offset);
+}
+
+}  // namespace tokenfeed

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+
+#include "base/numbers.h"
+#include "io/descriptor.h"
+
+namespace tokenfeed {
+
+/// A whole file, mapped for reading.
+class Mapping {
+ public:
+  /// Null if the file can't be mapped, or if the process has as many mappings as it can spare.
+  static std::unique_ptr<Mapping> of(const Descriptor& file, u64 size);
+
+  ~Mapping();
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+
+  const std::byte* data() const { return data_; }
+
+  /// Asks the kernel to start reading these bytes.
+  void will_need(Range bytes) const;
+
+ private:
+  Mapping(std::byte* data, u64 size) : data_(data), size_(size) {}
+
+  std::byte* data_;
+  u64 size_;
+};
+
+}  // namespace tokenfeed

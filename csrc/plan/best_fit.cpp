@@ -1,0 +1,108 @@
+#include "plan/best_fit.h"
+
+#include <numeric>
+#include <optional>
+
+namespace tokenfeed {
+namespace {
+
+/// A set of small numbers as a tree of 64-bit words, in which a bit marks a non-empty word below.
+class SuccessorSet {
+ public:
+  explicit SuccessorSet(u64 bound) {
+    do {
+      bound = ceil_div(bound, 64);
+      levels_.emplace_back(bound);
+    } while (bound > 1);
+  }
+
+  void insert(u64 value) {
+    for (auto& words : levels_) {
+      words[value / 64] |= u64{1} << value % 64;
+      value /= 64;
+    }
+  }
+
+  void erase(u64 value) {
+    for (auto& words : levels_) {
+      if ((words[value / 64] &= ~(u64{1} << value % 64)) != 0) return;
+      value /= 64;
+    }
+  }
+
+  /// The smallest member that is at least `value`.
+  std::optional<u64> at_least(u64 value) const {
+    for (u64 level = 0; level < levels_.size() && value / 64 < levels_[level].size(); ++level) {
+      if (const u64 bits = levels_[level][value / 64] >> value % 64; bits != 0) {
+        value += lowest_bit(bits);
+        while (level-- > 0) value = 64 * value + lowest_bit(levels_[level][value]);
+        return value;
+      }
+      value = value / 64 + 1;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  static u64 lowest_bit(u64 bits) { return static_cast<u64>(std::countr_zero(bits)); }
+
+  std::vector<std::vector<u64>> levels_;
+};
+
+/// Rows by the room that they have left; of equals, the one touched last comes first.
+class OpenRows {
+ public:
+  explicit OpenRows(u64 seq_len) : seq_len_(seq_len), rooms_(seq_len), top_(seq_len, kNone) {}
+
+  u64 size() const { return under_.size(); }
+
+  /// Chooses the row for a piece, starting one if none has room.
+  u64 place(u64 length) {
+    u64 row = size();
+    u64 room = seq_len_;
+    if (const std::optional<u64> best = rooms_.at_least(length)) {
+      room = *best;
+      row = top_[room];
+      top_[room] = under_[row];
+      if (top_[room] == kNone) rooms_.erase(room);
+    } else {
+      under_.push_back(kNone);
+    }
+    room -= length;
+    under_[row] = top_[room];
+    top_[room] = row;
+    rooms_.insert(room);
+    return row;
+  }
+
+ private:
+  static constexpr u64 kNone = kUnlimited;
+
+  u64 seq_len_;
+  SuccessorSet rooms_;
+  std::vector<u64> top_;    ///< By room: the top of a stack of rows.
+  std::vector<u64> under_;  ///< By row: the next one down in its stack.
+};
+
+/// Stable counting sort by `bucket_of(index)`; each bucket comes out as a row.
+template <class Fn>
+Packed group(const std::vector<Piece>& pieces, u64 buckets, Fn&& bucket_of) {
+  Packed grouped{std::vector<Piece>(pieces.size()), std::vector<u64>(buckets)};
+  std::vector<u64>& starts = grouped.row_starts;
+  for (u64 i = 0; i < pieces.size(); ++i) ++starts[bucket_of(i)];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for (u64 i = pieces.size(); i-- > 0;) grouped.pieces[--starts[bucket_of(i)]] = pieces[i];
+  return grouped;
+}
+
+}  // namespace
+
+Packed pack_best_fit(std::vector<Piece> pieces, u64 seq_len) {
+  pieces = group(pieces, seq_len, [&](u64 i) { return seq_len - pieces[i].length; }).pieces;
+  OpenRows rows(seq_len);
+  std::vector<u64> row_of(pieces.size());
+  for (u64 i = 0; i < pieces.size(); ++i) row_of[i] = rows.place(pieces[i].length);
+  return group(pieces, rows.size(), [&](u64 i) { return row_of[i]; });
+}
+
+}  // namespace tokenfeed

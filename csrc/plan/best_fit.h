@@ -1,0 +1,11 @@
+#pragma once
+
+#include "plan/packers.h"
+
+namespace tokenfeed {
+
+/// Best-fit-decreasing: longest piece first, each into the fullest row that has room for it. Takes
+/// time linear in the number of pieces plus `seq_len`.
+Packed pack_best_fit(std::vector<Piece> pieces, u64 seq_len);
+
+}  // namespace tokenfeed

@@ -1,0 +1,170 @@
+#include <atomic>
+#include <numeric>
+
+#include "base/error.h"
+#include "plan/permutation.h"
+#include "plan/row_stream.h"
+
+namespace tokenfeed {
+namespace {
+
+/// What all clones of a stream share. It takes no lock, so a forked child can go on using it.
+struct Shared {
+  Shared(const Corpus& data, const Order& settings, std::string_view source)
+      : corpus(data),
+        order(settings),
+        name(source),
+        rows_plus_one(WindowPlanner(data, settings, source).num_windows()) {}
+
+  const Corpus corpus;
+  const Order order;
+  const std::string name;
+  std::vector<std::atomic<u64>> rows_plus_one;  ///< By window; 0 until it has been planned.
+  std::atomic<u64> first_loss = kUnlimited;     ///< The position of the document.
+};
+
+/// Each epoch permutes the windows, and the rows in each.
+class PackedStream final : public RowStream {
+ public:
+  PackedStream(std::shared_ptr<Shared> shared, u64 piece_budget)
+      : shared_(std::move(shared)),
+        planner_(shared_->corpus, shared_->order, shared_->name),
+        piece_budget_(piece_budget) {}
+
+  std::unique_ptr<RowStream> clone(u64 piece_budget) const override {
+    return std::make_unique<PackedStream>(shared_, piece_budget);
+  }
+
+  u64 skip(Cursor& cursor, u64 count) override {
+    Cursor probe = cursor;
+    u64 left = count;
+    for (; left > 0 && probe.window < planner_.num_windows(); ++probe.window) {
+      const u64 rows = rows_in(window_at(probe));
+      if (probe.window_row > rows) {
+        throw StateError(message("the saved position is row ", probe.window_row, " of a window ",
+                                 "that has ", rows, ", so the data of source '", shared_->name,
+                                 "' has changed. Restore it, or start without the state."));
+      }
+      if (const u64 step = std::min(left, rows - probe.window_row); step > 0) {
+        probe.row += step;
+        probe.window_row += step;
+        left -= step;
+        cursor = probe;
+      }
+      probe.window_row = 0;
+    }
+    return count - left;
+  }
+
+  void append_last(const Cursor& cursor, i32 source, Rows& out) override {
+    const u64 index = cursor.window_row - 1;
+    if (held_.epoch != cursor.epoch || held_.window != cursor.window ||
+        !Range{held_.window_row, held_.window_row + held_rows_.num_rows()}.contains(index)) {
+      hold_from({cursor.epoch, cursor.row - 1, cursor.window, index});
+    }
+    out.add_row({source, cursor.epoch, cursor.row - 1});
+    for (const Piece& piece : held_rows_.row(index - held_.window_row)) out.add_piece(piece);
+  }
+
+  Tally audit() override {
+    Tally total;
+    for (u64 window = 0; window < planner_.num_windows(); ++window) {
+      const Tally part = plan(window).tally;
+      total.rows += part.rows;
+      total.tokens += part.tokens;
+      total.truncated_tokens += part.truncated_tokens;
+      total.dropped_tokens += part.dropped_tokens;
+    }
+    return total;
+  }
+
+  std::optional<std::string> first_loss() const override {
+    const u64 position = shared_->first_loss;
+    if (position == kUnlimited) return std::nullopt;
+    return planner_.describe_overflow(DocumentFinder(shared_->corpus).document_at(position));
+  }
+
+ private:
+  Key key(std::string_view use, u64 epoch) const {
+    return shared_->order.key(shared_->name, use).with(epoch);
+  }
+
+  u64 window_at(const Cursor& cursor) {
+    if (!shared_->order.shuffle) return cursor.window;
+    if (!window_order_ || ordered_epoch_ != cursor.epoch) {
+      window_order_.emplace(planner_.num_windows(), key("windows", cursor.epoch));
+      ordered_epoch_ = cursor.epoch;
+    }
+    return (*window_order_)(cursor.window);
+  }
+
+  Window plan(u64 window) {
+    Window planned = planner_.plan(window);
+    const u64 before = shared_->rows_plus_one[window].exchange(planned.tally.rows + 1);
+    if (before != 0 && before != planned.tally.rows + 1) {
+      shared_->rows_plus_one[window] = before;
+      throw ShardError(shared_->corpus.locate(0).shard.file->path(), "this corpus's documents ",
+                       "have changed since it was opened. Restore the files, or open it again.");
+    }
+    if (u64 none = kUnlimited; planned.first_loss) {
+      shared_->first_loss.compare_exchange_strong(none, planned.first_loss->begin);
+    }
+    return planned;
+  }
+
+  u64 rows_in(u64 window) {
+    if (shared_->rows_plus_one[window] == 0) counted_.emplace(window, plan(window).packed);
+    return shared_->rows_plus_one[window] - 1;
+  }
+
+  /// Lays out the rows of a window from `first` on, in this epoch's order, as far as the budget
+  /// allows. In a blend of thousands that is less than a window, which is then planned again.
+  void hold_from(const Cursor& first) {
+    const u64 window = window_at(first);
+    Packed packed;
+    if (counted_ && counted_->first == window) {
+      packed = std::move(counted_->second);
+      counted_.reset();
+    } else {
+      packed = plan(window).packed;
+    }
+    if (piece_budget_ != kUnlimited) counted_.reset();
+
+    std::vector<u64> order(packed.num_rows());
+    std::iota(order.begin(), order.end(), u64{0});
+    if (shared_->order.shuffle) {
+      shuffle(std::span(order), key("rows", first.epoch).with(window));
+    } else if (shared_->order.packing == Packing::kBestFit) {
+      shuffle(std::span(order), Key().with(window));  // As packed, the longest would come first.
+    }
+
+    Packed rows;
+    rows.pieces.reserve(std::min(packed.pieces.size(), piece_budget_));
+    for (u64 i = first.window_row; i < order.size(); ++i) {
+      const std::span<const Piece> pieces = packed.row(order[i]);
+      if (i > first.window_row && rows.pieces.size() + pieces.size() > piece_budget_) break;
+      rows.row_starts.push_back(rows.pieces.size());
+      rows.pieces.insert(rows.pieces.end(), pieces.begin(), pieces.end());
+    }
+    held_ = first;
+    held_rows_ = std::move(rows);
+  }
+
+  std::shared_ptr<Shared> shared_;
+  WindowPlanner planner_;
+  u64 piece_budget_;
+  std::optional<Permutation> window_order_;
+  u64 ordered_epoch_ = 0;
+  std::optional<std::pair<u64, Packed>> counted_;  ///< The last window planned for its row count.
+  Cursor held_;
+  Packed held_rows_;
+};
+
+}  // namespace
+
+std::unique_ptr<RowStream> packed_stream(const Corpus& corpus, const Order& order,
+                                         std::string_view name) {
+  return std::make_unique<PackedStream>(std::make_shared<Shared>(corpus, order, name), kUnlimited);
+}
+
+}  // namespace tokenfeed

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "base/rows.h"
+#include "plan/order.h"
+
+namespace tokenfeed {
+
+/// Pieces grouped into rows.
+struct Packed {
+  std::vector<Piece> pieces;
+  std::vector<u64> row_starts;  ///< Each row's first piece.
+
+  u64 num_rows() const { return row_starts.size(); }
+
+  std::span<const Piece> row(u64 i) const {
+    const u64 end = i + 1 < num_rows() ? row_starts[i + 1] : pieces.size();
+    return {pieces.data() + row_starts[i], pieces.data() + end};
+  }
+};
+
+/// Puts each piece in one row. No piece is empty or longer than `seq_len`.
+Packed pack(Packing packing, std::vector<Piece> pieces, u64 seq_len);
+
+}  // namespace tokenfeed

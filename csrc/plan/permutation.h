@@ -1,0 +1,33 @@
+#pragma once
+
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/hash.h"
+
+namespace tokenfeed {
+
+/// Fisher-Yates in our own arithmetic: std::shuffle differs between standard libraries.
+template <class T>
+void shuffle(std::span<T> items, Key key) {
+  for (u64 left = items.size(); left > 1; --left) {
+    std::swap(items[left - 1], items[below(key.bits(left), left)]);
+  }
+}
+
+/// A keyed bijection on [0, size). Bounded memory; the same on every platform.
+class Permutation {
+ public:
+  Permutation(u64 size, Key key);
+  u64 operator()(u64 index) const;
+
+ private:
+  u64 encrypt(u64 value) const;
+
+  u64 size_;
+  Key key_;
+  std::vector<u16> table_;  ///< For small sizes, on which a Feistel network is visibly uneven.
+};
+
+}  // namespace tokenfeed

@@ -1,0 +1,60 @@
+#include "plan/schedule.h"
+
+#include <queue>
+#include <tuple>
+
+namespace tokenfeed {
+
+Schedule::Schedule(const std::vector<Share>& shares, Key key) : num_sources_(shares.size()) {
+  // Ties go by name, so that the order in which sources are listed plays no part.
+  using Entry = std::tuple<u64, std::string_view, u64>;
+  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> lightest;
+  for (const Share& share : shares) {
+    if (share.weight > 0) lightest.emplace(share.weight, share.name, nodes_.size());
+    nodes_.push_back({share.weight, key.with(share.name)});
+  }
+  while (lightest.size() > 1) {
+    const auto [light_weight, name, light] = lightest.top();
+    lightest.pop();
+    const u64 heavy = std::get<2>(lightest.top());
+    lightest.pop();
+    const u64 weight = light_weight + nodes_[heavy].weight;
+    lightest.emplace(weight, name, nodes_.size());
+    nodes_.push_back({weight, nodes_[light].key.with(nodes_[heavy].key.bits(0)), light, heavy});
+  }
+  root_ = std::get<2>(lightest.top());
+}
+
+Schedule::Split Schedule::split(const Node& node, u64 row) const {
+  const u128 light = nodes_[node.light].weight;
+  const auto stratum = static_cast<u64>(((u128{row} + 1) * light - 1) / node.weight);
+  const auto begin = static_cast<u64>(u128{stratum} * node.weight / light);
+  const auto end = static_cast<u64>((u128{stratum} + 1) * node.weight / light);
+  const u64 chosen = begin + below(node.key.bits(stratum), end - begin);
+  return {stratum + (chosen < row), chosen == row};
+}
+
+Schedule::Turn Schedule::at(u64 row) const {
+  u64 at = root_;
+  while (at >= num_sources_) {
+    const Node& node = nodes_[at];
+    const Split parts = split(node, row);
+    at = parts.is_light ? node.light : node.heavy;
+    row = parts.is_light ? parts.light_before : row - parts.light_before;
+  }
+  return {at, row};
+}
+
+std::vector<u64> Schedule::counts(u64 rows) const {
+  std::vector<u64> reaching(nodes_.size());
+  reaching[root_] = rows;
+  for (u64 at = nodes_.size(); at-- > num_sources_;) {
+    const Node& node = nodes_[at];
+    reaching[node.light] = split(node, reaching[at]).light_before;
+    reaching[node.heavy] = reaching[at] - reaching[node.light];
+  }
+  reaching.resize(num_sources_);
+  return reaching;
+}
+
+}  // namespace tokenfeed

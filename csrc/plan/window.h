@@ -1,0 +1,52 @@
+#pragma once
+
+#include <string>
+
+#include "corpus/documents.h"
+#include "plan/order.h"
+#include "plan/packers.h"
+
+namespace tokenfeed {
+
+/// Where the tokens of an epoch, or of part of one, go.
+struct Tally {
+  u64 rows = 0;
+  u64 tokens = 0;
+  u64 truncated_tokens = 0;
+  u64 dropped_tokens = 0;
+};
+
+struct Window {
+  Packed packed;
+  Tally tally;
+  std::optional<Range> first_loss;  ///< A document that was truncated or dropped.
+};
+
+/// Divides a corpus into windows and packs any one of them alone, the same way in every epoch.
+///
+/// The corpus is cut into chunks by position, and a piece belongs to the chunk in which it starts.
+/// Without shuffling a window is a run of chunks. With it, each window gets one chunk of every run
+/// of `num_windows()` chunks, so that it samples the whole corpus. For one thread.
+class WindowPlanner {
+ public:
+  WindowPlanner(const Corpus& corpus, const Order& order, std::string_view name);
+
+  u64 num_windows() const { return num_windows_; }
+  Window plan(u64 window);
+
+  /// "path: the document at token 7 has 9 tokens, more than seq_len=4".
+  std::string describe_overflow(Range document) const;
+
+ private:
+  void collect(Range chunk, std::vector<Piece>& pieces, Window& window);
+
+  Corpus corpus_;
+  Order order_;
+  DocumentFinder finder_;
+  Key deal_key_;
+  Key piece_key_;
+  u64 num_chunks_;
+  u64 num_windows_;
+};
+
+}  // namespace tokenfeed

@@ -1,0 +1,214 @@
+#include "prefetch/prefetcher.h"
+
+#include <pthread.h>
+
+#include <csignal>
+#include <utility>
+
+#include "base/interrupt.h"
+#include "prefetch/read_ahead.h"
+
+namespace tokenfeed {
+namespace {
+
+constexpr u64 kTokensPlannedAhead = u64{1} << 25;
+constexpr u64 kMostPlans = 4096;
+constexpr u64 kMostQueuedPieces = u64{1} << 18;
+constexpr auto kPatience = std::chrono::microseconds(100);
+
+struct Stopped : std::exception {};
+
+u64 plans_ahead(const BatchShape& shape) {
+  return std::clamp<u64>(kTokensPlannedAhead / (shape.batch_size * shape.seq_len), 4, kMostPlans);
+}
+
+u64 pieces_in(const BatchPlan& plan) {
+  return plan.rows.num_pieces() + plan.other_ranks.num_pieces();
+}
+
+/// Threads made meanwhile inherit the mask, so that Ctrl-C reaches a thread that Python knows.
+class SignalsBlocked {
+ public:
+  SignalsBlocked() {
+    sigset_t blocked;
+    sigfillset(&blocked);
+    for (const int own : {SIGBUS, SIGSEGV, SIGFPE, SIGILL, SIGPROF}) sigdelset(&blocked, own);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before_);
+  }
+  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_;
+};
+
+}  // namespace
+
+Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing, FillSpec spec,
+                       const PrefetchOptions& options)
+    : corpora_(source->corpora()),
+      spec_(std::move(spec)),
+      options_(options),
+      most_plans_(plans_ahead(spec_.layout.shape())),
+      pool_(std::make_shared<BlockPool>(spec_.layout.block_bytes(), 2 * options.depth + 2)),
+      batcher_(std::move(source), slicing, spec_.counts_global_batch()),
+      slots_(options.depth) {
+  try {
+    start_threads();
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+void Prefetcher::start_threads() {
+  const SignalsBlocked blocked;
+  const auto start = [this](const char* name, void (Prefetcher::*work)()) {
+    threads_.emplace_back([this, name, work] {
+      pthread_setname_np(pthread_self(), name);
+      const InterruptScope scope([this] {
+        if (stopping_) throw Stopped();
+      });
+      (this->*work)();
+    });
+  };
+  start("tokenfeed-plan", &Prefetcher::plan_batches);
+  for (u64 i = 0; i < options_.num_threads; ++i) start("tokenfeed-fill", &Prefetcher::fill_batches);
+}
+
+void Prefetcher::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  planner_wakeup_.notify_all();
+  filler_wakeup_.notify_all();
+  consumer_wakeup_.notify_all();
+  const std::lock_guard joining(join_mutex_);
+  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
+  pool_->close();
+}
+
+bool Prefetcher::ready() const {
+  const Slot& slot = slots_[taken_ % slots_.size()];
+  return stopping_ || slot.batch || slot.error ||
+         (planning_done_ && plans_.empty() && claimed_ == taken_);
+}
+
+bool Prefetcher::can_fill() const {
+  return !plans_.empty() && claimed_ - taken_ < slots_.size() && (!options_.lent || !lent_.empty());
+}
+
+bool Prefetcher::should_wake_fillers() const {
+  return can_fill() && claimed_ - taken_ <= slots_.size() / 2;
+}
+
+/// Whether the queue of plans is at least one `divisor`-th full.
+bool Prefetcher::plans_exceed(u64 divisor) const {
+  return plans_.size() >= most_plans_ / divisor ||
+         (plans_.size() > 1 && queued_pieces_ >= kMostQueuedPieces / divisor);
+}
+
+void Prefetcher::plan_batches() {
+  std::exception_ptr error;
+  try {
+    ReadAhead read_ahead(corpora_);
+    while (std::optional<BatchPlan> plan = batcher_.next()) {
+      read_ahead.announce(plan->rows);
+      if (!enqueue(std::move(*plan))) break;
+    }
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  const std::lock_guard lock(mutex_);
+  planning_done_ = true;
+  planning_error_ = std::move(error);
+  consumer_wakeup_.notify_all();
+}
+
+bool Prefetcher::enqueue(BatchPlan plan) {
+  std::unique_lock lock(mutex_);
+  queued_pieces_ += pieces_in(plan);
+  plans_.push_back(std::move(plan));
+  if (should_wake_fillers()) filler_wakeup_.notify_all();
+  if (plans_exceed(1)) planner_wakeup_.wait(lock, [this] { return stopping_ || !plans_exceed(2); });
+  return !stopping_;
+}
+
+void Prefetcher::fill_batches() {
+  Filler filler(spec_, corpora_);
+  std::unique_lock lock(mutex_);
+  while (true) {
+    filler_wakeup_.wait(lock, [this] { return stopping_ || can_fill(); });
+    if (stopping_) return;
+    const u64 number = claimed_++;
+    Slot result;
+    {
+      const BatchPlan plan = std::move(plans_.front());
+      plans_.pop_front();
+      queued_pieces_ -= pieces_in(plan);
+      BlockPool::Block block;
+      if (options_.lent) {
+        block.reset(lent_.front());
+        lent_.pop_front();
+      }
+      const bool wake_planner = !plans_exceed(2);
+      lock.unlock();
+      if (wake_planner) planner_wakeup_.notify_one();
+      try {
+        if (!options_.lent) block = pool_->take();
+        const Counts counts = filler.fill(plan, block.get());
+        result.batch = {std::move(block), counts};
+      } catch (const std::exception&) {
+        result.error = std::current_exception();
+      }
+    }
+    lock.lock();
+    slots_[number % slots_.size()] = std::move(result);
+    ++filled_;
+    if (number == taken_) consumer_wakeup_.notify_all();
+  }
+}
+
+void Prefetcher::lend(std::byte* block) {
+  std::unique_lock lock(mutex_);
+  lent_.push_back(block);
+  const bool wake = should_wake_fillers();
+  lock.unlock();
+  if (wake) filler_wakeup_.notify_all();
+}
+
+bool Prefetcher::is_ready() {
+  const std::lock_guard lock(mutex_);
+  return ready();
+}
+
+bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
+  // A small batch is filled in less time than it takes to fall asleep and be woken.
+  const u64 seen = filled_;
+  if (is_ready()) return true;
+  const auto give_up = std::chrono::steady_clock::now() + kPatience;
+  while (filled_ == seen && std::chrono::steady_clock::now() < give_up) std::this_thread::yield();
+
+  std::unique_lock lock(mutex_);
+  return consumer_wakeup_.wait_for(lock, timeout, [this] { return ready(); });
+}
+
+std::optional<Batch> Prefetcher::take() {
+  std::unique_lock lock(mutex_);
+  if (stopping_) return std::nullopt;
+  Slot& slot = slots_[taken_ % slots_.size()];
+  if (slot.error) std::rethrow_exception(slot.error);
+  if (!slot.batch) {
+    if (planning_error_) std::rethrow_exception(planning_error_);
+    return std::nullopt;
+  }
+  std::optional<Batch> batch = std::exchange(slot.batch, std::nullopt);
+  ++taken_;
+  const bool wake = should_wake_fillers();
+  lock.unlock();
+  if (wake) filler_wakeup_.notify_all();
+  return batch;
+}
+
+}  // namespace tokenfeed

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "fill/filler.h"
+#include "prefetch/block_pool.h"
+#include "stream/batcher.h"
+
+namespace tokenfeed {
+
+struct PrefetchOptions {
+  u64 num_threads = 1;
+  u64 depth = 2;      ///< How many batches may be filled ahead.
+  bool lent = false;  ///< Blocks come from `lend`, not from a pool.
+};
+
+struct Batch {
+  BlockPool::Block block;
+  Counts counts;
+};
+
+/// Plans and fills batches in the background, and hands them over in order.
+///
+/// One thread plans, far ahead, since plans are small and a new window takes a while. The others
+/// fill: batch i goes in slot i modulo the depth, so their number can't affect the order. An error
+/// takes the place of its batch. Sleepers are woken at low-water marks, not for each batch.
+class Prefetcher {
+ public:
+  Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing, FillSpec spec,
+             const PrefetchOptions& options);
+  ~Prefetcher() { stop(); }
+
+  /// The n-th batch is written to the n-th block lent, which must live until then or until `stop`.
+  void lend(std::byte* block);
+
+  /// Whether `take` may be called.
+  bool is_ready();
+  bool wait_for(std::chrono::milliseconds timeout);
+
+  /// The next batch, or nothing at the end and after `stop`.
+  std::optional<Batch> take();
+
+  /// Joins the threads.
+  void stop();
+
+ private:
+  struct Slot {
+    std::optional<Batch> batch;
+    std::exception_ptr error;
+  };
+
+  void start_threads();
+  void plan_batches();
+  bool enqueue(BatchPlan plan);
+  void fill_batches();
+
+  // These need the lock.
+  bool ready() const;
+  bool can_fill() const;
+  bool should_wake_fillers() const;
+  bool plans_exceed(u64 divisor) const;
+
+  const std::vector<Corpus> corpora_;
+  const FillSpec spec_;
+  const PrefetchOptions options_;
+  const u64 most_plans_;
+  const std::shared_ptr<BlockPool> pool_;
+  Batcher batcher_;  ///< The planning thread's alone.
+
+  std::mutex mutex_;
+  std::condition_variable planner_wakeup_;
+  std::condition_variable filler_wakeup_;
+  std::condition_variable consumer_wakeup_;
+  std::deque<BatchPlan> plans_;
+  u64 queued_pieces_ = 0;
+  bool planning_done_ = false;
+  std::exception_ptr planning_error_;
+  std::deque<std::byte*> lent_;
+  std::vector<Slot> slots_;
+  u64 claimed_ = 0;
+  u64 taken_ = 0;
+  std::atomic<u64> filled_ = 0;
+  std::atomic<bool> stopping_ = false;
+
+  std::mutex join_mutex_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace tokenfeed

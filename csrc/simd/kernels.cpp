@@ -1,0 +1,45 @@
+#include "simd/kernels.h"
+
+#include <cstdlib>
+#include <string>
+
+#include "base/error.h"
+#include "simd/scalar.h"
+
+namespace tokenfeed {
+namespace {
+
+const SimdPath& choose_path() {
+  const char* wanted = std::getenv("TOKENFEED_SIMD");
+  if (wanted == nullptr || *wanted == '\0') return available_simd_paths().front();
+  std::string names;
+  for (const SimdPath& path : available_simd_paths()) {
+    if (path.name == wanted) return path;
+    names += message(names.empty() ? "" : " or ", path.name);
+  }
+  throw ConfigError("TOKENFEED_SIMD is '", wanted, "', but this CPU can run ", names,
+                    ". Name one of those, or unset it.");
+}
+
+}  // namespace
+
+std::span<const SimdPath> available_simd_paths() {
+  static constexpr SimdPath kPaths[] = {
+#if defined(__x86_64__)
+      {"avx2", avx2_kernels},
+#elif defined(__aarch64__)
+      {"neon", neon_kernels},
+#endif
+      {"scalar", kernels_of<Scalar>}};
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2")) return std::span(kPaths).last(1);
+#endif
+  return kPaths;
+}
+
+const SimdPath& simd_path() {
+  static const SimdPath& path = choose_path();
+  return path;
+}
+
+}  // namespace tokenfeed

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <type_traits>
+
+#include "base/numbers.h"
+#include "base/token_type.h"
+
+namespace tokenfeed {
+
+/// The inner loops for one token type. Tokens may be unaligned; nothing past `count` is touched.
+struct Kernels {
+  /// Writes the index of each token equal to `id` to `found`, which has room for `count`.
+  u64 (*find)(const std::byte* tokens, u64 count, u64 id, u32* found);
+  /// The largest token when all are read as unsigned, so that negative ones rank highest.
+  u64 (*highest)(const std::byte* tokens, u64 count);
+  void (*to_int32)(const std::byte* tokens, u64 count, i32* out);
+  void (*to_int64)(const std::byte* tokens, u64 count, i64* out);
+
+  void widen(const std::byte* tokens, u64 count, i32* out) const { to_int32(tokens, count, out); }
+  void widen(const std::byte* tokens, u64 count, i64* out) const { to_int64(tokens, count, out); }
+};
+
+/// One instruction set.
+struct SimdPath {
+  std::string_view name;
+  Kernels (*kernels)(TokenType);
+};
+
+/// The paths that this CPU can run, best first. The scalar one is always last.
+std::span<const SimdPath> available_simd_paths();
+
+/// The path that TOKENFEED_SIMD names, or else the best.
+const SimdPath& simd_path();
+
+Kernels avx2_kernels(TokenType type);
+Kernels neon_kernels(TokenType type);
+
+/// Builds the table from a class with the static templates `find`, `highest` and `widen`.
+template <class Path>
+Kernels kernels_of(TokenType type) {
+  return with_token_type(type, []<class T>(T) {
+    using Bits = std::make_unsigned_t<T>;
+    return Kernels{Path::template find<Bits>, Path::template highest<Bits>,
+                   Path::template widen<T, i32>, Path::template widen<T, i64>};
+  });
+}
+
+}  // namespace tokenfeed

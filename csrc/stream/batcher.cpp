@@ -1,0 +1,32 @@
+#include "stream/batcher.h"
+
+namespace tokenfeed {
+
+std::optional<BatchPlan> Batcher::next() {
+  if (planned_ == slicing_.max_batches) return std::nullopt;
+  const u64 full = slicing_.batch_size * slicing_.world_size;
+  const u64 rows = source_->available(full);
+  if (rows == 0 || (rows < full && slicing_.drop_last)) return std::nullopt;
+
+  // An epoch's last rows are shared evenly, with the odd ones going to the lowest ranks.
+  const u64 each = rows / slicing_.world_size;
+  const u64 odd = rows % slicing_.world_size;
+  const u64 before = slicing_.rank * each + std::min(slicing_.rank, odd);
+  const u64 own = each + (slicing_.rank < odd);
+  BatchPlan plan;
+  pass(before, plan);
+  source_->take(own, plan.rows);
+  pass(rows - before - own, plan);
+  ++planned_;
+  return plan;
+}
+
+void Batcher::pass(u64 count, BatchPlan& plan) {
+  if (with_other_ranks_) {
+    source_->take(count, plan.other_ranks);
+  } else {
+    source_->skip(count);
+  }
+}
+
+}  // namespace tokenfeed

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "stream/row_source.h"
+
+namespace tokenfeed {
+
+struct Slicing {
+  u64 batch_size = 1;  ///< Rows on each rank.
+  u64 rank = 0;
+  u64 world_size = 1;
+  bool drop_last = false;
+  u64 max_batches = kUnlimited;
+};
+
+struct BatchPlan {
+  Rows rows;         ///< This rank's. Filler rows make up for any that are missing.
+  Rows other_ranks;  ///< The rest of the global batch, if it was asked for.
+};
+
+/// Cuts rows into global batches and keeps one rank's slice of each.
+class Batcher {
+ public:
+  Batcher(std::shared_ptr<RowSource> source, const Slicing& slicing, bool with_other_ranks)
+      : source_(std::move(source)), slicing_(slicing), with_other_ranks_(with_other_ranks) {}
+
+  std::optional<BatchPlan> next();
+
+ private:
+  void pass(u64 count, BatchPlan& plan);
+
+  std::shared_ptr<RowSource> source_;
+  Slicing slicing_;
+  bool with_other_ranks_;
+  u64 planned_ = 0;
+};
+
+}  // namespace tokenfeed

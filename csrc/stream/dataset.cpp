@@ -1,0 +1,142 @@
+#include "stream/dataset.h"
+
+#include "base/error.h"
+
+namespace tokenfeed {
+namespace {
+
+/// Planned pieces that the sources of a blend keep between them: 128 MiB, and their row numbers.
+constexpr u64 kBlendPieces = u64{1} << 23;
+constexpr u64 kFewestPieces = 256;
+
+Schedule schedule_of(const std::vector<Source>& sources, const Order& order) {
+  std::vector<Schedule::Share> shares;
+  for (const Source& source : sources) shares.push_back({source.name, source.weight});
+  return Schedule(shares, order.key("", "blend"));
+}
+
+}  // namespace
+
+class Dataset::EpochRows final : public RowSource {
+ public:
+  EpochRows(std::shared_ptr<const Dataset> dataset, const Cursor& cursor)
+      : dataset_(std::move(dataset)), stream_(dataset_->streams_[0]->clone()), cursor_(cursor) {}
+
+  std::vector<Corpus> corpora() const override { return dataset_->corpora(); }
+
+  u64 available(u64 wanted) override {
+    Cursor ahead = cursor_;
+    return stream_->skip(ahead, wanted);
+  }
+
+  void skip(u64 count) override { stream_->skip(cursor_, count); }
+
+  void take(u64 count, Rows& out) override {
+    for (; count > 0; --count) {
+      stream_->skip(cursor_, 1);
+      stream_->append_last(cursor_, 0, out);
+    }
+  }
+
+ private:
+  std::shared_ptr<const Dataset> dataset_;
+  std::unique_ptr<RowStream> stream_;
+  Cursor cursor_;
+};
+
+/// A source catches up only when one of its rows is taken, so other ranks' rows cost nothing.
+class Dataset::EndlessRows final : public RowSource {
+ public:
+  EndlessRows(std::shared_ptr<const Dataset> dataset, Position position)
+      : dataset_(std::move(dataset)),
+        row_(position.rows),
+        cursors_(std::move(position.cursors)),
+        passed_(dataset_->schedule_.counts(row_)),
+        streams_(cursors_.size()) {
+    for (const Source& source : dataset_->sources_) total_weight_ += source.weight;
+  }
+
+  std::vector<Corpus> corpora() const override { return dataset_->corpora(); }
+  u64 available(u64 wanted) override { return wanted; }
+  void skip(u64 count) override { row_ += count; }
+
+  void take(u64 count, Rows& out) override {
+    for (; count > 0; --count) {
+      const auto [source, earlier] = dataset_->schedule_.at(row_++);
+      RowStream& stream = stream_of(source);
+      dataset_->skip_across_epochs(source, stream, cursors_[source], earlier + 1 - passed_[source]);
+      passed_[source] = earlier + 1;
+      stream.append_last(cursors_[source], static_cast<i32>(source), out);
+    }
+  }
+
+ private:
+  RowStream& stream_of(u64 source) {
+    if (streams_[source] == nullptr) {
+      const u128 share = u128{kBlendPieces} * dataset_->sources_[source].weight / total_weight_;
+      streams_[source] =
+          dataset_->streams_[source]->clone(std::max(static_cast<u64>(share), kFewestPieces));
+    }
+    return *streams_[source];
+  }
+
+  std::shared_ptr<const Dataset> dataset_;
+  u64 row_;
+  std::vector<Cursor> cursors_;
+  std::vector<u64> passed_;  ///< By source: its turns in the schedule that lie behind its cursor.
+  std::vector<std::unique_ptr<RowStream>> streams_;
+  u64 total_weight_ = 0;
+};
+
+Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless)
+    : sources_(std::move(sources)), schedule_(schedule_of(sources_, order)), endless_(endless) {
+  const auto make = order.packing == Packing::kConcat ? concat_stream : packed_stream;
+  for (const Source& source : sources_) streams_.push_back(make(source.corpus, order, source.name));
+}
+
+Position Dataset::advance(Position position, u64 count) const {
+  if (!endless_) {
+    position.rows += streams_[0]->clone()->skip(position.cursors.at(0), count);
+    return position;
+  }
+  const std::vector<u64> before = schedule_.counts(position.rows);
+  const std::vector<u64> after = schedule_.counts(position.rows += count);
+  for (u64 i = 0; i < sources_.size(); ++i) {
+    if (after[i] == before[i]) continue;
+    skip_across_epochs(i, *streams_[i]->clone(), position.cursors.at(i), after[i] - before[i]);
+  }
+  return position;
+}
+
+std::shared_ptr<RowSource> Dataset::rows_from(Position position) const {
+  if (endless_) return std::make_shared<EndlessRows>(shared_from_this(), std::move(position));
+  return std::make_shared<EpochRows>(shared_from_this(), position.cursors.at(0));
+}
+
+std::optional<std::string> Dataset::first_loss() const {
+  for (const auto& stream : streams_) {
+    if (auto loss = stream->first_loss()) return loss;
+  }
+  return std::nullopt;
+}
+
+void Dataset::skip_across_epochs(u64 source, RowStream& stream, Cursor& cursor, u64 count) const {
+  count -= stream.skip(cursor, count);
+  if (count == 0) return;
+  const u64 epoch_rows = cursor.row;
+  if (epoch_rows == 0) {
+    throw ConfigError("overflow=\"drop\" drops every document of source '", sources_[source].name,
+                      "'. Raise seq_len, or set overflow to \"split\" or \"truncate\".");
+  }
+  const u64 whole_epochs = (count - 1) / epoch_rows;
+  cursor = {.epoch = cursor.epoch + 1 + whole_epochs};
+  stream.skip(cursor, count - whole_epochs * epoch_rows);
+}
+
+std::vector<Corpus> Dataset::corpora() const {
+  std::vector<Corpus> all;
+  for (const Source& source : sources_) all.push_back(source.corpus);
+  return all;
+}
+
+}  // namespace tokenfeed

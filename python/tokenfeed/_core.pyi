@@ -1,0 +1,150 @@
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import numpy.typing as npt
+
+_Cursor = tuple[int, int, int, int]
+
+FIELDS: list[str]
+UNLIMITED: int
+
+def simd_path() -> str: ...
+
+class IoMode:
+    __members__: ClassVar[dict[str, IoMode]]
+
+class Packing:
+    __members__: ClassVar[dict[str, Packing]]
+
+class Overflow:
+    __members__: ClassVar[dict[str, Overflow]]
+
+class Segments:
+    whole_row: ClassVar[Segments]
+    pieces: ClassVar[Segments]
+    documents: ClassVar[Segments]
+
+class Corpus:
+    def __init__(
+        self,
+        paths: Sequence[bytes],
+        format: str | None,
+        dtype: str | None,
+        io: IoMode,
+        eos_id: int | None,
+        bos_id: int | None,
+        vocab_size: int | None,
+        /,
+    ) -> None: ...
+    @property
+    def num_tokens(self) -> int: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def has_documents(self) -> bool: ...
+    @property
+    def boundary_rule(self) -> str: ...
+    def shards(self) -> list[tuple[str, str, int, str]]:
+        """Each file's path, format, token count and warning, even those outside a slice."""
+    def tokens(self, start: int, stop: int, /) -> npt.NDArray[np.integer[Any]]: ...
+    def slice(self, start: int, stop: int, /) -> Corpus: ...
+    def require_documents(self, purpose: str, /) -> None: ...
+    def document_at(self, position: int, /) -> tuple[int, int]: ...
+    def fingerprint(self) -> int: ...
+
+class DocumentTable:
+    def __init__(self, corpus: Corpus, /) -> None: ...
+    def __len__(self) -> int: ...
+    def document(self, number: int, /) -> tuple[int, int]: ...
+
+class RowSource: ...
+
+class Slicing:
+    def __init__(
+        self, batch_size: int, rank: int, world_size: int, drop_last: bool, max_batches: int, /
+    ) -> None: ...
+
+def explain(rows: RowSource, slicing: Slicing, /) -> list[list[tuple[str, int, int]]]: ...
+
+class Dataset:
+    def __init__(
+        self,
+        sources: Sequence[tuple[str, Corpus, int]],
+        seq_len: int,
+        packing: Packing,
+        overflow: Overflow,
+        shuffle: bool,
+        seed: int,
+        endless: bool,
+        geometry: tuple[int, int, int] | None,
+        /,
+    ) -> None: ...
+    def advance(
+        self, rows: int, cursors: Sequence[_Cursor], count: int, /
+    ) -> tuple[int, list[_Cursor]]: ...
+    def rows_from(self, rows: int, cursors: Sequence[_Cursor], /) -> RowSource: ...
+    def audit(self, source: int, /) -> tuple[int, int, int, int]:
+        """One epoch's rows, tokens, truncated tokens and dropped tokens."""
+    def first_loss(self) -> str | None: ...
+
+class EsmShape:
+    def __init__(self, row_tokens: int, world_size: int, exact: bool, /) -> None: ...
+
+def esm_plain_rows(corpus: Corpus, shape: EsmShape, /) -> RowSource: ...
+
+class EsmPaddedRows(RowSource):
+    def __init__(self, corpus: Corpus, shape: EsmShape, max_epochs: int, /) -> None: ...
+    def after_reset(self, batches: int, /) -> EsmPaddedRows: ...
+
+class MaskedLM:
+    def __init__(
+        self,
+        mask_id: int,
+        low: int,
+        high: int,
+        special_ids: Sequence[int],
+        rate: float,
+        mask_share: float,
+        random_share: float,
+        seed: int,
+        source_names: Sequence[str],
+        /,
+    ) -> None: ...
+
+class FillSpec:
+    def __init__(
+        self,
+        fields: Sequence[str],
+        batch_size: int,
+        seq_len: int,
+        wide_ids: bool,
+        max_segments: int | None,
+        pad_id: int,
+        segments: Segments,
+        transform: MaskedLM | None,
+        /,
+    ) -> None: ...
+    @property
+    def block_bytes(self) -> int: ...
+    def regions(self) -> list[tuple[str, str, int, list[int]]]:
+        """Each tensor's field, dtype, byte offset and shape."""
+
+class Feed:
+    def __init__(
+        self,
+        rows: RowSource,
+        slicing: Slicing,
+        spec: FillSpec,
+        num_threads: int,
+        depth: int,
+        lent: bool,
+        /,
+    ) -> None: ...
+    @property
+    def is_inherited(self) -> bool: ...
+    def lend(self, owner: object, address: int, /) -> None: ...
+    def next(self) -> tuple[Any, int, int, float, int, int, int, int, int] | None:
+        """A block (the owner lent, or else an array), then its rows, tokens, seconds waited,
+        width, segments, max_seqlen, num_targets and num_labels."""
+    def stop(self) -> None: ...

@@ -1,0 +1,192 @@
+"""Token files as one stream."""
+
+import copy
+import itertools
+import os
+import warnings
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenfeed import _arguments as check
+from tokenfeed import _core
+from tokenfeed._errors import ConfigError, ShardError
+from tokenfeed._paths import Paths, find_shards
+from tokenfeed._slow import logged_when_slow
+
+Tokens: TypeAlias = npt.NDArray[np.integer[Any]]
+
+
+class Shard(NamedTuple):
+    path: Path
+    format: str
+    num_tokens: int
+
+
+class Corpus:
+    """Token files, read in place as one stream. Every header is validated here.
+
+    Args:
+        paths: A file, folder, glob or Megatron prefix, or a list of these.
+        format: "llmc", "megatron", "npy" or "raw"; recognised from content by default.
+        dtype: The tokens' type. Headerless files need it; for others it is a check.
+        eos_id: The id that ends a document, where no boundaries are stored.
+        bos_id: The id that starts a document, used if there is no `eos_id`.
+        vocab_size: If given, a batch with an id outside it raises.
+        io: "mmap", "pread", or "auto" for mmap except on network file systems.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        format: str | None = None,
+        dtype: Any = None,
+        eos_id: int | None = None,
+        bos_id: int | None = None,
+        vocab_size: int | None = None,
+        io: str = "auto",
+    ) -> None:
+        if format is not None and not isinstance(format, str):
+            raise ConfigError(f"format must be a name such as 'llmc', or None, not {format!r}.")
+        check.choice("io", io, _core.IoMode.__members__)
+        vocab_size = check.optional_integer("vocab_size", vocab_size, 1, check.MAX_ID)
+        highest = check.MAX_ID if vocab_size is None else vocab_size - 1
+        self._options = (
+            format,
+            _token_dtype(dtype),
+            io,
+            check.optional_integer("eos_id", eos_id, 0, highest),
+            check.optional_integer("bos_id", bos_id, 0, highest),
+            vocab_size,
+        )
+        self._paths = find_shards(paths)
+        self._open()
+        self._narrow(0, self._whole.num_tokens)
+        for path, _, _, warning in self._whole.shards():
+            if warning:
+                warnings.warn(f"{path}: {warning}", stacklevel=2)
+
+    @property
+    def num_tokens(self) -> int:
+        return self._native.num_tokens
+
+    @property
+    def num_documents(self) -> int:
+        """Counted by one pass over the boundaries, on first use."""
+        return len(self._documents())
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self._native.dtype)
+
+    @property
+    def shards(self) -> list[Shard]:
+        """The files in order. A part made by `split` lists those it touches, with its share."""
+        start, stop = self._range
+        shards, first = [], 0
+        for path, format, count, _ in self._whole.shards():
+            share = min(first + count, stop) - max(first, start)
+            if share > 0 or self.num_tokens == self._whole.num_tokens:
+                shards.append(Shard(Path(path), format, share))
+            first += count
+        return shards
+
+    def tokens(self, start: int, stop: int) -> Tokens:
+        """A copy of the tokens from `start` up to `stop`."""
+        start = check.integer("start", start, 0, self.num_tokens)
+        return self._native.tokens(start, check.integer("stop", stop, start, self.num_tokens))
+
+    def document(self, i: int) -> Tokens:
+        """A copy of document `i`; a negative number counts from the end."""
+        count = self.num_documents
+        i = check.integer("i", i, -count, count - 1)
+        return self._native.tokens(*self._documents().document(i % count))
+
+    def split(self, *shares: float) -> tuple["Corpus", ...]:
+        """Corpora over consecutive shares of the tokens, cut at the nearest document edges."""
+        parts = [Fraction(check.amount("each share", share)) for share in shares]
+        if not any(parts):
+            raise ConfigError(f"split needs a share above zero, as in split(98, 1, 1): {shares}.")
+        total = sum(parts)
+        cuts = [
+            self._nearest_edge(round(self.num_tokens * reached / total))
+            for reached in itertools.accumulate(parts, initial=Fraction(0))
+        ]
+        corpora = []
+        for i, (start, stop) in enumerate(itertools.pairwise(cuts)):
+            if parts[i] and start == stop:
+                raise ConfigError(
+                    f"share {i} of split{shares} comes out empty: {self.num_tokens:,} tokens in "
+                    "whole documents can't be cut that finely. Make it larger, or zero."
+                )
+            corpora.append(copy.copy(self))
+            corpora[-1]._narrow(self._range[0] + start, self._range[0] + stop)
+        return tuple(corpora)
+
+    def __repr__(self) -> str:
+        return f"<Corpus of {self.num_tokens:,} {self.dtype} tokens in {len(self.shards):,} shards>"
+
+    def __copy__(self) -> "Corpus":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._paths, self._options, self._range, self._whole.num_tokens
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._paths, self._options, (start, stop), num_tokens = state
+        self._open()
+        if self._whole.num_tokens != num_tokens:
+            raise ShardError(
+                f"{self._paths[0]}: the corpus had {num_tokens:,} tokens when it was pickled, but "
+                f"has {self._whole.num_tokens:,} now. Open it again from its paths."
+            )
+        self._narrow(start, stop)
+
+    def _open(self) -> None:
+        format, dtype, io, eos_id, bos_id, vocab_size = self._options
+        paths = [os.fsencode(path) for path in self._paths]
+        mode = _core.IoMode.__members__[io]
+        self._whole = _core.Corpus(paths, format, dtype, mode, eos_id, bos_id, vocab_size)
+
+    def _narrow(self, start: int, stop: int) -> None:
+        self._range = (start, stop)
+        self._native = self._whole.slice(start, stop)
+        self._table: _core.DocumentTable | None = None
+
+    def _documents(self) -> _core.DocumentTable:
+        if self._table is None:
+            self._native.require_documents("counting or reading documents")
+            with logged_when_slow("counting documents"):
+                self._table = _core.DocumentTable(self._native)
+        return self._table
+
+    def _nearest_edge(self, position: int) -> int:
+        if position in (0, self.num_tokens) or not self._native.has_documents:
+            return position
+        self._native.require_documents("split")
+        start, stop = self._native.document_at(position)
+        return start if position - start <= stop - position else stop
+
+    def _identity(self) -> dict[str, Any]:
+        """What a checkpoint recognises the data by."""
+        return {
+            "num_tokens": self.num_tokens,
+            "range": list(self._range),
+            "boundaries": self._native.boundary_rule,
+            "sample_hash": f"{self._native.fingerprint():016x}",
+        }
+
+
+def _token_dtype(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    name = check.dtype_name(dtype)
+    if name is None or np.dtype(name).kind not in "iu":
+        raise ConfigError(f"dtype must be an integer type such as 'uint16', not {dtype!r}.")
+    return name

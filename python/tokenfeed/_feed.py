@@ -1,0 +1,160 @@
+"""Runs the core's threads over a row source, and turns their blocks into tensors."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from tokenfeed import _arguments as check
+from tokenfeed import _core
+from tokenfeed._errors import ConfigError
+from tokenfeed._fields import Contents
+
+Batch: TypeAlias = dict[str, Any]
+Device: TypeAlias = torch.device | str | int | None
+
+_DEFAULT_THREADS = 1
+_BYTES_AHEAD = 8 << 20
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Where batches go, and how far ahead they are made."""
+
+    device: torch.device | None
+    pinned: bool
+    num_threads: int
+    prefetch: int | None
+
+    @staticmethod
+    def checked(
+        device: Device,
+        pin_memory: bool | None = None,
+        num_threads: int | None = None,
+        prefetch: int | None = None,
+    ) -> "Delivery":
+        target = _usable_device(device)
+        if pin_memory is None:
+            pinned = target is not None and target.type == "cuda"
+        elif (pinned := check.flag("pin_memory", pin_memory)) and not torch.cuda.is_available():
+            warnings.warn("pin_memory needs CUDA; carrying on without pinning.", stacklevel=3)
+            pinned = False
+        threads = check.optional_integer("num_threads", num_threads, 1, check.MAX_THREADS)
+        prefetch = check.optional_integer("prefetch", prefetch, 1, check.MAX_PREFETCH)
+        return Delivery(target, pinned, threads or _DEFAULT_THREADS, prefetch)
+
+    def depth(self, block_bytes: int) -> int:
+        by_size = min(_BYTES_AHEAD // max(block_bytes, 1), 32)
+        return self.prefetch or max(by_size, 2 * self.num_threads, 3)
+
+
+def _usable_device(device: Device) -> torch.device | None:
+    """None for the CPU."""
+    if device is None:
+        return None
+    try:
+        target = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f"device must be a torch device, not {device!r}: {error}") from None
+    if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(
+            f"device is {device!r}, but torch sees {torch.cuda.device_count()} CUDA devices. "
+            "Check the index and CUDA_VISIBLE_DEVICES, or leave device out."
+        )
+    return None if target.type == "cpu" else target
+
+
+def _pinned_block(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+class Feed:
+    """Batches from a row source, made ahead. The threads end with `stop` or with this object."""
+
+    def __init__(
+        self,
+        rows: _core.RowSource,
+        slicing: _core.Slicing,
+        contents: Contents,
+        batch_size: int,
+        delivery: Delivery,
+    ) -> None:
+        spec = contents.spec(batch_size)
+        self._regions = [
+            (field, tuple(shape), np.dtype(dtype), getattr(torch, dtype), offset)
+            for field, dtype, offset, shape in spec.regions()
+        ]
+        self._keys = contents.keys
+        self._has_cu_seqlens = "cu_seqlens" in self._keys.values()
+        self._is_plain = list(self._keys) == [region[0] for region in self._regions]
+        self._device = delivery.device
+        self._pinned = delivery.pinned
+        self._block_bytes = max(spec.block_bytes, 1)
+        depth = delivery.depth(self._block_bytes)
+        self._native = _core.Feed(rows, slicing, spec, delivery.num_threads, depth, self._pinned)
+        if self._pinned:
+            if self._device is not None:
+                # Pinning needs a CUDA context, and would otherwise make one on device 0.
+                torch.empty(1, device=self._device)
+            for _ in range(depth - 1):
+                self._lend()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it was started before this process forked from its parent."""
+        return self._native.is_inherited
+
+    def next(self) -> tuple[Batch, int, int, float, int] | None:
+        """A batch with its rows, tokens, seconds waited and width, or None at the end."""
+        if self._pinned:
+            self._lend()
+        filled = self._native.next()
+        if filled is None:
+            return None
+        block, rows, tokens, waited, width, segments, max_seqlen, num_targets, num_labels = filled
+
+        regions = self._regions
+        used = self._block_bytes
+        if self._has_cu_seqlens:
+            field, _, numpy_dtype, torch_dtype, offset = regions[-1]
+            regions = [*regions[:-1], (field, (segments + 1,), numpy_dtype, torch_dtype, offset)]
+            used = offset + 4 * (segments + 1)
+
+        batch: Batch = {}
+        if self._pinned or self._device is not None:
+            # Sharing the storage is what lets torch keep a pinned block until a copy from it ends.
+            # Unlike views, these count in-place changes apart, so autograd sees no false ones.
+            block = self._on_device(block, used)
+            storage = block.untyped_storage()
+            for field, shape, _, dtype, offset in regions:
+                tensor = block.new_empty(0, dtype=dtype)
+                batch[field] = tensor.set_(
+                    storage, offset // dtype.itemsize, shape, (*shape[1:], 1)
+                )
+        else:
+            for field, shape, dtype, _, offset in regions:
+                batch[field] = torch.from_numpy(np.ndarray(shape, dtype, block, offset))
+
+        if not self._is_plain:
+            batch["max_seqlen"] = max_seqlen
+            batch["num_targets"] = num_targets
+            batch["num_labels"] = num_labels
+            batch["use_cache"] = False
+            batch = {key: batch[field] for key, field in self._keys.items()}
+        return batch, rows, tokens, waited, width
+
+    def stop(self) -> None:
+        self._native.stop()
+
+    def _lend(self) -> None:
+        # Always a fresh block: torch alone knows when a copy from an old one has finished.
+        block = _pinned_block(self._block_bytes)
+        self._native.lend(block, block.data_ptr())
+
+    def _on_device(self, block: Any, used: int) -> torch.Tensor:
+        host: torch.Tensor = block if self._pinned else torch.from_numpy(block)
+        if self._device is None:
+            return host
+        return host[:used].to(self._device, non_blocking=self._pinned)

@@ -1,0 +1,146 @@
+"""Bookmarks as checkpoints. docs/formats.md describes the format."""
+
+import copy
+import json
+import warnings
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from tokenfeed._blend import LONE_SOURCE
+from tokenfeed._errors import StateError
+from tokenfeed._stream import Bookmark, Cursor, Place, Stream
+
+_VERSIONS = {"version": 1, "order_version": 1}
+_TOP: Cursor = (0, 0, 0, 0)
+_DATA_TERMS = {
+    "num_tokens": "token count",
+    "range": "range in its files",
+    "boundaries": "boundary rule",
+    "sample_hash": "hash of sampled tokens",
+}
+
+
+class Checkpoints:
+    """Saves and restores the bookmarks of one stream."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        # Read now, so that a state can still be saved after the files have failed.
+        self._data = [source.corpus._identity() for source in stream.sources]
+        # Sources that have left the blend are carried along, in case they return.
+        self._absent: list[dict[str, Any]] = []
+
+    def save(self, mark: Bookmark) -> dict[str, Any]:
+        here, anchor = mark.here, mark.anchor
+        sources = [
+            {
+                "name": source.name,
+                "weight": source.weight,
+                "data": {**data, "range": list(data["range"])},
+                "cursor": list(here.cursors[i]),
+                "anchor": list(anchor.cursors[i]),
+            }
+            for i, (source, data) in enumerate(zip(self._stream.sources, self._data, strict=True))
+        ]
+        state = {
+            **_VERSIONS,
+            "order": asdict(self._stream.order),
+            "step": here.step,
+            "rows": here.rows,
+            "anchor_step": anchor.step,
+            "anchor_rows": anchor.rows,
+            "global_batch": mark.global_batch if here.step > anchor.step else 0,
+            "sources": sources + copy.deepcopy(self._absent),
+        }
+        return {**state, "checksum": _checksum(state)}
+
+    def restore(self, state: Mapping[str, Any]) -> Bookmark:
+        _check_intact(state)
+        self._check_order(state["order"])
+        sources = self._stream.sources
+        saved = {entry["name"]: entry for entry in state["sources"]}
+        self._check_data(saved)
+
+        def place(step: str, rows: str, cursor: str) -> Place:
+            cursors = [tuple(saved[s.name][cursor]) if s.name in saved else _TOP for s in sources]
+            return Place(state[step], state[rows], cursors)
+
+        here = anchor = place("step", "rows", "cursor")
+        old_weights = {name: entry["weight"] for name, entry in saved.items() if entry["weight"]}
+        if old_weights == {source.name: source.weight for source in sources if source.weight}:
+            anchor = place("anchor_step", "anchor_rows", "anchor")
+        present = {source.name for source in sources}
+        self._absent = [
+            copy.deepcopy({**entry, "weight": 0, "anchor": list(entry["cursor"])})
+            for name, entry in saved.items()
+            if name not in present
+        ]
+        return Bookmark(here, anchor, state["global_batch"])
+
+    def _check_order(self, saved: Mapping[str, Any]) -> None:
+        changes = [
+            f"{name} was {saved[name]!r} and is now {value!r}"
+            for name, value in asdict(self._stream.order).items()
+            if saved[name] != value
+        ]
+        if changes:
+            raise StateError(
+                f"the state belongs to another order of rows: {'; '.join(changes)}. Use the saved "
+                "settings, or start without the state."
+            )
+
+    def _check_data(self, saved: Mapping[str, Any]) -> None:
+        names = [source.name for source in self._stream.sources]
+        if names == [LONE_SOURCE] and LONE_SOURCE not in saved:
+            raise StateError(
+                f"the state is that of a blend of {', '.join(map(repr, saved))}, but this loader "
+                "has a lone corpus. Put the corpus in a Blend under its old name."
+            )
+        gone = {saved[name]["data"]["sample_hash"]: name for name in saved.keys() - names}
+        for (name, corpus, _), data in zip(self._stream.sources, self._data, strict=True):
+            if name not in saved:
+                if (old_name := gone.get(data["sample_hash"])) is not None:
+                    warnings.warn(
+                        f"source {name!r} starts from its first row, though its data was being "
+                        f"read as {old_name!r}. Give it that name to continue.",
+                        stacklevel=4,
+                    )
+            elif changes := [
+                f"its {term} was {saved[name]['data'][key]} and is now {data[key]}"
+                for key, term in _DATA_TERMS.items()
+                if saved[name]["data"][key] != data[key]
+            ]:
+                raise StateError(
+                    f"the state belongs to other data than source {name!r} ({corpus._paths[0]}): "
+                    f"{'; '.join(changes)}. Use the saved run's files and options, or start "
+                    "without the state."
+                )
+
+
+def _checksum(state: Mapping[str, Any]) -> str:
+    content = {key: value for key, value in state.items() if key != "checksum"}
+    return f"{zlib.crc32(json.dumps(content, sort_keys=True).encode()):08x}"
+
+
+def _check_intact(state: Any) -> None:
+    if not isinstance(state, Mapping) or not _VERSIONS.keys() <= state.keys():
+        raise StateError(
+            f"this {type(state).__name__} is not a loader's state. Pass what state_dict() returned."
+        )
+    for key, known in _VERSIONS.items():
+        if type(state[key]) is int and state[key] > known:
+            raise StateError(
+                f"the state has {key} {state[key]}, but this tokenfeed reads up to {known}. "
+                "Upgrade tokenfeed."
+            )
+    try:
+        intact = state.get("checksum") == _checksum(state)
+    except (TypeError, ValueError, RecursionError):
+        intact = False
+    if not intact:
+        raise StateError(
+            "the state is damaged or was edited: its checksum does not match. Load it exactly as "
+            "state_dict() returned it, or load an earlier one and seek()."
+        )

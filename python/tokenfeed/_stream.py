@@ -1,0 +1,167 @@
+"""A loader's row stream, and places in it counted in steps."""
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tokenfeed import _arguments as check
+from tokenfeed import _core
+from tokenfeed._blend import Source
+from tokenfeed._errors import ConfigError, StateError
+from tokenfeed._slow import logged_when_slow
+
+# Epoch, row in it, windows passed in it, row in the window.
+Cursor: TypeAlias = tuple[int, int, int, int]
+
+# Tests shrink the chunks and windows to reach their edges. Anything but None is another order.
+_GEOMETRY: tuple[int, int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Order:
+    """The settings that, with the data, decide the rows."""
+
+    seq_len: int
+    packing: str
+    overflow: str
+    shuffle: bool
+    seed: int
+    repeat: bool
+
+
+@dataclass(frozen=True)
+class Place:
+    step: int
+    rows: int
+    cursors: list[Cursor]
+
+    @property
+    def epoch(self) -> int:
+        return self.cursors[0][0]
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """A place, and the anchor since which every step has been `global_batch` rows."""
+
+    here: Place
+    anchor: Place
+    global_batch: int = 0
+
+    def under(self, global_batch: int) -> "Bookmark":
+        if global_batch == self.global_batch:
+            return self
+        return Bookmark(self.here, self.here, global_batch)
+
+
+class Stream:
+    """Does the arithmetic on bookmarks. It has no position of its own."""
+
+    def __init__(
+        self, sources: list[Source], order: Order, drop_last: bool, num_batches: int | None
+    ) -> None:
+        self.sources = sources
+        self.order = order
+        self.num_batches = num_batches
+        self._drop_last = drop_last
+        self._epoch_rows: int | None = None
+        self._native = _core.Dataset(
+            [(name, corpus._native, weight) for name, corpus, weight in sources],
+            order.seq_len,
+            check.choice("packing", order.packing, _core.Packing.__members__),
+            check.choice("overflow", order.overflow, _core.Overflow.__members__),
+            order.shuffle,
+            order.seed,
+            order.repeat,
+            _GEOMETRY,
+        )
+
+    def top_of(self, epoch: int) -> Bookmark:
+        top = Place(0, 0, [(epoch, 0, 0, 0)] * len(self.sources))
+        return Bookmark(top, top)
+
+    def after(self, mark: Bookmark, steps: int) -> Bookmark:
+        if steps == 0:
+            return mark
+        here = mark.here
+        rows, cursors = self._native.advance(here.rows, here.cursors, steps * mark.global_batch)
+        return replace(mark, here=Place(here.step + steps, rows, cursors))
+
+    def at_step(self, mark: Bookmark, step: int, *, needs_batch: bool) -> Bookmark:
+        """The bookmark before `step`, which unless `needs_batch` may be the loop's end."""
+        step = check.integer("step", step, 0, check.MAX_COUNT // mark.global_batch)
+        if step < mark.anchor.step:
+            raise StateError(
+                f"step {step:,} lies before step {mark.anchor.step:,}, at which the global batch "
+                "size or the weights changed. Load a state from before the change to go back."
+            )
+        start = mark if step >= mark.here.step else replace(mark, here=mark.anchor)
+        with logged_when_slow("finding a step"):
+            end = self.end_step(start, step + needs_batch)
+            if end < step + needs_batch:
+                raise ConfigError(f"step is {step:,}, but there are only {end:,} batches.")
+            return self.after(start, step - start.here.step)
+
+    def end_step(self, mark: Bookmark, limit: int) -> int:
+        """The step at which a loop from `mark` ends, or `limit` if that is sooner."""
+        limit = min(limit, self.num_batches or limit)
+        here = mark.here
+        if self.order.repeat or limit <= here.step:
+            return limit
+        wanted = min((limit - here.step) * mark.global_batch, check.MAX_COUNT)
+        if self._epoch_rows is None:
+            rows = self._native.advance(here.rows, here.cursors, wanted)[0] - here.rows
+            if rows < wanted:
+                self._epoch_rows = here.rows + rows
+        else:
+            rows = min(wanted, self._epoch_rows - here.rows)
+        spare = 0 if self._drop_last else mark.global_batch - 1
+        return here.step + (rows + spare) // mark.global_batch
+
+    def length(self, mark: Bookmark) -> int:
+        if self.order.repeat or self._epoch_rows is not None:
+            steps = self.end_step(mark, check.MAX_COUNT)
+        else:
+            with logged_when_slow("len(loader)"):
+                steps = self.end_step(mark, check.MAX_COUNT)
+        if steps == 0:
+            raise self.no_batches(mark.global_batch)
+        return steps
+
+    def no_batches(self, global_batch: int) -> ConfigError:
+        rows = self._native.audit(0)[0]
+        if rows == 0:
+            return ConfigError(
+                "overflow='drop' drops every document. Raise seq_len, or set overflow to 'split' "
+                "or 'truncate'."
+            )
+        return ConfigError(
+            f"drop_last=True leaves no batch: the data makes {rows:,} rows, and a global batch "
+            f"takes {global_batch:,}. Lower batch_size, or leave drop_last off."
+        )
+
+    def rows_from(self, here: Place) -> _core.RowSource:
+        return self._native.rows_from(here.rows, here.cursors)
+
+    def slicing(self, batch_size: int, rank: int, world_size: int, steps: int) -> _core.Slicing:
+        return _core.Slicing(batch_size, rank, world_size, self._drop_last, steps)
+
+    def steps_left(self, here: Place) -> int:
+        """As far as `num_batches` goes; the epoch may end sooner."""
+        return _core.UNLIMITED if self.num_batches is None else max(self.num_batches - here.step, 0)
+
+    def first_loss(self) -> str | None:
+        return self._native.first_loss()
+
+    def audit(self) -> dict[str, dict[str, int]]:
+        report = {}
+        with logged_when_slow("audit()"):
+            for i, source in enumerate(self.sources):
+                rows, tokens, truncated, dropped = self._native.audit(i)
+                report[source.name] = {
+                    "rows": rows,
+                    "tokens": tokens,
+                    "padding": rows * self.order.seq_len - tokens,
+                    "truncated_tokens": truncated,
+                    "dropped_tokens": dropped,
+                }
+        return report

@@ -1,0 +1,1 @@
+"""Other projects' loaders, with their names, arguments and order, on tokenfeed's core."""
