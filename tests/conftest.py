@@ -1,0 +1,43 @@
+import itertools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import shards
+from tokenfeed import Corpus
+
+settings.register_profile(
+    "quick",
+    max_examples=300,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=10_000)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _no_inherited_ranks(monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+
+
+@pytest.fixture
+def corpus_of(tmp_path):
+    """A corpus of the given documents; its EOS is 2 unless other options are given."""
+    numbers = itertools.count()
+
+    def make(*documents, **options):
+        tokens = [token for document in documents for token in document]
+        path = shards.llmc(tmp_path / f"corpus_{next(numbers)}.bin", tokens)
+        return Corpus(path, **(options or {"eos_id": 2}))
+
+    return make
+
+
+@pytest.fixture
+def counting(corpus_of):
+    """A corpus without documents, of `count` ids from `first` up."""
+    return lambda count, first=0: corpus_of(range(first, first + count), eos_id=None)

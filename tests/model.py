@@ -1,0 +1,215 @@
+"""The loader in plain, slow Python: the oracle for order version 1 and for every field."""
+
+import itertools
+from dataclasses import dataclass
+
+MASK = 2**64 - 1
+IGNORE = -100
+
+
+def mix(x):
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & MASK
+    return x ^ x >> 31
+
+
+def bits(key, index):
+    return mix(key + (index + 1) * 0x9E3779B97F4A7C15 & MASK)
+
+
+def derive(key, *parts):
+    for part in parts:
+        if isinstance(part, str):
+            key = derive(key, len(part.encode()), *part.encode())
+        else:
+            key = mix(bits(key, part) + key & MASK)
+    return key
+
+
+def below(key, index, bound):
+    return bits(key, index) * bound >> 64
+
+
+def shuffled(items, key):
+    items = list(items)
+    for left in range(len(items), 1, -1):
+        other = below(key, left, left)
+        items[left - 1], items[other] = items[other], items[left - 1]
+    return items
+
+
+def permutation(size, key):
+    if size <= 4096:
+        return shuffled(range(size), key)
+    width = (size - 1).bit_length()
+    low_size, high_size = 2 ** (width // 2), 2 ** (width - width // 2)
+
+    def walk(value):
+        high, low = divmod(value, low_size)
+        for turn in (0, 2, 4):
+            high ^= bits(key, turn << 32 | low) % high_size
+            low ^= bits(key, turn + 1 << 32 | high) % low_size
+        value = high * low_size + low
+        return value if value < size else walk(value)
+
+    return [walk(index) for index in range(size)]
+
+
+@dataclass
+class Data:
+    tokens: list
+    edges: list  # From 0 to len(tokens).
+
+    @staticmethod
+    def of(documents):
+        ends = itertools.accumulate(len(document) for document in documents)
+        return Data([token for document in documents for token in document], sorted({0, *ends}))
+
+    @property
+    def documents(self):
+        return list(itertools.pairwise(self.edges))
+
+
+def pieces_of(data, seq_len, overflow):
+    """(start, stop) pairs."""
+    for start, stop in data.documents:
+        if stop - start <= seq_len or overflow == "split":
+            yield from ((at, min(at + seq_len, stop)) for at in range(start, stop, seq_len))
+        elif overflow == "truncate":
+            yield start, start + seq_len
+
+
+def size(*pieces):
+    return sum(stop - start for start, stop in pieces)
+
+
+def pack(pieces, seq_len, packing):
+    rows = []
+    if packing == "best_fit":
+        latest_first = []
+        for piece in sorted(pieces, key=size, reverse=True):
+            fitting = [row for row in latest_first if size(*row, piece) <= seq_len]
+            if fitting:
+                row = max(fitting, key=lambda row: size(*row))
+                latest_first.remove(row)
+            else:
+                rows.append(row := [])
+            row.append(piece)
+            latest_first.insert(0, row)
+        return rows
+    for piece in pieces:
+        if packing == "single" or not rows or size(*rows[-1], piece) > seq_len:
+            rows.append([])
+        rows[-1].append(piece)
+    return rows
+
+
+def epoch_rows(
+    data, epoch=0, *, seq_len, packing, overflow, shuffle, seed, name="data", geometry=None
+):
+    """Each row as its list of pieces."""
+
+    def key(*parts):
+        return derive(0, seed, name, *parts)
+
+    count = len(data.tokens)
+    if packing == "concat":
+        rows = [[(at, min(at + seq_len, count))] for at in range(0, count, seq_len)]
+        return [rows[i] for i in permutation(len(rows), key("rows", epoch))] if shuffle else rows
+
+    chunk_tokens, window_tokens = geometry or (2**15, max(2**25, 1024 * seq_len))
+    num_chunks = -(-count // chunk_tokens)
+    num_windows = -(-num_chunks // -(-max(window_tokens, seq_len) // chunk_tokens))
+
+    def window_of(chunk):
+        if shuffle:
+            turn = below(key("deal"), chunk - chunk % num_windows, num_windows)
+            return (chunk - turn) % num_windows
+        return max(w for w in range(num_windows) if num_chunks * w // num_windows <= chunk)
+
+    windows = [[] for _ in range(num_windows)]
+    for piece in pieces_of(data, seq_len, overflow):
+        windows[window_of(piece[0] // chunk_tokens)].append(piece)
+
+    rows = []
+    for w in permutation(num_windows, key("windows", epoch)) if shuffle else range(num_windows):
+        if shuffle:
+            packed = pack(shuffled(windows[w], key("pieces", w)), seq_len, packing)
+            rows += shuffled(packed, key("rows", epoch, w))
+        else:
+            packed = pack(windows[w], seq_len, packing)
+            rows += shuffled(packed, derive(0, w)) if packing == "best_fit" else packed
+    return rows
+
+
+def blend_turns(weights, seed):
+    """The name of each row's source, without end."""
+    total = sum(weights.values())
+
+    def merge(light, heavy, share, whole, key):
+        for stratum in itertools.count():
+            length = (stratum + 1) * whole // share - stratum * whole // share
+            chosen = below(key, stratum, length)
+            yield from (next(light if i == chosen else heavy) for i in range(length))
+
+    nodes = [
+        (round(w * 2**48 / total), name, derive(0, seed, "", "blend", name), itertools.repeat(name))
+        for name, w in weights.items()
+        if w
+    ]
+    while len(nodes) > 1:
+        light, heavy, *nodes = sorted(nodes, key=lambda node: node[:2])
+        weight, key = light[0] + heavy[0], derive(light[2], bits(heavy[2], 0))
+        nodes.append((weight, light[1], key, merge(light[3], heavy[3], light[0], weight, key)))
+    return nodes[0][3]
+
+
+def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id):
+    """One row's per-slot fields, and the lengths of its segments."""
+    places = [at for start, stop in pieces for at in range(start, stop)]
+    edges = set(data.edges)
+    starts = {start for start, _ in pieces} | edges
+    fields = {
+        name: [] for name in ("input_ids", "targets", "labels", "position_ids", "segment_ids")
+    }
+    segments = []
+    for slot in range(seq_len):
+        real = slot < len(places)
+        first = slot in (0, len(places)) or (real and isolate and places[slot] in starts)
+        if first:
+            segments.append(0)
+        target = IGNORE
+        if real and (places[slot] + 1 not in edges or (concat and not isolate)):
+            target = [*data.tokens[places[slot] + 1 : places[slot] + 2], IGNORE][0]
+        elif not isolate and slot + 1 < len(places):
+            target = data.tokens[places[slot + 1]]
+        fields["input_ids"].append(data.tokens[places[slot]] if real else pad_id)
+        fields["targets"].append(target)
+        fields["labels"].append(data.tokens[places[slot]] if real and not first else IGNORE)
+        fields["position_ids"].append(segments[-1])
+        fields["segment_ids"].append(len(segments) - 1)
+        segments[-1] += 1
+    fields["loss_weights"] = [float(target != IGNORE) for target in fields["targets"]]
+    fields["attention_mask"] = [slot < len(places) for slot in range(seq_len)]
+    return fields, segments
+
+
+def global_batch(rows, batch_size, world_size, **layout):
+    """Every rank's batch, with all fields. Each of `rows` is (source number, data, pieces)."""
+    batches, left = [], list(rows)
+    for rank in range(world_size):
+        share = -(-len(left) // (world_size - rank))
+        own, left = left[:share], left[share:]
+        own += [(-1, Data([], [0]), [])] * (batch_size - share)
+        filled = [row_fields(data, pieces, **layout) for _, data, pieces in own]
+        lengths = [length for _, segments in filled for length in segments]
+        batch = {name: [fields[name] for fields, _ in filled] for name in filled[0][0]}
+        batch["source_ids"] = [source for source, _, _ in own]
+        batch["cu_seqlens"] = [0, *itertools.accumulate(lengths)]
+        batch["max_seqlen"] = max(lengths)
+        batches.append(batch)
+    for name in ("targets", "labels"):
+        count = sum(id != IGNORE for batch in batches for row in batch[name] for id in row)
+        for batch in batches:
+            batch[f"num_{name}"] = count
+    return batches
