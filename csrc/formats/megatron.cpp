@@ -41,7 +41,7 @@ TokenType type_of_code(const File& index, int code) {
 class MegatronIndex final : public StoredBoundaries {
  public:
   MegatronIndex(const File& data, IoMode io)
-      : file_(index_path(data.path()), io), data_bytes_(data.size()) {
+      : file_(Descriptor(index_path(data.path())), io), data_bytes_(data.size()) {
     parse_header();
     check_extent(data);
   }

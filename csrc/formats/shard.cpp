@@ -1,5 +1,7 @@
 #include "formats/shard.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace tokenfeed {
@@ -39,8 +41,11 @@ void require_exact_size(const File& file, const Layout& layout) {
 }
 
 Shard open_shard(const std::string& path, const ShardOptions& options) {
-  auto file = std::make_unique<const File>(path, options.io);
-  const std::string head = file->head(4096);
+  const Descriptor opened(path);
+  auto file = std::make_unique<const File>(opened, options.io);
+  // Not through the mapping, where a fault makes the kernel read far more than a header.
+  std::string head(std::min<u64>(file->size(), 4096), '\0');
+  opened.read(0, head.size(), reinterpret_cast<std::byte*>(head.data()));
   const Probe probe{*file, head, options.type, options.io};
   const Format& format = options.format ? format_named(*options.format) : recognise(probe);
   if (file->size() == 0 && &format != &kMegatron) {

@@ -25,6 +25,7 @@ class Descriptor {
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
 
+  const std::string& path() const { return path_; }
   int number() const { return number_; }
   FileIdentity identity() const;
   bool is_on_network() const;

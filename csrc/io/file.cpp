@@ -3,15 +3,13 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <utility>
 
 namespace tokenfeed {
 
-File::File(std::string path, IoMode mode) : path_(std::move(path)) {
-  const Descriptor descriptor(path_);
-  identity_ = descriptor.identity();
-  if (mode == IoMode::kMmap || (mode == IoMode::kAuto && !descriptor.is_on_network())) {
-    mapping_ = Mapping::of(descriptor, size());
+File::File(const Descriptor& opened, IoMode mode)
+    : path_(opened.path()), identity_(opened.identity()) {
+  if (mode == IoMode::kMmap || (mode == IoMode::kAuto && !opened.is_on_network())) {
+    mapping_ = Mapping::of(opened, size());
   }
 }
 

@@ -29,7 +29,7 @@ class Scratch {
 /// own, so a corpus may have more files than the process may open.
 class File {
  public:
-  File(std::string path, IoMode mode);
+  File(const Descriptor& opened, IoMode mode);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;

@@ -1,0 +1,144 @@
+"""Fill, start-up, resume and memory as the corpus and the blend grow. The page cache is warm."""
+
+import itertools
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from report import Report
+from tokenfeed import Blend, Corpus, Loader
+from tokenfeed._cli import synthetic
+
+SHARD_TOKENS = 50_000_000
+ROUNDS = 21
+
+
+def corpus_of(shards: list[Path], tokens: int) -> Corpus:
+    """Repeats the shards until there are that many tokens."""
+    paths = itertools.islice(itertools.cycle(shards), tokens // SHARD_TOKENS)
+    return Corpus(list(paths), eos_id=synthetic.EOS_ID)
+
+
+def loader_of(data: Corpus | Blend, packing: str = "best_fit") -> Loader:
+    return Loader(data, seq_len=2048, batch_size=8, packing=packing, shuffle=True)
+
+
+def first_batch_ms(open_corpus: Callable[[], Corpus], packing: str, state: Any = None) -> float:
+    """From before the files are opened."""
+    started = time.perf_counter()
+    with loader_of(open_corpus(), packing) as loader:
+        if state is not None:
+            loader.load_state_dict(state)
+        next(loader)
+        return 1e3 * (time.perf_counter() - started)
+
+
+def medians_in_turn(*trials: Callable[[], float]) -> list[float]:
+    rounds = [[trial() for trial in trials] for _ in range(ROUNDS)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+
+def measure_fill(report: Report, shards: list[Path]) -> None:
+    loader = loader_of(corpus_of(shards, 250_000_000))
+    for _ in loader:
+        pass
+    stats = loader.stats()
+    fill = stats["tokens"] / (stats["tokens"] + stats["padding"])
+    report.check("best_fit's fill, 250M tokens", f"{fill:.3%}", "at least 99.9%", fill >= 0.999)
+    lost = 250_000_000 - stats["tokens"]
+    report.check("tokens lost", str(lost), "0", lost == 0)
+
+
+def measure_start(report: Report, shards: list[Path]) -> None:
+    def sparse(tokens: int) -> Callable[[], Corpus]:
+        with (path := shards[0].with_name(f"sparse-{tokens}.bin")).open("xb") as file:
+            file.truncate(2 * tokens)
+        return partial(Corpus, path, dtype="uint16")
+
+    repeated = [partial(corpus_of, shards, tokens) for tokens in (10**8, 10**10)]
+    for packing, files, corpora in [
+        ("best_fit", "2 and 200 files", repeated),
+        ("concat", "one sparse file", [sparse(10**8), sparse(10**10)]),
+    ]:
+        small, large = medians_in_turn(*(partial(first_batch_ms, c, packing) for c in corpora))
+        report.note(f"first batch, {packing}, {files}", f"{small:.1f} and {large:.1f} ms")
+        report.check("  10B / 100M tokens", f"{large / small:.2f}", "under 2", large < 2 * small)
+
+    # concat plans nothing, so this shows the cost of validating each file's header.
+    small, large = medians_in_turn(*(partial(first_batch_ms, c, "concat") for c in repeated))
+    report.note("first batch, concat, 2 and 200 files", f"{small:.1f} and {large:.1f} ms")
+    report.note("  each further file", f"{1e3 * (large - small) / 198:.0f} µs")
+
+
+def measure_resume(report: Report, shards: list[Path]) -> None:
+    open_corpus = partial(corpus_of, shards, 10**10)
+    loader = loader_of(open_corpus())
+    trials = []
+    for step in (10, 600_000):
+        loader.seek(step)
+        trials.append(partial(first_batch_ms, open_corpus, "best_fit", loader.state_dict()))
+    early, late = medians_in_turn(*trials)
+    report.note("resume at steps 10 and 600,000 of 10B tokens", f"{early:.1f} and {late:.1f} ms")
+    report.check("  late / early", f"{late / early:.2f}", "1, within 10%", late < 1.1 * early)
+
+
+def private_megabytes() -> float:
+    """Anonymous memory and page tables; the mapped files are the kernel's shared cache."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    kibibytes = sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "VmPTE")))
+    return kibibytes * 1024 / 1e6
+
+
+def run_blend(shards: list[Path], num_sources: int) -> tuple[float, float]:
+    """Private memory before the blend and at its peak, until every source has been used."""
+    before = peak = private_megabytes()
+    sources = {
+        f"source {i}": (Corpus(shards[i % len(shards)], eos_id=synthetic.EOS_ID), 1.0)
+        for i in range(num_sources)
+    }
+    fields = ("input_ids", "targets", "source_ids")
+    used = np.zeros(num_sources, int)
+    with Loader(
+        Blend(sources), seq_len=2048, batch_size=8, packing="best_fit", shuffle=True, fields=fields
+    ) as loader:
+        while used.min() < 20:
+            np.add.at(used, next(loader)["source_ids"].numpy(), 1)
+            peak = max(peak, private_megabytes())
+        loader.state_dict()
+        return before, max(peak, private_megabytes())
+
+
+def measure_blend(report: Report, shards: list[Path]) -> None:
+    with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
+        before, peak = fresh_process.apply(run_blend, (shards, 2000))
+    label = "private memory, best_fit blend of 2,000 x 50M tokens"
+    report.check(label, f"{peak:,.0f} MB", "under 500", peak < 500)
+    report.note("  of which Python and torch", f"{before:,.0f} MB")
+
+
+def main() -> None:
+    report = Report()
+    with tempfile.TemporaryDirectory() as folder:
+        shards = [
+            synthetic.write_llmc(
+                Path(folder, f"{seed}.bin"),
+                synthetic.documents(SHARD_TOKENS, mean_length=700, vocab_size=50257, seed=seed),
+            )
+            for seed in range(5)
+        ]
+        measure_fill(report, shards)
+        measure_start(report, shards)
+        measure_resume(report, shards)
+        measure_blend(report, shards)
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()

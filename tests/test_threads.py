@@ -1,0 +1,177 @@
+"""The background threads start, stop and fail cleanly."""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import shards
+from helpers import firsts, run_python, take
+from tokenfeed import Corpus, Loader, ShardError
+
+
+def native_threads():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        try:
+            names.append((task / "comm").read_text().strip())
+        except OSError:  # It has just ended.
+            continue
+    return sorted(name for name in names if name.startswith("tokenfeed-"))
+
+
+def settles_at(expected):
+    deadline = time.monotonic() + 20
+    while native_threads() != expected and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return native_threads() == expected
+
+
+def test_threads_start_at_first_use_and_end_with_close_or_the_loader(counting):
+    assert settles_at([])
+    loader = Loader(counting(9), seq_len=1, batch_size=1, repeat=True, num_threads=3)
+    loop = iter(loader)
+    assert native_threads() == []
+    next(loop)
+    assert settles_at(["tokenfeed-fill"] * 3 + ["tokenfeed-plan"])
+    del loader, loop
+    assert settles_at([])
+    with Loader(counting(9), seq_len=1, batch_size=1, repeat=True) as loader:
+        next(loader)
+    assert settles_at([])
+
+
+def test_two_threads_share_a_loop_without_loss(counting):
+    loop = iter(Loader(counting(20_000), seq_len=1, batch_size=1, num_threads=2))
+    seen = []
+    threads = [threading.Thread(target=lambda: seen.extend(firsts(loop))) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sorted(seen) == list(range(20_000))
+
+
+@pytest.fixture
+def slow_shard(tmp_path):
+    """Stored documents of 2^30 tokens in a sparse file; far-off rows take minutes to find."""
+    count, length = 4000, 2**30
+    offsets = [i * length for i in range(count)]
+    shards.megatron(
+        tmp_path / "a", [[]] * count, "uint8", lengths=[length] * count, offsets=offsets
+    )
+    os.truncate(tmp_path / "a.bin", count * length)
+    return tmp_path / "a"
+
+
+SLOW_LOADER = """
+        import os, signal, sys, threading, tokenfeed
+        loader = tokenfeed.Loader(
+            tokenfeed.Corpus(sys.argv[1]), seq_len=256, batch_size=2**14, packing="single",
+            rank=2**20 - 1, world_size=2**20, repeat=True,
+        )
+"""
+
+
+@pytest.mark.parametrize("call", ["next(loader)", "loader.audit()", "loader.seek(1)"])
+def test_waiting_releases_the_gil_and_ctrl_c_interrupts_it(slow_shard, call):
+    code = f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            {call}
+        except KeyboardInterrupt:
+            print("interrupted at step", loader.step)
+    """
+    assert run_python(SLOW_LOADER + code, slow_shard) == "interrupted at step 0\n"
+
+
+def test_a_signal_handler_may_save_and_close_while_next_waits(slow_shard):
+    code = """
+        def save_and_close(*_):
+            print(loader.state_dict()["step"])
+            loader.close()
+
+        signal.signal(signal.SIGALRM, save_and_close)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        try:
+            next(loader)
+        except tokenfeed.ConfigError as error:
+            print(error)
+    """
+    assert run_python(SLOW_LOADER + code, slow_shard).startswith("0\nthis loader is closed")
+
+
+def test_another_thread_may_close_while_next_waits(slow_shard):
+    code = """
+        threading.Timer(0.3, loader.close).start()
+        try:
+            next(loader)
+        except tokenfeed.ConfigError as error:
+            print(error)
+    """
+    assert run_python(SLOW_LOADER + code, slow_shard).startswith("this loader is closed")
+
+
+def test_exit_is_quiet_with_full_queues_and_a_daemon_thread_waiting(slow_shard):
+    code = """
+        threading.Thread(target=next, args=(loader,), daemon=True).start()
+        full = tokenfeed.Loader(tokenfeed.Corpus(sys.argv[1]), seq_len=8, batch_size=1)
+        batch = next(full)
+        threading.Event().wait(0.3)
+        print("done")
+    """
+    assert run_python(SLOW_LOADER + code, slow_shard) == "done\n"
+
+
+@pytest.mark.parametrize("io", ["mmap", "pread"])
+def test_a_forked_child_continues_where_its_parent_was(counting, io):
+    printed = run_python(
+        """
+        import os, sys, tokenfeed
+        corpus = tokenfeed.Corpus(sys.argv[1], io=sys.argv[2])
+        loader = tokenfeed.Loader(corpus, seq_len=1, batch_size=1, num_threads=2)
+        for _ in range(20):
+            batch = next(loader)
+            if os.fork() == 0:
+                os.write(1, b"%d " % next(loader)["input_ids"].item())
+                del batch, loader
+                os._exit(0)
+            os.wait()
+        """,
+        counting(9999).shards[0].path,
+        io,
+        env={"PYTHONWARNINGS": "ignore::DeprecationWarning"},
+    )
+    assert printed.split() == [str(id) for id in range(1, 21)]
+
+
+def test_more_shards_than_descriptors(tmp_path):
+    for i in range(300):
+        shards.llmc(tmp_path / f"{i}.bin", [i])
+    printed = run_python(
+        """
+        import resource, sys, tokenfeed
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+        for io in ("mmap", "pread"):
+            corpus = tokenfeed.Corpus(sys.argv[1], io=io)
+            loader = tokenfeed.Loader(corpus, seq_len=300, batch_size=1)
+            print(next(loader)["input_ids"].tolist() == [list(range(300))])
+        """,
+        tmp_path,
+    )
+    assert printed.split() == ["True", "True"]
+
+
+def test_a_read_error_belongs_to_its_batch_and_can_be_retried(tmp_path):
+    path = shards.llmc(tmp_path / "a.bin", range(100))
+    loader = Loader(Corpus(path, io="pread"), seq_len=10, batch_size=1, fields="input_ids")
+    os.truncate(path, 1024 + 2 * 35)
+    batches = take(loader, 3)
+    with pytest.raises(ShardError, match=r"a\.bin: .* shrunk"):
+        next(loader)
+    assert loader.state_dict()["step"] == 3
+    shards.llmc(path, range(100))
+    assert firsts(batches + take(loader, 7)) == list(range(0, 100, 10))
