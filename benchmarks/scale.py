@@ -62,7 +62,7 @@ def measure_start(report: Report, shards: list[Path]) -> None:
             file.truncate(2 * tokens)
         return partial(Corpus, path, dtype="uint16")
 
-    repeated = [partial(corpus_of, shards, tokens) for tokens in (10**8, 10**10)]
+    repeated: list[Callable[[], Corpus]] = [partial(corpus_of, shards, n) for n in (10**8, 10**10)]
     for packing, files, corpora in [
         ("best_fit", "2 and 200 files", repeated),
         ("concat", "one sparse file", [sparse(10**8), sparse(10**10)]),
