@@ -89,38 +89,41 @@ def measure_resume(report: Report, shards: list[Path]) -> None:
     report.check("  late / early", f"{late / early:.2f}", "1, within 10%", late < 1.1 * early)
 
 
-def private_megabytes() -> float:
-    """Anonymous memory and page tables; the mapped files are the kernel's shared cache."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    kibibytes = sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "VmPTE")))
-    return kibibytes * 1024 / 1e6
+def megabytes() -> tuple[float, float]:
+    """This process's private (anonymous) memory, and the kernel's page tables for it."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    private, tables = (int(status[name].split()[0]) * 1024 / 1e6 for name in ("RssAnon", "VmPTE"))
+    return private, tables
 
 
-def run_blend(shards: list[Path], num_sources: int) -> tuple[float, float]:
-    """Private memory before the blend and at its peak, until every source has been used."""
-    before = peak = private_megabytes()
+def run_blend(shards: list[Path], io: str) -> tuple[float, float, float]:
+    """Private memory before a blend of 2,000 and at its peak, then the page tables."""
+    before = peak = megabytes()[0]
     sources = {
-        f"source {i}": (Corpus(shards[i % len(shards)], eos_id=synthetic.EOS_ID), 1.0)
-        for i in range(num_sources)
+        f"source {i}": (Corpus(shards[i % len(shards)], eos_id=synthetic.EOS_ID, io=io), 1.0)
+        for i in range(2000)
     }
     fields = ("input_ids", "targets", "source_ids")
-    used = np.zeros(num_sources, int)
+    used = np.zeros(len(sources), int)
     with Loader(
         Blend(sources), seq_len=2048, batch_size=8, packing="best_fit", shuffle=True, fields=fields
     ) as loader:
         while used.min() < 20:
             np.add.at(used, next(loader)["source_ids"].numpy(), 1)
-            peak = max(peak, private_megabytes())
+            peak = max(peak, megabytes()[0])
         loader.state_dict()
-        return before, max(peak, private_megabytes())
+        private, tables = megabytes()
+        return before, max(peak, private), tables
 
 
 def measure_blend(report: Report, shards: list[Path]) -> None:
-    with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
-        before, peak = fresh_process.apply(run_blend, (shards, 2000))
-    label = "private memory, best_fit blend of 2,000 x 50M tokens"
-    report.check(label, f"{peak:,.0f} MB", "under 500", peak < 500)
-    report.note("  of which Python and torch", f"{before:,.0f} MB")
+    for io in ("mmap", "pread"):
+        with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
+            before, peak, tables = fresh_process.apply(run_blend, (shards, io))
+        label = f"private memory, blend of 2,000 x 50M tokens, {io}"
+        report.check(label, f"{peak:,.0f} MB", "under 500", peak < 500)
+        report.note("  of which Python and torch", f"{before:,.0f} MB")
+        report.note("  besides, the kernel's page tables", f"{tables:,.0f} MB")
 
 
 def main() -> None:

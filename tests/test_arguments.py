@@ -26,7 +26,7 @@ SENSELESS = {
     "rank": [0],
     "world_size": [2],
     "process_group": ["dp", -100],
-    "device": ["gpu", "cuda:99", 1.5],
+    "device": ["gpu", "cuda:99", "mps", 1.5],
     "pin_memory": ["yes"],
     "num_threads": [0, 10**6],
     "prefetch": [0, 10**9],

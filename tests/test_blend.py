@@ -100,9 +100,12 @@ def test_unchanged_weights_set_no_anchor(make):
 
 def test_starting_the_same_data_again_is_never_silent(counting):
     corpus, options = counting(9), dict(seq_len=1, batch_size=1, repeat=True)
-    state = Loader(Blend({"old": (corpus, 1)}), **options).state_dict()
+    kept = {"kept": (counting(7), 1)}
+    state = Loader(Blend({"old": (corpus, 1), **kept}), **options).state_dict()
     with pytest.warns(UserWarning, match="'new' starts from its first row.*'old'"):
-        Loader(Blend({"new": (corpus, 1)}), **options).load_state_dict(state)
+        Loader(Blend({"new": (corpus, 1), **kept}), **options).load_state_dict(state)
+    with pytest.warns(UserWarning, match="none of this blend's sources"):
+        Loader(Blend({"other": (counting(5), 1)}), **options).load_state_dict(state)
     with pytest.raises(StateError, match="blend of 'old'"):
         Loader(corpus, **options).load_state_dict(state)
 
@@ -131,7 +134,7 @@ def test_a_source_that_can_keep_only_part_of_a_window_gives_the_same_rows(corpus
 
 def test_senseless_blends(counting):
     corpus = counting(3)
-    weights = [{"a": (corpus, weight)} for weight in (0, -1, float("inf"), "1", None)]
+    weights = [{"a": (corpus, weight)} for weight in (0, -1, float("inf"), 10**400, "1", None)]
     for sources in [*weights, {}, [corpus], {"a": corpus}, {"a": (1, corpus)}, {3: (corpus, 1)}]:
         with pytest.raises(ConfigError, match="source"):
             Blend(sources)

@@ -10,6 +10,7 @@ import shards
 from cases import ALL_FIELDS
 from helpers import firsts, plain, take
 from tokenfeed import Loader, _feed
+from tokenfeed.compat import esm
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -71,6 +72,14 @@ def test_a_pinned_block_lives_as_long_as_any_of_its_fields(make, lent):
     assert [i for i, (_, storage) in enumerate(lent) if storage() is not None] == [2]
     del kept
     assert lent[2][1]() is None
+
+
+def test_no_blocks_pile_up_after_the_end_signal(tmp_path, lent, monkeypatch):
+    monkeypatch.setattr(esm.Delivery, "checked", lambda device: _feed.Delivery(None, True, 1, 2))
+    path = shards.llmc(tmp_path / "a.bin", [0, 5, 2], "uint8")
+    loader = esm.DistributedPaddedDataLoader(path, 4, 0, 1, 0, 2, 1)
+    assert [loader.next_batch().tolist() for _ in range(50)] == [[0, 5, 2, 1]] + [[]] * 49
+    assert len(lent) == 3
 
 
 def test_changing_one_field_does_not_upset_autograd_about_another(make, lent):

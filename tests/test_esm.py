@@ -117,6 +117,12 @@ def test_shards_without_eos_and_unfinished_documents_are_served(tmp_path):
         all_rows(padded(pattern, exact=True))
 
 
+def test_an_eos_that_never_occurs_gives_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="eos_id=2 does not occur") as caught:
+        assert all_rows(padded(write(tmp_path, [0, 7, 8]))) == [row([0, 7, 8])]
+    assert caught[0].filename == __file__
+
+
 def test_reset_forgets_a_fragment_unless_exact(tmp_path):
     pattern = write(tmp_path, [*doc(3), 0, 7], [8, 2])
     for exact, first in [(False, row(doc(3), [0, 7, 8, 2])), (True, [0, 7, *doc(3)])]:
@@ -194,6 +200,7 @@ ids = st.sampled_from([EOS, *range(4, 9)])
 file_lists = st.lists(st.lists(ids, max_size=50), min_size=1, max_size=6).filter(any)
 
 
+@pytest.mark.filterwarnings("ignore:.*does not occur")
 @given(file_lists, st.integers(1, 12), st.integers(1, 3), st.integers(1, 4))
 def test_the_padded_loader_is_the_models(files, length, world_size, epochs):
     expected = model_rows(files, length, epochs)
@@ -205,6 +212,7 @@ def test_the_padded_loader_is_the_models(files, length, world_size, epochs):
 
 
 @needs_samples
+@pytest.mark.filterwarnings("ignore:.*does not occur")
 @given(file_lists, st.integers(1, 12), st.integers(1, 3), st.integers(0, 3), st.data())
 def test_exact_mode_is_the_original(files, length, world_size, epochs, data):
     original = load_original()

@@ -242,3 +242,23 @@ def test_empty_shards_are_skipped(tmp_path):
     shards.llmc(tmp_path / "5.bin", [3], "uint8")
     with pytest.warns(UserWarning, match=r"3\.bin: the file is empty"):
         assert contents(Corpus(tmp_path)) == ("llmc", "uint8", [1, 2, 3])
+
+
+@pytest.mark.parametrize("format", ["llmc", "npy"])
+def test_an_empty_file_lacks_the_header_of_a_stated_format(tmp_path, format):
+    (path := tmp_path / "a.bin").touch()
+    refused(path, "header|magic", format=format)
+
+
+def test_a_shard_that_lost_its_header_does_not_pass_for_bare_tokens(tmp_path):
+    shards.llmc(tmp_path / "t_0.bin", TOKENS)
+    whole = shards.llmc(damaged := tmp_path / "t_1.bin", TOKENS * 99).read_bytes()
+    for content in (bytes(3000), bytes(16) + whole[16:]):
+        damaged.write_bytes(content)
+        with pytest.raises(ShardError, match=r"t_1\.bin: it starts with zeros"):
+            Corpus(tmp_path, dtype="uint16")
+    damaged.write_bytes(whole[1024:])
+    with pytest.warns(UserWarning, match=r"t_1\.bin: it is read as bare tokens"):
+        Corpus(tmp_path, dtype="uint16")
+    damaged.rename(tmp_path / "unrelated.bin")
+    assert Corpus(tmp_path, dtype="uint16").num_tokens == 600

@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 
 import shards
@@ -14,14 +15,27 @@ def names(paths, **options):
 def folder(tmp_path):
     for number in (10, 2, 1):
         shards.llmc(tmp_path / f"s{number}.bin", [number])
-    for companion in ("README", "meta.pkl", "prepare.py", "s1_mask.bin", "s1.csv.gz", ".hidden"):
+    for companion in ("README", "meta.pkl", "prepare.py", "s1.csv.gz", ".hidden"):
         (tmp_path / companion).write_text("not tokens")
+    shards.raw(tmp_path / "s1_mask.bin", [1, 0, 1], "uint8")
+    np.save(tmp_path / "s-mask-0.npy", np.array([True, False]))
+    np.save(tmp_path / "s_train_indexmap_9ns_8sl_1s_doc_idx.npy", np.arange(5))
     return tmp_path
 
 
 def test_folders_and_globs_are_in_natural_order_without_companions(folder):
     for paths in (folder, folder / "*", f"{folder}/s*.bin", f"{folder}/**/*.bin"):
         assert names(paths) == ["s1.bin", "s2.bin", "s10.bin"]
+
+
+def test_a_shells_expansion_has_no_companions_either(folder):
+    assert names(sorted(folder.glob("[!.]*"))) == ["s1.bin", "s10.bin", "s2.bin"]
+
+
+def test_no_shard_is_lost_to_its_name(tmp_path):
+    expected = ["label_mask.bin", "license.bin", "manifest.bin", "no_mask.bin", "readme.bin"]
+    paths = [shards.llmc(tmp_path / name, [5]) for name in expected]
+    assert names(tmp_path) == names(paths) == expected
 
 
 def test_a_list_keeps_its_order_and_its_repeats(folder):
@@ -51,6 +65,12 @@ def test_a_megatron_pair_is_one_shard_however_it_is_named(tmp_path):
         assert names(paths) == ["v1.2.bin"]
 
 
+def test_a_glob_may_match_megatron_prefixes(tmp_path):
+    for name in ("b_document", "a_document"):
+        shards.megatron(tmp_path / name, [[1]])
+    assert names(tmp_path / "*_document") == ["a_document.bin", "b_document.bin"]
+
+
 def test_an_index_without_its_data_is_an_error(folder):
     shards.megatron(folder / "lost", [[1]])
     (folder / "lost.bin").unlink()
@@ -60,8 +80,9 @@ def test_an_index_without_its_data_is_an_error(folder):
 
 def test_files_of_unknown_purpose_are_left_out_with_a_warning(folder):
     (folder / "s3.bin.part").write_bytes(b"1234")
-    with pytest.warns(UserWarning, match=r"s3\.bin\.part"):
+    with pytest.warns(UserWarning, match=r"s3\.bin\.part") as caught:
         assert len(names(folder)) == 3
+    assert caught[0].filename == __file__
 
 
 def test_shards_need_no_suffix(tmp_path):

@@ -2,6 +2,7 @@ import json
 import pickle
 
 import pytest
+import torch.distributed.checkpoint as dcp
 
 import shards
 from helpers import firsts, plain, run_python, take
@@ -103,9 +104,15 @@ def test_a_bad_state_is_refused_and_the_loader_stays_put(corpus, state):
     assert loader.step == 1
 
 
-def test_a_state_shares_nothing_with_its_loader(corpus):
-    loader = make(corpus)
-    before = json.dumps(state := loader.state_dict())
-    state["sources"][0]["data"]["range"].clear()
-    state["sources"][0]["cursor"].clear()
-    assert json.dumps(loader.state_dict()) == before
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_sources_may_come_and_go_under_torch_distributed_checkpoint(corpus, tmp_path):
+    parts = dict(zip("abc", corpus.split(1, 1, 1), strict=True))
+    saver = make(Blend({name: (parts[name], 1) for name in "ab"}))
+    for names in ("abc", "a", "a", "cb"):
+        take(saver, 3)
+        dcp.save({"loader": saver}, checkpoint_id=(folder := tmp_path / str(saver.step)))
+        direct, loaded = (make(Blend({name: (parts[name], 1) for name in names})) for _ in range(2))
+        direct.load_state_dict(saver.state_dict())
+        dcp.load({"loader": loaded}, checkpoint_id=folder)
+        assert loaded.state_dict() == direct.state_dict()
+        saver = loaded

@@ -1,5 +1,6 @@
 """The background threads start, stop and fail cleanly."""
 
+import contextlib
 import os
 import threading
 import time
@@ -12,35 +13,36 @@ from helpers import firsts, run_python, take
 from tokenfeed import Corpus, Loader, ShardError
 
 
-def native_threads():
-    names = []
+def native_threads(known=()):
+    """By id, the names of the core's threads that are not among `known`."""
+    names = {}
     for task in Path("/proc/self/task").iterdir():
-        try:
-            names.append((task / "comm").read_text().strip())
-        except OSError:  # It has just ended.
-            continue
-    return sorted(name for name in names if name.startswith("tokenfeed-"))
+        with contextlib.suppress(OSError):  # It has just ended.
+            names[task.name] = (task / "comm").read_text().strip()
+    return {id: name for id, name in names.items() if "tokenfeed-" in name and id not in known}
 
 
-def settles_at(expected):
+def settles_at(expected, known):
     deadline = time.monotonic() + 20
-    while native_threads() != expected and time.monotonic() < deadline:
+    while (names := sorted(native_threads(known).values())) != expected:
+        if time.monotonic() > deadline:
+            break
         time.sleep(0.01)
-    return native_threads() == expected
+    return names == expected
 
 
 def test_threads_start_at_first_use_and_end_with_close_or_the_loader(counting):
-    assert settles_at([])
+    known = native_threads()  # Of other tests' loaders.
     loader = Loader(counting(9), seq_len=1, batch_size=1, repeat=True, num_threads=3)
     loop = iter(loader)
-    assert native_threads() == []
+    assert native_threads(known) == {}
     next(loop)
-    assert settles_at(["tokenfeed-fill"] * 3 + ["tokenfeed-plan"])
+    assert settles_at(["tokenfeed-fill"] * 3 + ["tokenfeed-plan"], known)
     del loader, loop
-    assert settles_at([])
+    assert settles_at([], known)
     with Loader(counting(9), seq_len=1, batch_size=1, repeat=True) as loader:
         next(loader)
-    assert settles_at([])
+    assert settles_at([], known)
 
 
 def test_two_threads_share_a_loop_without_loss(counting):

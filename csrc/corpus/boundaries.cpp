@@ -77,7 +77,7 @@ void require_documents(const Corpus& corpus, std::string_view purpose) {
       return shard.layout.num_tokens > 0 && shard.layout.boundaries == nullptr;
     });
     throw ConfigError(purpose, " needs documents, but ", bare->file->path(), " stores no ",
-                      "boundaries. Give Corpus the eos_id that ends each document, or the bos_id ",
+                      "boundaries. Pass the eos_id that ends each document, or the bos_id ",
                       "that starts it.");
   }
   require_delimiter(corpus.whole());

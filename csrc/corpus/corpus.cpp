@@ -1,7 +1,6 @@
 #include "corpus/corpus.h"
 
 #include "base/error.h"
-#include "base/interrupt.h"
 
 namespace tokenfeed {
 namespace {
@@ -36,9 +35,9 @@ Corpus::Corpus(const std::vector<std::string>& paths, const ShardOptions& option
                Vocabulary vocabulary) {
   if (paths.empty()) throw ConfigError("paths is empty. Name at least one shard.");
   auto files = std::make_shared<Files>();
-  for (const std::string& path : paths) {
-    check_interrupt();
-    const Layout& layout = files->shards.emplace_back(open_shard(path, options)).layout;
+  files->shards = open_shards(paths, options);
+  for (const Shard& shard : files->shards) {
+    const Layout& layout = shard.layout;
     range_.end += layout.num_tokens;
     files->ends.push_back(range_.end);
     if (layout.num_tokens > 0) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "formats/format.h"
 #include "io/file.h"
@@ -28,6 +29,6 @@ struct Shard {
   }
 };
 
-Shard open_shard(const std::string& path, const ShardOptions& options);
+std::vector<Shard> open_shards(const std::vector<std::string>& paths, const ShardOptions& options);
 
 }  // namespace tokenfeed

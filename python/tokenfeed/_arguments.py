@@ -1,5 +1,6 @@
 """Checks of single arguments, and the limits on them."""
 
+import contextlib
 import math
 import numbers
 import operator
@@ -42,9 +43,9 @@ def optional_integer(name: str, value: Any, low: int, high: int) -> int | None:
 def amount(name: str, value: Any, high: float = math.inf) -> float:
     """`value` as a finite float from 0 to `high`."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value)
-        if math.isfinite(number) and 0 <= number <= high:
-            return number
+        with contextlib.suppress(OverflowError):
+            if math.isfinite(number := float(value)) and 0 <= number <= high:
+                return number
     span = "at least 0" if high == math.inf else f"from 0 to {high:g}"
     raise ConfigError(f"{name} must be a finite number, {span}, not {value!r}.")
 

@@ -103,6 +103,8 @@ class Corpus:
     def document(self, i: int) -> Tokens:
         """A copy of document `i`; a negative number counts from the end."""
         count = self.num_documents
+        if not count:
+            raise ConfigError(f"there is no document {i!r}, as this corpus has no tokens.")
         i = check.integer("i", i, -count, count - 1)
         return self._native.tokens(*self._documents().document(i % count))
 

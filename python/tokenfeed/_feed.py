@@ -56,8 +56,11 @@ def _usable_device(device: Device) -> torch.device | None:
         return None
     try:
         target = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ConfigError(f"device must be a torch device, not {device!r}: {error}") from None
+        if target.type != "cuda":  # That would make a context, perhaps on the wrong GPU.
+            torch.empty(0, device=target)
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise ConfigError(f"device is {device!r}, which torch can't use here: {cause}") from None
     if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
         raise ConfigError(
             f"device is {device!r}, but torch sees {torch.cuda.device_count()} CUDA devices. "
@@ -90,7 +93,7 @@ class Feed:
         self._has_cu_seqlens = "cu_seqlens" in self._keys.values()
         self._is_plain = list(self._keys) == [region[0] for region in self._regions]
         self._device = delivery.device
-        self._pinned = delivery.pinned
+        self._pinned = self._owes_block = delivery.pinned
         self._block_bytes = max(spec.block_bytes, 1)
         depth = delivery.depth(self._block_bytes)
         self._native = _core.Feed(rows, slicing, spec, delivery.num_threads, depth, self._pinned)
@@ -108,11 +111,13 @@ class Feed:
 
     def next(self) -> tuple[Batch, int, int, float, int] | None:
         """A batch with its rows, tokens, seconds waited and width, or None at the end."""
-        if self._pinned:
+        if self._owes_block:
             self._lend()
+            self._owes_block = False
         filled = self._native.next()
         if filled is None:
             return None
+        self._owes_block = self._pinned
         block, rows, tokens, waited, width, segments, max_seqlen, num_targets, num_labels = filled
 
         regions = self._regions

@@ -11,18 +11,17 @@ from tokenfeed._errors import ConfigError, ShardError
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_SHARD = re.compile(r"\.(bin|npy|ds|tokens)$", re.IGNORECASE)
+_SHARD_SUFFIXES = (".bin", ".npy", ".ds", ".tokens")
 _COMPANION = re.compile(
-    r"^(readme|licen[cs]e|manifest|md5sums?|sha\d+sums?|_success)(\.\w+)?$"
-    r"|\.(idx|index|loss|mask|metadata|jsonl?|ya?ml|toml|csv|csv\.gz|md|txt|log|pkl|py|sh"
-    r"|model|lock|md5|sha\d+)$",
-    re.IGNORECASE,
+    r"(readme|licen[cs]e|manifest|md5sums?|sha\d+sums?|_success)(\.\w+)?"
+    r"|.*\.(idx|index|loss|mask|metadata|jsonl?|ya?ml|toml|csv|csv\.gz|md|txt|log|pkl|py|sh"
+    r"|model|lock|md5|sha\d+)"
 )
-_MASK = re.compile(r"(labels?|loss|attention)[-_.]masks?|(^|[-_.])masks?\.\w+$", re.IGNORECASE)
+_MEGATRON_CACHE = re.compile(r".*(_indexmap_.*_idx|-(gpt|blended)dataset-.*_index)\.npy")
 
 
 def find_shards(paths: Paths) -> list[str]:
-    """The shards' absolute paths, in the order in which they are read."""
+    """The shards' absolute paths, in the order in which they are read. Called by `Corpus`."""
     if isinstance(paths, str | bytes | os.PathLike):
         entries = [_as_text(paths)]
     elif isinstance(paths, Iterable) and not isinstance(paths, set | frozenset | dict):
@@ -33,14 +32,17 @@ def find_shards(paths: Paths) -> list[str]:
         raise ConfigError("paths is empty. Name a file, a folder, a glob or a Megatron prefix.")
 
     named = set(entries)
-    shards = [shard for entry in entries for shard in _expand(entry, named)]
+    folder = "" if all(map(os.path.isabs, entries)) else os.getcwd()
+    shards = []
+    for entry in entries:
+        shards += _expand(entry, named)
     if not shards:
         raise ShardError(
             f"{entries[0]}: this is a companion file, not a shard. Name the file that holds the "
             "tokens."
         )
     # Not abspath, which would resolve ".." after a link to the wrong folder.
-    return [shard if os.path.isabs(shard) else os.path.join(os.getcwd(), shard) for shard in shards]
+    return [os.path.join(folder, shard) for shard in shards]
 
 
 def _as_text(entry: Any) -> str:
@@ -52,11 +54,12 @@ def _as_text(entry: Any) -> str:
 
 def _expand(entry: str, named: set[str]) -> list[str]:
     """`named` is all that the user listed, which may be a shell's expansion of `*`."""
-    is_folder = os.path.isdir(entry)
-    if os.path.lexists(entry) and not is_folder:
+    is_file = os.path.isfile(entry)
+    is_folder = not is_file and os.path.isdir(entry)
+    if is_file or (not is_folder and os.path.lexists(entry)):
         if entry.endswith(".idx"):
             return [] if _data_of(entry) in named else [_data_of(entry)]
-        return [] if _COMPANION.search(os.path.basename(entry)) else [entry]
+        return [] if _is_companion(entry) else [entry]
     # Megatron keeps its cache in a folder named like the prefix.
     if os.path.lexists(entry + ".idx") or (not is_folder and os.path.lexists(entry + ".bin")):
         return [] if is_folder and entry + ".bin" in named else [entry + ".bin"]
@@ -70,7 +73,7 @@ def _expand(entry: str, named: set[str]) -> list[str]:
             ) from None
         matches = [os.path.join(entry, name) for name in names if not name.startswith(".")]
     else:
-        matches = glob.glob(entry, recursive=True)
+        matches = glob.glob(entry, recursive=True) or glob.glob(entry + ".idx", recursive=True)
     shards = _choose_shards(entry, matches)
     if not shards:
         raise ShardError(f"{entry}: {_why_none(entry, is_folder, matches)}")
@@ -81,21 +84,35 @@ def _data_of(index: str) -> str:
     return index.removesuffix(".idx") + ".bin"
 
 
+def _is_companion(path: str) -> bool:
+    name = os.path.basename(path).lower()
+    if "mask" in name and _holds_only_flags(path):
+        return True
+    pattern = _MEGATRON_CACHE if name.endswith(_SHARD_SUFFIXES) else _COMPANION
+    return pattern.fullmatch(name) is not None
+
+
+def _holds_only_flags(path: str) -> bool:
+    """A name alone can't tell a loss mask from, say, the shards of a masked-LM dataset."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        head = file.read(4096)
+    if head.startswith(b"\x93NUMPY"):
+        head = head[10:].partition(b"\n")[2]
+    return bool(head) and set(head) <= {0, 1}
+
+
 def _choose_shards(entry: str, matches: list[str]) -> set[str]:
     # An index stands for its data file, so that a missing one is an error and not a gap.
     files = {_data_of(path) if path.endswith(".idx") else path for path in matches}
-    files = {
-        path
-        for path in files
-        if not (_COMPANION.search(name := os.path.basename(path)) or _MASK.search(name))
-        and not os.path.isdir(path)
-    }
-    shards = {path for path in files if _SHARD.search(path)} or files
+    files = {path for path in files if not os.path.isdir(path) and not _is_companion(path)}
+    shards = {path for path in files if path.lower().endswith(_SHARD_SUFFIXES)} or files
     if others := sorted(files - shards):
         warnings.warn(
             f"{entry}: left out {len(others)} file(s) not named like the shards, such as "
             f"{others[0]}. If they hold tokens, list them in paths.",
-            stacklevel=2,
+            stacklevel=5,
         )
     return shards
 

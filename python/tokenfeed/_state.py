@@ -1,6 +1,5 @@
 """Bookmarks as checkpoints. docs/formats.md describes the format."""
 
-import copy
 import json
 import warnings
 import zlib
@@ -38,9 +37,9 @@ class Checkpoints:
             {
                 "name": source.name,
                 "weight": source.weight,
-                "data": {**data, "range": list(data["range"])},
-                "cursor": list(here.cursors[i]),
-                "anchor": list(anchor.cursors[i]),
+                "data": data,
+                "cursor": here.cursors[i],
+                "anchor": anchor.cursors[i],
             }
             for i, (source, data) in enumerate(zip(self._stream.sources, self._data, strict=True))
         ]
@@ -52,7 +51,9 @@ class Checkpoints:
             "anchor_step": anchor.step,
             "anchor_rows": anchor.rows,
             "global_batch": mark.global_batch if here.step > anchor.step else 0,
-            "sources": sources + copy.deepcopy(self._absent),
+            # As text, since torch.distributed.checkpoint flattens containers and then loads only
+            # the keys that the new loader's own state has.
+            "sources": json.dumps(sources + self._absent, separators=(",", ":")),
         }
         return {**state, "checksum": _checksum(state)}
 
@@ -60,7 +61,7 @@ class Checkpoints:
         _check_intact(state)
         self._check_order(state["order"])
         sources = self._stream.sources
-        saved = {entry["name"]: entry for entry in state["sources"]}
+        saved = {entry["name"]: entry for entry in json.loads(state["sources"])}
         self._check_data(saved)
 
         def place(step: str, rows: str, cursor: str) -> Place:
@@ -73,7 +74,7 @@ class Checkpoints:
             anchor = place("anchor_step", "anchor_rows", "anchor")
         present = {source.name for source in sources}
         self._absent = [
-            copy.deepcopy({**entry, "weight": 0, "anchor": list(entry["cursor"])})
+            {**entry, "weight": 0, "anchor": entry["cursor"]}
             for name, entry in saved.items()
             if name not in present
         ]
@@ -98,6 +99,13 @@ class Checkpoints:
                 f"the state is that of a blend of {', '.join(map(repr, saved))}, but this loader "
                 "has a lone corpus. Put the corpus in a Blend under its old name."
             )
+        if saved.keys().isdisjoint(names):
+            warnings.warn(
+                f"the state has none of this blend's sources, only {', '.join(map(repr, saved))}, "
+                "so each starts from its first row. To continue a source, give it its old name.",
+                stacklevel=4,
+            )
+            return
         gone = {saved[name]["data"]["sample_hash"]: name for name in saved.keys() - names}
         for (name, corpus, _), data in zip(self._stream.sources, self._data, strict=True):
             if name not in saved:

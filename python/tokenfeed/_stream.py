@@ -98,7 +98,9 @@ class Stream:
         with logged_when_slow("finding a step"):
             end = self.end_step(start, step + needs_batch)
             if end < step + needs_batch:
-                raise ConfigError(f"step is {step:,}, but there are only {end:,} batches.")
+                raise ConfigError(
+                    f"step is {step:,}, but there are only {end:,} batches, counted from 0."
+                )
             return self.after(start, step - start.here.step)
 
     def end_step(self, mark: Bookmark, limit: int) -> int:

@@ -31,5 +31,7 @@ def write_llmc(path: Path, tokens: npt.NDArray[Any]) -> Path:
     header[:3] = 20240520, 1, len(tokens)
     with path.open("xb") as file:
         header.tofile(file)
-        tokens.tofile(file)
+        # In parts, as a download is. One huge write gets huge pages, which flatter mmap.
+        for start in range(0, len(tokens), 2**16):
+            file.write(tokens[start : start + 2**16].tobytes())
     return path

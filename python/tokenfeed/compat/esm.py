@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,8 +58,9 @@ class DistributedDataLoader:
         self._delivery = Delivery.checked(device)
         exact = check.flag("exact", exact)
         self._shape = _core.EsmShape(self.local_batch_size, self.world_size, exact)
-        self.files = _sorted_matches(filename_pattern)
-        self._corpus = _open(self.files, self._eos_id, exact)
+        corpus = _open(_sorted_matches(filename_pattern), self._eos_id, exact)
+        self.files = [shard.path for shard in corpus.shards]
+        self._corpus = corpus._native
         self._feed: Feed | None = None
         self._taken = 0
         self.reset()
@@ -153,13 +155,16 @@ def _sorted_matches(pattern: str | os.PathLike[str]) -> list[Path]:
     root = Path(path.anchor) if path.is_absolute() else Path.cwd()
     if (root / path).is_file():
         return [root / path]
-    files = sorted(root.glob(str(path.relative_to(path.anchor))))
+    try:
+        files = sorted(root.glob(str(path.relative_to(path.anchor))))
+    except ValueError as error:
+        raise ConfigError(f"filename_pattern {pattern!r} is not a glob: {error}") from None
     if not files:
         raise ShardError(f"{pattern}: no file matches in {root}. Check the pattern.")
     return files
 
 
-def _open(files: list[Path], eos_id: int | None, exact: bool) -> _core.Corpus:
+def _open(files: list[Path], eos_id: int | None, exact: bool) -> Corpus:
     corpus = Corpus(files, format="llmc", eos_id=eos_id)
     if not corpus.num_tokens:
         raise ShardError(f"{files[0]}: the matching shards hold no tokens. Check the pattern.")
@@ -168,4 +173,13 @@ def _open(files: list[Path], eos_id: int | None, exact: bool) -> _core.Corpus:
             f"{files[0]}: the shards hold {corpus.dtype} tokens, which the original misreads as "
             "uint8. Leave exact=True out to get the right ids."
         )
-    return corpus._native
+    if eos_id is not None:
+        try:
+            corpus._native.require_documents("packing")
+        except ShardError:
+            warnings.warn(
+                f"{files[0]}: eos_id={eos_id} does not occur, so all the tokens are one document. "
+                "Check that it is the id of the tokenizer that made the shards.",
+                stacklevel=4,
+            )
+    return corpus
