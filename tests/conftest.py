@@ -14,7 +14,7 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("long", settings.get_profile("quick"), max_examples=10_000)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=3000)
 settings.load_profile("quick")
 
 

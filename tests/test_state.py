@@ -104,7 +104,7 @@ def test_a_bad_state_is_refused_and_the_loader_stays_put(corpus, state):
     assert loader.step == 1
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.filterwarnings("ignore:.*in a single process")
 def test_sources_may_come_and_go_under_torch_distributed_checkpoint(corpus, tmp_path):
     parts = dict(zip("abc", corpus.split(1, 1, 1), strict=True))
     saver = make(Blend({name: (parts[name], 1) for name in "ab"}))
