@@ -1,8 +1,6 @@
 """The padded ESM drop-in beside the original, on 100M protein-like tokens in rows of 65,536."""
 
 import argparse
-import contextlib
-import os
 import statistics
 import tempfile
 import time
@@ -11,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from esm_original import DEFAULT_PATH, load_original
+from esm_original import DEFAULT_PATH, inside, load_original
 from report import Report
 from tokenfeed._cli import synthetic
 from tokenfeed.compat.esm import DistributedPaddedDataLoader
@@ -48,9 +46,7 @@ def main() -> None:
     if original.exists():
         contenders["original"] = load_original(original).DistributedPaddedDataLoader
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        stack.callback(os.chdir, Path.cwd())
-        os.chdir(folder)  # The original takes only relative patterns.
+    with tempfile.TemporaryDirectory() as folder, inside(folder):
         proteins = synthetic.documents(100_000_000, mean_length=310, sigma=0.6, vocab_size=30)
         synthetic.write_llmc(Path(ARGUMENTS[0]), proteins)
         tokens = {name: tokens_in_one_pass(make) for name, make in contenders.items()}

@@ -1,5 +1,8 @@
 """Loads the ESM2 speedrun's own dataloading.py, to compare with."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -12,3 +15,14 @@ def load_original(path: Path = DEFAULT_PATH) -> ModuleType:
     module = ModuleType("original")
     exec(compile(source.replace('"cuda"', '"cpu"'), path, "exec"), module.__dict__)
     return module
+
+
+@contextlib.contextmanager
+def inside(folder: str | Path) -> Iterator[None]:
+    """Works in `folder` meanwhile, as the original takes only relative patterns."""
+    before = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)

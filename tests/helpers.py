@@ -14,6 +14,10 @@ def plain(batch):
     return {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in batch.items()}
 
 
+def documents(corpus):
+    return [corpus.document(i).tolist() for i in range(corpus.num_documents)]
+
+
 def rows_of(batches, field="input_ids"):
     return [row for batch in batches for row in batch[field].tolist()]
 

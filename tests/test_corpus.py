@@ -5,12 +5,8 @@ import numpy as np
 import pytest
 
 import shards
-from helpers import rows
+from helpers import documents, rows
 from tokenfeed import ConfigError, Corpus, Loader, ShardError
-
-
-def documents(corpus):
-    return [corpus.document(i).tolist() for i in range(corpus.num_documents)]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import contextlib
 import itertools
 import math
-import os
 import random
 import tempfile
 from pathlib import Path
@@ -12,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shards
-from esm_original import load_original
+from esm_original import inside, load_original
 from shards import SHARED, needs_samples
 from tokenfeed import ConfigError, ShardError
 from tokenfeed.compat.esm import DistributedDataLoader, DistributedPaddedDataLoader
@@ -47,16 +46,6 @@ def all_rows(loader):
 def row(*documents, length=8):
     tokens = [token for document in documents for token in document]
     return tokens + [PAD] * (length - len(tokens))
-
-
-@contextlib.contextmanager
-def inside(folder):
-    before = Path.cwd()
-    os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(before)
 
 
 def test_rows_are_flat_int32_on_the_default_device(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shards
-from helpers import rows
+from helpers import documents, rows
 from tokenfeed import Corpus, ShardError
 
 TOKENS = [5, 100, 2, 7, 2, 9]
@@ -21,10 +21,6 @@ def io(request):
 
 def contents(corpus):
     return corpus.shards[0].format, corpus.dtype.name, corpus.tokens(0, corpus.num_tokens).tolist()
-
-
-def documents(corpus):
-    return [corpus.document(i).tolist() for i in range(corpus.num_documents)]
 
 
 def refused(path, cause, **options):

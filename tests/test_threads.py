@@ -90,31 +90,28 @@ def test_waiting_releases_the_gil_and_ctrl_c_interrupts_it(slow_shard, call):
     assert run_python(SLOW_LOADER + code, slow_shard) == "interrupted at step 0\n"
 
 
-def test_a_signal_handler_may_save_and_close_while_next_waits(slow_shard):
-    code = """
+@pytest.mark.parametrize(
+    ("arrange", "printed"),
+    [
+        ("signal.setitimer(signal.ITIMER_REAL, 0.3)", "0\nthis loader is closed"),
+        ("threading.Timer(0.3, loader.close).start()", "this loader is closed"),
+    ],
+    ids=["a signal handler that saves first", "another thread"],
+)
+def test_a_loader_may_be_closed_while_next_waits(slow_shard, arrange, printed):
+    code = f"""
         def save_and_close(*_):
             print(loader.state_dict()["step"])
             loader.close()
 
         signal.signal(signal.SIGALRM, save_and_close)
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        {arrange}
         try:
             next(loader)
         except tokenfeed.ConfigError as error:
             print(error)
     """
-    assert run_python(SLOW_LOADER + code, slow_shard).startswith("0\nthis loader is closed")
-
-
-def test_another_thread_may_close_while_next_waits(slow_shard):
-    code = """
-        threading.Timer(0.3, loader.close).start()
-        try:
-            next(loader)
-        except tokenfeed.ConfigError as error:
-            print(error)
-    """
-    assert run_python(SLOW_LOADER + code, slow_shard).startswith("this loader is closed")
+    assert run_python(SLOW_LOADER + code, slow_shard).startswith(printed)
 
 
 def test_exit_is_quiet_with_full_queues_and_a_daemon_thread_waiting(slow_shard):

@@ -21,7 +21,7 @@ _MEGATRON_CACHE = re.compile(r".*(_indexmap_.*_idx|-(gpt|blended)dataset-.*_inde
 
 
 def find_shards(paths: Paths) -> list[str]:
-    """The shards' absolute paths, in the order in which they are read. Called by `Corpus`."""
+    """The shards' absolute paths, in the order in which they are read."""
     if isinstance(paths, str | bytes | os.PathLike):
         entries = [_as_text(paths)]
     elif isinstance(paths, Iterable) and not isinstance(paths, set | frozenset | dict):
@@ -34,7 +34,7 @@ def find_shards(paths: Paths) -> list[str]:
     named = set(entries)
     folder = "" if all(map(os.path.isabs, entries)) else os.getcwd()
     shards = []
-    for entry in entries:
+    for entry in entries:  # Before Python 3.12, a comprehension would shift warnings' stacklevel.
         shards += _expand(entry, named)
     if not shards:
         raise ShardError(
