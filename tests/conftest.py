@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import pytest
@@ -20,8 +21,31 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def _no_inherited_ranks(monkeypatch):
-    monkeypatch.delenv("RANK", raising=False)
-    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=["mmap", "pread"])
+def io(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tokenizers(tmp_path_factory):
+    """Downloads a tokenizer once, and gives it with the folder that it is saved in."""
+
+    @functools.cache
+    def load(name):
+        import transformers
+
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        except OSError:
+            pytest.skip(f"{name} can't be downloaded")
+        tokenizer.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
+        return tokenizer, folder
+
+    return load
 
 
 @pytest.fixture

@@ -3,11 +3,16 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from unittest import mock
 
 import torch
+from typer.testing import CliRunner
 
-from tokenfeed import Loader, _stream
+from tokenfeed import Corpus, Loader, Writer, _stream
+from tokenfeed._cli import app
+
+TOKENFEED = Path(sys.executable).with_name("tokenfeed")
 
 
 def plain(batch):
@@ -16,6 +21,33 @@ def plain(batch):
 
 def documents(corpus):
     return [corpus.document(i).tolist() for i in range(corpus.num_documents)]
+
+
+def weights(corpus):
+    """Each token's stored weight, by document, as the loader gives it. The first is never used."""
+    longest = max(map(len, documents(corpus)))
+    found = rows(corpus, "loss_weights", seq_len=longest, packing="single", rank=0, world_size=1)
+    return [row[: len(ids) - 1] for row, ids in zip(found, documents(corpus), strict=True)]
+
+
+def written(folder, *documents, **options):
+    """A corpus of documents, each a list of ids or a tuple of the arguments of add or add_pair."""
+    with Writer(folder, **{"dtype": "uint16", **options}) as writer:
+        for document in documents:
+            arguments = document if isinstance(document, tuple) else (document,)
+            (writer.add_pair if len(arguments) > 2 else writer.add)(*arguments)
+    return Corpus(folder)
+
+
+def contents_of(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def cli(*arguments, status=0):
+    """Runs the command in this process, and returns what it printed. Errors are raised."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
 
 
 def rows_of(batches, field="input_ids"):

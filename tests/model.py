@@ -59,6 +59,7 @@ def permutation(size, key):
 class Data:
     tokens: list
     edges: list  # From 0 to len(tokens).
+    weights: list | None = None
 
     @staticmethod
     def of(documents):
@@ -169,27 +170,33 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id):
     places = [at for start, stop in pieces for at in range(start, stop)]
     edges = set(data.edges)
     starts = {start for start, _ in pieces} | edges
-    fields = {
-        name: [] for name in ("input_ids", "targets", "labels", "position_ids", "segment_ids")
-    }
+    names = ("input_ids", "targets", "labels", "loss_weights", "position_ids", "segment_ids")
+    fields = {name: [] for name in names}
+
+    def weight(at):
+        if at is None or at == len(data.tokens):
+            return 0.0
+        return data.weights[at] if data.weights else 1.0
+
     segments = []
     for slot in range(seq_len):
         real = slot < len(places)
         first = slot in (0, len(places)) or (real and isolate and places[slot] in starts)
         if first:
             segments.append(0)
-        target = IGNORE
+        target = None
         if real and (places[slot] + 1 not in edges or (concat and not isolate)):
-            target = [*data.tokens[places[slot] + 1 : places[slot] + 2], IGNORE][0]
+            target = places[slot] + 1
         elif not isolate and slot + 1 < len(places):
-            target = data.tokens[places[slot + 1]]
+            target = places[slot + 1]
+        label = places[slot] if real and not first else None
         fields["input_ids"].append(data.tokens[places[slot]] if real else pad_id)
-        fields["targets"].append(target)
-        fields["labels"].append(data.tokens[places[slot]] if real and not first else IGNORE)
+        fields["targets"].append(data.tokens[target] if weight(target) else IGNORE)
+        fields["loss_weights"].append(weight(target))
+        fields["labels"].append(data.tokens[label] if weight(label) else IGNORE)
         fields["position_ids"].append(segments[-1])
         fields["segment_ids"].append(len(segments) - 1)
         segments[-1] += 1
-    fields["loss_weights"] = [float(target != IGNORE) for target in fields["targets"]]
     fields["attention_mask"] = [slot < len(places) for slot in range(seq_len)]
     return fields, segments
 

@@ -1,5 +1,9 @@
 """Writes token files with nothing from tokenfeed, and finds the optional real samples."""
 
+import csv
+import gzip
+import itertools
+import json
 import struct
 from pathlib import Path
 
@@ -9,6 +13,9 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 needs_samples = pytest.mark.skipif(not SHARED.is_dir(), reason="no ../shared folder of samples")
+
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 MEGATRON_CODES = dict(uint8=1, int8=2, int16=3, int32=4, int64=5, uint16=8, uint32=9, uint64=10)
 
@@ -54,3 +61,61 @@ def counting_documents(lengths, eos_id=2, first=10):
         documents.append([*range(first, first + length - 1), eos_id])
         first += length
     return documents
+
+
+def fairseq(prefix, sequences, dtype="uint16"):
+    megatron(prefix, sequences, dtype, documents=[])
+    index = Path(f"{prefix}.idx").read_bytes()
+    Path(f"{prefix}.idx").write_bytes(index[:26] + index[34:])
+    return prefix
+
+
+def litpkds(path, tokens, dtype="uint16"):
+    header = b"LITPKDS" + struct.pack("<QBQ", 1, MEGATRON_CODES[dtype], len(tokens))
+    path.write_bytes(header + np.asarray(tokens, dtype).tobytes())
+    return path
+
+
+def _ends(documents):
+    return list(itertools.accumulate(map(len, documents)))
+
+
+def datatrove(path, documents, dtype="uint16", mask=None, name="gpt2|{}"):
+    raw(path, np.concatenate(documents), dtype)
+    raw(Path(f"{path}.index"), _ends(documents), "uint64")
+    if mask is not None:
+        raw(Path(f"{path}.loss"), mask, "uint8")
+    if name is not None:
+        count = _ends(documents)[-1]
+        Path(f"{path}.metadata").write_text(
+            f"{name.format(np.dtype(dtype).itemsize)}\n{count}\n{count}.0 T"
+        )
+    return path
+
+
+def dolma(path, documents, dtype="uint16"):
+    raw(path, np.concatenate(documents), dtype)
+    with gzip.open(path.with_suffix(".csv.gz"), "wt", newline="") as table:
+        edges = itertools.pairwise([0, *_ends(documents)])
+        csv.writer(table).writerows((*edge, 'an,"id"\n', "é.jsonl", 1) for edge in edges)
+    return path
+
+
+def offset_table(items, between=b""):
+    start = 4 * (len(items) + 2) + len(between)
+    offsets = [start + end for end in (0, *_ends(items))]
+    return np.array([len(items), *offsets], "<u4").tobytes() + between + b"".join(items)
+
+
+def litdata(folder, chunks, loader="TokensLoader"):
+    """`chunks` maps each file's name to its documents, which are stored as int32."""
+    entries = []
+    for name, documents in chunks.items():
+        items = [np.asarray(document, "<i4").tobytes() for document in documents]
+        if loader != "TokensLoader":
+            items = [struct.pack("<I", len(item)) + item for item in items]
+        size = (folder / name).write_bytes(offset_table(items))
+        entries.append({"filename": name, "chunk_size": len(items), "chunk_bytes": size})
+    config = {"compression": None, "data_format": ["no_header_tensor:16"], "item_loader": loader}
+    (folder / "index.json").write_text(json.dumps({"chunks": entries, "config": config}))
+    return folder

@@ -14,11 +14,6 @@ TOKENS = [5, 100, 2, 7, 2, 9]
 INTEGER_TYPES = list(shards.MEGATRON_CODES)
 
 
-@pytest.fixture(params=["mmap", "pread"])
-def io(request):
-    return request.param
-
-
 def contents(corpus):
     return corpus.shards[0].format, corpus.dtype.name, corpus.tokens(0, corpus.num_tokens).tolist()
 
@@ -111,7 +106,8 @@ def test_wide_tokens_read_as_narrow_ones_give_a_warning(tmp_path):
         (struct.pack("<ii", 20240326, 3), "weights"),
         (struct.pack("<Q", 28) + b'{"w":{"data_offsets":[0,0]}}', "safetensors"),
         (struct.pack("<4I", 2, 16, 100, 2048), "litdata"),
-        (b"LITPKDS", "LITPKDS"),
+        (b"PAR1", "tokenfeed convert"),
+        (b"\xff\xff\xff\xff\x78\0\0\0\x10\0\0\0", "tokenfeed convert"),
     ],
 )
 def test_other_kinds_of_file_are_refused_unless_declared_raw(tmp_path, content, cause):
@@ -151,7 +147,7 @@ def test_npy_and_index_files_cut_anywhere_are_refused(tmp_path, io):
     for cut, path, shortest in [(npy, npy, 6), (tmp_path / "b.idx", prefix, 0)]:
         while os.path.getsize(cut) > shortest:
             resize(cut, -1)
-            refused(path, "again|fairseq", dtype="uint16", io=io)
+            refused(path, "again", dtype="uint16", io=io)
 
 
 def test_the_literal_bytes_of_a_megatron_index(tmp_path):

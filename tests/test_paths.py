@@ -17,8 +17,6 @@ def folder(tmp_path):
         shards.llmc(tmp_path / f"s{number}.bin", [number])
     for companion in ("README", "meta.pkl", "prepare.py", "s1.csv.gz", ".hidden"):
         (tmp_path / companion).write_text("not tokens")
-    shards.raw(tmp_path / "s1_mask.bin", [1, 0, 1], "uint8")
-    np.save(tmp_path / "s-mask-0.npy", np.array([True, False]))
     np.save(tmp_path / "s_train_indexmap_9ns_8sl_1s_doc_idx.npy", np.arange(5))
     return tmp_path
 
@@ -30,6 +28,14 @@ def test_folders_and_globs_are_in_natural_order_without_companions(folder):
 
 def test_a_shells_expansion_has_no_companions_either(folder):
     assert names(sorted(folder.glob("[!.]*"))) == ["s1.bin", "s10.bin", "s2.bin"]
+
+
+def test_masks_are_not_shards_and_one_that_is_not_applied_gives_a_warning(folder):
+    shards.raw(folder / "s1_mask.bin", [1, 0, 1], "uint8")
+    np.save(folder / "s-mask-0.npy", np.array([True, False]))
+    for paths in (folder, sorted(folder.glob("s*"))):
+        with pytest.warns(UserWarning, match=r"s-mask-0\.npy: .* pass label_masks"):
+            assert len(names(paths)) == 3
 
 
 def test_no_shard_is_lost_to_its_name(tmp_path):

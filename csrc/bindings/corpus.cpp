@@ -1,5 +1,7 @@
 #include "corpus/corpus.h"
 
+#include <pybind11/stl/filesystem.h>
+
 #include "base/interrupt.h"
 #include "bindings/bindings.h"
 #include "corpus/documents.h"
@@ -8,20 +10,56 @@
 namespace tokenfeed {
 namespace {
 
-using Pair = std::pair<u64, u64>;
+std::optional<TokenType> type_named(const std::optional<std::string>& dtype) {
+  return dtype ? TokenType::named(*dtype) : std::nullopt;
+}
 
-Corpus open_corpus(const std::vector<std::string>& paths, std::optional<std::string> format,
+/// From a tuple of a path, an offset, and an array that is copied or None.
+Bytes bytes_from(py::handle described) {
+  const auto parts = py::reinterpret_borrow<py::tuple>(described);
+  Bytes bytes{parts[0].cast<std::filesystem::path>(), parts[1].cast<u64>()};
+  if (!parts[2].is_none()) {
+    const auto array = py::array::ensure(parts[2], py::array::c_style);
+    bytes.memory = std::make_shared<const std::string>(static_cast<const char*>(array.data()),
+                                                       static_cast<u64>(array.nbytes()));
+  }
+  return bytes;
+}
+
+/// From a ShardFiles.
+ShardSource source_from(py::handle files) {
+  const auto column = [&](const char* name) -> std::optional<Bytes> {
+    const py::object described = files.attr(name);
+    return described.is_none() ? std::nullopt : std::optional(bytes_from(described));
+  };
+  using Name = std::optional<std::string>;
+  ShardSource source{bytes_from(files.attr("tokens")),
+                     files.attr("layout").cast<Name>(),
+                     type_named(files.attr("dtype").cast<Name>()),
+                     column("ends"),
+                     column("mask"),
+                     column("weights"),
+                     column("pairs")};
+  if (const std::optional<Bytes> delimiters = column("delimiters")) {
+    source.delimiters = {*delimiters, files.attr("indexed_tokens").cast<u64>()};
+  }
+  return source;
+}
+
+Corpus open_corpus(const py::list& shards, std::optional<std::string> format,
                    std::optional<std::string> dtype, IoMode io, std::optional<u64> eos_id,
                    std::optional<u64> bos_id, std::optional<u64> vocab_size) {
-  const ShardOptions options{format, dtype ? TokenType::named(*dtype) : std::nullopt, io};
-  return without_gil([&] { return Corpus(paths, options, {eos_id, bos_id, vocab_size}); });
+  std::vector<ShardSource> sources;
+  for (const py::handle files : shards) sources.push_back(source_from(files));
+  const ShardOptions options{format, type_named(dtype), {eos_id, bos_id, vocab_size}, io};
+  return without_gil([&] { return Corpus(sources, options); });
 }
 
 py::list list_shards(const Corpus& corpus) {
   py::list shards;
   for (const Shard& shard : corpus.shards()) {
     shards.append(py::make_tuple(decode(shard.file->path()), shard.format, shard.layout.num_tokens,
-                                 shard.layout.warning));
+                                 shard.layout.warning, shard.layout.boundaries != nullptr));
   }
   return shards;
 }
@@ -39,7 +77,27 @@ py::array read_tokens(const Corpus& corpus, u64 start, u64 stop) {
   return tokens;
 }
 
-Pair as_pair(Range range) { return {range.begin, range.end}; }
+py::array_t<float> read_weights(const Corpus& corpus, u64 start, u64 stop) {
+  py::array_t<float> weights(static_cast<py::ssize_t>(stop - start));
+  float* const out = weights.mutable_data();
+  Scratch scratch;
+  run_without_gil([&] { corpus.read_weights({start, stop}, scratch, out); });
+  return weights;
+}
+
+py::array_t<i64> edges_around(const Corpus& corpus, u64 start, u64 stop) {
+  const std::vector<u64> edges =
+      without_gil([&] { return DocumentFinder(corpus).edges_around({start, stop}); });
+  return py::array_t<i64>(std::ssize(edges), reinterpret_cast<const i64*>(edges.data()));
+}
+
+py::bytes read_pairs(const Corpus& corpus, u64 start, u64 stop) {
+  std::vector<Pair> pairs;
+  run_without_gil([&] { corpus.find_pairs({start, stop}, pairs); });
+  return {reinterpret_cast<const char*>(pairs.data()), pairs.size() * sizeof(Pair)};
+}
+
+std::pair<u64, u64> as_pair(Range range) { return {range.begin, range.end}; }
 
 }  // namespace
 
@@ -55,6 +113,12 @@ void bind_corpus(py::module_& module) {
       .def_property_readonly("dtype", [](const Corpus& self) { return self.type().name(); })
       .def_property_readonly("has_documents", &has_documents)
       .def_property_readonly("boundary_rule", &boundary_rule)
+      .def_property_readonly("has_weights", &Corpus::has_weights)
+      .def_property_readonly("has_pairs", &Corpus::has_pairs)
+      .def_property_readonly("has_logps", &Corpus::has_logps)
+      .def("weights", &read_weights)
+      .def("pairs", &read_pairs)
+      .def("edges_around", &edges_around)
       .def("shards", &list_shards)
       .def("tokens", &read_tokens)
       .def("slice",

@@ -7,6 +7,10 @@
 namespace tokenfeed {
 namespace {
 
+py::tuple as_tuple(const Scalars& side) {
+  return py::make_tuple(side.segments, side.max_seqlen, side.num_targets, side.num_labels);
+}
+
 /// A prefetcher, with the Python objects that own the memory lent to it.
 class Feed {
  public:
@@ -35,8 +39,7 @@ class Feed {
     if (!batch) return py::none();
     const Counts counts = batch->counts;
     return py::make_tuple(owner_of(std::move(batch->block)), counts.rows, counts.tokens, waited,
-                          counts.width, counts.segments, counts.max_seqlen, counts.num_targets,
-                          counts.num_labels);
+                          counts.width, as_tuple(counts.sides[0]), as_tuple(counts.sides[1]));
   }
 
   void stop() {
@@ -85,10 +88,10 @@ class Feed {
 };
 
 FillSpec make_spec(const std::vector<std::string>& fields, u64 batch_size, u64 seq_len,
-                   bool wide_ids, std::optional<u64> max_segments, i64 pad_id, Segments segments,
-                   std::optional<MaskedLM> transform) {
-  return {BlockLayout(fields, {batch_size, seq_len, wide_ids, max_segments}), pad_id, segments,
-          std::move(transform)};
+                   bool wide_ids, std::optional<u64> max_segments, u64 sides, i64 pad_id,
+                   Segments segments, std::optional<MaskedLM> transform) {
+  return {BlockLayout(fields, {batch_size, seq_len, wide_ids, max_segments, sides}), pad_id,
+          segments, std::move(transform)};
 }
 
 py::list list_regions(const FillSpec& spec) {

@@ -26,14 +26,17 @@ std::optional<Delimiter> delimiter_of(const Corpus& corpus) {
 void append_edges(const Corpus& corpus, const Extent& extent, Scratch& scratch,
                   std::vector<u64>& edges) {
   const Shard& shard = extent.shard;
-  const u64 base =
-      extent.position - extent.tokens.begin;  // In a slice it may wrap, and wraps back.
+  const u64 base = extent.base();
   if (shard.layout.boundaries != nullptr) {
     shard.layout.boundaries->find_starts(extent.tokens, base, edges);
     if (extent.tokens.end == shard.layout.num_tokens) edges.push_back(base + extent.tokens.end);
     return;
   }
   const Delimiter delimiter = delimiter_of(corpus).value();
+  if (shard.delimiters != nullptr) {
+    shard.delimiters->find(extent.tokens, base + delimiter.edge_after, edges);
+    return;
+  }
   u32 found[kScanBlock];
   for (u64 first = extent.tokens.begin; first < extent.tokens.end; first += kScanBlock) {
     const Range block{first, std::min(first + kScanBlock, extent.tokens.end)};

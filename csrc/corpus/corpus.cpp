@@ -5,8 +5,14 @@
 namespace tokenfeed {
 namespace {
 
-/// Shards without tokens have no say, as their header may not tell the width.
-TokenType common_type(const std::vector<Shard>& shards) {
+std::string_view contents_of(const Shard& shard) {
+  if (shard.pairs == nullptr) return "documents";
+  return shard.pairs->has_logps() ? "preference pairs with log-probabilities" : "preference pairs";
+}
+
+/// A shard that all others agree with. Those without tokens have no say, as their header may not
+/// tell the width.
+const Shard& typical_shard(const std::vector<Shard>& shards) {
   const Shard* first = nullptr;
   for (const Shard& shard : shards) {
     if (shard.layout.num_tokens == 0) continue;
@@ -17,8 +23,13 @@ TokenType common_type(const std::vector<Shard>& shards) {
                        "has one dtype: check that both files are whole and belong together, or ",
                        "open them as two corpora.");
     }
+    if (contents_of(shard) != contents_of(*first)) {
+      throw ShardError(shard.file->path(), "it holds ", contents_of(shard), ", but ",
+                       first->file->path(), " holds ", contents_of(*first),
+                       ". Open them as two corpora.");
+    }
   }
-  return (first != nullptr ? *first : shards.front()).layout.type;
+  return first != nullptr ? *first : shards.front();
 }
 
 void require_storable(std::string_view name, std::optional<u64> id, TokenType type) {
@@ -31,11 +42,11 @@ void require_storable(std::string_view name, std::optional<u64> id, TokenType ty
 
 }  // namespace
 
-Corpus::Corpus(const std::vector<std::string>& paths, const ShardOptions& options,
-               Vocabulary vocabulary) {
-  if (paths.empty()) throw ConfigError("paths is empty. Name at least one shard.");
+Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& options) {
+  const Vocabulary& vocabulary = options.vocabulary;
+  if (sources.empty()) throw ConfigError("paths is empty. Name at least one shard.");
   auto files = std::make_shared<Files>();
-  files->shards = open_shards(paths, options);
+  files->shards = open_shards(sources, options);
   for (const Shard& shard : files->shards) {
     const Layout& layout = shard.layout;
     range_.end += layout.num_tokens;
@@ -43,9 +54,13 @@ Corpus::Corpus(const std::vector<std::string>& paths, const ShardOptions& option
     if (layout.num_tokens > 0) {
       files->all_stored &= layout.boundaries != nullptr;
       files->any_stored |= layout.boundaries != nullptr;
+      files->any_weights |= shard.weights != nullptr;
     }
   }
-  files->type = common_type(files->shards);
+  const Shard& typical = typical_shard(files->shards);
+  files->type = typical.layout.type;
+  files->pairs = typical.pairs != nullptr;
+  files->logps = files->pairs && typical.pairs->has_logps();
   if (size() > 0) {
     require_storable("eos_id", vocabulary.eos_id, files->type);
     require_storable("bos_id", vocabulary.bos_id, files->type);
@@ -82,9 +97,28 @@ void Corpus::read(Range tokens, std::byte* out) const {
   });
 }
 
+void Corpus::read_weights(Range tokens, Scratch& scratch, float* out) const {
+  for_each_extent(tokens, [&](const Extent& extent) {
+    float* const weights = out + (extent.position - tokens.begin);
+    if (extent.shard.weights != nullptr) {
+      extent.shard.weights->read(extent.tokens, scratch, weights);
+    } else {
+      std::fill_n(weights, extent.tokens.size(), 1.0f);
+    }
+  });
+}
+
+void Corpus::find_pairs(Range tokens, std::vector<Pair>& pairs) const {
+  pairs.clear();
+  for_each_extent(tokens, [&](const Extent& extent) {
+    extent.shard.pairs->find(extent.tokens, extent.base(), pairs);
+  });
+}
+
 void Corpus::will_need(Range tokens) const {
   for_each_extent(tokens, [](const Extent& extent) {
     extent.shard.file->will_need(extent.shard.bytes_of(extent.tokens));
+    if (extent.shard.weights != nullptr) extent.shard.weights->will_need(extent.tokens);
   });
 }
 

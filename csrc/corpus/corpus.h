@@ -12,24 +12,21 @@
 
 namespace tokenfeed {
 
-struct Vocabulary {
-  std::optional<u64> eos_id;
-  std::optional<u64> bos_id;
-  std::optional<u64> size;
-};
-
 /// The part of a range of a corpus that lies in one shard.
 struct Extent {
   const Shard& shard;
   Range tokens;  ///< Counted from the start of the shard.
   u64 position;  ///< Of its first token in the corpus.
+
+  /// Turns a position in the shard into one in the corpus. In a slice it may wrap, and wraps back.
+  u64 base() const { return position - tokens.begin; }
 };
 
 /// Shards as one stream of tokens, or a slice of that. It never changes, so any thread may read it,
 /// and copies share the files.
 class Corpus {
  public:
-  Corpus(const std::vector<std::string>& paths, const ShardOptions& options, Vocabulary vocabulary);
+  Corpus(const std::vector<ShardSource>& sources, const ShardOptions& options);
 
   Corpus slice(Range tokens) const;
   /// All of the shards, even if this is a slice.
@@ -44,6 +41,10 @@ class Corpus {
   /// Whether every shard that has tokens has stored boundaries, and whether any has.
   bool all_boundaries_stored() const { return files_->all_stored; }
   bool any_boundaries_stored() const { return files_->any_stored; }
+
+  bool has_weights() const { return files_->any_weights; }
+  bool has_pairs() const { return files_->pairs; }
+  bool has_logps() const { return files_->logps; }
 
   /// The rest of the shard that holds a token, from that token on.
   Extent locate(u64 position) const;
@@ -75,6 +76,12 @@ class Corpus {
 
   void read(Range tokens, std::byte* out) const;
 
+  /// The tokens' loss weights, which are 1 in shards that store none.
+  void read_weights(Range tokens, Scratch& scratch, float* out) const;
+
+  /// Replaces `pairs` with those that start in `tokens`.
+  void find_pairs(Range tokens, std::vector<Pair>& pairs) const;
+
   /// Asks the kernel to start reading these tokens.
   void will_need(Range tokens) const;
 
@@ -87,6 +94,9 @@ class Corpus {
     Vocabulary vocabulary;
     bool all_stored = true;
     bool any_stored = false;
+    bool any_weights = false;
+    bool pairs = false;
+    bool logps = false;
   };
 
   std::shared_ptr<const Files> files_;

@@ -13,6 +13,8 @@ u64 fingerprint(const Corpus& corpus) {
   Scratch scratch;
   std::vector<i64> ids(length);
   std::vector<u64> edges;
+  std::vector<float> weights(length);
+  std::vector<Pair> pairs;
   for (u64 i = 0; i < kSamples && length > 0; ++i) {
     const auto first = static_cast<u64>(u128{corpus.size() - length} * i / (kSamples - 1));
     const Range sample{first, first + length};
@@ -24,6 +26,12 @@ u64 fingerprint(const Corpus& corpus) {
       find_edges(corpus, sample, scratch, edges);
       for (const u64 edge : edges) hash = hash.with(edge);
     }
+    corpus.read_weights(sample, scratch, weights.data());
+    for (u64 at = 0; at < length; ++at) {
+      if (weights[at] != 1) hash = hash.with(at).with(std::bit_cast<u32>(weights[at]));
+    }
+    if (corpus.has_pairs()) corpus.find_pairs(sample, pairs);
+    for (const Pair& pair : pairs) hash = hash.with(pair.lengths[0]).with(pair.prompt_length);
   }
   return hash.bits(0);
 }

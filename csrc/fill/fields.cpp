@@ -20,6 +20,7 @@ BlockLayout::BlockLayout(const std::vector<std::string>& fields, const BatchShap
   add(Field::kSegmentIds, "int32", 4, slots);
   add(Field::kAttentionMask, "bool", 1, slots);
   add(Field::kSourceIds, "int32", 4, {shape.batch_size});
+  add(Field::kReferenceLogps, "float32", 4, {shape.batch_size});
   add(Field::kCuSeqlens, "int32", 4, {shape.max_segments.value_or(slots[0] * slots[1]) + 1});
 }
 
@@ -29,9 +30,9 @@ void BlockLayout::add(Field field, std::string_view dtype, u64 width, std::vecto
   if (!has(field)) return;
   u64 bytes = width;
   for (const u64 length : shape) bytes *= length;
-  offsets_[static_cast<u64>(field)] = block_bytes_;
-  regions_.push_back({kFieldNames[static_cast<u64>(field)], dtype, block_bytes_, std::move(shape)});
-  block_bytes_ += ceil_div(bytes, kAlignment) * kAlignment;
+  offsets_[static_cast<u64>(field)] = side_bytes_;
+  regions_.push_back({kFieldNames[static_cast<u64>(field)], dtype, side_bytes_, std::move(shape)});
+  side_bytes_ += ceil_div(bytes, kAlignment) * kAlignment;
 }
 
 }  // namespace tokenfeed

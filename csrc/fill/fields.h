@@ -22,21 +22,25 @@ enum class Field {
   kSegmentIds,
   kAttentionMask,
   kSourceIds,
+  kReferenceLogps,
   kCuSeqlens,
   kMaxSeqlen,
   kNumTargets,
   kNumLabels,
 };
 
-inline constexpr std::array<std::string_view, 12> kFieldNames = {
-    "input_ids",      "targets",    "labels",     "loss_weights", "position_ids", "segment_ids",
-    "attention_mask", "source_ids", "cu_seqlens", "max_seqlen",   "num_targets",  "num_labels"};
+inline constexpr std::array<std::string_view, 13> kFieldNames = {
+    "input_ids",   "targets",        "labels",     "loss_weights",    "position_ids",
+    "segment_ids", "attention_mask", "source_ids", "reference_logps", "cu_seqlens",
+    "max_seqlen",  "num_targets",    "num_labels"};
 
 struct BatchShape {
   u64 batch_size = 0;
   u64 seq_len = 0;
   bool wide_ids = true;  ///< int64 rather than int32, for input_ids and position_ids.
   std::optional<u64> max_segments;
+  /// 2 for pairs. Every field then comes twice, and each row has a piece for each side.
+  u64 sides = 1;
 };
 
 /// Where a tensor lies in a block.
@@ -53,7 +57,9 @@ class BlockLayout {
   BlockLayout(const std::vector<std::string>& fields, const BatchShape& shape);
 
   const BatchShape& shape() const { return shape_; }
-  u64 block_bytes() const { return block_bytes_; }
+  u64 side_bytes() const { return side_bytes_; }
+  u64 block_bytes() const { return side_bytes_ * shape_.sides; }
+  /// Those of the first side; the second's lie `side_bytes()` further on.
   const std::vector<Region>& regions() const { return regions_; }
 
   bool has(Field field) const { return offsets_[static_cast<u64>(field)].has_value(); }
@@ -71,7 +77,7 @@ class BlockLayout {
   BatchShape shape_;
   std::array<std::optional<u64>, kFieldNames.size()> offsets_;
   std::vector<Region> regions_;
-  u64 block_bytes_ = 0;
+  u64 side_bytes_ = 0;
 };
 
 }  // namespace tokenfeed

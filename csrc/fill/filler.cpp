@@ -14,11 +14,24 @@ void set(T* field, Range range, Value value) {
   if (field != nullptr) std::fill(field + range.begin, field + range.end, static_cast<T>(value));
 }
 
+void ignore_unweighted(i64* field, std::span<const float> weights) {
+  if (field == nullptr) return;
+  for (u64 i = 0; i < weights.size(); ++i) field[i] = weights[i] == 0 ? kIgnore : field[i];
+}
+
+bool has_any(const BlockLayout& layout, std::initializer_list<Field> fields) {
+  return std::ranges::any_of(fields, [&](Field field) { return layout.has(field); });
+}
+
+bool depends_on_loss(const BlockLayout& layout) {
+  using enum Field;
+  return has_any(layout, {kTargets, kLabels, kLossWeights, kNumTargets, kNumLabels});
+}
+
 bool depends_on_segments(const BlockLayout& layout) {
   using enum Field;
-  return std::ranges::any_of(std::array{kTargets, kLabels, kLossWeights, kPositionIds, kSegmentIds,
-                                        kCuSeqlens, kMaxSeqlen, kNumTargets, kNumLabels},
-                             [&](Field field) { return layout.has(field); });
+  return depends_on_loss(layout) ||
+         has_any(layout, {kPositionIds, kSegmentIds, kCuSeqlens, kMaxSeqlen});
 }
 
 }  // namespace
@@ -27,41 +40,63 @@ Filler::Filler(const FillSpec& spec, const std::vector<Corpus>& corpora)
     : spec_(spec),
       layout_(spec.layout),
       corpora_(corpora),
-      isolated_(spec.segments != Segments::kWholeRow && depends_on_segments(layout_)) {}
+      isolated_(spec.segments != Segments::kWholeRow && depends_on_segments(layout_)),
+      reads_weights_(depends_on_loss(layout_) || layout_.has(Field::kReferenceLogps) ||
+                     spec.transform) {}
 
 Counts Filler::fill(const BatchPlan& plan, std::byte* block) {
   const BatchShape& shape = layout_.shape();
-  Counts counts{.rows = plan.rows.size(), .width = shape.seq_len};
-  segment_ends_.assign(1, 0);
-  for (u64 index = 0; index < shape.batch_size; ++index) {
-    const Cut row = index < plan.rows.size() ? cut(plan.rows, index) : Cut{};
-    if (shape.wide_ids) {
-      write_row<i64>(row, index, block, counts);
-    } else {
-      write_row<i32>(row, index, block, counts);
-    }
-    counts.tokens += row.tokens;
-    if (row.row.ragged) counts.width = row.tokens;
-    if (spec_.counts_global_batch() && !spec_.transform) count_losses(row, counts);
+  Counts counts{.rows = plan.rows.size(), .width = shape.seq_len * shape.sides};
+  for (u64 side = 0; side < shape.sides; ++side) {
+    fill_side(plan, side, block + side * layout_.side_bytes(), counts);
   }
-  for (u64 index = 0; index < plan.other_ranks.size(); ++index) {
-    const Cut row = cut(plan.other_ranks, index);
-    if (spec_.transform) {
-      counts.num_labels += corrupt(row);
-    } else {
-      count_losses(row, counts);
-    }
-  }
-  finish_segments(block, counts);
   return counts;
 }
 
-Filler::Cut Filler::cut(const Rows& rows, u64 index) {
+void Filler::fill_side(const BatchPlan& plan, u64 side, std::byte* block, Counts& counts) {
+  const BatchShape& shape = layout_.shape();
+  Scalars& scalars = counts.sides[side];
+  segment_ends_.assign(1, 0);
+  for (u64 index = 0; index < shape.batch_size; ++index) {
+    const Cut row = index < plan.rows.size() ? cut(plan.rows, index, side) : Cut{};
+    if (shape.wide_ids) {
+      write_row<i64>(row, index, block, scalars);
+    } else {
+      write_row<i32>(row, index, block, scalars);
+    }
+    counts.tokens += row.tokens;
+    if (row.row.ragged) counts.width = row.tokens;
+    if (spec_.counts_global_batch() && !spec_.transform) count_losses(row, scalars);
+  }
+  for (u64 index = 0; index < plan.other_ranks.size(); ++index) {
+    const Cut row = cut(plan.other_ranks, index, side);
+    if (spec_.transform) {
+      scalars.num_labels += corrupt(row);
+    } else {
+      count_losses(row, scalars);
+    }
+  }
+  finish_segments(block, scalars);
+}
+
+Filler::Cut Filler::cut(const Rows& rows, u64 index, u64 side) {
   Cut row{rows.row(index), rows.pieces(index)};
+  if (row.pieces.empty()) return row;
+  const u64 start = row.pieces[0].start;
+  if (layout_.shape().sides > 1) row.pieces = row.pieces.subspan(side, 1);
   for (const Piece& piece : row.pieces) row.tokens += piece.length;
   if (row.tokens > layout_.shape().seq_len) throw std::logic_error("a planned row is too long");
-  if (!isolated_ || spec_.segments != Segments::kDocuments) return row;
+  if (isolated_ && spec_.segments == Segments::kDocuments) cut_at_documents(row);
 
+  const Corpus& corpus = corpus_of(row);
+  if (reads_weights_ && (corpus.has_weights() || corpus.has_pairs())) {
+    if (corpus.has_pairs()) corpus.find_pairs({start, start + 1}, pairs_);
+    weigh(row, side);
+  }
+  return row;
+}
+
+void Filler::cut_at_documents(Cut& row) {
   pieces_.clear();
   for (const Piece& piece : row.pieces) {
     find_edges(corpus_of(row), {piece.start + 1, piece.end() + 1}, scratch_, edges_);
@@ -75,7 +110,30 @@ Filler::Cut Filler::cut(const Rows& rows, u64 index) {
     }
   }
   row.pieces = pieces_;
-  return row;
+}
+
+/// Finds the weight of each slot's label and target; zero where it has none.
+void Filler::weigh(Cut& row, u64 side) {
+  const Corpus& corpus = corpus_of(row);
+  row.weighted = true;
+  token_weights_.resize(row.tokens + 1);
+  target_weights_.resize(row.tokens);
+  float* const own = token_weights_.data();
+  float* const next = target_weights_.data();
+  for (u64 i = 0, at = 0; i < row.pieces.size(); at += row.pieces[i++].length) {
+    const Piece& piece = row.pieces[i];
+    own[at + piece.length] = 0;
+    corpus.read_weights({piece.start, piece.end() + piece.continues}, scratch_, own + at);
+    if (corpus.has_pairs()) {
+      const Pair& pair = pairs_.at(0);
+      std::fill_n(own, std::min(pair.prompt_length, piece.length), 0.0f);
+      row.logps = pair.logps[side];
+    }
+    std::copy_n(own + at + 1, piece.length, next + at);
+    if (at > 0 && !isolated_) next[at - 1] = own[at];
+    if ((at == 0 || isolated_) && !spec_.transform) own[at] = 0;
+  }
+  token_weights_.pop_back();
 }
 
 const Corpus& Filler::corpus_of(const Cut& row) const {
@@ -87,7 +145,7 @@ bool Filler::ends_without_target(const Cut& row, u64 piece) const {
 }
 
 template <class Id>
-void Filler::write_row(const Cut& row, u64 index, std::byte* block, Counts& counts) {
+void Filler::write_row(const Cut& row, u64 index, std::byte* block, Scalars& counts) {
   const u64 first = index * layout_.shape().seq_len;
   const Range tokens{0, row.tokens};
   const Range padding{row.tokens, layout_.shape().seq_len};
@@ -115,6 +173,12 @@ void Filler::write_row(const Cut& row, u64 index, std::byte* block, Counts& coun
   set(mask, tokens, true);
   set(mask, padding, false);
   set(layout_.at<i32>(block, Field::kSourceIds, index), {0, 1}, row.row.source);
+  set(layout_.at<float>(block, Field::kReferenceLogps, index), {0, 1}, row.logps);
+  if (row.weighted) {
+    ignore_unweighted(labels, token_weights_);
+    ignore_unweighted(targets, target_weights_);
+    if (weights != nullptr) std::ranges::copy(target_weights_, weights);
+  }
 
   Range segment;
   i32 number = 0;
@@ -188,16 +252,23 @@ u64 Filler::corrupt(const Cut& row) {
   corrupted_ids_.resize(row.tokens);
   corrupted_labels_.resize(row.tokens);
   copy_tokens(row, corrupted_ids_.data(), nullptr, nullptr);
-  return spec_.transform->apply(row.row, corrupted_ids_, corrupted_labels_.data());
+  return spec_.transform->apply(row.row, corrupted_ids_,
+                                row.weighted ? token_weights_.data() : nullptr,
+                                corrupted_labels_.data());
 }
 
-void Filler::count_losses(const Cut& row, Counts& counts) const {
+void Filler::count_losses(const Cut& row, Scalars& counts) const {
+  if (row.weighted) {
+    counts.num_labels += row.tokens - static_cast<u64>(std::ranges::count(token_weights_, 0.0f));
+    counts.num_targets += row.tokens - static_cast<u64>(std::ranges::count(target_weights_, 0.0f));
+    return;
+  }
   counts.num_labels += row.tokens - (isolated_ ? row.pieces.size() : !row.pieces.empty());
   counts.num_targets += row.tokens;
   for (u64 i = 0; i < row.pieces.size(); ++i) counts.num_targets -= ends_without_target(row, i);
 }
 
-void Filler::finish_segments(std::byte* block, Counts& counts) const {
+void Filler::finish_segments(std::byte* block, Scalars& counts) const {
   const BatchShape& shape = layout_.shape();
   counts.segments = segment_ends_.size() - 1;
   i32* const ends = layout_.at<i32>(block, Field::kCuSeqlens, 0);

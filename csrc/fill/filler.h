@@ -29,16 +29,20 @@ struct FillSpec {
   }
 };
 
-/// What is known about a batch besides its tensors. The last four hold only if their field was
-/// chosen.
-struct Counts {
-  u64 rows = 0;
-  u64 tokens = 0;
-  u64 width = 0;  ///< seq_len, unless the row is ragged.
+/// The fields that are plain numbers. Each holds only if it was chosen.
+struct Scalars {
   u64 segments = 0;
   u64 max_seqlen = 0;
   u64 num_targets = 0;
   u64 num_labels = 0;
+};
+
+/// What is known about a batch besides its tensors.
+struct Counts {
+  u64 rows = 0;
+  u64 tokens = 0;
+  u64 width = 0;  ///< The slots in a row: seq_len on each side, unless the row is ragged.
+  std::array<Scalars, 2> sides{};
 };
 
 /// Turns planned rows into fields, writing every element of each. Every thread has its own.
@@ -54,28 +58,37 @@ class Filler {
     Row row;
     std::span<const Piece> pieces;
     u64 tokens = 0;
+    bool weighted = false;  ///< If so, `token_weights_` and `target_weights_` are the row's.
+    float logps = 0;
   };
 
-  Cut cut(const Rows& rows, u64 index);
+  void fill_side(const BatchPlan& plan, u64 side, std::byte* block, Counts& counts);
+  Cut cut(const Rows& rows, u64 index, u64 side);
+  void cut_at_documents(Cut& row);
+  void weigh(Cut& row, u64 side);
   const Corpus& corpus_of(const Cut& row) const;
   bool ends_without_target(const Cut& row, u64 piece) const;
 
   template <class Id>
-  void write_row(const Cut& row, u64 index, std::byte* block, Counts& counts);
+  void write_row(const Cut& row, u64 index, std::byte* block, Scalars& counts);
   template <class Id>
   void copy_tokens(const Cut& row, Id* ids, i64* targets, i64* labels);
   void check_ids(const Corpus& corpus, Range range, const std::byte* tokens) const;
   u64 corrupt(const Cut& row);
-  void count_losses(const Cut& row, Counts& counts) const;
-  void finish_segments(std::byte* block, Counts& counts) const;
+  void count_losses(const Cut& row, Scalars& counts) const;
+  void finish_segments(std::byte* block, Scalars& counts) const;
 
   const FillSpec& spec_;
   const BlockLayout& layout_;
   const std::vector<Corpus>& corpora_;
   bool isolated_;
+  bool reads_weights_;
   Scratch scratch_;
   std::vector<u64> edges_;
   std::vector<Piece> pieces_;
+  std::vector<Pair> pairs_;
+  std::vector<float> token_weights_;
+  std::vector<float> target_weights_;
   std::vector<i32> segment_ends_;
   std::vector<i64> corrupted_ids_;
   std::vector<i64> corrupted_labels_;

@@ -19,7 +19,7 @@ constexpr std::string_view kWebPage =
 constexpr std::string_view kLlmcOther =
     "an llm.c file of weights, state, a tokenizer or an evaluation set. Leave it out of the paths";
 constexpr std::string_view kTable =
-    "an Arrow or Parquet table, which can't be read in place. Save its tokens with numpy.save";
+    "an Arrow or Parquet table, which can't be read in place. Run `tokenfeed convert` on it";
 
 constexpr Foreign kForeign[] = {
     {"\x1f\x8b\x08", kCompressed},
@@ -41,7 +41,6 @@ constexpr Foreign kForeign[] = {
     {"PAR1", kTable},
     {"ARROW1", kTable},
     {"MMIDIDX\0\0"sv, "a Megatron index. Name its .bin file instead"},
-    {"LITPKDS", "a LITPKDS file, which tokenfeed doesn't read. Save its tokens with numpy.save"},
 };
 
 /// Eight bytes of length, then a JSON object.
@@ -62,13 +61,23 @@ bool has_offset_table(const Probe& probe) {
          (field_at<u32>(probe.head, 4) == table_end || probe.file.path().ends_with(".mds"));
 }
 
+/// A continuation marker, the length of the schema, and the offset of its root table.
+bool is_arrow_stream(const Probe& probe) {
+  if (probe.head.size() < 16 || !probe.head.starts_with("\xff\xff\xff\xff")) return false;
+  const u64 length = field_at<u32>(probe.head, 4);
+  return length > 0 && length % 8 == 0 && length < probe.file.size() &&
+         field_at<u32>(probe.head, 8) < std::min<u64>(length, 256);
+}
+
 std::string_view identify(const Probe& probe) {
   for (const Foreign& kind : kForeign) {
     if (probe.head.starts_with(kind.magic)) return kind.what;
   }
   if (is_safetensors(probe)) return "a safetensors file. Leave it out of the paths";
+  if (is_arrow_stream(probe)) return kTable;
   if (has_offset_table(probe)) {
-    return "a litdata or MDS chunk, which tokenfeed doesn't read. Save its tokens with numpy.save";
+    return "a litdata or MDS chunk without its index.json. Put that beside it, and name the "
+           "folder; for MDS, run `tokenfeed convert` on that";
   }
   return "";
 }

@@ -12,6 +12,12 @@
 
 namespace tokenfeed {
 
+struct Vocabulary {
+  std::optional<u64> eos_id;
+  std::optional<u64> bos_id;
+  std::optional<u64> size;
+};
+
 /// Document boundaries that are stored with a shard. Any thread may ask.
 class StoredBoundaries {
  public:
@@ -28,7 +34,8 @@ struct Layout {
   u64 data_offset = 0;
   u64 num_tokens = 0;
   std::unique_ptr<const StoredBoundaries> boundaries = nullptr;
-  std::string warning = "";  ///< Something suspicious that is not proof of a fault.
+  std::string warning = "";       ///< Something suspicious that is not proof of a fault.
+  std::string_view dialect = "";  ///< The format's name, if the file turned out to be a relative's.
 };
 
 /// What a format has to go on.
@@ -36,6 +43,7 @@ struct Probe {
   const File& file;
   std::string_view head;  ///< The file's first 4,096 bytes, or all of it.
   std::optional<TokenType> stated_type;
+  const Vocabulary& vocabulary;
   IoMode io;
 };
 
@@ -47,10 +55,16 @@ struct Format {
   Layout (*parse)(const Probe&);
 };
 
+extern const Format kFairseq;
+extern const Format kLitdata;
+extern const Format kLitpkds;
 extern const Format kLlmc;
 extern const Format kMegatron;
 extern const Format kNpy;
 extern const Format kRaw;
+
+/// The type for a dtype code of Megatron and its relatives, which `file` holds.
+TokenType type_of_code(const File& file, int code);
 
 /// Throws unless the file is exactly as long as `layout` says.
 void require_exact_size(const File& file, const Layout& layout);

@@ -1,5 +1,6 @@
 // Megatron pairs: bare tokens in X.bin, and in X.idx a header followed by each sequence's length,
-// each sequence's byte offset, and the number of each document's first sequence.
+// each sequence's byte offset, and the number of each document's first sequence. fairseq's
+// index has the same magic, but no documents.
 
 #include <sys/stat.h>
 
@@ -13,7 +14,8 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr std::string_view kMagic = "MMIDIDX\0\0"sv;
-constexpr u64 kHeaderBytes = 34;
+constexpr u64 kMegatronHeaderBytes = 34;
+constexpr u64 kFairseqHeaderBytes = 26;
 constexpr std::string_view kWayOut = "Copy or make the .bin and .idx pair again.";
 
 std::string index_path(const std::string& path) {
@@ -26,17 +28,6 @@ bool recognises(const Probe& probe) {
          lstat(index_path(probe.file.path()).c_str(), &status) == 0;
 }
 
-TokenType type_of_code(const File& index, int code) {
-  constexpr std::pair<int, TokenType> kCodes[] = {{1, {1, false}}, {2, {1, true}},  {3, {2, true}},
-                                                  {4, {4, true}},  {5, {8, true}},  {8, {2, false}},
-                                                  {9, {4, false}}, {10, {8, false}}};
-  for (const auto& [known, type] : kCodes) {
-    if (known == code) return type;
-  }
-  throw ShardError(index.path(), "the dtype code is ", code, ", but tokens need an integer type ",
-                   "(1 to 5 or 8 to 10). ", kWayOut);
-}
-
 /// The constructor checks what takes constant time; each other entry is checked when it is used.
 class MegatronIndex final : public StoredBoundaries {
  public:
@@ -47,6 +38,7 @@ class MegatronIndex final : public StoredBoundaries {
   }
 
   TokenType type() const { return type_; }
+  bool is_fairseq() const { return header_bytes_ == kFairseqHeaderBytes; }
 
   void find_starts(Range tokens, u64 base, std::vector<u64>& starts) const override {
     Arrays arrays = open_arrays();
@@ -78,19 +70,19 @@ class MegatronIndex final : public StoredBoundaries {
   };
 
   Arrays open_arrays() const {
-    return {{file_, kHeaderBytes, num_sequences_},
-            {file_, kHeaderBytes + 4 * num_sequences_, num_sequences_},
-            {file_, kHeaderBytes + 12 * num_sequences_, num_entries_}};
+    return {{file_, header_bytes_, num_sequences_},
+            {file_, header_bytes_ + 4 * num_sequences_, num_sequences_},
+            {file_, header_bytes_ + 12 * num_sequences_, num_entries_}};
   }
 
   void parse_header() {
     const std::string& path = file_.path();
-    const std::string header = file_.head(kHeaderBytes);
+    const std::string header = file_.head(kMegatronHeaderBytes);
     if (header.starts_with("TNTIDX")) {
       throw ShardError(path, "this is the legacy TNTIDX index. Preprocess the data again with ",
                        "the mmap implementation.");
     }
-    if (header.size() < kHeaderBytes || !header.starts_with(kMagic)) {
+    if (header.size() < kFairseqHeaderBytes || !header.starts_with(kMagic)) {
       throw ShardError(path, "the file does not start with the magic MMIDIDX and a whole header. ",
                        kWayOut, " To read the .bin without it, pass format=\"raw\" and dtype.");
     }
@@ -99,14 +91,14 @@ class MegatronIndex final : public StoredBoundaries {
     }
     type_ = type_of_code(file_, field_at<u8>(header, 17));
     num_sequences_ = field_at<u64>(header, 18);
-    num_entries_ = field_at<u64>(header, 26);
-    const u128 promised = kHeaderBytes + 12 * u128{num_sequences_} + 8 * u128{num_entries_};
+    if (file_.size() == kFairseqHeaderBytes + 12 * u128{num_sequences_}) {
+      header_bytes_ = kFairseqHeaderBytes;
+      return;
+    }
+    if (header.size() == header_bytes_) num_entries_ = field_at<u64>(header, 26);
+    const u128 promised = header_bytes_ + 12 * u128{num_sequences_} + 8 * u128{num_entries_};
     // Multimodal datasets add a byte per sequence, which no header field announces.
     if (file_.size() == promised || file_.size() == promised + num_sequences_) return;
-    if (file_.size() == 26 + 12 * u128{num_sequences_}) {
-      throw ShardError(path, "this is fairseq's index, not Megatron's. To read the .bin without ",
-                       "it, pass format=\"raw\" and dtype=\"", type_.name(), "\".");
-    }
     throw ShardError(path, "the header promises ", num_sequences_, " sequences and ", num_entries_,
                      " document entries, which does not match the file's ", file_.size(),
                      " bytes. It is cut short or damaged. ", kWayOut);
@@ -158,6 +150,7 @@ class MegatronIndex final : public StoredBoundaries {
   File file_;
   u64 data_bytes_;
   TokenType type_;
+  u64 header_bytes_ = kMegatronHeaderBytes;
   u64 num_sequences_ = 0;
   u64 num_entries_ = 0;
 };
@@ -165,11 +158,24 @@ class MegatronIndex final : public StoredBoundaries {
 Layout parse(const Probe& probe) {
   auto index = std::make_unique<const MegatronIndex>(probe.file, probe.io);
   const TokenType type = index->type();
-  return {type, 0, probe.file.size() / type.width, std::move(index)};
+  const std::string_view name = (index->is_fairseq() ? kFairseq : kMegatron).name;
+  return {type, 0, probe.file.size() / type.width, std::move(index), "", name};
 }
 
 }  // namespace
 
+TokenType type_of_code(const File& file, int code) {
+  constexpr std::pair<int, TokenType> kCodes[] = {{1, {1, false}}, {2, {1, true}},  {3, {2, true}},
+                                                  {4, {4, true}},  {5, {8, true}},  {8, {2, false}},
+                                                  {9, {4, false}}, {10, {8, false}}};
+  for (const auto& [known, type] : kCodes) {
+    if (known == code) return type;
+  }
+  throw ShardError(file.path(), "the dtype code is ", code, ", but tokens need an integer type ",
+                   "(1 to 5 or 8 to 10). Copy or make the file again.");
+}
+
 const Format kMegatron{"megatron", recognises, parse};
+const Format kFairseq{"fairseq", [](const Probe&) { return false; }, parse};
 
 }  // namespace tokenfeed

@@ -6,21 +6,33 @@
 
 namespace tokenfeed {
 
+std::unique_ptr<const File> File::open(const Bytes& bytes, IoMode mode) {
+  if (bytes.memory != nullptr) return std::make_unique<const File>(bytes.path, bytes.memory);
+  return std::make_unique<const File>(Descriptor(bytes.path), mode);
+}
+
 File::File(const Descriptor& opened, IoMode mode)
     : path_(opened.path()), identity_(opened.identity()) {
   if (mode == IoMode::kMmap || (mode == IoMode::kAuto && !opened.is_on_network())) {
     mapping_ = Mapping::of(opened, size());
   }
+  if (mapping_ != nullptr) data_ = mapping_->data();
 }
 
+File::File(std::string name, std::shared_ptr<const std::string> memory)
+    : path_(std::move(name)),
+      identity_{.size = memory->size()},
+      memory_(std::move(memory)),
+      data_(reinterpret_cast<const std::byte*>(memory_->data())) {}
+
 File::~File() {
-  if (mapping_ == nullptr) forget_descriptor(this);
+  if (data_ == nullptr) forget_descriptor(this);
 }
 
 void File::read(Range bytes, std::byte* out) const {
   if (bytes.size() == 0) return;
-  if (mapping_ != nullptr) {
-    std::memcpy(out, mapping_->data() + bytes.begin, bytes.size());
+  if (data_ != nullptr) {
+    std::memcpy(out, data_ + bytes.begin, bytes.size());
   } else {
     cached_descriptor(this, path_, identity_)->read(bytes.begin, bytes.size(), out);
   }
@@ -35,7 +47,7 @@ std::string File::head(u64 limit) const {
 void File::will_need(Range bytes) const {
   if (mapping_ != nullptr) {
     mapping_->will_need(bytes);
-  } else {
+  } else if (memory_ == nullptr) {
     posix_fadvise(cached_descriptor(this, path_, identity_)->number(),
                   static_cast<off_t>(bytes.begin), static_cast<off_t>(bytes.size()),
                   POSIX_FADV_WILLNEED);

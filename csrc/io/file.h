@@ -25,11 +25,21 @@ class Scratch {
   std::vector<std::byte> bytes_;
 };
 
+/// Where some bytes are: in the file `path`, or in `memory`, which errors then call by that name.
+struct Bytes {
+  std::string path;
+  u64 offset = 0;
+  std::shared_ptr<const std::string> memory = nullptr;
+};
+
 /// A file that any thread may read, through a mapping or with pread. It holds no descriptor of its
 /// own, so a corpus may have more files than the process may open.
 class File {
  public:
+  static std::unique_ptr<const File> open(const Bytes& bytes, IoMode mode);
+
   File(const Descriptor& opened, IoMode mode);
+  File(std::string name, std::shared_ptr<const std::string> memory);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -40,8 +50,8 @@ class File {
   /// Calls `fn(const std::byte*)` with the bytes, in place if the file is mapped.
   template <class Fn>
   void visit(Range bytes, Scratch& scratch, Fn&& fn) const {
-    if (mapping_ != nullptr) {
-      fn(mapping_->data() + bytes.begin);
+    if (data_ != nullptr) {
+      fn(data_ + bytes.begin);
     } else {
       std::byte* copy = scratch.reserve(bytes.size());
       read(bytes, copy);
@@ -61,6 +71,8 @@ class File {
   std::string path_;
   FileIdentity identity_;
   std::unique_ptr<Mapping> mapping_;
+  std::shared_ptr<const std::string> memory_;
+  const std::byte* data_ = nullptr;  ///< In either of those two; null if read with pread.
 };
 
 /// A value at `offset` of a header.

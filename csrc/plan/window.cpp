@@ -1,6 +1,7 @@
 #include "plan/window.h"
 
 #include "base/error.h"
+#include "base/interrupt.h"
 #include "plan/permutation.h"
 
 namespace tokenfeed {
@@ -19,10 +20,26 @@ WindowPlanner::WindowPlanner(const Corpus& corpus, const Order& order, std::stri
 
 Window WindowPlanner::plan(u64 window) {
   Window planned;
-  std::vector<Piece> pieces;
+  Packed& packed = planned.packed;
+  if (corpus_.has_pairs()) {
+    for (const Sides& sides : gather<Sides>(window, planned)) {
+      packed.row_starts.push_back(packed.pieces.size());
+      packed.pieces.insert(packed.pieces.end(), sides.begin(), sides.end());
+    }
+  } else {
+    packed = pack(order_.packing, gather<Piece>(window, planned), order_.seq_len);
+  }
+  for (const Piece& piece : packed.pieces) planned.tally.tokens += piece.length;
+  planned.tally.rows = packed.num_rows();
+  return planned;
+}
+
+template <class Item>
+std::vector<Item> WindowPlanner::gather(u64 window, Window& planned) {
+  std::vector<Item> items;
   const auto add_chunk = [&](u64 chunk) {
     const u64 size = order_.geometry.chunk_tokens;
-    collect({chunk * size, std::min((chunk + 1) * size, corpus_.size())}, pieces, planned);
+    collect({chunk * size, std::min((chunk + 1) * size, corpus_.size())}, items, planned);
   };
   if (order_.shuffle) {
     for (u64 first = 0; first < num_chunks_; first += num_windows_) {
@@ -30,16 +47,13 @@ Window WindowPlanner::plan(u64 window) {
       const u64 chunk = first + (window + turn) % num_windows_;
       if (chunk < num_chunks_) add_chunk(chunk);
     }
-    shuffle(std::span(pieces), piece_key_.with(window));
+    shuffle(std::span(items), piece_key_.with(window));
   } else {
     const auto first_of = [&](u64 w) { return u128{num_chunks_} * w / num_windows_; };
     const auto end = static_cast<u64>(first_of(window + 1));
     for (auto chunk = static_cast<u64>(first_of(window)); chunk < end; ++chunk) add_chunk(chunk);
   }
-  for (const Piece& piece : pieces) planned.tally.tokens += piece.length;
-  planned.packed = pack(order_.packing, std::move(pieces), order_.seq_len);
-  planned.tally.rows = planned.packed.num_rows();
-  return planned;
+  return items;
 }
 
 void WindowPlanner::collect(Range chunk, std::vector<Piece>& pieces, Window& window) {
@@ -76,10 +90,44 @@ void WindowPlanner::collect(Range chunk, std::vector<Piece>& pieces, Window& win
   }
 }
 
+void WindowPlanner::collect(Range chunk, std::vector<Sides>& pairs, Window& window) {
+  check_interrupt();
+  const u64 seq_len = order_.seq_len;
+  const auto side = [&](u64 start, u64 length) {
+    return Piece{start, static_cast<u32>(std::min(length, seq_len)), length > seq_len};
+  };
+  std::vector<Pair> found;
+  corpus_.find_pairs(chunk, found);
+  for (const Pair& pair : found) {
+    const Sides sides{side(pair.start, pair.lengths[0]),
+                      side(pair.start + pair.lengths[0], pair.lengths[1])};
+    if (const u64 cut = pair.size() - sides[0].length - sides[1].length; cut > 0) {
+      const Range whole{pair.start, pair.start + pair.size()};
+      if (order_.overflow == Overflow::kError || order_.overflow == Overflow::kSplit) {
+        throw ShardError(describe_overflow(whole), "a pair can't be split. Raise seq_len, or set ",
+                         "overflow to \"truncate\" or \"drop\".");
+      }
+      if (!window.first_loss) window.first_loss = whole;
+      // Stored log-probabilities are those of the whole completions.
+      if (order_.overflow == Overflow::kDrop || pair.has_logps() ||
+          std::max(pair.prompt_length, 1u) >= seq_len) {
+        window.tally.dropped_tokens += pair.size();
+        continue;
+      }
+      window.tally.truncated_tokens += cut;
+    }
+    pairs.push_back(sides);
+  }
+}
+
 std::string WindowPlanner::describe_overflow(Range document) const {
+  std::vector<Pair> pairs;
+  if (corpus_.has_pairs()) corpus_.find_pairs({document.begin, document.begin + 1}, pairs);
   const Extent place = corpus_.locate(document.begin);
-  return message(place.shard.file->path(), ": the document at token ", place.tokens.begin, " has ",
-                 document.size(), " tokens, more than seq_len=", std::to_string(order_.seq_len));
+  return message(place.shard.file->path(), ": the ", pairs.empty() ? "document" : "pair",
+                 " at token ", place.tokens.begin, " has ", pairs.empty() ? "" : "a side of ",
+                 pairs.empty() ? document.size() : u64{std::ranges::max(pairs[0].lengths)},
+                 " tokens, more than seq_len=", std::to_string(order_.seq_len));
 }
 
 }  // namespace tokenfeed

@@ -38,7 +38,12 @@ class WindowPlanner {
   std::string describe_overflow(Range document) const;
 
  private:
+  using Sides = std::array<Piece, 2>;
+
+  template <class Item>
+  std::vector<Item> gather(u64 window, Window& planned);
   void collect(Range chunk, std::vector<Piece>& pieces, Window& window);
+  void collect(Range chunk, std::vector<Sides>& pairs, Window& window);
 
   Corpus corpus_;
   Order order_;

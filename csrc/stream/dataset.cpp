@@ -125,8 +125,8 @@ void Dataset::skip_across_epochs(u64 source, RowStream& stream, Cursor& cursor, 
   if (count == 0) return;
   const u64 epoch_rows = cursor.row;
   if (epoch_rows == 0) {
-    throw ConfigError("overflow=\"drop\" drops every document of source '", sources_[source].name,
-                      "'. Raise seq_len, or set overflow to \"split\" or \"truncate\".");
+    throw ConfigError("overflow drops every document of source '", sources_[source].name,
+                      "', as none fits in a row. Raise seq_len, or choose another overflow.");
   }
   const u64 whole_epochs = (count - 1) / epoch_rows;
   cursor = {.epoch = cursor.epoch + 1 + whole_epochs};

@@ -1,10 +1,28 @@
 """tokenfeed turns token files into PyTorch training batches."""
 
+from typing import TYPE_CHECKING
+
 from tokenfeed._blend import Blend
 from tokenfeed._corpus import Corpus
 from tokenfeed._errors import ConfigError, ShardError, StateError, TokenfeedError
-from tokenfeed._loader import Loader
 from tokenfeed._masked_lm import MaskedLM
+from tokenfeed._write.writer import Writer
+
+if TYPE_CHECKING:
+    from tokenfeed._loader import Loader
+else:
+
+    def __getattr__(name: str) -> type:
+        # Importing torch takes seconds, and only the loader needs it.
+        if name != "Loader":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from tokenfeed._loader import Loader
+
+        return Loader
+
+    def __dir__() -> list[str]:
+        return [*globals(), "Loader"]
+
 
 __all__ = [
     "Blend",
@@ -15,4 +33,5 @@ __all__ = [
     "ShardError",
     "StateError",
     "TokenfeedError",
+    "Writer",
 ]

@@ -70,3 +70,10 @@ def dtype_name(value: Any) -> str | None:
     except (TypeError, ValueError, SyntaxError):
         return None
     return dtype.name if dtype.isnative else None
+
+
+def token_dtype(value: Any) -> str:
+    name = None if value is None else dtype_name(value)
+    if name is None or np.dtype(name).kind not in "iu":
+        raise ConfigError(f"dtype must be an integer type such as 'uint16', not {value!r}.")
+    return name

@@ -4,6 +4,9 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 
+from tokenfeed._companions.shard_files import ShardFiles
+
+_Scalars = tuple[int, int, int, int]
 _Cursor = tuple[int, int, int, int]
 
 FIELDS: list[str]
@@ -28,7 +31,7 @@ class Segments:
 class Corpus:
     def __init__(
         self,
-        paths: Sequence[bytes],
+        shards: list[ShardFiles],
         format: str | None,
         dtype: str | None,
         io: IoMode,
@@ -45,8 +48,20 @@ class Corpus:
     def has_documents(self) -> bool: ...
     @property
     def boundary_rule(self) -> str: ...
-    def shards(self) -> list[tuple[str, str, int, str]]:
-        """Each file's path, format, token count and warning, even those outside a slice."""
+    @property
+    def has_weights(self) -> bool: ...
+    @property
+    def has_pairs(self) -> bool: ...
+    @property
+    def has_logps(self) -> bool: ...
+    def shards(self) -> list[tuple[str, str, int, str, bool]]:
+        """Each file's path, format, token count, warning and whether it stores boundaries, even
+        for those outside a slice."""
+    def weights(self, start: int, stop: int, /) -> npt.NDArray[np.float32]: ...
+    def pairs(self, start: int, stop: int, /) -> bytes:
+        """The entries of the pairs that start in this range."""
+    def edges_around(self, start: int, stop: int, /) -> npt.NDArray[np.int64]:
+        """The edges of the documents that hold some of this range, which is not empty."""
     def tokens(self, start: int, stop: int, /) -> npt.NDArray[np.integer[Any]]: ...
     def slice(self, start: int, stop: int, /) -> Corpus: ...
     def require_documents(self, purpose: str, /) -> None: ...
@@ -120,6 +135,7 @@ class FillSpec:
         seq_len: int,
         wide_ids: bool,
         max_segments: int | None,
+        sides: int,
         pad_id: int,
         segments: Segments,
         transform: MaskedLM | None,
@@ -144,7 +160,7 @@ class Feed:
     @property
     def is_inherited(self) -> bool: ...
     def lend(self, owner: object, address: int, /) -> None: ...
-    def next(self) -> tuple[Any, int, int, float, int, int, int, int, int] | None:
-        """A block (the owner lent, or else an array), then its rows, tokens, seconds waited,
-        width, segments, max_seqlen, num_targets and num_labels."""
+    def next(self) -> tuple[Any, int, int, float, int, _Scalars, _Scalars] | None:
+        """A block (the owner lent, or else an array), then its rows, tokens, seconds waited and
+        width, and for each side its segments, max_seqlen, num_targets and num_labels."""
     def stop(self) -> None: ...

@@ -4,20 +4,21 @@ import copy
 import itertools
 import os
 import warnings
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from tokenfeed import _arguments as check
 from tokenfeed import _core
+from tokenfeed._companions import FORMATS, Describer, Options
+from tokenfeed._companions.shard_files import ShardFiles
+from tokenfeed._documents import Tokens
 from tokenfeed._errors import ConfigError, ShardError
-from tokenfeed._paths import Paths, find_shards
+from tokenfeed._paths import Paths, absolute, as_path, find_files, find_shards
 from tokenfeed._slow import logged_when_slow
-
-Tokens: TypeAlias = npt.NDArray[np.integer[Any]]
 
 
 class Shard(NamedTuple):
@@ -31,12 +32,14 @@ class Corpus:
 
     Args:
         paths: A file, folder, glob or Megatron prefix, or a list of these.
-        format: "llmc", "megatron", "npy" or "raw"; recognised from content by default.
+        format: A name such as "megatron" or "raw"; recognised from content by default.
         dtype: The tokens' type. Headerless files need it; for others it is a check.
         eos_id: The id that ends a document, where no boundaries are stored.
         bos_id: The id that starts a document, used if there is no `eos_id`.
         vocab_size: If given, a batch with an id outside it raises.
         io: "mmap", "pread", or "auto" for mmap except on network file systems.
+        label_masks: For each shard, a file with a byte for each token: 1 if it has loss.
+        index_dir: The folder to which `tokenfeed index` wrote, if not beside the shards.
     """
 
     def __init__(
@@ -49,26 +52,17 @@ class Corpus:
         bos_id: int | None = None,
         vocab_size: int | None = None,
         io: str = "auto",
+        label_masks: Paths | None = None,
+        index_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if format is not None and not isinstance(format, str):
-            raise ConfigError(f"format must be a name such as 'llmc', or None, not {format!r}.")
-        check.choice("io", io, _core.IoMode.__members__)
-        vocab_size = check.optional_integer("vocab_size", vocab_size, 1, check.MAX_ID)
-        highest = check.MAX_ID if vocab_size is None else vocab_size - 1
-        self._options = (
-            format,
-            _token_dtype(dtype),
-            io,
-            check.optional_integer("eos_id", eos_id, 0, highest),
-            check.optional_integer("bos_id", bos_id, 0, highest),
-            vocab_size,
+        self._options = checked_options(
+            format, dtype, io, eos_id, bos_id, vocab_size, label_masks, index_dir
         )
-        self._paths = find_shards(paths)
-        self._open()
+        self._paths, masks = find_shards(paths)
+        unindexed = self._open()
         self._narrow(0, self._whole.num_tokens)
-        for path, _, _, warning in self._whole.shards():
-            if warning:
-                warnings.warn(f"{path}: {warning}", stacklevel=2)
+        for doubt in self._doubts(masks, unindexed):
+            warnings.warn(doubt, stacklevel=2)
 
     @property
     def num_tokens(self) -> int:
@@ -88,10 +82,10 @@ class Corpus:
         """The files in order. A part made by `split` lists those it touches, with its share."""
         start, stop = self._range
         shards, first = [], 0
-        for path, format, count, _ in self._whole.shards():
+        for files, (path, format, count, *_) in zip(self._files, self._whole.shards(), strict=True):
             share = min(first + count, stop) - max(first, start)
             if share > 0 or self.num_tokens == self._whole.num_tokens:
-                shards.append(Shard(Path(path), format, share))
+                shards.append(Shard(Path(path), files.format or format, share))
             first += count
         return shards
 
@@ -150,11 +144,43 @@ class Corpus:
             )
         self._narrow(start, stop)
 
-    def _open(self) -> None:
-        format, dtype, io, eos_id, bos_id, vocab_size = self._options
-        paths = [os.fsencode(path) for path in self._paths]
-        mode = _core.IoMode.__members__[io]
-        self._whole = _core.Corpus(paths, format, dtype, mode, eos_id, bos_id, vocab_size)
+    def _open(self) -> set[str]:
+        """Returns the shards whose index is missing from `index_dir`, or unfit for use."""
+        describer = Describer(self._options)
+        self._files = describer.describe_all(self._paths)
+        self._whole = open_native(self._files, self._options)
+        return set(describer.indexes.unfit)
+
+    def _doubts(self, masks: list[str], unindexed: set[str]) -> Iterator[str]:
+        slow = []
+        for files, (path, _, _, warning, stored) in zip(
+            self._files, self._whole.shards(), strict=True
+        ):
+            if warning:
+                yield f"{path}: {warning}"
+            if path in unindexed and (not stored or files.format == "dolma"):
+                slow.append(path)
+        if slow:
+            yield (
+                f"{slow[0]}: the index of {len(slow):,} shard(s) is missing, damaged or out of "
+                "date, so their boundaries are found without it. Run `tokenfeed index` again."
+            )
+        unused = set(masks) - {files.mask.path for files in self._files if files.mask}
+        if unused and self._options.label_masks is None and self._options.format != "raw":
+            yield (
+                f"{min(unused)}: this looks like a loss mask, but its name fits no shard, so it is "
+                "not applied. To apply it, pass label_masks."
+            )
+        names = {
+            files.manifest.tokenizer["fingerprint"]: files.manifest.tokenizer["name"]
+            for files in self._files
+            if files.manifest and files.manifest.tokenizer
+        }
+        if len(names) > 1:
+            yield (
+                f"{self._paths[0]}: the shards were made with different tokenizers "
+                f"({', '.join(map(str, names.values()))}). Check that their ids agree."
+            )
 
     def _narrow(self, start: int, stop: int) -> None:
         self._range = (start, stop)
@@ -185,10 +211,42 @@ class Corpus:
         }
 
 
-def _token_dtype(dtype: Any) -> str | None:
-    if dtype is None:
-        return None
-    name = check.dtype_name(dtype)
-    if name is None or np.dtype(name).kind not in "iu":
-        raise ConfigError(f"dtype must be an integer type such as 'uint16', not {dtype!r}.")
-    return name
+def checked_options(
+    format: str | None,
+    dtype: Any,
+    io: str,
+    eos_id: int | None,
+    bos_id: int | None,
+    vocab_size: int | None,
+    label_masks: Paths | None,
+    index_dir: str | os.PathLike[str] | None,
+) -> Options:
+    if format is not None:
+        check.choice("format", format, FORMATS)
+    check.choice("io", io, _core.IoMode.__members__)
+    vocab_size = check.optional_integer("vocab_size", vocab_size, 1, check.MAX_ID)
+    highest = check.MAX_ID if vocab_size is None else vocab_size - 1
+    return Options(
+        format,
+        None if dtype is None else check.token_dtype(dtype),
+        io,
+        check.optional_integer("eos_id", eos_id, 0, highest),
+        check.optional_integer("bos_id", bos_id, 0, highest),
+        vocab_size,
+        None if label_masks is None else find_files("label_masks", label_masks),
+        None if index_dir is None else absolute(as_path("index_dir", index_dir)),
+    )
+
+
+def open_native(shards: list[ShardFiles], options: Options) -> _core.Corpus:
+    sizes = {files.manifest.vocab_size if files.manifest else None for files in shards}
+    recorded = None if None in sizes else max(size or 0 for size in sizes)
+    return _core.Corpus(
+        shards,
+        options.format and FORMATS[options.format],
+        options.dtype,
+        _core.IoMode.__members__[options.io],
+        options.eos_id,
+        options.bos_id,
+        options.vocab_size or recorded,
+    )

@@ -89,9 +89,10 @@ class Feed:
             (field, tuple(shape), np.dtype(dtype), getattr(torch, dtype), offset)
             for field, dtype, offset, shape in spec.regions()
         ]
-        self._keys = contents.keys
-        self._has_cu_seqlens = "cu_seqlens" in self._keys.values()
-        self._is_plain = list(self._keys) == [region[0] for region in self._regions]
+        self._sides = contents.sides
+        self._side_bytes = spec.block_bytes // len(self._sides)
+        self._has_cu_seqlens = "cu_seqlens" in self._sides[0].values()
+        self._is_plain = [list(keys) for keys in self._sides] == [[r[0] for r in self._regions]]
         self._device = delivery.device
         self._pinned = self._owes_block = delivery.pinned
         self._block_bytes = max(spec.block_bytes, 1)
@@ -118,36 +119,22 @@ class Feed:
         if filled is None:
             return None
         self._owes_block = self._pinned
-        block, rows, tokens, waited, width, segments, max_seqlen, num_targets, num_labels = filled
-
-        regions = self._regions
-        used = self._block_bytes
-        if self._has_cu_seqlens:
-            field, _, numpy_dtype, torch_dtype, offset = regions[-1]
-            regions = [*regions[:-1], (field, (segments + 1,), numpy_dtype, torch_dtype, offset)]
-            used = offset + 4 * (segments + 1)
+        block, rows, tokens, waited, width, *scalars = filled
+        if self._pinned or self._device is not None:
+            block = self._on_device(block, scalars[len(self._sides) - 1][0])
+        if self._is_plain:
+            return self._tensors(block, 0, scalars[0][0]), rows, tokens, waited, width
 
         batch: Batch = {}
-        if self._pinned or self._device is not None:
-            # Sharing the storage is what lets torch keep a pinned block until a copy from it ends.
-            # Unlike views, these count in-place changes apart, so autograd sees no false ones.
-            block = self._on_device(block, used)
-            storage = block.untyped_storage()
-            for field, shape, _, dtype, offset in regions:
-                tensor = block.new_empty(0, dtype=dtype)
-                batch[field] = tensor.set_(
-                    storage, offset // dtype.itemsize, shape, (*shape[1:], 1)
-                )
-        else:
-            for field, shape, dtype, _, offset in regions:
-                batch[field] = torch.from_numpy(np.ndarray(shape, dtype, block, offset))
-
-        if not self._is_plain:
-            batch["max_seqlen"] = max_seqlen
-            batch["num_targets"] = num_targets
-            batch["num_labels"] = num_labels
-            batch["use_cache"] = False
-            batch = {key: batch[field] for key, field in self._keys.items()}
+        for side, keys in enumerate(self._sides):
+            segments, max_seqlen, num_targets, num_labels = scalars[side]
+            fields = self._tensors(block, side * self._side_bytes, segments)
+            fields["max_seqlen"] = max_seqlen
+            fields["num_targets"] = num_targets
+            fields["num_labels"] = num_labels
+            fields["use_cache"] = False
+            for key, field in keys.items():
+                batch[key] = fields[field]
         return batch, rows, tokens, waited, width
 
     def stop(self) -> None:
@@ -158,8 +145,29 @@ class Feed:
         block = _pinned_block(self._block_bytes)
         self._native.lend(block, block.data_ptr())
 
-    def _on_device(self, block: Any, used: int) -> torch.Tensor:
+    def _on_device(self, block: Any, last_segments: int) -> torch.Tensor:
         host: torch.Tensor = block if self._pinned else torch.from_numpy(block)
         if self._device is None:
             return host
-        return host[:used].to(self._device, non_blocking=self._pinned)
+        if self._has_cu_seqlens:
+            start = self._block_bytes - self._side_bytes + self._regions[-1][-1]
+            host = host[: start + 4 * (last_segments + 1)]
+        return host.to(self._device, non_blocking=self._pinned)
+
+    def _tensors(self, block: Any, start: int, segments: int) -> Batch:
+        regions = self._regions
+        if self._has_cu_seqlens:
+            field, _, numpy_dtype, torch_dtype, offset = regions[-1]
+            regions = [*regions[:-1], (field, (segments + 1,), numpy_dtype, torch_dtype, offset)]
+        fields: Batch = {}
+        if type(block) is np.ndarray:
+            for field, shape, dtype, _, offset in regions:
+                fields[field] = torch.from_numpy(np.ndarray(shape, dtype, block, start + offset))
+            return fields
+        # Sharing the storage is what lets torch keep a pinned block until a copy from it ends.
+        # Unlike views, these count in-place changes apart, so autograd sees no false ones.
+        storage = block.untyped_storage()
+        for field, shape, _, dtype, offset in regions:
+            first, strides = (start + offset) // dtype.itemsize, (*shape[1:], 1)
+            fields[field] = block.new_empty(0, dtype=dtype).set_(storage, first, shape, strides)
+        return fields

@@ -21,7 +21,8 @@ _TRANSFORMERS = {
     "max_length_k": "max_seqlen",
     "use_cache": "use_cache",
 }
-_CHOICES = {name: {name: name} for name in _core.FIELDS} | {"transformers": _TRANSFORMERS}
+_CHOICES = {name: {name: name} for name in _core.FIELDS if name != "reference_logps"}
+_CHOICES["transformers"] = _TRANSFORMERS
 _NEXT_TOKEN_FIELDS = ("targets", "loss_weights", "num_targets")
 
 
@@ -51,11 +52,38 @@ def _resolve(fields: str | Iterable[str], *, packed: bool, masked: bool) -> dict
     return keys
 
 
+def _sides(stream: Stream, keys: dict[str, str], *, masked: bool) -> tuple[dict[str, str], ...]:
+    """A corpus of preference pairs has every field twice."""
+    kinds = {
+        (corpus._native.has_pairs, corpus._native.has_logps): name
+        for name, corpus, _ in stream.sources
+        if corpus.num_tokens
+    }
+    if len(kinds) > 1:
+        raise ConfigError(
+            "sources {!r} and {!r} can't be blended: only one of them holds preference pairs, or "
+            "their log-probabilities. Give each its own loader.".format(*kinds.values())
+        )
+    [(has_pairs, has_logps)] = kinds
+    if not has_pairs:
+        return (keys,)
+    if stream.order.packing != "single" or masked:
+        raise ConfigError(
+            f"the corpus holds preference pairs, so each row is one pair. Pass packing='single', "
+            f"not {stream.order.packing!r}, and no transform."
+        )
+    return tuple(
+        {f"{side}_{key}": field for key, field in keys.items()}
+        | ({f"reference_{side}_logps": "reference_logps"} if has_logps else {})
+        for side in ("chosen", "rejected")
+    )
+
+
 @dataclass(frozen=True)
 class Contents:
     """All that decides a batch's contents, apart from its rows and their number."""
 
-    keys: dict[str, str]
+    sides: tuple[dict[str, str], ...]  # For each, its keys and the field that each holds.
     seq_len: int
     wide_ids: bool
     pad_id: int
@@ -79,11 +107,12 @@ class Contents:
 
     def spec(self, batch_size: int) -> _core.FillSpec:
         return _core.FillSpec(
-            list(self.keys.values()),
+            list(self.sides[0].values()),
             batch_size,
             self.seq_len,
             self.wide_ids,
             self.max_segments,
+            len(self.sides),
             self.pad_id,
             self.segments,
             self.transform,
@@ -121,7 +150,7 @@ def contents_for(
     segments = _core.Segments.documents if concat else _core.Segments.pieces
     names = [source.name for source in stream.sources]
     return Contents(
-        keys,
+        _sides(stream, keys, masked=transform is not None),
         order.seq_len,
         dtype_name == "int64",
         check.integer("pad_id", pad_id, -highest_id - 1, highest_id),

@@ -331,9 +331,12 @@ class Loader:
         if (loss := self._stream.first_loss()) is not None:
             self._may_lose = False
             fate = "dropped" if self._stream.order.overflow == "drop" else "truncated"
+            cure = "overflow='split'"
+            if len(self._contents.sides) > 1:
+                fate = "dropped" if fate == "dropped" else "truncated, or dropped if it can't be"
+                cure = "a larger seq_len"
             warnings.warn(
-                f"{loss}, and is {fate}. loader.audit() counts all such tokens; overflow='split' "
-                "keeps them.",
+                f"{loss}, and is {fate}. loader.audit() counts all such tokens; {cure} keeps them.",
                 stacklevel=5,
             )
 

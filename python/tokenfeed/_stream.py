@@ -133,8 +133,8 @@ class Stream:
         rows = self._native.audit(0)[0]
         if rows == 0:
             return ConfigError(
-                "overflow='drop' drops every document. Raise seq_len, or set overflow to 'split' "
-                "or 'truncate'."
+                f"overflow={self.order.overflow!r} drops every document, as none fits in a row. "
+                "Raise seq_len, or choose another overflow."
             )
         return ConfigError(
             f"drop_last=True leaves no batch: the data makes {rows:,} rows, and a global batch "
@@ -159,10 +159,11 @@ class Stream:
         with logged_when_slow("audit()"):
             for i, source in enumerate(self.sources):
                 rows, tokens, truncated, dropped = self._native.audit(i)
+                slots = self.order.seq_len * (2 if source.corpus._native.has_pairs else 1)
                 report[source.name] = {
                     "rows": rows,
                     "tokens": tokens,
-                    "padding": rows * self.order.seq_len - tokens,
+                    "padding": rows * slots - tokens,
                     "truncated_tokens": truncated,
                     "dropped_tokens": dropped,
                 }

@@ -70,7 +70,9 @@ class DistributedDataLoader:
         running = self._feed is not None and not self._feed.is_inherited
         if self._feed is not None:
             self._feed.stop()
-        contents = Contents({"input_ids": "input_ids"}, self.local_batch_size, False, self._pad_id)
+        contents = Contents(
+            ({"input_ids": "input_ids"},), self.local_batch_size, False, self._pad_id
+        )
         slicing = _core.Slicing(1, self.rank, self.world_size, False, _core.UNLIMITED)
         self._feed = Feed(self._restart_rows(running), slicing, contents, 1, self._delivery)
         self._taken = 0

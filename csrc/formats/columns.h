@@ -1,0 +1,85 @@
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <memory>
+#include <vector>
+
+#include "formats/format.h"
+#include "io/file.h"
+
+// Arrays that go with a shard's tokens. Sizes are checked at open, and each entry when it is used.
+// Any thread may read them.
+namespace tokenfeed {
+
+/// Token positions as uint64, in order.
+class PositionColumn {
+ public:
+  PositionColumn(const Bytes& bytes, IoMode io, u64 num_tokens);
+
+  /// Appends `base` plus each position that lies in `tokens`.
+  void find(Range tokens, u64 base, std::vector<u64>& found) const;
+
+  u64 last() const;
+
+ private:
+  std::unique_ptr<const File> file_;
+  u64 offset_;
+  u64 size_;
+  u64 num_tokens_;
+};
+
+/// Boundaries from the position at which each document of `data` ends.
+std::unique_ptr<const StoredBoundaries> boundaries_from_ends(const Bytes& ends, IoMode io,
+                                                             const File& data, u64 num_tokens);
+
+/// A loss weight for each token.
+class WeightColumn {
+ public:
+  enum class Kind { kFlags, kFloats };
+
+  WeightColumn(const Bytes& bytes, Kind kind, IoMode io, const File& data, u64 num_tokens);
+
+  void read(Range tokens, Scratch& scratch, float* out) const;
+  void will_need(Range tokens) const { file_->will_need(bytes_of(tokens)); }
+
+ private:
+  Range bytes_of(Range tokens) const;
+
+  std::unique_ptr<const File> file_;
+  u64 offset_;
+  Kind kind_;
+};
+
+/// A preference pair, as it is stored: the chosen sequence, then the rejected one.
+struct Pair {
+  u64 start = 0;
+  std::array<u32, 2> lengths{};
+  u32 prompt_length = 0;
+  u32 unused = 0;
+  std::array<float, 2> logps{};  ///< NaN if there are none.
+
+  u64 size() const { return u64{lengths[0]} + lengths[1]; }
+  bool has_logps() const { return !std::isnan(logps[0]); }
+  bool operator<(const Pair& other) const { return start < other.start; }
+};
+
+static_assert(sizeof(Pair) == 32);
+
+class PairColumn {
+ public:
+  PairColumn(const Bytes& bytes, IoMode io, u64 num_tokens);
+
+  bool has_logps() const { return has_logps_; }
+
+  /// Appends the pairs that start in `tokens`, with `base` added to their starts.
+  void find(Range tokens, u64 base, std::vector<Pair>& found) const;
+
+ private:
+  std::unique_ptr<const File> file_;
+  u64 size_;
+  u64 num_tokens_;
+  bool has_logps_ = false;
+};
+
+}  // namespace tokenfeed

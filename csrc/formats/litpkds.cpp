@@ -1,0 +1,66 @@
+// TinyLlama's packed files: a magic, a version, a dtype code and a count, then the tokens. The last
+// file of a series is filled up with a delimiter, and its real length is recorded nowhere.
+
+#include <unistd.h>
+
+#include "base/error.h"
+#include "formats/format.h"
+#include "formats/index_array.h"
+
+namespace tokenfeed {
+namespace {
+
+constexpr std::string_view kMagic = "LITPKDS";
+constexpr u64 kHeaderBytes = 24;
+constexpr u64 kSuspiciousRun = 1024;
+
+bool recognises(const Probe& probe) { return probe.head.starts_with(kMagic); }
+
+/// Whether the file with the next number exists.
+bool has_successor(std::string path) {
+  u64 at = path.ends_with(".bin") ? path.size() - 4 : 0;
+  for (; at > 0 && path[at - 1] == '9'; --at) path[at - 1] = '0';
+  if (at == 0 || path[at - 1] < '0' || path[at - 1] > '9') return false;
+  ++path[at - 1];
+  return access(path.c_str(), F_OK) == 0;
+}
+
+void leave_out_fill(const Probe& probe, Layout& layout) {
+  const auto [id, run] = with_token_type(layout.type, [&]<class T>(T) {
+    IndexArray<T> tokens(probe.file, kHeaderBytes, layout.num_tokens);
+    u64 first = layout.num_tokens - 1;
+    const T last = tokens[first];
+    while (first > 0 && tokens[first - 1] == last) --first;
+    return std::pair(static_cast<u64>(last), layout.num_tokens - first);
+  });
+  if (run > 1 && (id == probe.vocabulary.eos_id || id == probe.vocabulary.bos_id)) {
+    layout.num_tokens -= run - (id == probe.vocabulary.eos_id);
+  } else if (run >= kSuspiciousRun) {
+    layout.warning = message("it ends with ", run, " copies of id ", static_cast<i64>(id),
+                             ", which are probably fill. Pass that id as eos_id or bos_id to ",
+                             "leave them out.");
+  }
+}
+
+Layout parse(const Probe& probe) {
+  const File& file = probe.file;
+  if (!recognises(probe) || probe.head.size() < kHeaderBytes) {
+    throw ShardError(file.path(), "the file does not start with the magic LITPKDS and a whole ",
+                     "header. Copy or make it again.");
+  }
+  if (const u64 version = field_at<u64>(probe.head, 7); version != 1) {
+    throw ShardError(file.path(), "the header has version ", version,
+                     ", not 1. Copy or make it again.");
+  }
+  Layout layout{type_of_code(file, field_at<u8>(probe.head, 15)), kHeaderBytes,
+                field_at<u64>(probe.head, 16)};
+  require_exact_size(file, layout);
+  if (layout.num_tokens > 0 && !has_successor(file.path())) leave_out_fill(probe, layout);
+  return layout;
+}
+
+}  // namespace
+
+const Format kLitpkds{"litpkds", recognises, parse};
+
+}  // namespace tokenfeed

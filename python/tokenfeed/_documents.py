@@ -1,0 +1,76 @@
+"""Many documents in a few arrays, as they pass between readers and writers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Tokens: TypeAlias = npt.NDArray[np.integer[Any]]
+Weights: TypeAlias = npt.NDArray[np.float32]
+
+# An entry of a .pairs file. A pair is one document: the chosen sequence, then the rejected one.
+PAIR = np.dtype(
+    [
+        ("start", "<u8"),
+        ("lengths", "<u4", 2),
+        ("prompt", "<u4"),
+        ("unused", "<u4"),
+        ("logps", "<f4", 2),
+    ]
+)
+
+
+def pair_entry(
+    chosen: int, rejected: int, prompt: int, logps: Sequence[float] = (np.nan, np.nan)
+) -> tuple[Any, ...]:
+    """Its start is set when it is written."""
+    return 0, (chosen, rejected), prompt, 0, tuple(logps)
+
+
+@dataclass(frozen=True)
+class Documents:
+    tokens: Tokens
+    lengths: npt.NDArray[np.int64]
+    weights: Weights | None = None
+    pairs: npt.NDArray[np.void] | None = None
+
+    @staticmethod
+    def of(
+        tokens: Sequence[Tokens],
+        weights: Sequence[Weights | None],
+        pairs: Sequence[tuple[Any, ...]] = (),
+    ) -> "Documents":
+        joined = None
+        if any(part is not None for part in weights):
+            joined = np.concatenate(
+                [
+                    np.ones(len(ids), np.float32) if part is None else part
+                    for ids, part in zip(tokens, weights, strict=True)
+                ]
+            )
+        return Documents(
+            np.concatenate(tokens) if tokens else np.zeros(0, np.uint8),
+            np.fromiter(map(len, tokens), np.int64),
+            joined,
+            np.array(list(pairs), PAIR) if pairs else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def edges(self) -> npt.NDArray[np.int64]:
+        """From 0 to the number of tokens."""
+        return np.concatenate(([0], np.cumsum(self.lengths)))
+
+    def part(self, first: int, stop: int) -> "Documents":
+        span = slice(self.edges[first], self.edges[stop])
+        return Documents(
+            self.tokens[span],
+            self.lengths[first:stop],
+            None if self.weights is None else self.weights[span],
+            None if self.pairs is None else self.pairs[first:stop],
+        )

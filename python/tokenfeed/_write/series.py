@@ -1,0 +1,134 @@
+"""Cuts documents into numbered shards."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tokenfeed import _arguments as check
+from tokenfeed import _files
+from tokenfeed._documents import Documents, Tokens
+from tokenfeed._errors import ConfigError, ShardError
+from tokenfeed._manifest import FORMATS, SUFFIXES, Manifest, ShardEntry, shard_name
+from tokenfeed._paths import SHARD_SUFFIXES
+from tokenfeed._write.shard import ShardWriter
+
+DEFAULT_SHARD_TOKENS = 100_000_000
+# llm.c's count and Megatron's sequence lengths are int32.
+MAX_INT32 = 2**31 - 1
+
+
+def checked_shard_tokens(shard_tokens: int, format: str, dtype: str) -> int:
+    """Checks that the format holds this dtype, and lowers the limit to what it can count."""
+    check.choice("format", format, dict.fromkeys(FORMATS))
+    if format == "llmc" and dtype not in ("uint8", "uint16", "uint32"):
+        raise ConfigError(f"format 'llmc' holds uint8, uint16 or uint32 tokens, not {dtype}.")
+    shard_tokens = check.integer("shard_tokens", shard_tokens, 1, check.MAX_COUNT)
+    return min(shard_tokens, MAX_INT32) if format == "llmc" else shard_tokens
+
+
+def narrowest_dtype(vocab_size: int) -> str:
+    return np.min_scalar_type(vocab_size - 1).name
+
+
+def misfit(tokens: Tokens, manifest: Manifest, first: int = 0) -> str | None:
+    """Describes the first id that the dataset can't hold."""
+    limit = min(manifest.vocab_size or check.MAX_ID, int(np.iinfo(manifest.dtype).max) + 1)
+    if not tokens.size or 0 <= int(tokens.min()) <= int(tokens.max()) < limit:
+        return None
+    at, id = next((at, id) for at, id in enumerate(map(int, tokens), first) if not 0 <= id < limit)
+    bound = f"vocab_size={limit}" if limit == manifest.vocab_size else f"dtype {manifest.dtype}"
+    return f"token {at:,} has id {id}, but with {bound} ids run from 0 to {limit - 1}"
+
+
+def refuse_data(folder: str, name: str) -> None:
+    """Tokens that are already in a folder would be overwritten, or hidden by the manifest."""
+    if name.startswith(("tokenfeed.", "tokenfeed-")) or name.endswith(SHARD_SUFFIXES):
+        raise ShardError(
+            f"{folder}: the folder already holds {name}, and tokenfeed never overwrites. Choose a "
+            "new folder, or empty this one."
+        )
+
+
+class Series:
+    """A shard holds whole documents, and ends before one that would take it past the limit."""
+
+    def __init__(
+        self,
+        folder: str,
+        manifest: Manifest,
+        shard_tokens: int,
+        task: int = 0,
+        finished: Sequence[ShardEntry] = (),
+    ) -> None:
+        self.finished = list(finished)
+        self._folder, self._manifest, self._limit, self._task = folder, manifest, shard_tokens, task
+        self._shard = self._next_shard()
+
+    def add(self, documents: Documents, on_cut: Callable[[int], None] = lambda at: None) -> None:
+        """Calls `on_cut(i)` when a shard has been finished just before document i."""
+        first, edges = 0, documents.edges
+        while first < len(documents):
+            room = self._limit - self._shard.num_tokens
+            stop = int(np.searchsorted(edges, edges[first] + room, side="right")) - 1
+            if stop <= first and self._shard.num_tokens:
+                self._finish_shard()
+                on_cut(first)
+                continue
+            stop = max(stop, first + 1)
+            self._shard.add(documents.part(first, stop))
+            first = stop
+
+    def finish(self) -> list[ShardEntry]:
+        if self._shard.num_tokens:
+            self._finish_shard()
+        return self.finished
+
+    def discard(self) -> None:
+        """Removes the unfinished shard."""
+        self._shard.discard()
+
+    def _next_shard(self) -> ShardWriter:
+        name = shard_name(self._task, len(self.finished))
+        return ShardWriter(self._folder, name, self._manifest)
+
+    def _finish_shard(self) -> None:
+        self.finished.append(self._shard.finish())
+        self._shard = self._next_shard()
+
+
+class NewDataset(Series):
+    """A series that has its folder to itself."""
+
+    def __init__(self, folder: str, manifest: Manifest, shard_tokens: int) -> None:
+        super().__init__(folder, manifest, shard_tokens)
+        self._claim = os.path.join(folder, "tokenfeed.unfinished")
+        with _files.writing(folder):
+            os.makedirs(folder, exist_ok=True)
+            for name in sorted(os.listdir(folder)):
+                refuse_data(folder, name)
+            open(self._claim, "x").close()
+
+    def publish(self) -> Manifest:
+        if not self.finish():
+            self._finish_shard()
+        manifest = replace(self._manifest, shards=self.finished)
+        manifest.write(self._folder)
+        _files.discard(self._claim)
+        return manifest
+
+    def remove(self) -> None:
+        """The finished shards too."""
+        if Manifest.is_in(self._folder):
+            return
+        for number in range(len(self.finished) + 1):
+            for suffix in SUFFIXES:
+                _files.discard(os.path.join(self._folder, shard_name(0, number) + suffix))
+        self.finished.clear()
+        self.discard()
+
+    def discard(self) -> None:
+        super().discard()
+        if not self.finished:
+            _files.discard(self._claim)
