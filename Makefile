@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
+REQUIREMENTS := requirements-dev.txt
 BIN := $(VENV)/bin
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint format bench build wheel clean
+.PHONY: run test test-peers lint format bench build wheel clean
 
 ## Stream a corpus through the loader: make run [DATA='shards/*.bin'] [ARGS='--eos-id 2']
 run: build
@@ -12,6 +13,11 @@ run: build
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+## Compare with the real megatron-core, litdata, datatrove and datasets, installed apart.
+test-peers:
+	$(MAKE) VENV=.venv-peers REQUIREMENTS=requirements-peers.txt build
+	.venv-peers/bin/pytest tests/peers $(ARGS)
 
 lint: build
 	$(BIN)/ruff check
@@ -27,6 +33,7 @@ format: $(VENV)/.tools
 bench: build
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/esm.py $(ARGS)
+	$(BIN)/python benchmarks/prepare.py
 
 build: $(VENV)/.built
 
@@ -34,16 +41,18 @@ wheel: $(VENV)/.tools
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf .venv .venv-peers build dist
 
-$(VENV)/.tools: requirements-dev.txt
+# litdata asks for torchvision, which it needs only for images, and which breaks other builds of torch.
+$(VENV)/.tools: requirements-dev.txt $(REQUIREMENTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet -r $(REQUIREMENTS)
+	$(BIN)/pip uninstall --quiet --quiet --yes torchvision
 	touch $@
 
 # The folders are listed so that adding or removing a file installs again.
 $(VENV)/.built: $(VENV)/.tools pyproject.toml CMakeLists.txt $(shell find csrc)
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
-	  --config-settings build-dir=build/dev \
+	  --config-settings build-dir=build/dev$(VENV:.venv%=%) \
 	  --config-settings cmake.define.TOKENFEED_WERROR=$(if $(WERROR),ON,OFF)
 	touch $@

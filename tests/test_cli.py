@@ -1,19 +1,13 @@
 import json
-import sys
-from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 import shards
-from helpers import run
-from tokenfeed._cli import app
+from helpers import TOKENFEED, cli, run
 
 
 def bench(*arguments):
-    result = CliRunner().invoke(app, ["bench", "--seconds", "0.05", *map(str, arguments)])
-    assert result.exit_code == 0, result.output
-    return result.output
+    return cli("bench", "--seconds", "0.05", *arguments)
 
 
 def test_the_built_in_corpus_needs_no_arguments():
@@ -39,7 +33,7 @@ def test_json_counts_only_real_tokens(tmp_path, options, packing, fill):
 
 def test_an_error_is_one_message_and_a_failing_status(tmp_path):
     path = shards.llmc(tmp_path / "[a].bin", [1, 2, 3], magic=7)
-    done = run(Path(sys.executable).with_name("tokenfeed"), "bench", path)
+    done = run(TOKENFEED, "bench", path)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith(f"ShardError: {path}: the magic number is 7")
     assert len(done.stderr.splitlines()) == 1

@@ -1,8 +1,9 @@
-"""Runs the Python examples of each page, in order, on made-up files."""
+"""Runs the examples of each page, in order, on made-up files."""
 
 import inspect
 import itertools
 import re
+import shlex
 import sys
 import types
 
@@ -12,6 +13,7 @@ import transformers
 
 import shards
 import tokenfeed
+from helpers import cli
 from shards import ROOT
 from tokenfeed._cli import synthetic
 
@@ -19,7 +21,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples_in(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    """Blocks of Python, and of tokenfeed's commands."""
+    pattern = r"^```(?:python\n|sh\n(?=tokenfeed ))(.*?)^```"
+    return re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_q, max_k, causal):
@@ -40,6 +44,8 @@ def run_page(page, folder, monkeypatch):
     shards.llmc(data / "train_0.bin", [50256 if id == 2 else id for id in tokens.tolist()])
     shards.raw(data / "plain.bin", tokens)
     shards.megatron(data / "code_document", shards.counting_documents([90, 2000, 300]))
+    (folder / "raw").mkdir()
+    (folder / "raw" / "sft.jsonl").write_text('{"prompt": "1 + 1 = ", "completion": "2"}\n' * 9)
     monkeypatch.chdir(folder)
     flash_attn = types.SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func)
 
@@ -54,6 +60,10 @@ def run_page(page, folder, monkeypatch):
     names["network"] = lambda ids: torch.zeros(1, 1, 50257).expand(*ids.shape, -1)
     names["train_step"] = lambda inputs, targets: None
     for example in examples_in(page):
+        if example.startswith("tokenfeed "):
+            for line in example.splitlines():
+                cli(*shlex.split(line, comments=True)[1:])
+            continue
         with monkeypatch.context() as patch:
             if "flash_attn" in example:
                 patch.setitem(sys.modules, "flash_attn", flash_attn)
@@ -75,7 +85,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
-        assert not heading or f"# {heading.replace('-', ' ')}\n" in text.lower()
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in text.lower().replace("'", "")
 
 
 @pytest.mark.parametrize("name", tokenfeed.__all__)
@@ -83,6 +93,6 @@ def test_the_reference_has_every_public_name(name):
     reference = (ROOT / "docs" / "reference.md").read_text()
     public = getattr(tokenfeed, name)
     words = [name, *(member for member in vars(public) if not member.startswith("_"))]
-    if name in ("Corpus", "Loader", "MaskedLM"):
+    if name in ("Corpus", "Loader", "MaskedLM", "Writer"):
         words += inspect.signature(public).parameters
     assert [word for word in words if not re.search(rf"[`( ]{word}[`(,=)]", reference)] == []

@@ -1,16 +1,24 @@
 """The `tokenfeed` command."""
 
+import io
 import sys
+import warnings
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
-from tokenfeed._cli.bench import bench
+from tokenfeed._cli import bench, convert, display, index, inspect, prepare, verify
 from tokenfeed._errors import ConfigError, TokenfeedError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(bench)
+for command in (
+    prepare.prepare,
+    convert.convert,
+    index.index,
+    inspect.inspect,
+    verify.verify,
+    bench.bench,
+):
+    app.command()(command)
 
 
 @app.callback()
@@ -19,9 +27,12 @@ def _describe() -> None:
 
 
 def main() -> None:
-    try:
-        app()
-    except TokenfeedError as error:
-        text = Text.assemble((f"{type(error).__name__}: ", "bold red"), str(error))
-        Console(stderr=True, soft_wrap=True).print(text)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: display.complain("Warning", str(message))
+        try:
+            app()
+        except TokenfeedError as error:
+            display.complain(type(error).__name__, str(error))
+            sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
+import tokenfeed
 from tokenfeed import _arguments as check
 from tokenfeed import _core
-from tokenfeed._cli import synthetic
+from tokenfeed._cli import display, options, synthetic
 from tokenfeed._corpus import Corpus
-from tokenfeed._loader import Loader
 
 _BUILT_IN_TOKENS = 64_000_000
 
@@ -24,10 +22,11 @@ def bench(
         list[str] | None,
         typer.Argument(help="Files, folders, globs or Megatron prefixes. Default: built-in data."),
     ] = None,
-    eos_id: Annotated[int | None, typer.Option(help="The id that ends a document.")] = None,
-    bos_id: Annotated[int | None, typer.Option(help="The id that starts a document.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="The type of headerless tokens.")] = None,
-    format: Annotated[str | None, typer.Option(help="llmc, megatron, npy or raw.")] = None,
+    eos_id: options.EosId = None,
+    bos_id: options.BosId = None,
+    dtype: options.Dtype = None,
+    format: options.Format = None,
+    index_dir: options.IndexDir = None,
     io: Annotated[str, typer.Option(help="auto, mmap or pread.")] = "auto",
     seq_len: Annotated[int, typer.Option(help="Slots in a row.")] = 2048,
     batch_size: Annotated[int, typer.Option(help="Rows in a batch.")] = 8,
@@ -42,10 +41,11 @@ def bench(
     num_threads: Annotated[int | None, typer.Option(help="Threads that fill batches.")] = None,
     device: Annotated[str | None, typer.Option(help="Where batches are delivered.")] = None,
     seconds: Annotated[float, typer.Option(help="How long to stream.")] = 2.0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: options.Json = False,
 ) -> None:
     """Stream a corpus through the loader, and report tokens per second and row fill."""
     seconds = check.amount("seconds", seconds)
+    make_loader = tokenfeed.Loader  # This imports torch, which is not to be timed.
     with tempfile.TemporaryDirectory(prefix="tokenfeed-") as folder:
         if not paths:
             tokens = synthetic.documents(_BUILT_IN_TOKENS, mean_length=700, vocab_size=50257)
@@ -55,11 +55,17 @@ def bench(
 
         started = time.perf_counter()
         corpus = Corpus(
-            paths or built_in, format=format, dtype=dtype, eos_id=eos_id, bos_id=bos_id, io=io
+            paths or built_in,
+            format=format,
+            dtype=dtype,
+            eos_id=eos_id,
+            bos_id=bos_id,
+            io=io,
+            index_dir=index_dir,
         )
-        packing = packing or ("best_fit" if corpus._native.has_documents else "concat")
+        packing = packing or _default_packing(corpus._native)
         names = [name.strip() for name in fields.split(",")]
-        with Loader(
+        with make_loader(
             corpus,
             seq_len=seq_len,
             batch_size=batch_size,
@@ -90,10 +96,16 @@ def bench(
     if as_json:
         print(json.dumps(report))
     else:
-        Console(markup=False, highlight=False).print(_table(report))
+        display.print_facts(_facts(report))
 
 
-def _measure(loader: Loader, started: float, seconds: float) -> dict[str, Any]:
+def _default_packing(corpus: _core.Corpus) -> str:
+    if corpus.has_pairs:
+        return "single"
+    return "best_fit" if corpus.has_documents else "concat"
+
+
+def _measure(loader: "tokenfeed.Loader", started: float, seconds: float) -> dict[str, Any]:
     """The rate counts tokens that are not padding, over all the time since `started`."""
     batches = iter(loader)
     next(batches)
@@ -111,10 +123,7 @@ def _measure(loader: Loader, started: float, seconds: float) -> dict[str, Any]:
     }
 
 
-def _table(report: dict[str, Any]) -> Table:
-    table = Table(show_header=False, box=None)
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
+def _facts(report: dict[str, Any]) -> dict[str, str]:
     order = "shuffled" if report["shuffle"] else "in order"
     lines = {
         "data": "{data}",
@@ -126,6 +135,4 @@ def _table(report: dict[str, Any]) -> Table:
         "row fill": "{row_fill:.2%}",
         "speed": "{tokens_per_second:,.0f} tokens/s",
     }
-    for label, template in lines.items():
-        table.add_row(label, template.format(**report))
-    return table
+    return {label: template.format(**report) for label, template in lines.items()}

@@ -1,0 +1,1 @@
+"""From other tools' tokens to a dataset of ours."""

@@ -1,0 +1,1 @@
+"""From text, chats, preference pairs and proteins to a dataset."""
