@@ -10,6 +10,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -Wconversion -Wshadow $<$<BOOL:${TOKENFEED_WERROR}>:-Werror>)
+# Megatron's blend depends on how each product is rounded.
+add_compile_options(-ffp-contract=off)
 
 find_package(Threads REQUIRED)
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from esm_original import DEFAULT_PATH, inside, load_original
+from originals import ESM, inside, load_esm
 from report import Report
 from tokenfeed._cli import synthetic
 from tokenfeed.compat.esm import DistributedPaddedDataLoader
@@ -37,14 +37,14 @@ def tokens_in_one_pass(make: Callable[..., Any]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--original", type=Path, default=DEFAULT_PATH, help="its dataloading.py")
+    parser.add_argument("--original", type=Path, default=ESM, help="its dataloading.py")
     original = parser.parse_args().original
     contenders: dict[str, Callable[..., Any]] = {
         "drop-in": partial(DistributedPaddedDataLoader, device="cpu"),
         "drop-in, exact=True": partial(DistributedPaddedDataLoader, device="cpu", exact=True),
     }
     if original.exists():
-        contenders["original"] = load_original(original).DistributedPaddedDataLoader
+        contenders["original"] = load_esm(original).DistributedPaddedDataLoader
 
     with tempfile.TemporaryDirectory() as folder, inside(folder):
         proteins = synthetic.documents(100_000_000, mean_length=310, sigma=0.6, vocab_size=30)

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shards
-from esm_original import inside, load_original
+from originals import inside, load_esm
 from shards import SHARED, needs_samples
 from tokenfeed import ConfigError, ShardError
 from tokenfeed.compat.esm import DistributedDataLoader, DistributedPaddedDataLoader
@@ -204,7 +204,7 @@ def test_the_padded_loader_is_the_models(files, length, world_size, epochs):
 @pytest.mark.filterwarnings("ignore:.*does not occur")
 @given(file_lists, st.integers(1, 12), st.integers(1, 3), st.integers(0, 3), st.data())
 def test_exact_mode_is_the_original(files, length, world_size, epochs, data):
-    original = load_original()
+    original = load_esm()
     original.print = lambda *_: None
     if data.draw(st.booleans()):
         files = [[*tokens, EOS] if tokens else [] for tokens in files]
@@ -241,7 +241,7 @@ def test_the_real_proteins_are_all_served_unless_exact():
     with inside(SHARED / "data" / "shards"):
         repaired = all_rows(DistributedPaddedDataLoader(*arguments))
         exact = all_rows(DistributedPaddedDataLoader(*arguments, exact=True))
-        original = load_original().DistributedPaddedDataLoader(*arguments)
+        original = load_esm().DistributedPaddedDataLoader(*arguments)
         assert batches(original, len(exact) + 1) == [*exact, []]
         stored = b"".join(path.read_bytes()[1024:] for path in sorted(Path().glob(arguments[0])))
     assert bytes(id for tokens in repaired for id in tokens if id != PAD) == stored

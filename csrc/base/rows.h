@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -26,6 +27,8 @@ struct Row {
   u64 number = 0;
   /// The row ends with its last piece, without padding. Only for batches of one row.
   bool ragged = false;
+  /// The target of the row's last token, if that is not the next token of the corpus.
+  std::optional<u64> last_target = {};
 };
 
 /// Planned rows: which pieces go in each, in order. The rest of a row is padding.
@@ -35,6 +38,15 @@ class Rows {
 
   /// Appends to the row added last.
   void add_piece(const Piece& piece) { pieces_.push_back(piece); }
+
+  /// Takes the last token off the row added last, and makes it the target of the one before.
+  void end_with_target() {
+    Piece& last = pieces_.back();
+    last.continues = true;
+    if (--last.length > 0) return;
+    entries_.back().row.last_target = last.start;
+    pieces_.pop_back();
+  }
 
   void clear() {
     entries_.clear();

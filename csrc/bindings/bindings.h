@@ -15,6 +15,7 @@ namespace py = pybind11;
 
 void bind_corpus(py::module_& module);
 void bind_rows(py::module_& module);
+void bind_compat(py::module_& module);
 void bind_feed(py::module_& module);
 
 /// Text that may hold a path, and so need not be UTF-8.

@@ -20,8 +20,9 @@ Bytes bytes_from(py::handle described) {
   Bytes bytes{parts[0].cast<std::filesystem::path>(), parts[1].cast<u64>()};
   if (!parts[2].is_none()) {
     const auto array = py::array::ensure(parts[2], py::array::c_style);
-    bytes.memory = std::make_shared<const std::string>(static_cast<const char*>(array.data()),
-                                                       static_cast<u64>(array.nbytes()));
+    const auto copy = std::make_shared<Memory>(static_cast<u64>(array.nbytes()));
+    std::copy_n(static_cast<const std::byte*>(array.data()), copy->size(), copy->data());
+    bytes.memory = copy;
   }
   return bytes;
 }

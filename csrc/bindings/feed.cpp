@@ -7,16 +7,13 @@
 namespace tokenfeed {
 namespace {
 
-py::tuple as_tuple(const Scalars& side) {
-  return py::make_tuple(side.segments, side.max_seqlen, side.num_targets, side.num_labels);
-}
-
 /// A prefetcher, with the Python objects that own the memory lent to it.
 class Feed {
  public:
   Feed(std::shared_ptr<RowSource> source, const Slicing& slicing, const FillSpec& spec,
        u64 num_threads, u64 depth, bool lent)
       : block_bytes_(spec.layout.block_bytes()),
+        sides_(spec.layout.shape().sides),
         prefetcher_(std::make_unique<Prefetcher>(std::move(source), slicing, spec,
                                                  PrefetchOptions{num_threads, depth, lent})) {}
 
@@ -37,9 +34,14 @@ class Feed {
     const double waited = prefetcher().is_ready() ? 0 : wait();
     std::optional<Batch> batch = prefetcher().take();
     if (!batch) return py::none();
-    const Counts counts = batch->counts;
+    const Counts& counts = batch->counts;
+    py::tuple sides(sides_);
+    for (u64 i = 0; i < sides_; ++i) {
+      const Scalars& side = counts.sides[i];
+      sides[i] = py::make_tuple(side.segments, side.max_seqlen, side.num_targets, side.num_labels);
+    }
     return py::make_tuple(owner_of(std::move(batch->block)), counts.rows, counts.tokens, waited,
-                          counts.width, as_tuple(counts.sides[0]), as_tuple(counts.sides[1]));
+                          counts.width, std::move(sides));
   }
 
   void stop() {
@@ -83,15 +85,18 @@ class Feed {
 
   ProcessMark process_;
   u64 block_bytes_;
+  u64 sides_;
   std::deque<py::object> owners_;  // Before the prefetcher, so that they outlive its threads.
   std::unique_ptr<Prefetcher> prefetcher_;
 };
 
 FillSpec make_spec(const std::vector<std::string>& fields, u64 batch_size, u64 seq_len,
-                   bool wide_ids, std::optional<u64> max_segments, u64 sides, i64 pad_id,
-                   Segments segments, std::optional<MaskedLM> transform) {
-  return {BlockLayout(fields, {batch_size, seq_len, wide_ids, max_segments, sides}), pad_id,
-          segments, std::move(transform)};
+                   bool wide_ids, std::optional<u64> max_segments, std::vector<i64> pad_ids,
+                   Segments segments, std::optional<MaskedLM> transform,
+                   std::optional<EndOfDocument> end_of_document) {
+  if (pad_ids.empty() || pad_ids.size() > kMostSides) throw py::value_error("wrong sides");
+  return {BlockLayout(fields, {batch_size, seq_len, wide_ids, max_segments, pad_ids.size()}),
+          std::move(pad_ids), segments, std::move(transform), end_of_document};
 }
 
 py::list list_regions(const FillSpec& spec) {
@@ -118,6 +123,7 @@ void bind_feed(py::module_& module) {
       .value("pieces", Segments::kPieces)
       .value("documents", Segments::kDocuments);
   py::class_<MaskedLM>(module, "MaskedLM").def(py::init(&make_masked_lm));
+  py::class_<EndOfDocument>(module, "EndOfDocument").def(py::init<u64, bool, bool>());
   py::class_<FillSpec>(module, "FillSpec")
       .def(py::init(&make_spec))
       .def_property_readonly("block_bytes",

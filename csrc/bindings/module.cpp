@@ -40,5 +40,6 @@ PYBIND11_MODULE(_core, module) {
   module.def("simd_path", [] { return simd_path().name; });
   bind_corpus(module);
   bind_rows(module);
+  bind_compat(module);
   bind_feed(module);
 }

@@ -1,8 +1,6 @@
 #include <array>
 
 #include "bindings/bindings.h"
-#include "compat/esm_padded.h"
-#include "compat/esm_plain.h"
 #include "stream/batcher.h"
 #include "stream/dataset.h"
 
@@ -89,16 +87,6 @@ void bind_dataset(py::module_& module) {
       });
 }
 
-void bind_esm(py::module_& module) {
-  py::class_<EsmShape>(module, "EsmShape").def(py::init<u64, u64, bool>());
-  module.def("esm_plain_rows", &esm_plain_rows);
-  py::class_<EsmPaddedRows, RowSource, std::shared_ptr<EsmPaddedRows>>(module, "EsmPaddedRows")
-      .def(py::init<Corpus, EsmShape, u64>())
-      .def("after_reset", [](EsmPaddedRows& self, u64 batches) {
-        return without_gil([&] { return self.after_reset(batches); });
-      });
-}
-
 }  // namespace
 
 void bind_rows(py::module_& module) {
@@ -107,7 +95,6 @@ void bind_rows(py::module_& module) {
   module.attr("UNLIMITED") = kUnlimited;
   module.def("explain", &explain);
   bind_dataset(module);
-  bind_esm(module);
 }
 
 }  // namespace tokenfeed

@@ -10,6 +10,7 @@
 
 namespace tokenfeed {
 
+inline constexpr u64 kMostSides = 4;
 inline constexpr i64 kIgnore = -100;  ///< PyTorch's ignore_index.
 
 /// In the order of their regions. The one whose length varies is last, so a copy can stop early.
@@ -39,7 +40,7 @@ struct BatchShape {
   u64 seq_len = 0;
   bool wide_ids = true;  ///< int64 rather than int32, for input_ids and position_ids.
   std::optional<u64> max_segments;
-  /// 2 for pairs. Every field then comes twice, and each row has a piece for each side.
+  /// 2 for pairs. With more than 1, every field comes once for each, from that piece of the row.
   u64 sides = 1;
 };
 

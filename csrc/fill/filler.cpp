@@ -60,9 +60,9 @@ void Filler::fill_side(const BatchPlan& plan, u64 side, std::byte* block, Counts
   for (u64 index = 0; index < shape.batch_size; ++index) {
     const Cut row = index < plan.rows.size() ? cut(plan.rows, index, side) : Cut{};
     if (shape.wide_ids) {
-      write_row<i64>(row, index, block, scalars);
+      write_row<i64>(row, index, spec_.pad_ids[side], block, scalars);
     } else {
-      write_row<i32>(row, index, block, scalars);
+      write_row<i32>(row, index, spec_.pad_ids[side], block, scalars);
     }
     counts.tokens += row.tokens;
     if (row.row.ragged) counts.width = row.tokens;
@@ -83,7 +83,7 @@ Filler::Cut Filler::cut(const Rows& rows, u64 index, u64 side) {
   Cut row{rows.row(index), rows.pieces(index)};
   if (row.pieces.empty()) return row;
   const u64 start = row.pieces[0].start;
-  if (layout_.shape().sides > 1) row.pieces = row.pieces.subspan(side, 1);
+  if (layout_.shape().sides > 1) row.pieces = row.pieces.subspan(side, row.pieces[side].length > 0);
   for (const Piece& piece : row.pieces) row.tokens += piece.length;
   if (row.tokens > layout_.shape().seq_len) throw std::logic_error("a planned row is too long");
   if (isolated_ && spec_.segments == Segments::kDocuments) cut_at_documents(row);
@@ -141,11 +141,12 @@ const Corpus& Filler::corpus_of(const Cut& row) const {
 }
 
 bool Filler::ends_without_target(const Cut& row, u64 piece) const {
-  return !row.pieces[piece].continues && (isolated_ || piece + 1 == row.pieces.size());
+  const bool is_last = piece + 1 == row.pieces.size();
+  return !row.pieces[piece].continues && (is_last ? !row.row.last_target : isolated_);
 }
 
 template <class Id>
-void Filler::write_row(const Cut& row, u64 index, std::byte* block, Scalars& counts) {
+void Filler::write_row(const Cut& row, u64 index, i64 pad_id, std::byte* block, Scalars& counts) {
   const u64 first = index * layout_.shape().seq_len;
   const Range tokens{0, row.tokens};
   const Range padding{row.tokens, layout_.shape().seq_len};
@@ -165,7 +166,7 @@ void Filler::write_row(const Cut& row, u64 index, std::byte* block, Scalars& cou
     if (ids != nullptr) std::ranges::transform(corrupted_ids_, ids, narrow);
     if (labels != nullptr) std::ranges::copy(corrupted_labels_, labels);
   }
-  set(ids, padding, spec_.pad_id);
+  set(ids, padding, pad_id);
   set(targets, padding, kIgnore);
   set(labels, padding, kIgnore);
   set(weights, tokens, 1);
@@ -199,6 +200,8 @@ void Filler::write_row(const Cut& row, u64 index, std::byte* block, Scalars& cou
     }
   }
   if (padding.size() > 0) end_segment(padding.end);
+  if (spec_.end_of_document)
+    spec_.end_of_document->apply<Id>({ids, row.tokens}, positions, weights);
 }
 
 /// Leaves it to the caller to mark the places that have no target or label.
@@ -220,6 +223,14 @@ void Filler::copy_tokens(const Cut& row, Id* ids, i64* targets, i64* labels) {
     });
     at += run.length;
   });
+  if (targets != nullptr && row.row.last_target) {
+    const Corpus& corpus = corpus_of(row);
+    const Range range{*row.row.last_target, *row.row.last_target + 1};
+    corpus.visit(range, scratch_, [&](const std::byte* token) {
+      check_ids(corpus, range, token);
+      corpus.kernels().widen(token, 1, targets + at - 1);
+    });
+  }
 }
 
 /// Refuses ids outside the vocabulary, and ids that the batch's dtype would wrap.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "corpus/corpus.h"
+#include "fill/end_of_document.h"
 #include "fill/fields.h"
 #include "fill/masked_lm.h"
 #include "stream/batcher.h"
@@ -20,9 +21,10 @@ enum class Segments {
 
 struct FillSpec {
   BlockLayout layout;
-  i64 pad_id = 0;
+  std::vector<i64> pad_ids;  ///< By side.
   Segments segments = Segments::kWholeRow;
   std::optional<MaskedLM> transform;
+  std::optional<EndOfDocument> end_of_document;
 
   bool counts_global_batch() const {
     return layout.has(Field::kNumTargets) || layout.has(Field::kNumLabels);
@@ -42,7 +44,7 @@ struct Counts {
   u64 rows = 0;
   u64 tokens = 0;
   u64 width = 0;  ///< The slots in a row: seq_len on each side, unless the row is ragged.
-  std::array<Scalars, 2> sides{};
+  std::array<Scalars, kMostSides> sides{};
 };
 
 /// Turns planned rows into fields, writing every element of each. Every thread has its own.
@@ -70,7 +72,7 @@ class Filler {
   bool ends_without_target(const Cut& row, u64 piece) const;
 
   template <class Id>
-  void write_row(const Cut& row, u64 index, std::byte* block, Scalars& counts);
+  void write_row(const Cut& row, u64 index, i64 pad_id, std::byte* block, Scalars& counts);
   template <class Id>
   void copy_tokens(const Cut& row, Id* ids, i64* targets, i64* labels);
   void check_ids(const Corpus& corpus, Range range, const std::byte* tokens) const;

@@ -55,9 +55,7 @@ bool has_offset_table(const Probe& probe) {
   if (probe.head.size() < 12) return false;
   const u64 table_end = 4 * (u64{field_at<u32>(probe.head, 0)} + 2);
   if (table_end > probe.file.size() || field_at<u32>(probe.head, 4) < table_end) return false;
-  std::byte last[4];
-  probe.file.read({table_end - 4, table_end}, last);
-  return probe.file.size() > 1024 && load<u32>(last) == probe.file.size() &&
+  return probe.file.size() > 1024 && probe.file.at<u32>(table_end - 4) == probe.file.size() &&
          (field_at<u32>(probe.head, 4) == table_end || probe.file.path().ends_with(".mds"));
 }
 

@@ -28,6 +28,15 @@ class StoredBoundaries {
   virtual void find_starts(Range tokens, u64 base, std::vector<u64>& starts) const = 0;
 };
 
+/// The sequences of a Megatron index, of which a document has any number.
+class Sequences : public StoredBoundaries {
+ public:
+  virtual u64 size() const = 0;
+  virtual Range tokens_of(u64 sequence) const = 0;
+  /// Checks all of them.
+  virtual void read_lengths(u32* out) const = 0;
+};
+
 /// Where the tokens lie in a file.
 struct Layout {
   TokenType type;

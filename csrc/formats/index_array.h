@@ -30,7 +30,8 @@ class IndexArray {
     Range open{0, size_};
     while (open.size() > 0) {
       const u64 middle = open.begin + open.size() / 2;
-      if ((open.size() <= kBlock ? (*this)[middle] : read_one(middle)) < value) {
+      if ((open.size() <= kBlock ? (*this)[middle] : file_.at<T>(offset_ + middle * sizeof(T))) <
+          value) {
         open.begin = middle + 1;
       } else {
         open.end = middle;
@@ -44,12 +45,6 @@ class IndexArray {
 
   Range bytes_of(Range entries) const {
     return {offset_ + entries.begin * sizeof(T), offset_ + entries.end * sizeof(T)};
-  }
-
-  T read_one(u64 i) const {
-    T value;
-    file_.read(bytes_of({i, i + 1}), reinterpret_cast<std::byte*>(&value));
-    return value;
   }
 
   const File& file_;

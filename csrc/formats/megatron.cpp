@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "base/error.h"
+#include "base/interrupt.h"
 #include "formats/format.h"
 #include "formats/index_array.h"
 
@@ -29,7 +30,7 @@ bool recognises(const Probe& probe) {
 }
 
 /// The constructor checks what takes constant time; each other entry is checked when it is used.
-class MegatronIndex final : public StoredBoundaries {
+class MegatronIndex final : public Sequences {
  public:
   MegatronIndex(const File& data, IoMode io)
       : file_(Descriptor(index_path(data.path())), io), data_bytes_(data.size()) {
@@ -58,6 +59,41 @@ class MegatronIndex final : public StoredBoundaries {
         if (++entry < num_entries_) check_document(arrays, entry);
       }
       if (opens_document) starts.push_back(base + start);
+    }
+  }
+
+  u64 size() const override { return num_sequences_; }
+
+  Range tokens_of(u64 sequence) const override {
+    const u64 at = header_bytes_ + 4 * num_sequences_ + 8 * sequence;
+    const Range bytes{file_.at<u64>(at),
+                      sequence + 1 < num_sequences_ ? file_.at<u64>(at + 8) : data_bytes_};
+    if (bytes.begin > bytes.end || bytes.end > data_bytes_) {
+      throw ShardError(file_.path(), "sequence ", sequence, " has changed since it was checked. ",
+                       kWayOut);
+    }
+    return {bytes.begin / type_.width, bytes.end / type_.width};
+  }
+
+  void read_lengths(u32* out) const override {
+    constexpr u64 kBlock = 1 << 14;
+    Scratch scratch;
+    u64 expected = 0;
+    for (u64 first = 0; first < num_sequences_; first += kBlock) {
+      check_interrupt();
+      const u64 count = std::min(kBlock, num_sequences_ - first);
+      const u64 lengths = header_bytes_ + 4 * first;
+      const u64 offsets = header_bytes_ + 4 * num_sequences_ + 8 * first;
+      file_.read({lengths, lengths + 4 * count}, reinterpret_cast<std::byte*>(out + first));
+      u64 wrong = 0;
+      file_.visit({offsets, offsets + 8 * count}, scratch, [&](const std::byte* stored) {
+        for (u64 i = 0; i < count; ++i) {
+          wrong |= (load<u64>(stored + 8 * i) ^ expected) | out[first + i] >> 31;
+          expected += out[first + i] * type_.width;
+        }
+      });
+      Arrays arrays = open_arrays();
+      for (u64 i = first - (first > 0); wrong && i < first + count; ++i) check_sequence(arrays, i);
     }
   }
 

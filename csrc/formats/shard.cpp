@@ -31,8 +31,9 @@ const Format& recognise(const Probe& probe) {
 std::unique_ptr<const File> open_with_head(const Bytes& bytes, IoMode io, std::string& head) {
   constexpr u64 kHeadBytes = 4096;
   if (bytes.memory != nullptr) {
-    head = bytes.memory->substr(0, kHeadBytes);
-    return File::open(bytes, io);
+    auto file = File::open(bytes, io);
+    head = file->head(kHeadBytes);
+    return file;
   }
   const Descriptor opened(bytes.path);
   auto file = std::make_unique<const File>(opened, io);

@@ -19,11 +19,11 @@ File::File(const Descriptor& opened, IoMode mode)
   if (mapping_ != nullptr) data_ = mapping_->data();
 }
 
-File::File(std::string name, std::shared_ptr<const std::string> memory)
+File::File(std::string name, std::shared_ptr<const Memory> memory)
     : path_(std::move(name)),
       identity_{.size = memory->size()},
       memory_(std::move(memory)),
-      data_(reinterpret_cast<const std::byte*>(memory_->data())) {}
+      data_(memory_->data()) {}
 
 File::~File() {
   if (data_ == nullptr) forget_descriptor(this);

@@ -8,6 +8,7 @@
 #include "base/numbers.h"
 #include "io/descriptor.h"
 #include "io/mapping.h"
+#include "io/memory.h"
 
 namespace tokenfeed {
 
@@ -29,7 +30,7 @@ class Scratch {
 struct Bytes {
   std::string path;
   u64 offset = 0;
-  std::shared_ptr<const std::string> memory = nullptr;
+  std::shared_ptr<const Memory> memory = nullptr;
 };
 
 /// A file that any thread may read, through a mapping or with pread. It holds no descriptor of its
@@ -39,7 +40,7 @@ class File {
   static std::unique_ptr<const File> open(const Bytes& bytes, IoMode mode);
 
   File(const Descriptor& opened, IoMode mode);
-  File(std::string name, std::shared_ptr<const std::string> memory);
+  File(std::string name, std::shared_ptr<const Memory> memory);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -61,6 +62,13 @@ class File {
 
   void read(Range bytes, std::byte* out) const;
 
+  template <class T>
+  T at(u64 offset) const {
+    T value;
+    read({offset, offset + sizeof value}, reinterpret_cast<std::byte*>(&value));
+    return value;
+  }
+
   /// The first `limit` bytes, or all of a shorter file.
   std::string head(u64 limit) const;
 
@@ -71,7 +79,7 @@ class File {
   std::string path_;
   FileIdentity identity_;
   std::unique_ptr<Mapping> mapping_;
-  std::shared_ptr<const std::string> memory_;
+  std::shared_ptr<const Memory> memory_;
   const std::byte* data_ = nullptr;  ///< In either of those two; null if read with pread.
 };
 

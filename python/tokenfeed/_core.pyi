@@ -112,6 +112,43 @@ class EsmPaddedRows(RowSource):
     def __init__(self, corpus: Corpus, shape: EsmShape, max_epochs: int, /) -> None: ...
     def after_reset(self, batches: int, /) -> EsmPaddedRows: ...
 
+def listed_rows(
+    corpus: Corpus, starts: npt.ArrayLike, lengths: npt.ArrayLike, end_with_target: bool, /
+) -> RowSource:
+    """The two arrays have a line for each row, and a column for each of its pieces."""
+
+def sequence_lengths(corpus: Corpus, /) -> npt.NDArray[np.uint32]: ...
+
+class MegatronShape:
+    def __init__(
+        self, first: int, stop: int, seq_len: int, epochs: int, samples: int, early: int | None, /
+    ) -> None: ...
+    @property
+    def order_bytes(self) -> int: ...
+
+class Memory:
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+def build_megatron_order(
+    shape: MegatronShape, lengths: npt.NDArray[np.uint32], seed: int, /
+) -> Memory: ...
+
+class MegatronOrder:
+    def __init__(
+        self, corpus: Corpus, shape: MegatronShape, path: bytes, memory: Memory | None, /
+    ) -> None: ...
+    def __len__(self) -> int: ...
+
+def megatron_rows(
+    sources: Sequence[MegatronOrder],
+    weights: Sequence[float],
+    size: int,
+    exhaustive: bool,
+    first: int,
+    end_with_target: bool,
+    /,
+) -> RowSource: ...
+
 class MaskedLM:
     def __init__(
         self,
@@ -127,6 +164,9 @@ class MaskedLM:
         /,
     ) -> None: ...
 
+class EndOfDocument:
+    def __init__(self, id: int, resets_positions: bool, masks_loss: bool, /) -> None: ...
+
 class FillSpec:
     def __init__(
         self,
@@ -135,10 +175,10 @@ class FillSpec:
         seq_len: int,
         wide_ids: bool,
         max_segments: int | None,
-        sides: int,
-        pad_id: int,
+        pad_ids: Sequence[int],
         segments: Segments,
         transform: MaskedLM | None,
+        end_of_document: EndOfDocument | None,
         /,
     ) -> None: ...
     @property
@@ -160,7 +200,7 @@ class Feed:
     @property
     def is_inherited(self) -> bool: ...
     def lend(self, owner: object, address: int, /) -> None: ...
-    def next(self) -> tuple[Any, int, int, float, int, _Scalars, _Scalars] | None:
+    def next(self) -> tuple[Any, int, int, float, int, tuple[_Scalars, ...]] | None:
         """A block (the owner lent, or else an array), then its rows, tokens, seconds waited and
         width, and for each side its segments, max_seqlen, num_targets and num_labels."""
     def stop(self) -> None: ...

@@ -92,7 +92,8 @@ class Feed:
         self._sides = contents.sides
         self._side_bytes = spec.block_bytes // len(self._sides)
         self._has_cu_seqlens = "cu_seqlens" in self._sides[0].values()
-        self._is_plain = [list(keys) for keys in self._sides] == [[r[0] for r in self._regions]]
+        plain = [[(field, field) for field, *_ in self._regions]]
+        self._is_plain = [list(keys.items()) for keys in self._sides] == plain
         self._device = delivery.device
         self._pinned = self._owes_block = delivery.pinned
         self._block_bytes = max(spec.block_bytes, 1)
@@ -119,9 +120,9 @@ class Feed:
         if filled is None:
             return None
         self._owes_block = self._pinned
-        block, rows, tokens, waited, width, *scalars = filled
+        block, rows, tokens, waited, width, scalars = filled
         if self._pinned or self._device is not None:
-            block = self._on_device(block, scalars[len(self._sides) - 1][0])
+            block = self._on_device(block, scalars[-1][0])
         if self._is_plain:
             return self._tensors(block, 0, scalars[0][0]), rows, tokens, waited, width
 

@@ -86,10 +86,11 @@ class Contents:
     sides: tuple[dict[str, str], ...]  # For each, its keys and the field that each holds.
     seq_len: int
     wide_ids: bool
-    pad_id: int
+    pad_ids: tuple[int, ...]  # By side.
     segments: _core.Segments = _core.Segments.whole_row
     max_segments: int | None = None
     transform: _core.MaskedLM | None = None
+    end_of_document: _core.EndOfDocument | None = None
 
     def check_batch_size(self, batch_size: int) -> int:
         batch_size = check.integer("batch_size", batch_size, 1, check.MAX_COUNT)
@@ -112,10 +113,10 @@ class Contents:
             self.seq_len,
             self.wide_ids,
             self.max_segments,
-            len(self.sides),
-            self.pad_id,
+            self.pad_ids,
             self.segments,
             self.transform,
+            self.end_of_document,
         )
 
 
@@ -149,11 +150,12 @@ def contents_for(
             source.corpus._native.require_documents(purpose)
     segments = _core.Segments.documents if concat else _core.Segments.pieces
     names = [source.name for source in stream.sources]
+    sides = _sides(stream, keys, masked=transform is not None)
     return Contents(
-        _sides(stream, keys, masked=transform is not None),
+        sides,
         order.seq_len,
         dtype_name == "int64",
-        check.integer("pad_id", pad_id, -highest_id - 1, highest_id),
+        (check.integer("pad_id", pad_id, -highest_id - 1, highest_id),) * len(sides),
         segments if isolate else _core.Segments.whole_row,
         check.optional_integer("max_segments", max_segments, 1, check.MAX_BATCH_TOKENS),
         None if transform is None else transform._bind(order.seed, names, highest_id),

@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import stat
+import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -57,6 +58,15 @@ def sha256_of(path: str) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def crc_of(path: str, offset: int = 0) -> int:
+    crc = 0
+    with reading(path) as file:
+        file.seek(offset)
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
 
 
 @contextlib.contextmanager

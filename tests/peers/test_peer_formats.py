@@ -86,7 +86,7 @@ def test_litdata(tmp_path, dtype):
 @pytest.mark.parametrize(
     ("item", "options"),
     [
-        (torch.tensor, {"compression": "zstd"}),
+        (torch.tensor, {"compression": "zstd", "compression_level": "chunk"}),
         (torch.tensor, {"bare": False}),
         (lambda ids: {"name": "x", "input_ids": np.array(ids)}, {"bare": False}),
     ],

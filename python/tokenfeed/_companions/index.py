@@ -70,12 +70,7 @@ class Index(NamedTuple):
 
     def is_intact(self) -> bool:
         """Reads all of it."""
-        crc = 0
-        with _files.reading(self.path) as file:
-            file.seek(HEADER_BYTES)
-            while block := file.read(1 << 20):
-                crc = zlib.crc32(block, crc)
-        return crc == self.entries_crc
+        return _files.crc_of(self.path, HEADER_BYTES) == self.entries_crc
 
 
 def entries_of(positions: npt.NDArray[Any]) -> bytes:

@@ -25,6 +25,7 @@ class Chunks:
             self.spec = config.get("data_spec")
             self.compression = config.get("compression")
             self.is_encrypted = bool(config.get("encryption"))
+            self.is_framed = bool(config.get("compression_level") or config.get("ipc_compression"))
             # Older versions name no loader, and wrote a lone array bare.
             loader = config.get("item_loader")
             self.is_bare = loader == "TokensLoader" or (

@@ -117,6 +117,11 @@ def read_mds(folder: str, columns: Columns, dtype: str | None) -> Iterator[Docum
 def read_litdata(chunks: litdata.Chunks, columns: Columns) -> Iterator[Documents]:
     if chunks.is_encrypted:
         raise ShardError(f"{chunks.path}: the chunks are encrypted. Write them again without that.")
+    if chunks.is_framed:
+        raise ShardError(
+            f"{chunks.path}: the items are compressed within their chunks, which only litdata "
+            "reads. Write them again with compression_level='chunk', or copy them to a Writer."
+        )
     names = [columns.token_key(chunks.path, columns.names)]
     if len(chunks.fields) > 1:
         with _damage_in(chunks.path):

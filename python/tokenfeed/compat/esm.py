@@ -71,7 +71,7 @@ class DistributedDataLoader:
         if self._feed is not None:
             self._feed.stop()
         contents = Contents(
-            ({"input_ids": "input_ids"},), self.local_batch_size, False, self._pad_id
+            ({"input_ids": "input_ids"},), self.local_batch_size, False, (self._pad_id,)
         )
         slicing = _core.Slicing(1, self.rank, self.world_size, False, _core.UNLIMITED)
         self._feed = Feed(self._restart_rows(running), slicing, contents, 1, self._delivery)

@@ -1,0 +1,79 @@
+#include "bindings/bindings.h"
+#include "compat/esm_padded.h"
+#include "compat/esm_plain.h"
+#include "compat/megatron_rows.h"
+#include "stream/listed_rows.h"
+
+namespace tokenfeed {
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
+
+std::shared_ptr<RowSource> rows_of_arrays(const Corpus& corpus, const Array<u64>& starts,
+                                          const Array<u32>& lengths, bool end_with_target) {
+  if (starts.ndim() != 2 || starts.size() != lengths.size()) throw py::value_error("wrong shapes");
+  std::vector<Piece> pieces(static_cast<u64>(starts.size()));
+  for (u64 i = 0; i < pieces.size(); ++i) pieces[i] = {starts.data()[i], lengths.data()[i]};
+  return listed_rows(corpus, std::move(pieces), static_cast<u64>(starts.shape(1)), end_with_target);
+}
+
+void bind_esm(py::module_& module) {
+  py::class_<EsmShape>(module, "EsmShape").def(py::init<u64, u64, bool>());
+  module.def("esm_plain_rows", &esm_plain_rows);
+  py::class_<EsmPaddedRows, RowSource, std::shared_ptr<EsmPaddedRows>>(module, "EsmPaddedRows")
+      .def(py::init<Corpus, EsmShape, u64>())
+      .def("after_reset", [](EsmPaddedRows& self, u64 batches) {
+        return without_gil([&] { return self.after_reset(batches); });
+      });
+}
+
+Array<u32> sequence_lengths(const Corpus& corpus) {
+  const Sequences& sequences = sequences_of(corpus);
+  Array<u32> lengths(static_cast<py::ssize_t>(sequences.size()));
+  u32* const out = lengths.mutable_data();
+  run_without_gil([&] { sequences.read_lengths(out); });
+  return lengths;
+}
+
+void bind_megatron(py::module_& module) {
+  module.def("sequence_lengths", &sequence_lengths);
+  py::class_<MegatronShape>(module, "MegatronShape")
+      .def(py::init([](u64 first, u64 stop, u64 seq_len, u64 epochs, u64 samples,
+                       std::optional<u64> early_samples) {
+        return MegatronShape{{first, stop}, seq_len, epochs, samples, early_samples};
+      }))
+      .def_property_readonly("order_bytes", &MegatronShape::order_bytes);
+  py::class_<Memory, std::shared_ptr<Memory>>(module, "Memory", py::buffer_protocol())
+      .def_buffer([](Memory& self) {
+        return py::buffer_info(reinterpret_cast<const u8*>(self.data()),
+                               static_cast<py::ssize_t>(self.size()));
+      });
+  module.def("build_megatron_order",
+             [](const MegatronShape& shape, const Array<u32>& lengths, u32 seed) {
+               const std::span all(lengths.data(), static_cast<u64>(lengths.size()));
+               return without_gil([&] { return build_megatron_order(shape, all, seed); });
+             });
+  py::class_<MegatronOrder, std::shared_ptr<MegatronOrder>>(module, "MegatronOrder")
+      .def(py::init([](const Corpus& corpus, const MegatronShape& shape, const py::bytes& path,
+                       std::shared_ptr<Memory> memory) {
+        return std::make_shared<MegatronOrder>(corpus, shape, Bytes{path, 0, std::move(memory)});
+      }))
+      .def("__len__", &MegatronOrder::size);
+  module.def("megatron_rows", [](const std::vector<std::shared_ptr<MegatronOrder>>& sources,
+                                 std::vector<double> weights, u64 size, bool exhaustive, u64 first,
+                                 bool end_with_target) {
+    return megatron_rows({{sources.begin(), sources.end()}, std::move(weights), size, exhaustive},
+                         first, end_with_target);
+  });
+}
+
+}  // namespace
+
+void bind_compat(py::module_& module) {
+  module.def("listed_rows", &rows_of_arrays);
+  bind_esm(module);
+  bind_megatron(module);
+}
+
+}  // namespace tokenfeed

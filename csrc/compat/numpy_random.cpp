@@ -1,0 +1,59 @@
+#include "compat/numpy_random.h"
+
+#include <algorithm>
+
+#include "base/interrupt.h"
+
+namespace tokenfeed {
+
+NumpyRandom::NumpyRandom(u32 seed) {
+  state_[0] = seed;
+  for (u32 i = 1; i < kWords; ++i) {
+    state_[i] = 1812433253u * (state_[i - 1] ^ state_[i - 1] >> 30) + i;
+  }
+}
+
+/// A whole state's outputs at once, which vectorises where std::mt19937 doesn't.
+void NumpyRandom::refill() {
+  constexpr u64 kShift = 397;
+  const auto twist = [this](u64 i, u64 next, u64 far) {
+    const u32 joined = (state_[i] & 0x80000000u) | (state_[next] & 0x7fffffffu);
+    state_[i] = state_[far] ^ joined >> 1 ^ (-(joined & 1) & 0x9908b0dfu);
+  };
+  for (u64 i = 0; i < kWords - kShift; ++i) twist(i, i + 1, i + kShift);
+  for (u64 i = kWords - kShift; i < kWords - 1; ++i) twist(i, i + 1, i + kShift - kWords);
+  twist(kWords - 1, 0, kShift - 1);
+  for (u64 i = 0; i < kWords; ++i) {
+    u32 word = state_[i] ^ state_[i] >> 11;
+    word ^= word << 7 & 0x9d2c5680u;
+    word ^= word << 15 & 0xefc60000u;
+    outputs_[i] = word ^ word >> 18;
+  }
+  used_ = 0;
+}
+
+// The draws don't depend on the items, so they are made ahead, and the cache misses overlap.
+void NumpyRandom::shuffle(std::span<u32> items) {
+  constexpr u64 kAhead = 48;
+  std::array<u32, 8192 + kAhead> partners{};
+  for (u64 last = items.size() - !items.empty(); last > 0;) {
+    check_interrupt();
+    const auto mask = static_cast<u32>(std::bit_ceil(last + 1) - 1);
+    const u64 count = std::min(partners.size() - kAhead, last - mask / 2);
+    for (u64 made = 0; made < count;) {
+      if (used_ == kWords) refill();
+      u64 at = used_;
+      for (; at < kWords && made < count; ++at) {
+        const u32 drawn = partners[made] = outputs_[at] & mask;
+        made += drawn <= last - made;
+      }
+      used_ = at;
+    }
+    for (u64 i = 0; i < count; ++i, --last) {
+      __builtin_prefetch(items.data() + partners[i + kAhead], 1);
+      std::swap(items[last], items[partners[i]]);
+    }
+  }
+}
+
+}  // namespace tokenfeed

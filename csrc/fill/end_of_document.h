@@ -1,0 +1,39 @@
+#pragma once
+
+#include <numeric>
+#include <span>
+
+#include "base/numbers.h"
+#include "simd/kernels.h"
+
+namespace tokenfeed {
+
+/// Megatron's rules, which go by the ids in a row and not by where documents were stored.
+struct EndOfDocument {
+  u64 id = 0;
+  bool resets_positions = false;  ///< The next slot has position 0.
+  bool masks_loss = false;        ///< Its own slot has weight 0, but keeps its target.
+
+  template <class Id>
+  void apply(std::span<const Id> ids, Id* positions, float* weights) const {
+    constexpr u64 kBlock = 4096;
+    static const Kernels kernels = simd_path().kernels({sizeof(Id), true});
+    u32 found[kBlock];
+    u64 start = 0;
+    const auto restart_until = [&](u64 end) {
+      if (resets_positions && start > 0) std::iota(positions + start, positions + end, Id{0});
+      start = end;
+    };
+    for (u64 first = 0; first < ids.size(); first += kBlock) {
+      const u64 hits = kernels.find(reinterpret_cast<const std::byte*>(&ids[first]),
+                                    std::min(kBlock, ids.size() - first), id, found);
+      for (u64 i = 0; i < hits; ++i) {
+        if (masks_loss) weights[first + found[i]] = 0;
+        restart_until(first + found[i] + 1);
+      }
+    }
+    restart_until(ids.size());
+  }
+};
+
+}  // namespace tokenfeed

@@ -1,0 +1,143 @@
+"""Drop-ins for gigaGPT's data.py."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Sampler
+
+from tokenfeed import _arguments as check
+from tokenfeed._errors import ConfigError
+from tokenfeed._feed import Delivery, Feed
+from tokenfeed._fields import Contents
+from tokenfeed._ranks import Ranks
+from tokenfeed.compat._feeding import Cursor, listed_feed, open_tokens
+
+__all__ = ["NumpyMmapDataset", "Sharder", "get_dataloader"]
+
+_Sample = tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]
+
+
+class NumpyMmapDataset(Dataset[_Sample]):
+    """Windows of `sequence_length` tokens, each with the same window one token later."""
+
+    def __init__(
+        self, data_path: str | os.PathLike[str], sequence_length: int, *, dtype: Any = None
+    ) -> None:
+        self.sequence_length = check.integer(
+            "sequence_length", sequence_length, 1, check.MAX_SEQ_LEN
+        )
+        self._corpus = open_tokens(data_path, dtype)
+
+    def __len__(self) -> int:
+        return max(self._corpus.num_tokens - 1, 0) // self.sequence_length
+
+    def __getitem__(self, i: int) -> _Sample:
+        if not 0 <= i < len(self):
+            raise IndexError(f"there is no sample {i} among {len(self):,}.")
+        start = int(i) * self.sequence_length
+        tokens = self._corpus.tokens(start, start + self.sequence_length + 1).astype(np.int32)
+        return tokens[:-1], tokens[1:]
+
+
+class Sharder(Sampler[Any]):
+    """Deals items out to the ranks in turn. A last round that doesn't reach all is left out."""
+
+    def __init__(self, data_source: Any) -> None:
+        self.data_source = data_source
+        self._ranks = Ranks(None, None, None)
+
+    @property
+    def task_id(self) -> int:
+        return self._ranks.get()[0]
+
+    @property
+    def num_tasks(self) -> int:
+        return self._ranks.get()[1]
+
+    def __iter__(self) -> Iterator[Any]:
+        rounds = zip(*[iter(self.data_source)] * self.num_tasks, strict=False)
+        return (items[self.task_id] for items in rounds)
+
+    def __len__(self) -> int:
+        return len(self.data_source) // self.num_tasks
+
+
+class _Loader(DataLoader[_Sample]):
+    """Its samplers describe the order, which it makes in bulk."""
+
+    _is_accelerate_prepared = True  # Or Accelerate would deal the batches out a second time.
+
+    def __init__(self, dataset: NumpyMmapDataset, batch_size: int, seed: int, start: int) -> None:
+        self._random = torch.Generator().manual_seed(seed)
+        self._samples, self._rows, self._start = dataset, batch_size, start
+        self._require_a_batch(1)
+        sampler = RandomSampler(dataset, generator=self._random)
+        self._sharder = Sharder(BatchSampler(sampler, batch_size, drop_last=True))
+        super().__init__(dataset, batch_sampler=self._sharder)
+        sides = ({"inputs": "input_ids"}, {"labels": "input_ids"})
+        self._contents = Contents(sides, dataset.sequence_length, False, (0, 0))
+        self._contents.check_batch_size(batch_size)
+
+    def __iter__(self) -> Any:
+        world_size = self._sharder.num_tasks
+        self._require_a_batch(world_size)
+        epochs, first = divmod(self._start, len(self))
+        self._start = 0
+        for _ in range(2 * epochs):
+            self._permutation()
+        order = self._permutation()[: len(self) * world_size * self._rows]
+        own = order.reshape(-1, world_size, self._rows)[:, self._sharder.task_id].ravel()
+        return self._epoch(Cursor(functools.partial(self._feed_from, own), first))
+
+    def _require_a_batch(self, world_size: int) -> None:
+        if len(self._samples) < self._rows * world_size:
+            corpus = self._samples._corpus
+            raise ConfigError(
+                f"{corpus._paths[0]}: its {corpus.num_tokens:,} tokens make {len(self._samples):,} "
+                f"samples, too few for a batch of {self._rows:,} on each of {world_size} rank(s). "
+                "Lower batch_size or sequence_length."
+            )
+
+    def _permutation(self) -> npt.NDArray[np.int64]:
+        return torch.randperm(len(self._samples), generator=self._random, device="cpu").numpy()
+
+    def _feed_from(self, samples: npt.NDArray[np.int64], batch: int) -> Feed:
+        length = self._contents.seq_len
+        starts = samples[batch * self._rows :, None] * length + (0, 1)
+        corpus, delivery = self._samples._corpus._native, Delivery.checked(None)
+        return listed_feed(corpus, starts, length, self._contents, self._rows, delivery)
+
+    def _epoch(self, cursor: Cursor) -> Iterator[list[torch.Tensor]]:
+        last = len(self)
+        for batch in iter(cursor.next, None):
+            if cursor.taken == last:
+                self._permutation()  # torch's sampler ends by drawing one that it doesn't use.
+            yield [batch["inputs"], batch["labels"]]
+
+
+def get_dataloader(
+    data_path: str | os.PathLike[str],
+    sequence_length: int,
+    batch_size: int,
+    seed: int = 0,
+    *,
+    dtype: Any = None,
+    start_step: int = 0,
+) -> DataLoader[_Sample]:
+    """Shuffled batches of inputs and labels, both int32.
+
+    Args:
+        dtype: The tokens' type, if the file has no header and is not uint16.
+        start_step: For resuming: how many batches this rank has had, over all epochs.
+    """
+    return _Loader(
+        NumpyMmapDataset(data_path, sequence_length, dtype=dtype),
+        check.integer("batch_size", batch_size, 1, check.MAX_COUNT),
+        check.integer("seed", seed, -(2**63), 2**64 - 1),
+        check.integer("start_step", start_step, 0, check.MAX_COUNT),
+    )

@@ -1,0 +1,178 @@
+"""Drop-ins for higgsfield's loader, sampler and datasets."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from tokenfeed import _extras
+from tokenfeed._errors import ConfigError
+from tokenfeed._feed import Batch, Delivery
+from tokenfeed._fields import Contents
+from tokenfeed._ranks import Ranks
+from tokenfeed.compat._feeding import ahead, in_memory, listed_feed
+from tokenfeed.compat._higgsfield_datasets import (
+    IGNORE,
+    ChatCompletionDataset,
+    CompletionDataset,
+    LMDataset,
+    Tokenised,
+    TorchCompletionDataset,
+    TorchLMDataset,
+    TorchMultiTurnDataset,
+    chat_to_prompt,
+)
+
+__all__ = [
+    "ChatCompletionDataset",
+    "CompletionDataset",
+    "HiggsfieldSampler",
+    "LMDataset",
+    "LlamaLoader",
+    "TorchCompletionDataset",
+    "TorchLMDataset",
+    "TorchMultiTurnDataset",
+    "chat_to_prompt",
+]
+
+_DEFAULT_TOKENIZER = "meta-llama/Llama-2-7b-hf"
+_EXAMPLES_AT_ONCE = 64
+
+
+class HiggsfieldSampler(DistributedSampler[int]):
+    """torch's DistributedSampler, which moves to the next epoch by itself after a whole one."""
+
+    def __init__(
+        self, dataset: Any, shuffle: bool = True, seed: int = 0, drop_last: bool = False
+    ) -> None:
+        rank, world_size = Ranks(None, None, None).get()
+        super().__init__(dataset, world_size, rank, shuffle, seed, drop_last)
+        self._finished = False
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self._finished = epoch, False
+
+    def __iter__(self) -> Iterator[int]:
+        indices = self._begin_epoch()
+        for count, index in enumerate(indices, 1):
+            self._finished = count == len(indices)
+            yield index
+
+    def _begin_epoch(self) -> list[int]:
+        # Not at every start: a rank that only peeks at a batch would fall out of step.
+        self.set_epoch(self.epoch + self._finished)
+        return list(super().__iter__())
+
+
+class LlamaLoader(DataLoader[dict[str, torch.Tensor]]):
+    """Batches of `input_ids`, `labels` and `attention_mask`, from prompts and completions.
+
+    Without workers, a thread tokenises ahead. `max_words` and `batch_size` are the names that
+    higgsfield's README and tutorial use for `max_sequence_length` and `batch_size_per_gpu`.
+    """
+
+    _is_accelerate_prepared = True  # Or Accelerate would deal the batches out a second time.
+
+    def __init__(
+        self,
+        dataset: Any,
+        tokenizer: Any = None,
+        max_sequence_length: int = 2048,
+        batch_size_per_gpu: int = 1,
+        shuffle: bool = True,
+        seed: int = 0,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        max_words: int | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        if not isinstance(dataset, Tokenised):
+            length = max_sequence_length if max_words is None else max_words
+            tokenizer = _default_tokenizer() if tokenizer is None else tokenizer
+            dataset = TorchCompletionDataset(dataset, tokenizer, length)
+        self._tokenised: Tokenised = dataset
+        self._order = HiggsfieldSampler(dataset, shuffle, seed, drop_last)
+        sides = (
+            {"input_ids": "input_ids", "attention_mask": "attention_mask"},
+            {"labels": "input_ids"},
+        )
+        self._contents = Contents(sides, dataset.max_sequence_length, True, (0, IGNORE))
+        self._rows = self._contents.check_batch_size(
+            batch_size_per_gpu if batch_size is None else batch_size
+        )
+        super().__init__(
+            dataset,
+            batch_size=self._rows,
+            sampler=self._order,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+
+    def __iter__(self) -> Any:
+        return super().__iter__() if self.num_workers else self._epoch()
+
+    def _epoch(self) -> Iterator[Batch]:
+        count = len(self)
+        indices = self._order._begin_epoch()[: count * self._rows]
+        step = self._rows * -(-_EXAMPLES_AT_ONCE // self._rows)
+        dataset = self._tokenised.dataset
+        items = (
+            [dataset[i] for i in indices[at : at + step]] for at in range(0, len(indices), step)
+        )
+        pinned = self.pin_memory and torch.cuda.is_available()
+        for number, batch in enumerate(
+            itertools.chain.from_iterable(ahead(self._batches, items)), 1
+        ):
+            self._order._finished = number == count
+            # Not on the other thread, whose current CUDA device would be the first.
+            yield {key: value.pin_memory() for key, value in batch.items()} if pinned else batch
+
+    def _batches(self, items: list[Any]) -> list[Batch]:
+        columns = [column for example in self._tokenised._examples(items) for column in example]
+        lengths = np.array([len(column) for column in columns])
+        tokens = np.fromiter(itertools.chain.from_iterable(columns), np.int64, lengths.sum())
+        feed = listed_feed(
+            in_memory("the examples", tokens),
+            (np.cumsum(lengths) - lengths).reshape(-1, 2),
+            lengths.reshape(-1, 2),
+            self._contents,
+            self._rows,
+            Delivery.checked(None),
+        )
+        return [
+            {
+                "input_ids": batch["input_ids"][:rows],
+                "labels": batch["labels"][:rows],
+                "attention_mask": batch["attention_mask"][:rows].float(),
+            }
+            for batch, rows, *_ in iter(feed.next, None)
+        ]
+
+
+def _default_tokenizer() -> Any:
+    transformers = _extras.require("transformers", "the default tokenizer")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(_DEFAULT_TOKENIZER)
+    except OSError as error:
+        raise ConfigError(
+            f"tokenizer was left out, and the default, {_DEFAULT_TOKENIZER}, can't be loaded "
+            f"({' '.join(str(error).split())[:300]}). Pass a tokenizer."
+        ) from None
