@@ -58,6 +58,7 @@ def run_page(page, folder, monkeypatch):
 
     names = dict(zip("qkv", torch.randn(3, 4, 2, 256, 16), strict=True), model=model, device="cpu")
     names["network"] = lambda ids: torch.zeros(1, 1, 50257).expand(*ids.shape, -1)
+    names["tokenizer"] = transformers.ByT5Tokenizer()
     names["train_step"] = lambda inputs, targets: None
     for example in examples_in(page):
         if example.startswith("tokenfeed "):
