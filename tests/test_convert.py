@@ -113,6 +113,22 @@ def test_a_saved_dataset_keeps_the_order_of_its_state(tmp_path, converted):
     files = [{"filename": "b.arrow"}, {"filename": "a.arrow"}]
     (tmp_path / "state.json").write_text(json.dumps({"_data_files": files, "_fingerprint": ""}))
     assert documents(converted(tmp_path)) == DOCUMENTS
+    assert sorted(documents(converted(tmp_path / "*"))) == DOCUMENTS
+
+
+def test_tables_below_a_folder_of_shards_are_not_taken_for_it(tmp_path, converted):
+    shards.megatron(tmp_path / "a", DOCUMENTS)
+    (tmp_path / "old").mkdir()
+    table(tmp_path / "old" / "a.parquet", input_ids=[[1]])
+    assert documents(converted(tmp_path)) == DOCUMENTS
+
+
+@pytest.mark.parametrize(
+    "packing", [{"seq_lengths": [[3, 2], [4]]}, {"attention_mask": [[1, 1, 1, 2, 2], [1] * 4]}]
+)
+def test_packed_rows_are_taken_apart(tmp_path, converted, packing):
+    rows = [DOCUMENTS[0] + DOCUMENTS[1], DOCUMENTS[2]]
+    assert documents(converted(table(tmp_path / "a.arrow", input_ids=rows, **packing))) == DOCUMENTS
 
 
 @pytest.mark.parametrize(

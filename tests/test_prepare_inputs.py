@@ -113,7 +113,9 @@ def test_a_line_break_in_a_cell_is_the_same_from_windows(prepared):
 @pytest.mark.parametrize(
     "lines",
     [["[1] A note", "[2] More"], ["{braces} here", "x"], ["> quoted text", "and a reply, too"],
-     ["Well, yes", "Oh, no"], ["text", "more"]],
+     ["Well, yes", "Oh, no"], ["text", "more"], ["Home | Messages | Log out", "a | b | c"],
+     ["Images, text, and audio are inputs.", "First, we load it, then we train."],
+     ["> Be yourself", "Wilde", "> Know thyself", "Socrates"]],
 )  # fmt: skip
 def test_plain_text_is_not_mistaken_for_anything_else(prepared, lines):
     assert texts(prepared("\n".join(lines), name="a.txt")) == lines
@@ -124,6 +126,13 @@ def test_plain_text_is_not_mistaken_for_anything_else(prepared, lines):
 )
 def test_text_units(prepared, unit, expected):
     assert texts(prepared("\r\na\r\n b\r\n\r\n\r\nc\r\n", "--text-unit", unit)) == expected
+
+
+def test_cells_keep_their_space_and_tsv_may_have_no_quoting(prepared):
+    assert texts(prepared('text,"a, b"\n x,1\n')) == [" x"]
+    assert texts(prepared('n\ttext\n1\t"Hi\n2\tit is 5"\n', "--from", "tsv")) == ['"Hi', 'it is 5"']
+    assert texts(prepared('text\ntext\n""\n')) == ["text"]
+    assert all(words in prepared.printed for words in ("1 empty", "1 file(s) as csv"))
 
 
 def test_a_large_array_is_read_across_blocks(prepared):
@@ -184,9 +193,11 @@ def test_a_bad_record_stops_or_is_counted(prepared, bad, cause):
         (bytes(range(1, 256)), "not UTF-8"),
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("\n", "no records"),
+        (b"a" * 257 + b"ustar" + b"a" * 9999, "tar archive"),
+        ("Review Text,Star Rating\nGood,5\n", "keys found are 'Review Text'"),
         ('{"text": ""}', "no documents"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_errors_name_the_file_the_place_and_the_cause(prepared, content, cause):
     with pytest.raises(ShardError, match=f"(input|out1): .*{cause}"):

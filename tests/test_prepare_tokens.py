@@ -1,5 +1,6 @@
 """The tokens and masks that `prepare` makes, beside the tokenizers' own."""
 
+import csv
 import gzip
 import json
 
@@ -143,8 +144,13 @@ PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n"
             "{{ m.content }}{% endgeneration %}<|im_end|>{% endif %}{% endfor %}",
             "Hello!Bye",
         ),
+        (
+            "{% for m in messages %}{% if loop.last %}{% generation %}{{ m.content }}"
+            "{% endgeneration %}{% else %}" + TURN + "{% endif %}{% endfor %}",
+            "Bye",
+        ),
     ],
-    ids=["no generation prompt", "a closing mark", "only the last turn thinks", "marked"],
+    ids=["no generation prompt", "a closing mark", "the last turn thinks", "marked", "one marked"],
 )
 def test_awkward_chat_templates(prepared, tokenizers, tmp_path, template, expected):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizers(SMOL)[1])
@@ -231,3 +237,19 @@ def test_real_chats(prepared, tokenizers):
 def test_real_proteins(prepared):
     corpus = prepared(DATA / "protein" / "ecoli_UP000000625.fasta", "esm2")
     assert documents(corpus) == documents(Corpus(DATA / "shards" / "ecoli_train_*.bin", eos_id=2))
+
+
+def test_only_chosen_turns_of_a_longer_reply_have_loss(prepared, tokenizers, tmp_path):
+    smol, folder = tokenizers(SMOL)
+    both = "Hello!<|im_end|>\nBye<|im_end|>\n"
+    pairs = prepared([{"prompt": CHAT[:1], "chosen": CHAT[1:], "rejected": "No"}], folder)
+    assert trained(pairs, smol, "chosen_") == [both]
+    unweighted = [CHAT[0], {**CHAT[1], "weight": 0}, *CHAT[2:]]
+    corpus = prepared([{"prompt": "Hi", "completion": CHAT}, {"messages": unweighted}], folder)
+    assert documents(corpus) == [smol.apply_chat_template(CHAT)["input_ids"]] * 2
+    assert trained(corpus, smol) == [both, "Bye<|im_end|>\n"]
+    with (table := tmp_path / "a.csv").open("w") as file:
+        csv.writer(file).writerows(
+            [("prompt", "completion"), map(json.dumps, (CHAT[:1], CHAT[1:]))]
+        )
+    assert trained(prepared(table, folder), smol) == [both]

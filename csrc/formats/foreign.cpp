@@ -1,5 +1,7 @@
 // Files that turn up under a shard's name, and that would read as plausible tokens.
 
+#include <filesystem>
+
 #include "base/error.h"
 #include "formats/format.h"
 
@@ -54,9 +56,9 @@ bool is_safetensors(const Probe& probe) {
 bool has_offset_table(const Probe& probe) {
   if (probe.head.size() < 12) return false;
   const u64 table_end = 4 * (u64{field_at<u32>(probe.head, 0)} + 2);
-  if (table_end > probe.file.size() || field_at<u32>(probe.head, 4) < table_end) return false;
+  if (table_end > probe.file.size()) return false;
   return probe.file.size() > 1024 && probe.file.at<u32>(table_end - 4) == probe.file.size() &&
-         (field_at<u32>(probe.head, 4) == table_end || probe.file.path().ends_with(".mds"));
+         field_at<u32>(probe.head, 4) == table_end;
 }
 
 /// A continuation marker, the length of the schema, and the offset of its root table.
@@ -68,15 +70,16 @@ bool is_arrow_stream(const Probe& probe) {
 }
 
 std::string_view identify(const Probe& probe) {
+  if (std::filesystem::path(probe.file.path()).filename().string().find(".mds") !=
+      std::string::npos) {
+    return "an MDS shard, which can't be read in place. Run `tokenfeed convert` on its folder";
+  }
   for (const Foreign& kind : kForeign) {
     if (probe.head.starts_with(kind.magic)) return kind.what;
   }
   if (is_safetensors(probe)) return "a safetensors file. Leave it out of the paths";
   if (is_arrow_stream(probe)) return kTable;
-  if (has_offset_table(probe)) {
-    return "a litdata or MDS chunk without its index.json. Put that beside it, and name the "
-           "folder; for MDS, run `tokenfeed convert` on that";
-  }
+  if (has_offset_table(probe)) return "a litdata chunk without its index.json. Put that beside it";
   return "";
 }
 

@@ -38,10 +38,10 @@ def decompressed(path: str, file: BinaryIO) -> Iterator[BinaryIO]:
         with content:
             yield content
     except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
-        raise ShardError(
-            f"{path}: it can't be decompressed ({error}). It is cut short or damaged; copy or "
-            "download it again."
-        ) from None
+        way_out = "It is cut short or damaged; copy or download it again."
+        if "too much memory" in str(error):
+            way_out = "It has a long window; decompress it with `zstd -d --long=31`."
+        raise ShardError(f"{path}: it can't be decompressed ({error}). {way_out}") from None
 
 
 class _Unclosed(io.RawIOBase):

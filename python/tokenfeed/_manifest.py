@@ -14,6 +14,8 @@ NAME = "tokenfeed.json"
 FORMATS = ("megatron", "llmc", "raw")
 # A shard with such a name and no manifest beside it is part of an unfinished dataset.
 SHARD_NAME = re.compile(r"tokenfeed-\d{5,}-\d{5,}")
+# Any file of a dataset, finished or not.
+OWN_FILE = re.compile(r"tokenfeed(-\d{5,}-\d{5,}\..*|\.json|\.unfinished|\.task-\d+\.json)")
 SUFFIXES = (".idx", ".ends", ".loss", ".weights", ".pairs", ".bin")
 _VERSION = 1
 

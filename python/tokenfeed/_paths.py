@@ -40,21 +40,39 @@ def find_shards(paths: Paths) -> tuple[list[str], list[str]]:
 
 def find_files(name: str, paths: Paths) -> list[str]:
     """The absolute paths of what the argument `name` lists: files, globs, and folders in depth."""
-    found = []
+    found: list[str] = []
     for entry in _entries(name, paths):
-        matches = [entry] if os.path.lexists(entry) else glob.glob(entry, recursive=True)
-        files = [path for match in matches for path in _files_under(match)]
+        files = [path for match in matches_of(entry) for path in _files_under(match)]
         if not files:
             raise ShardError(f"{entry}: there is no such file, and none matches. Check {name}.")
-        found += sorted(set(files), key=natural_order)
+        found += dict.fromkeys(files)
     return list(map(absolute, found))
+
+
+def matches_of(entry: str) -> list[str]:
+    """In natural order, without the tables that Hugging Face caches inside a saved dataset."""
+    matches = [entry] if os.path.lexists(entry) else glob.glob(entry, recursive=True)
+    return [path for path in sorted(matches, key=natural_order) if not _is_cached_table(path)]
+
+
+def _is_cached_table(path: str) -> bool:
+    folder, name = os.path.split(path)
+    return name.startswith("cache-") and folders.kind_of(folder) == "Hugging Face"
 
 
 def _files_under(path: str) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    names = [name for name in _names_in(path) if not _CLUTTER.fullmatch(name.lower())]
-    return [file for name in names for file in _files_under(os.path.join(path, name))]
+    if folders.kind_of(path) == "Hugging Face":
+        return folders.hugging_face_tables(path)
+    files = []
+    for name in sorted(_names_in(path), key=natural_order):
+        if not _CLUTTER.fullmatch(name.lower()):
+            files += _files_under(os.path.join(path, name))
+        elif not name.lower().startswith(("readme", "_success")):
+            text = f"{os.path.join(path, name)}: left out for its name. To read it, list it."
+            warnings.warn(text, stacklevel=2)
+    return files
 
 
 def _names_in(folder: str) -> list[str]:

@@ -10,6 +10,7 @@ import typer
 from tokenfeed import _arguments as check
 from tokenfeed._cli import display, options
 from tokenfeed._errors import ConfigError, ShardError
+from tokenfeed._manifest import OWN_FILE
 from tokenfeed._paths import absolute, as_path, find_files
 from tokenfeed._prepare import inputs as reading
 from tokenfeed._prepare.job import Job, Settings
@@ -85,6 +86,8 @@ def prepare(
         facts = display.dataset_facts(out, manifest)
         counts = manifest.prepare or {}
         facts["skipped"] = f"{counts['skipped']:,} bad records, {counts['empty']:,} empty ones"
+    if job.formats:
+        facts["read"] = ", ".join(f"{n:,} file(s) as {kind}" for kind, n in job.formats.items())
     if job.reused_shards:
         facts["reused"] = f"{job.reused_shards:,} shards, from an earlier run"
     facts["time"] = f"{seconds:,.2f} s, {job.new_tokens / seconds:,.0f} tokens/s"
@@ -97,7 +100,7 @@ def _inputs_outside(folder: str, inputs: list[str]) -> list[str]:
     paths = [
         path
         for path in find_files("INPUTS", inputs)
-        if not os.path.basename(path).startswith(("tokenfeed-", "tokenfeed."))
+        if not OWN_FILE.fullmatch(os.path.basename(path))
         or os.path.realpath(os.path.dirname(path)) != real
     ]
     if not paths:

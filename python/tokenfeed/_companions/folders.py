@@ -5,7 +5,7 @@ import os
 from tokenfeed import _files
 from tokenfeed._companions import litdata
 from tokenfeed._errors import ShardError
-from tokenfeed._manifest import Manifest
+from tokenfeed._manifest import OWN_FILE, Manifest
 
 _KINDS = {
     ("index.json", "chunks", "config"): "litdata",
@@ -27,7 +27,7 @@ def kind_of(folder: str) -> str | None:
 
 def listed_shards(folder: str, names: list[str]) -> list[str] | None:
     """In order, if the folder, which holds `names`, says what they are."""
-    if any(name.startswith(("tokenfeed-0", "tokenfeed.")) for name in names):
+    if any(map(OWN_FILE.fullmatch, names)):
         return [os.path.join(folder, shard.name + ".bin") for shard in Manifest.read(folder).shards]
     if (kind := kind_of(folder)) == "litdata":
         return litdata.Chunks(folder).paths()
@@ -36,3 +36,13 @@ def listed_shards(folder: str, names: list[str]) -> list[str] | None:
             f"{folder}: this {kind} dataset can't be read in place. Run `tokenfeed convert` on it."
         )
     return None
+
+
+def hugging_face_tables(folder: str) -> list[str]:
+    """Not the tables that `map` has cached beside them."""
+    if not os.path.exists(state := os.path.join(folder, "state.json")):
+        with _files.json_in(os.path.join(folder, "dataset_dict.json")) as content:
+            splits = ", ".join(os.path.join(folder, name) for name in content["splits"])
+        raise ShardError(f"{folder}: this holds several splits. Name one at a time: {splits}.")
+    with _files.json_in(state) as content:
+        return [os.path.join(folder, entry["filename"]) for entry in content["_data_files"]]

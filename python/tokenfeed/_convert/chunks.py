@@ -136,6 +136,10 @@ def read_litdata(chunks: litdata.Chunks, columns: Columns) -> Iterator[Documents
             "must be flat integer arrays, alone or in a flat dict. Write them again that way."
         )
     for path, size in zip(chunks.paths(), chunks.sizes.values(), strict=True):
+        if not os.path.exists(path) and os.path.exists(
+            unpacked := path.replace(".zstd.bin", ".bin")
+        ):
+            path = unpacked  # litdata decompresses the chunks that it reads, in their place.
         items = (
             [item] if chunks.is_bare else _fields(item, [None] * len(names))
             for item in _items(path, size)

@@ -1,6 +1,7 @@
 """One run of `tokenfeed convert`."""
 
 import functools
+import glob
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from tokenfeed._corpus import Corpus
 from tokenfeed._documents import Documents
 from tokenfeed._errors import ConfigError, ShardError
 from tokenfeed._manifest import Manifest
-from tokenfeed._paths import find_files
+from tokenfeed._paths import SHARD_SUFFIXES, as_path, matches_of
 from tokenfeed._write import series
 
 Reader: TypeAlias = Callable[[], Iterator[Documents]]
@@ -58,14 +59,17 @@ def corpus_source(corpus: Corpus) -> Source:
 def row_source(paths: list[str], key: str | None, dtype: str | None) -> Source | None:
     """For formats that can't be read in place; None if the paths are of one that can."""
     columns = rows.Columns(key)
-    found = [_row_readers(os.path.expanduser(path), columns, dtype) for path in paths]
+    entries = [as_path("each of paths", path) for path in paths]
+    matches = [match for entry in entries for match in matches_of(entry) or [entry]]
+    found = [_row_readers(match, columns, dtype) for match in matches]
     if not any(found):
         return None
-    if not all(found):
-        raise ConfigError(
-            f"{paths[found.index([])]} is not a table or a folder of chunks, as the other paths "
-            "are. Convert it on its own."
-        )
+    for match, readers in zip(matches, found, strict=True):
+        if not readers and not match.endswith((".json", ".md")):
+            raise ConfigError(
+                f"{match} is not a table or a folder of chunks, as other paths are. Leave it out, "
+                "or convert it on its own."
+            )
     readers = list(itertools.chain.from_iterable(found))
     return Source(paths[0], lambda: (batch for read in readers for batch in read()))
 
@@ -78,16 +82,22 @@ def _row_readers(path: str, columns: rows.Columns, dtype: str | None) -> list[Re
         listed = litdata.Chunks(path)
         return [functools.partial(chunks.read_litdata, listed, columns)] if listed.obstacle else []
     if kind is not None:
-        files = tables.files_of(path)
+        files = folders.hugging_face_tables(path)
     else:
-        try:
-            files = find_files("paths", path)
-        except ShardError:  # It may be a Megatron prefix; if not, Corpus says so.
-            return []
-        # By name in a folder, so that a damaged table is an error and not a gap.
-        named = [file for file in files if file.endswith((".parquet", ".arrow"))]
-        files = named or [f for f in files if _files.head_of(f, 6).startswith(_tables.MAGICS[:2])]
+        inside = matches_of(os.path.join(glob.escape(path), "*")) if os.path.isdir(path) else [path]
+        files = list(filter(_is_table, inside))
+        if files and (shard := next((f for f in inside if f.endswith(SHARD_SUFFIXES)), None)):
+            raise ConfigError(
+                f"{path} holds both {files[0]} and {shard}. Name one kind, by a glob."
+            )
     return [functools.partial(tables.read, file, columns) for file in files]
+
+
+def _is_table(path: str) -> bool:
+    """By name too, so that a damaged table is an error and not a gap."""
+    if path.endswith((".parquet", ".arrow")):
+        return True
+    return os.path.isfile(path) and _files.head_of(path, 6).startswith(_tables.MAGICS[:2])
 
 
 def recut(source: Source, eos_id: int | None, bos_id: int | None) -> Source:

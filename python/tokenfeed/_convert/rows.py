@@ -25,7 +25,7 @@ class Column(NamedTuple):
 class Columns:
     def __init__(self, key: str | None) -> None:
         self._keys = (key,) if key else _TOKEN_KEYS
-        self.names = {*self._keys, *_MASK_KEYS, "labels", "attention_mask"}
+        self.names = {*self._keys, *_MASK_KEYS, "labels", "attention_mask", "seq_lengths"}
 
     def token_key(self, path: str, present: Collection[str]) -> str:
         for key in self._keys:
@@ -50,7 +50,10 @@ class Columns:
                 and column.values.size
             ):
                 raise refuse(0, f"{name!r} holds {column.values.dtype}, not integers")
-            if (unequal := column.lengths != lengths).any():
+            sizes = column.lengths
+            if name == "seq_lengths":
+                sizes = _sums(column.values, np.cumsum(column.lengths))
+            if (unequal := sizes != lengths).any():
                 raise refuse(unequal.argmax(), f"{name!r} is not as long as {key!r}")
         masks = [columns[name].values != 0 for name in _MASK_KEYS if name in columns]
         real = columns["attention_mask"].values != 0 if "attention_mask" in columns else None
@@ -64,8 +67,13 @@ class Columns:
                     "unshifted labels can be stored; unshift them, or remove the column",
                 )
         weights = np.logical_and.reduce(masks).astype(np.float32) if masks else None
+        if "seq_lengths" in columns:  # Rows that were packed already.
+            ends = np.union1d(ends, np.cumsum(columns["seq_lengths"].values, dtype=np.int64))
+        if real is not None and (numbers := columns["attention_mask"].values).max(initial=0) > 1:
+            ends = np.union1d(ends, np.flatnonzero(np.diff(numbers)) + 1)
+        lengths = np.diff(ends, prepend=0)
         if real is not None and not real.all():
-            lengths = np.diff(np.concatenate(([0], np.cumsum(real)))[ends], prepend=0)
+            lengths = _sums(real, ends)
             tokens, weights = tokens[real], None if weights is None else weights[real]
         return Documents(
             tokens if tokens.size else tokens.astype(np.uint8), lengths[lengths > 0], weights
@@ -83,6 +91,10 @@ class Columns:
                 first, held = first + _ROWS, []
         if held:
             yield self.documents(path, first, _columns_of(held))
+
+
+def _sums(values: npt.NDArray[Any], ends: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    return np.diff(np.concatenate(([0], np.cumsum(values, dtype=np.int64)))[ends], prepend=0)
 
 
 def _columns_of(rows: list[dict[str, npt.NDArray[Any]]]) -> dict[str, Column]:

@@ -1,6 +1,5 @@
 """Hugging Face datasets: folders from save_to_disk, and Arrow or Parquet files."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,15 +9,6 @@ from tokenfeed import _files, _tables
 from tokenfeed._convert.rows import Column, Columns
 from tokenfeed._documents import Documents
 from tokenfeed._errors import ShardError
-
-
-def files_of(folder: str) -> list[str]:
-    if not os.path.exists(state := os.path.join(folder, "state.json")):
-        with _files.json_in(os.path.join(folder, "dataset_dict.json")) as content:
-            splits = ", ".join(os.path.join(folder, name) for name in content["splits"])
-        raise ShardError(f"{folder}: this holds several splits. Convert one at a time: {splits}.")
-    with _files.json_in(state) as content:
-        return [os.path.join(folder, entry["filename"]) for entry in content["_data_files"]]
 
 
 def read(path: str, columns: Columns) -> Iterator[Documents]:

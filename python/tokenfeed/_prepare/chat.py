@@ -44,10 +44,13 @@ class Chat:
         if not turns or turns[-1] < first:
             roles = ", ".join(sorted({repr(m["role"]) for m in self._messages[first:]}))
             raise BadRecordError(f"no message has the role 'assistant', only {roles or 'none'}")
-        marked = self._marked_spans()
-        if len(marked) == len(turns):
-            return [span for i, span in zip(turns, marked, strict=True) if i >= first]
-        return [self._span_of(i) for i in turns if i >= first]
+        turns = [i for i in turns if i >= first and self._messages[i].get("weight") != 0]
+        if (marked := self._marked_spans()) is None:
+            return list(map(self._span_of, turns))
+        if len(turns) == sum(message["role"] == "assistant" for message in self._messages):
+            return marked
+        own = list(map(self._span_of, turns))
+        return [(a, b) for a, b in marked if any(a < stop and start < b for start, stop in own)]
 
     def _render(self, messages: Messages, *, prompt: bool = False) -> str:
         try:
@@ -58,11 +61,11 @@ class Chat:
             raise BadRecordError(f"the chat template refuses it ({str(error)[:200]})") from None
         return text
 
-    def _marked_spans(self) -> Spans:
+    def _marked_spans(self) -> Spans | None:
         """Those that the template marks itself."""
         template = self._tokenizer.get_chat_template(tools=self._tools)
         if not re.search(r"\{%-?\s*generation\s*-?%\}", template):
-            return []
+            return None
         from transformers.utils.chat_template_utils import render_jinja_template
 
         render: Any = render_jinja_template
@@ -73,7 +76,7 @@ class Chat:
             return_assistant_tokens_mask=True,
             **self._tokenizer.special_tokens_map,
         )
-        return list(spans[0]) if texts == [self.text] else []
+        return list(spans[0]) if texts == [self.text] else None
 
     def _span_of(self, i: int) -> tuple[int, int]:
         before = self._render(self._messages[:i], prompt=True) if i else None

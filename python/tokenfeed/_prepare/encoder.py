@@ -104,6 +104,10 @@ class Encoder:
             ids, marked = self._reply([], _content(values, "messages", is_chat=True), values)
         else:
             prompt, completion = (_content(values, key) for key in self._keys.kinds[kind])
+            if isinstance(completion, list) and _repeats(completion, prompt):
+                last = _as_messages(prompt, "user")[-1]
+                cut = completion.index(last) + 1 if last in completion else 0
+                prompt, completion = completion[:cut], completion[cut:]
             ids, marked = self._reply(prompt, completion, values)
         return Example(ids, marked.astype(np.float32))
 
@@ -122,17 +126,21 @@ class Encoder:
         replies = [_content(values, side) for side in ("chosen", "rejected")]
         prompt = _content(values, key) if key in values else None
         # Many datasets repeat the prompt at the start of both lists.
-        if (shared := _shared_start(*replies)) and not (
-            isinstance(prompt, list) and shared[: len(prompt)] != prompt
-        ):
-            prompt, replies = shared, [reply[len(shared) :] for reply in replies]
+        if shared := _shared_start(*replies):
+            before = (
+                [] if prompt is None or _repeats(shared, prompt) else _as_messages(prompt, "user")
+            )
+            prompt, replies = before + shared, [reply[len(shared) :] for reply in replies]
         if prompt is None:
             raise BadRecordError(f"the pair has no {key!r}; name its key with --prompt-key")
         sides = [self._reply(prompt, reply, values) for reply in replies]
         # A token may span the join on one side only. Both are scored from the same place.
         prompt_length = min(int(marked.argmax()) for _, marked in sides)
         entry = pair_entry(len(sides[0][0]), len(sides[1][0]), prompt_length)
-        return Example(np.concatenate([ids for ids, _ in sides]), None, entry)
+        for _, marked in sides:  # The prompt needs no mask, but a user's turn within a reply does.
+            marked[: marked.argmax()] = True
+        ids, marked = (np.concatenate(both) for both in zip(*sides, strict=True))
+        return Example(ids, None if marked.all() else marked.astype(np.float32), entry)
 
     def _reply(
         self, prompt: str | Messages, reply: str | Messages, values: dict[str, Any]
@@ -176,6 +184,15 @@ def _content(values: dict[str, Any], key: str, *, is_chat: bool = False) -> str 
 
 def _as_messages(value: str | Messages, role: str) -> Messages:
     return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def _repeats(messages: Messages, prompt: str | Messages) -> bool:
+    """Whether they hold the prompt already: no reply starts with a system or a user message."""
+    return (
+        bool(prompt and messages)
+        and messages[0]["role"] in ("system", "user")
+        and (isinstance(prompt, str) or prompt[-1] in messages)
+    )
 
 
 def _shared_start(chosen: str | Messages, rejected: str | Messages) -> Messages:

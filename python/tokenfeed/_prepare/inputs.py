@@ -18,7 +18,7 @@ from tokenfeed._errors import ShardError
 from tokenfeed._prepare import syntax
 from tokenfeed._prepare.records import Keys, Record
 
-FORMATS = ("jsonl", "json", "csv", "fasta", "text")
+FORMATS = ("jsonl", "json", "csv", "tsv", "fasta", "text")
 TEXT_UNITS = {"line": syntax.lines, "paragraph": syntax.paragraphs, "file": syntax.whole}
 _HEAD_BYTES = 1 << 16
 _SUFFIX = re.compile(r"\.(\w+)(\.(gz|zstd?|xz|bz2))?$")
@@ -39,7 +39,7 @@ class Input:
 
     def __init__(self, path: str, reading: Reading) -> None:
         self.path = path
-        self.is_table = False
+        self.format = "table"
         self._reading = reading
         self._file: BinaryIO | None = None
 
@@ -48,15 +48,15 @@ class Input:
         return self._file.tell() if self._file and not self._file.closed else 0
 
     def place(self, line: int) -> str:
-        return f"{self.path}: {'row' if self.is_table else 'line'} {line}"
+        return f"{self.path}: {'row' if self.format == 'table' else 'line'} {line}"
 
     def __iter__(self) -> Iterator[Record]:
         with _files.reading(self.path) as self._file:
             with decompressed(self.path, self._file) as content:
                 head = content.read(_HEAD_BYTES)
             with decompressed(self.path, self._file) as content:
-                self.is_table = head.startswith(_tables.MAGICS) and self._reading.format is None
-                yield from self._rows(content) if self.is_table else self._text(content, head)
+                is_table = head.startswith(_tables.MAGICS) and self._reading.format is None
+                yield from self._rows(content) if is_table else self._text(content, head)
 
     def _rows(self, content: BinaryIO) -> Iterator[Record]:
         with contextlib.ExitStack() as stack:
@@ -82,10 +82,12 @@ class Input:
         encoding = json.detect_encoding(head)
         errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
         start = head.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
-        format = self._reading.format or self._recognise(start)
+        if head[257:262] == b"ustar":
+            raise ShardError(f"{self.path}: this is a tar archive. Unpack it, and name its folder.")
+        self.format = self._reading.format or self._recognise(start)
         text = io.TextIOWrapper(content, encoding, errors)
         try:
-            yield from self._parse(format, text)
+            yield from self._parse(self.format, text)
         except syntax.LostTrackError as error:
             line, cause = error.args
             raise ShardError(f"{self.place(line)}: {cause}.") from None
@@ -102,8 +104,8 @@ class Input:
             return syntax.lines(text, is_json=True)
         if format == "json":
             return syntax.json_values(text)
-        if format == "csv":
-            return syntax.table(text, self._reading.keys)
+        if format in ("csv", "tsv"):
+            return syntax.table(text, self._reading.keys, quoted=format == "csv")
         return (
             syntax.fasta(text) if format == "fasta" else TEXT_UNITS[self._reading.text_unit](text)
         )
@@ -151,6 +153,7 @@ def _is_fasta(lines: list[str]) -> bool:
     body = [line for line in lines if not line.startswith(">")]
     residues = sum(
         re.fullmatch(r"[A-Za-z*.-]+|([A-Za-z*.-]{10} )+[A-Za-z*.-]+", line) is not None
+        and not line.istitle()
         for line in body
     )
     return bool(body) and lines[0].startswith(">") and 2 * residues >= len(body)
@@ -161,9 +164,12 @@ def _is_csv(start: str, keys: Keys, named_as_text: bool) -> bool:
     if syntax.SEPARATOR_HINT.fullmatch(first):
         return True
     separator, names = syntax.header_of(first, keys)
+    is_prose = any(len(name) > 40 or name.endswith((".", "!", "?", ":")) for name in names)
+    if is_prose or (named_as_text and (" " in first or len(names) < 2)):
+        return False
     if keys.kind_for(names) is not None:
-        return len(names) > 1 or not named_as_text
-    if len(names) < 2 or not re.fullmatch(r"[\w.\"-]*", first.replace(separator, "")):
+        return True
+    if len(names) < 2 or separator + " " in first:
         return False
     try:
         rows = list(itertools.islice(csv.reader(io.StringIO(start), delimiter=separator), 4))

@@ -1,9 +1,11 @@
 """One run of `tokenfeed prepare`."""
 
+import collections
 import functools
 import hashlib
 import itertools
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -55,6 +57,7 @@ class Job:
         self.total_bytes = sum(self._sizes[i] for i in self._own)
         self.reused_shards = 0
         self.new_tokens = 0
+        self.formats: collections.Counter[str] = collections.Counter()
         pairs = self._holds_pairs()
 
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # There is a process for each core instead.
@@ -69,7 +72,12 @@ class Job:
         )
         self._encoder = Encoder(tokenizer, settings.reading.keys, dtype, pairs=pairs)
         files = [
-            (os.path.basename(path), size, os.stat(path).st_mtime_ns)
+            (
+                os.path.basename(path),
+                size,
+                os.stat(path).st_mtime_ns,
+                zlib.crc32(_files.head_of(path)),
+            )
             for path, size in zip(settings.inputs, self._sizes, strict=True)
         ]
         recipe = {
@@ -175,6 +183,7 @@ class Job:
                     number += len(records)
                     if _is_bad(records[-1]) and not self._settings.skip_bad:
                         return  # Finding the end of a huge record could take long.
+                self.formats[source.format] += 1
             bytes_done += self._sizes[file]
 
 

@@ -1,11 +1,12 @@
 """Cuts decoded text into records, holding no more than about one at a time."""
 
+import contextlib
 import csv
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 from tokenfeed._prepare.records import MAX_CHARACTERS, BadRecordError, Keys, Record, too_long
 
@@ -114,7 +115,7 @@ def header_of(line: str, keys: Keys) -> tuple[str, list[str]]:
     return best, names(best)
 
 
-def table(text: TextIO, keys: Keys) -> Iterator[Record]:
+def table(text: TextIO, keys: Keys, *, quoted: bool) -> Iterator[Record]:
     numbered = _lines(text)
     for number, line in numbered:
         if line is None:
@@ -138,8 +139,14 @@ def table(text: TextIO, keys: Keys) -> Iterator[Record]:
             yield line
 
     csv.field_size_limit(MAX_CHARACTERS)
-    spaced = separator + " " in line  # If the header is spaced out, so are the rows.
-    reader = csv.reader(bounded_lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(
+        bounded_lines(),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        # If the header is spaced out, so are the rows.
+        skipinitialspace=0 < line.count(separator) == line.count(separator + " "),
+        strict=True,
+    )
     while True:
         first, size = header + reader.line_num + 1, 0
         try:
@@ -148,17 +155,30 @@ def table(text: TextIO, keys: Keys) -> Iterator[Record]:
             return
         except csv.Error as error:
             cause = f"the row's quotation marks don't follow CSV's rules ({error})"
+            if separator == "\t":
+                cause += "; if they are only text, pass --from tsv"
             if header + reader.line_num > first:
                 raise LostTrackError(first, cause) from None
             yield Record(first, 0, BadRecordError(cause))
             continue
-        if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == names:
-            continue
+        stripped = [cell.strip() for cell in cells]
+        is_filler = not any(stripped) or stripped == names
+        if is_filler and (len(names) > 1 or cells not in ([""], names)):
+            continue  # A blank row, or the header of a file that was appended.
         if any(cells[len(names) :]) or any(names[len(cells) :]):
             cause = f"the row has {len(cells)} cells, but the header has {len(names)}"
             yield Record(first, 0, BadRecordError(f"{cause}; quote cells that hold {separator!r}"))
         else:
-            yield Record(first, size, dict(zip(names, cells, strict=False)))
+            values = cells if keys.text else map(_messages_in, cells)
+            yield Record(first, size, dict(zip(names, values, strict=False)))
+
+
+def _messages_in(cell: str) -> Any:
+    """A cell can hold a list of messages only as JSON."""
+    if re.match(r'\s*\[\s*\{\s*"(role|content)"', cell):
+        with contextlib.suppress(RecursionError, ValueError):
+            return json.loads(cell)
+    return cell
 
 
 def json_values(text: TextIO) -> Iterator[Record]:

@@ -10,7 +10,7 @@ from tokenfeed import _arguments as check
 from tokenfeed import _files
 from tokenfeed._documents import Documents, Tokens
 from tokenfeed._errors import ConfigError, ShardError
-from tokenfeed._manifest import FORMATS, SUFFIXES, Manifest, ShardEntry, shard_name
+from tokenfeed._manifest import FORMATS, OWN_FILE, SUFFIXES, Manifest, ShardEntry, shard_name
 from tokenfeed._paths import SHARD_SUFFIXES
 from tokenfeed._write.shard import ShardWriter
 
@@ -44,7 +44,7 @@ def misfit(tokens: Tokens, manifest: Manifest, first: int = 0) -> str | None:
 
 def refuse_data(folder: str, name: str) -> None:
     """Tokens that are already in a folder would be overwritten, or hidden by the manifest."""
-    if name.startswith(("tokenfeed.", "tokenfeed-")) or name.endswith(SHARD_SUFFIXES):
+    if OWN_FILE.fullmatch(name) or name.endswith(SHARD_SUFFIXES):
         raise ShardError(
             f"{folder}: the folder already holds {name}, and tokenfeed never overwrites. Choose a "
             "new folder, or empty this one."
