@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21...4.0)
 project(tokenfeed LANGUAGES CXX)
 
 option(TOKENFEED_WERROR "Treat compiler warnings as errors" OFF)
+option(TOKENFEED_CUDA "Build the CUDA kernel if nvcc is found" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -9,9 +10,9 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-Wall -Wextra -Wconversion -Wshadow $<$<BOOL:${TOKENFEED_WERROR}>:-Werror>)
-# Megatron's blend depends on how each product is rounded.
-add_compile_options(-ffp-contract=off)
+set(cxx_options -Wall -Wextra -Wconversion -Wshadow $<$<BOOL:${TOKENFEED_WERROR}>:-Werror>)
+list(APPEND cxx_options -ffp-contract=off) # Megatron's blend depends on how each product is rounded.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_options}>")
 
 find_package(Threads REQUIRED)
 
@@ -29,4 +30,19 @@ if(SKBUILD)
   pybind11_add_module(_core NO_EXTRAS ${binding_sources})
   target_link_libraries(_core PRIVATE tokenfeed_core)
   install(TARGETS _core DESTINATION tokenfeed)
+
+  if(TOKENFEED_CUDA)
+    include(CheckLanguage)
+    check_language(CUDA)
+  endif()
+  if(TOKENFEED_CUDA AND CMAKE_CUDA_COMPILER)
+    if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+      set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real) # The driver compiles for the rest.
+    endif()
+    enable_language(CUDA)
+    pybind11_add_module(_cuda NO_EXTRAS csrc/bindings/cuda/module.cpp csrc/cuda/kernel.cu)
+    target_include_directories(_cuda PRIVATE csrc)
+    set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+    install(TARGETS _cuda DESTINATION tokenfeed)
+  endif()
 endif()

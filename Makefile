@@ -2,22 +2,31 @@ PYTHON ?= python3
 VENV := .venv
 REQUIREMENTS := requirements-dev.txt
 BIN := $(VENV)/bin
-CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-peers lint format bench build wheel clean
+.PHONY: run test test-peers test-gpu lint format bench build wheel clean
 
 ## Stream a corpus through the loader: make run [DATA='shards/*.bin'] [ARGS='--eos-id 2']
 run: build
 	$(BIN)/tokenfeed bench $(if $(DATA),'$(DATA)') $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-## Compare with the real megatron-core, litdata, datatrove and datasets, installed apart.
+## Compare with the real megatron-core, litdata, datatrove, datasets and Lightning.
 test-peers:
 	$(MAKE) VENV=.venv-peers REQUIREMENTS=requirements-peers.txt build
 	.venv-peers/bin/pytest tests/peers $(ARGS)
+
+## With the Python on PATH as it is: it needs torch, pybind11, scikit-build-core, cmake, ninja, pytest.
+test-gpu: PATH := $(SYSTEM_PATH)
+test-gpu:
+	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
+	  --target build/gpu .
+	PYTHONPATH=build/gpu:tests $(PYTHON) -m pytest -ra -c tests/gpu/pytest.ini tests/gpu $(ARGS)
+	PYTHONPATH=build/gpu $(PYTHON) benchmarks/gpu.py
 
 lint: build
 	$(BIN)/ruff check

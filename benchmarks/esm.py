@@ -11,7 +11,7 @@ from typing import Any
 
 from originals import ESM, inside, load_esm
 from report import Report
-from tokenfeed._cli import synthetic
+from tokenfeed import _synthetic as synthetic
 from tokenfeed.compat.esm import DistributedPaddedDataLoader
 
 CLS, PAD, EOS = 0, 1, 2

@@ -14,7 +14,7 @@ import numpy as np
 
 from report import Report
 from tokenfeed import Blend, Corpus, Loader
-from tokenfeed._cli import synthetic
+from tokenfeed import _synthetic as synthetic
 
 SHARD_TOKENS = 50_000_000
 ROUNDS = 21

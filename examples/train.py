@@ -1,6 +1,7 @@
-"""Trains a tiny language model, alone or under torchrun.
+"""Trains a tiny language model in a plain loop, alone or under torchrun.
 
 python examples/train.py
+python examples/train.py --checkpoint run.pt  # Stop it at any time, and run it again.
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train.py
 python examples/train.py 'shards/*.bin' --eos-id 2 --vocab-size 33
 """
@@ -9,6 +10,7 @@ import argparse
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,11 +49,10 @@ def write_counting_shard(folder: str, eos_id: int) -> Path:
     return path
 
 
-def train(corpus: tokenfeed.Corpus, vocab_size: int, steps: int) -> None:
+def train(corpus: tokenfeed.Corpus, vocab_size: int, steps: int, checkpoint: Path | None) -> None:
     torch.manual_seed(0)
-    model: nn.Module = TinyModel(vocab_size)
-    if dist.is_initialized():
-        model = nn.parallel.DistributedDataParallel(model)
+    network = TinyModel(vocab_size)
+    model = nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     loader = tokenfeed.Loader(
         corpus,
@@ -63,6 +64,10 @@ def train(corpus: tokenfeed.Corpus, vocab_size: int, steps: int) -> None:
         num_batches=steps,
         fields=("input_ids", "targets", "position_ids", "segment_ids", "num_targets"),
     )
+    parts: dict[str, Any] = {"network": network, "optimizer": optimizer, "loader": loader}
+    if checkpoint and checkpoint.exists():  # Under any number of ranks.
+        for name, state in torch.load(checkpoint).items():
+            parts[name].load_state_dict(state)
     for batch in loader:
         logits, targets = model(batch).flatten(0, 1), batch["targets"].flatten()
         # This rank's part of the mean over the global batch.
@@ -76,6 +81,10 @@ def train(corpus: tokenfeed.Corpus, vocab_size: int, steps: int) -> None:
                 dist.all_reduce(total)
             if loader.rank == 0:
                 print(f"step {loader.step:3}  loss {total:.3f}")
+            if loader.rank == 0 and checkpoint:
+                draft = checkpoint.with_suffix(".draft")
+                torch.save({name: part.state_dict() for name, part in parts.items()}, draft)
+                draft.replace(checkpoint)
 
 
 def main() -> None:
@@ -84,13 +93,14 @@ def main() -> None:
     parser.add_argument("--eos-id", type=int, default=2)
     parser.add_argument("--vocab-size", type=int, default=64)
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--checkpoint", type=Path, help="saved to, and resumed from")
     options = parser.parse_args()
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
     with tempfile.TemporaryDirectory() as folder:
         paths = options.paths or write_counting_shard(folder, options.eos_id)
         corpus = tokenfeed.Corpus(paths, eos_id=options.eos_id, vocab_size=options.vocab_size)
-        train(corpus, options.vocab_size, options.steps)
+        train(corpus, options.vocab_size, options.steps, options.checkpoint)
     if dist.is_initialized():
         dist.destroy_process_group()
 

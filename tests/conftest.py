@@ -1,11 +1,13 @@
 import functools
 import itertools
+import weakref
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import shards
-from tokenfeed import Corpus
+from tokenfeed import Corpus, _feed
 
 settings.register_profile(
     "quick",
@@ -46,6 +48,21 @@ def tokenizers(tmp_path_factory):
         return tokenizer, folder
 
     return load
+
+
+@pytest.fixture
+def lent(monkeypatch):
+    """Stands in for torch's pinned allocator, and lists the address and fate of each block."""
+    blocks = []
+
+    def allocate(size):
+        block = torch.full((size,), 0xAB, dtype=torch.uint8)
+        blocks.append((block.data_ptr(), weakref.ref(block.untyped_storage())))
+        return block
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(_feed, "_pinned_block", allocate)
+    return blocks
 
 
 @pytest.fixture

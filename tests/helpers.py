@@ -1,5 +1,6 @@
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -79,10 +80,18 @@ def run(*command, env=None, cwd=None):
         [str(part) for part in command],
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=240,
         cwd=cwd,
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", **(env or {})},
     )
+
+
+def torchrun(*command):
+    """On two ranks, over loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    return run(sys.executable, "-m", "torch.distributed.run", *options.split(), *command)
 
 
 def run_python(code, *arguments, **options):

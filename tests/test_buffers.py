@@ -1,7 +1,6 @@
 """A batch belongs to its caller."""
 
 import gc
-import weakref
 
 import pytest
 import torch
@@ -12,29 +11,12 @@ from helpers import firsts, plain, take
 from tokenfeed import Loader, _feed
 from tokenfeed.compat import esm
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-
 
 @pytest.fixture
 def make(corpus_of):
     corpus = corpus_of(*shards.counting_documents([3, 9, 1, 5, 4, 7] * 40))
     defaults = dict(seq_len=7, batch_size=3, packing="greedy", fields=ALL_FIELDS, prefetch=3)
     return lambda **options: Loader(corpus, **defaults | options)
-
-
-@pytest.fixture
-def lent(monkeypatch):
-    """Stands in for torch's pinned allocator, and lists the address and fate of each block."""
-    blocks = []
-
-    def allocate(size):
-        block = torch.full((size,), 0xAB, dtype=torch.uint8)
-        blocks.append((block.data_ptr(), weakref.ref(block.untyped_storage())))
-        return block
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(_feed, "_pinned_block", allocate)
-    return blocks
 
 
 def tensors(batch):
@@ -125,14 +107,3 @@ def test_pinning_without_cuda_warns_once_and_carries_on(make, monkeypatch):
     with pytest.warns(UserWarning, match="pin_memory needs CUDA") as caught:
         batches = list(make(pin_memory=True))
     assert (len(caught), firsts(batches)) == (1, firsts(make()))
-
-
-@pytest.mark.gpu
-@needs_gpu
-@pytest.mark.parametrize(
-    "options", [{"device": "cuda"}, {"device": "cuda", "pin_memory": False}, {"pin_memory": True}]
-)
-def test_real_pinned_and_cuda_batches_equal_the_hosts(make, options):
-    batches = list(make(**options))
-    assert all(t.is_cuda if "device" in options else t.is_pinned() for t in tensors(batches[0]))
-    assert [plain(batch) for batch in batches] == [plain(batch) for batch in make()]

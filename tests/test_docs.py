@@ -15,7 +15,7 @@ import shards
 import tokenfeed
 from helpers import cli
 from shards import ROOT
-from tokenfeed._cli import synthetic
+from tokenfeed import _synthetic as synthetic
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -58,6 +58,7 @@ def run_page(page, folder, monkeypatch):
 
     names = dict(zip("qkv", torch.randn(3, 4, 2, 256, 16), strict=True), model=model, device="cpu")
     names["network"] = lambda ids: torch.zeros(1, 1, 50257).expand(*ids.shape, -1)
+    names["llama"] = llama
     names["tokenizer"] = transformers.ByT5Tokenizer()
     names["train_step"] = lambda inputs, targets: None
     for example in examples_in(page):

@@ -1,25 +1,35 @@
-import socket
+import re
+import runpy
 import sys
 
 import pytest
 
-from helpers import run
+from helpers import torchrun
 from shards import ROOT
 
 
-def losses(*launcher):
-    done = run(sys.executable, *launcher, ROOT / "examples" / "train.py")
+def losses_in(printed):
+    return [float(loss) for loss in re.findall(r"^step .* loss (.*)", printed, re.MULTILINE)]
+
+
+@pytest.fixture
+def losses(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return losses_in(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize("name", [path.name for path in sorted((ROOT / "examples").glob("*.py"))])
+def test_each_example_learns(losses, name):
+    first, *_, last = losses(name)
+    assert last < first / 3
+
+
+def test_train_is_the_same_when_it_is_resumed_on_two_ranks(losses, tmp_path):
+    start = losses("train.py", "--steps", 30, "--checkpoint", tmp_path / "run.pt")
+    done = torchrun(ROOT / "examples" / "train.py", "--checkpoint", tmp_path / "run.pt")
     assert done.returncode == 0, done.stderr
-    return [float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step")]
-
-
-def test_train_learns_the_same_alone_and_on_two_ranks():
-    alone = losses()
-    assert alone[-1] < alone[0] / 3
-
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    torchrun = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    )
-    assert losses(*torchrun.split()) == pytest.approx(alone, abs=0.005)
+    assert start + losses_in(done.stdout) == pytest.approx(losses("train.py"), abs=0.005)

@@ -7,7 +7,7 @@ import pytest
 import shards
 from helpers import cli, contents_of, documents, geometry, plain, take
 from tokenfeed import ConfigError, Corpus, Loader
-from tokenfeed._cli import synthetic
+from tokenfeed import _synthetic as synthetic
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 #include "base/fork.h"
 #include "base/interrupt.h"
 #include "bindings/bindings.h"
+#include "bindings/expander.h"
 #include "prefetch/prefetcher.h"
 
 namespace tokenfeed {
@@ -12,7 +13,7 @@ class Feed {
  public:
   Feed(std::shared_ptr<RowSource> source, const Slicing& slicing, const FillSpec& spec,
        u64 num_threads, u64 depth, bool lent)
-      : block_bytes_(spec.layout.block_bytes()),
+      : block_bytes_(spec.block_bytes()),
         sides_(spec.layout.shape().sides),
         prefetcher_(std::make_unique<Prefetcher>(std::move(source), slicing, spec,
                                                  PrefetchOptions{num_threads, depth, lent})) {}
@@ -41,7 +42,7 @@ class Feed {
       sides[i] = py::make_tuple(side.segments, side.max_seqlen, side.num_targets, side.num_labels);
     }
     return py::make_tuple(owner_of(std::move(batch->block)), counts.rows, counts.tokens, waited,
-                          counts.width, std::move(sides));
+                          counts.width, counts.used_bytes, std::move(sides));
   }
 
   void stop() {
@@ -93,10 +94,15 @@ class Feed {
 FillSpec make_spec(const std::vector<std::string>& fields, u64 batch_size, u64 seq_len,
                    bool wide_ids, std::optional<u64> max_segments, std::vector<i64> pad_ids,
                    Segments segments, std::optional<MaskedLM> transform,
-                   std::optional<EndOfDocument> end_of_document) {
+                   std::optional<EndOfDocument> end_of_document,
+                   const std::optional<std::string>& compact) {
   if (pad_ids.empty() || pad_ids.size() > kMostSides) throw py::value_error("wrong sides");
   return {BlockLayout(fields, {batch_size, seq_len, wide_ids, max_segments, pad_ids.size()}),
-          std::move(pad_ids), segments, std::move(transform), end_of_document};
+          std::move(pad_ids),
+          segments,
+          std::move(transform),
+          end_of_document,
+          compact ? TokenType::named(*compact) : std::nullopt};
 }
 
 py::list list_regions(const FillSpec& spec) {
@@ -126,9 +132,20 @@ void bind_feed(py::module_& module) {
   py::class_<EndOfDocument>(module, "EndOfDocument").def(py::init<u64, bool, bool>());
   py::class_<FillSpec>(module, "FillSpec")
       .def(py::init(&make_spec))
-      .def_property_readonly("block_bytes",
+      .def_property_readonly("block_bytes", &FillSpec::block_bytes)
+      .def("expansion",
+           [](const FillSpec& self) {
+             const Expansion expansion = self.expansion();
+             return py::bytes(reinterpret_cast<const char*>(&expansion), sizeof expansion);
+           })
+      .def_property_readonly("fields_bytes",
                              [](const FillSpec& self) { return self.layout.block_bytes(); })
       .def("regions", &list_regions);
+  module.def("expand_on_host", [](std::string_view layout, std::uintptr_t compact,
+                                  std::uintptr_t block, i64 segments) {
+    const Expander expander = expander_of(layout, compact, block, segments);
+    for (i64 index = 0; index < expander.size(); ++index) expander(index);
+  });
   py::class_<Feed>(module, "Feed")
       .def(py::init<std::shared_ptr<RowSource>, const Slicing&, const FillSpec&, u64, u64, bool>())
       .def_property_readonly("is_inherited", &Feed::is_inherited)

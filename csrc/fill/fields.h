@@ -65,6 +65,8 @@ class BlockLayout {
 
   bool has(Field field) const { return offsets_[static_cast<u64>(field)].has_value(); }
 
+  u64 offset_of(Field field) const { return offsets_[static_cast<u64>(field)].value(); }
+
   /// Element `index` of a field, or null if the field was not chosen.
   template <class T>
   T* at(std::byte* block, Field field, u64 index) const {

@@ -50,6 +50,7 @@ Counts Filler::fill(const BatchPlan& plan, std::byte* block) {
   for (u64 side = 0; side < shape.sides; ++side) {
     fill_side(plan, side, block + side * layout_.side_bytes(), counts);
   }
+  counts.used_bytes = spec_.bytes_with(segment_ends_.size() - 1);
   return counts;
 }
 
@@ -59,7 +60,9 @@ void Filler::fill_side(const BatchPlan& plan, u64 side, std::byte* block, Counts
   segment_ends_.assign(1, 0);
   for (u64 index = 0; index < shape.batch_size; ++index) {
     const Cut row = index < plan.rows.size() ? cut(plan.rows, index, side) : Cut{};
-    if (shape.wide_ids) {
+    if (spec_.compact) {
+      gather_row(row, index, block, scalars);
+    } else if (shape.wide_ids) {
       write_row<i64>(row, index, spec_.pad_ids[side], block, scalars);
     } else {
       write_row<i32>(row, index, spec_.pad_ids[side], block, scalars);
@@ -236,7 +239,7 @@ void Filler::copy_tokens(const Cut& row, Id* ids, i64* targets, i64* labels) {
 /// Refuses ids outside the vocabulary, and ids that the batch's dtype would wrap.
 void Filler::check_ids(const Corpus& corpus, Range range, const std::byte* tokens) const {
   const TokenType type = corpus.type();
-  const TokenType out{layout_.shape().wide_ids ? 8u : 4u, true};
+  const TokenType out{layout_.shape().wide_ids && !spec_.compact ? 8u : 4u, true};
   const std::optional<u64> vocab_size = corpus.vocabulary().size;
   if (!vocab_size && type.max_id() <= out.max_id()) return;
   const u64 highest = std::min({vocab_size.value_or(kUnlimited) - 1, type.max_id(), out.max_id()});
@@ -256,7 +259,7 @@ void Filler::check_ids(const Corpus& corpus, Range range, const std::byte* token
   }
   throw ShardError(place.shard.file->path(), found, ", which a batch of ", out.name(),
                    " can't hold as an id. Check the corpus's dtype (", type.name(), ")",
-                   out.width == 4 ? ", or give Loader dtype=torch.int64." : ".");
+                   out.width == 4 ? ", or use dtype=torch.int64, without cuda_expand." : ".");
 }
 
 u64 Filler::corrupt(const Cut& row) {
@@ -282,9 +285,9 @@ void Filler::count_losses(const Cut& row, Scalars& counts) const {
 void Filler::finish_segments(std::byte* block, Scalars& counts) const {
   const BatchShape& shape = layout_.shape();
   counts.segments = segment_ends_.size() - 1;
-  i32* const ends = layout_.at<i32>(block, Field::kCuSeqlens, 0);
+  i32* const ends = spec_.compact ? nullptr : layout_.at<i32>(block, Field::kCuSeqlens, 0);
   if (shape.max_segments) {
-    if (ends != nullptr && counts.segments > *shape.max_segments) {
+    if (layout_.has(Field::kCuSeqlens) && counts.segments > *shape.max_segments) {
       throw ConfigError("max_segments is ", *shape.max_segments, ", but this batch has ",
                         counts.segments, " segments, padding included. Raise max_segments; it ",
                         "does not change the order, so a checkpoint still resumes.");

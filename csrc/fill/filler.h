@@ -6,6 +6,7 @@
 
 #include "corpus/corpus.h"
 #include "fill/end_of_document.h"
+#include "fill/expand.h"
 #include "fill/fields.h"
 #include "fill/masked_lm.h"
 #include "stream/batcher.h"
@@ -25,6 +26,13 @@ struct FillSpec {
   Segments segments = Segments::kWholeRow;
   std::optional<MaskedLM> transform;
   std::optional<EndOfDocument> end_of_document;
+  /// If set, blocks hold tokens of this type and a table of segments, and are expanded elsewhere.
+  std::optional<TokenType> compact;
+
+  u64 block_bytes() const;
+  /// How much of a block is in use, if its last side has so many segments.
+  u64 bytes_with(u64 count) const;
+  Expansion expansion() const;
 
   bool counts_global_batch() const {
     return layout.has(Field::kNumTargets) || layout.has(Field::kNumLabels);
@@ -44,6 +52,7 @@ struct Counts {
   u64 rows = 0;
   u64 tokens = 0;
   u64 width = 0;  ///< The slots in a row: seq_len on each side, unless the row is ragged.
+  u64 used_bytes = 0;
   std::array<Scalars, kMostSides> sides{};
 };
 
@@ -73,6 +82,7 @@ class Filler {
 
   template <class Id>
   void write_row(const Cut& row, u64 index, i64 pad_id, std::byte* block, Scalars& counts);
+  void gather_row(const Cut& row, u64 index, std::byte* block, Scalars& counts);
   template <class Id>
   void copy_tokens(const Cut& row, Id* ids, i64* targets, i64* labels);
   void check_ids(const Corpus& corpus, Range range, const std::byte* tokens) const;

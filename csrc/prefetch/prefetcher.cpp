@@ -49,7 +49,7 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
       spec_(std::move(spec)),
       options_(options),
       most_plans_(plans_ahead(spec_.layout.shape())),
-      pool_(std::make_shared<BlockPool>(spec_.layout.block_bytes(), 2 * options.depth + 2)),
+      pool_(std::make_shared<BlockPool>(spec_.block_bytes(), 2 * options.depth + 2)),
       batcher_(std::move(source), slicing, spec_.counts_global_batch()),
       slots_(options.depth) {
   try {

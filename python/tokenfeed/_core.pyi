@@ -179,12 +179,20 @@ class FillSpec:
         segments: Segments,
         transform: MaskedLM | None,
         end_of_document: EndOfDocument | None,
+        compact: str | None,
         /,
     ) -> None: ...
     @property
     def block_bytes(self) -> int: ...
+    @property
+    def fields_bytes(self) -> int:
+        """The same, unless blocks are compact."""
+    def expansion(self) -> bytes: ...
     def regions(self) -> list[tuple[str, str, int, list[int]]]:
         """Each tensor's field, dtype, byte offset and shape."""
+
+def expand_on_host(layout: bytes, compact: int, block: int, segments: int, /) -> None:
+    """What the CUDA kernel does, for tests."""
 
 class Feed:
     def __init__(
@@ -200,7 +208,7 @@ class Feed:
     @property
     def is_inherited(self) -> bool: ...
     def lend(self, owner: object, address: int, /) -> None: ...
-    def next(self) -> tuple[Any, int, int, float, int, tuple[_Scalars, ...]] | None:
-        """A block (the owner lent, or else an array), then its rows, tokens, seconds waited and
-        width, and for each side its segments, max_seqlen, num_targets and num_labels."""
+    def next(self) -> tuple[Any, int, int, float, int, int, tuple[_Scalars, ...]] | None:
+        """A block (the owner lent, or else an array), then its rows, tokens, seconds waited, width
+        and bytes in use, and for each side its segments, max_seqlen, num_targets and num_labels."""
     def stop(self) -> None: ...

@@ -10,6 +10,7 @@ import torch
 from tokenfeed import _arguments as check
 from tokenfeed import _core
 from tokenfeed._errors import ConfigError
+from tokenfeed._expand import Kernel
 from tokenfeed._fields import Contents
 
 Batch: TypeAlias = dict[str, Any]
@@ -27,6 +28,7 @@ class Delivery:
     pinned: bool
     num_threads: int
     prefetch: int | None
+    kernel: Kernel | None = None  # Expands compact blocks.
 
     @staticmethod
     def checked(
@@ -90,7 +92,9 @@ class Feed:
             for field, dtype, offset, shape in spec.regions()
         ]
         self._sides = contents.sides
-        self._side_bytes = spec.block_bytes // len(self._sides)
+        self._kernel = delivery.kernel
+        self._expansion = spec.expansion() if self._kernel else b""
+        self._side_bytes = spec.fields_bytes // len(self._sides)
         self._has_cu_seqlens = "cu_seqlens" in self._sides[0].values()
         plain = [[(field, field) for field, *_ in self._regions]]
         self._is_plain = [list(keys.items()) for keys in self._sides] == plain
@@ -120,9 +124,9 @@ class Feed:
         if filled is None:
             return None
         self._owes_block = self._pinned
-        block, rows, tokens, waited, width, scalars = filled
+        block, rows, tokens, waited, width, used, scalars = filled
         if self._pinned or self._device is not None:
-            block = self._on_device(block, scalars[-1][0])
+            block = self._on_device(block, used, scalars[0][0])
         if self._is_plain:
             return self._tensors(block, 0, scalars[0][0]), rows, tokens, waited, width
 
@@ -146,14 +150,16 @@ class Feed:
         block = _pinned_block(self._block_bytes)
         self._native.lend(block, block.data_ptr())
 
-    def _on_device(self, block: Any, last_segments: int) -> torch.Tensor:
+    def _on_device(self, block: Any, used: int, segments: int) -> torch.Tensor:
         host: torch.Tensor = block if self._pinned else torch.from_numpy(block)
         if self._device is None:
             return host
-        if self._has_cu_seqlens:
-            start = self._block_bytes - self._side_bytes + self._regions[-1][-1]
-            host = host[: start + 4 * (last_segments + 1)]
-        return host.to(self._device, non_blocking=self._pinned)
+        copy = host[:used].to(self._device, non_blocking=self._pinned)
+        if self._kernel is None:
+            return copy
+        expanded = copy.new_empty(self._side_bytes)
+        self._kernel(self._expansion, copy, expanded, segments if self._has_cu_seqlens else 0)
+        return expanded
 
     def _tensors(self, block: Any, start: int, segments: int) -> Batch:
         regions = self._regions

@@ -11,7 +11,7 @@ from tokenfeed._masked_lm import MaskedLM
 from tokenfeed._stream import Stream
 
 # transformers' keyword arguments, and the fields that they are. use_cache is always False.
-_TRANSFORMERS = {
+TRANSFORMERS = {
     "input_ids": "input_ids",
     "labels": "labels",
     "position_ids": "position_ids",
@@ -22,7 +22,7 @@ _TRANSFORMERS = {
     "use_cache": "use_cache",
 }
 _CHOICES = {name: {name: name} for name in _core.FIELDS if name != "reference_logps"}
-_CHOICES["transformers"] = _TRANSFORMERS
+_CHOICES["transformers"] = TRANSFORMERS
 _NEXT_TOKEN_FIELDS = ("targets", "loss_weights", "num_targets")
 
 
@@ -91,6 +91,7 @@ class Contents:
     max_segments: int | None = None
     transform: _core.MaskedLM | None = None
     end_of_document: _core.EndOfDocument | None = None
+    compact: str | None = None  # The type in which tokens cross, to be expanded on the device.
 
     def check_batch_size(self, batch_size: int) -> int:
         batch_size = check.integer("batch_size", batch_size, 1, check.MAX_COUNT)
@@ -117,6 +118,7 @@ class Contents:
             self.segments,
             self.transform,
             self.end_of_document,
+            self.compact,
         )
 
 

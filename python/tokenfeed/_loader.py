@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenfeed import _arguments as check
-from tokenfeed import _core
+from tokenfeed import _core, _expand
 from tokenfeed._blend import Blend, sources_of
 from tokenfeed._corpus import Corpus
+from tokenfeed._dataloader import Batches, LoaderView, Sampler
 from tokenfeed._errors import ConfigError
 from tokenfeed._feed import Batch, Delivery, Device, Feed
 from tokenfeed._fields import contents_for
@@ -52,6 +53,7 @@ class Loader:
         rank: With `world_size`; by default from `process_group`, torch.distributed or RANK.
         device: Where batches are delivered.
         pin_memory: Whether batches are made in pinned memory. On by default for a CUDA device.
+        cuda_expand: Send only the narrow tokens to the GPU, where a kernel writes the fields.
         num_threads: Threads that fill batches.
         prefetch: How many batches are filled ahead.
     """
@@ -80,9 +82,13 @@ class Loader:
         process_group: "torch.distributed.ProcessGroup | None" = None,
         device: Device = None,
         pin_memory: bool | None = None,
+        cuda_expand: bool = False,
         num_threads: int | None = None,
         prefetch: int | None = None,
     ) -> None:
+        if isinstance(fields, Iterator):
+            fields = list(fields)
+        self._arguments = {name: value for name, value in locals().items() if name != "self"}
         order = Order(
             check.integer("seq_len", seq_len, 1, check.MAX_SEQ_LEN),
             packing,
@@ -103,6 +109,12 @@ class Loader:
         self._batch_size = self._contents.check_batch_size(batch_size)
         self._ranks = Ranks(rank, world_size, process_group)
         self._delivery = Delivery.checked(device, pin_memory, num_threads, prefetch)
+        if check.flag("cuda_expand", cuda_expand):
+            compact = _expand.compact_dtype(self._stream.sources, masked=transform is not None)
+            self._contents = replace(self._contents, compact=compact)
+            self._delivery = replace(
+                self._delivery, kernel=_expand.kernel_for(self._delivery.device)
+            )
         self._checkpoints = Checkpoints(self._stream)
 
         # The position is `_taken` batches past `_mark`; the sum is worked out only on demand.
@@ -148,6 +160,11 @@ class Loader:
     @property
     def world_size(self) -> int:
         return self._ranks.get()[1]
+
+    @property
+    def sampler(self) -> Sampler:
+        """Its `set_epoch`, which frameworks call, only moves forward."""
+        return Sampler(self)
 
     def __iter__(self) -> Iterator[Batch]:
         return _Loop(self)
@@ -230,6 +247,10 @@ class Loader:
         """By source, where the tokens of one epoch go. Takes one pass over the lengths."""
         return self._stream.audit()
 
+    def as_dataloader(self) -> "torch.utils.data.DataLoader[Batch]":
+        """A real DataLoader over this loader, with its state methods and `set_epoch`."""
+        return LoaderView(Batches(self))
+
     def close(self) -> None:
         """Stops the threads for good. Batches, `state_dict()` and `stats()` stay valid."""
         self._closed = True
@@ -242,6 +263,29 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        with self._lock:
+            arguments = self._arguments | {"batch_size": self._batch_size}
+            if arguments["process_group"] is not None:
+                arguments |= {
+                    "process_group": None,
+                    "rank": self.rank,
+                    "world_size": self.world_size,
+                }
+            return arguments, self.state_dict(), self._restored, self._loop is not None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        arguments, position, restored, in_loop = state
+        Loader.__init__(self, **arguments)
+        self._move_to(self._checkpoints.restore(position), restored=restored)
+        self._loop = object() if in_loop else None
+
+    def _is_at_end(self) -> bool:
+        with self._lock:
+            if self._stream.order.repeat:
+                return self.step == self._stream.num_batches
+            return self._stream.end_step(self._anchored(), self.step + 1) <= self.step
 
     def _bookmark(self) -> Bookmark:
         self._mark, self._taken = self._stream.after(self._mark, self._taken), 0

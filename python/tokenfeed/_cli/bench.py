@@ -11,7 +11,8 @@ import typer
 import tokenfeed
 from tokenfeed import _arguments as check
 from tokenfeed import _core
-from tokenfeed._cli import display, options, synthetic
+from tokenfeed import _synthetic as synthetic
+from tokenfeed._cli import display, options
 from tokenfeed._corpus import Corpus
 
 _BUILT_IN_TOKENS = 64_000_000

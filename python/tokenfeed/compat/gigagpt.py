@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Sampler
 
 from tokenfeed import _arguments as check
+from tokenfeed._dataloader import ShardedDataLoader
 from tokenfeed._errors import ConfigError
 from tokenfeed._feed import Delivery, Feed
 from tokenfeed._fields import Contents
@@ -67,10 +68,8 @@ class Sharder(Sampler[Any]):
         return len(self.data_source) // self.num_tasks
 
 
-class _Loader(DataLoader[_Sample]):
+class _Loader(ShardedDataLoader):
     """Its samplers describe the order, which it makes in bulk."""
-
-    _is_accelerate_prepared = True  # Or Accelerate would deal the batches out a second time.
 
     def __init__(self, dataset: NumpyMmapDataset, batch_size: int, seed: int, start: int) -> None:
         self._random = torch.Generator().manual_seed(seed)
@@ -92,7 +91,8 @@ class _Loader(DataLoader[_Sample]):
             self._permutation()
         order = self._permutation()[: len(self) * world_size * self._rows]
         own = order.reshape(-1, world_size, self._rows)[:, self._sharder.task_id].ravel()
-        return self._epoch(Cursor(functools.partial(self._feed_from, own), first))
+        batches = self._epoch(Cursor(functools.partial(self._feed_from, own), first))
+        return self._for_accelerate(batches, lambda count: first + count == len(self))
 
     def _require_a_batch(self, world_size: int) -> None:
         if len(self._samples) < self._rows * world_size:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DistributedSampler
 
 from tokenfeed import _extras
+from tokenfeed._dataloader import ShardedDataLoader
 from tokenfeed._errors import ConfigError
 from tokenfeed._feed import Batch, Delivery
 from tokenfeed._fields import Contents
@@ -67,14 +68,12 @@ class HiggsfieldSampler(DistributedSampler[int]):
         return list(super().__iter__())
 
 
-class LlamaLoader(DataLoader[dict[str, torch.Tensor]]):
+class LlamaLoader(ShardedDataLoader):
     """Batches of `input_ids`, `labels` and `attention_mask`, from prompts and completions.
 
     Without workers, a thread tokenises ahead. `max_words` and `batch_size` are the names that
     higgsfield's README and tutorial use for `max_sequence_length` and `batch_size_per_gpu`.
     """
-
-    _is_accelerate_prepared = True  # Or Accelerate would deal the batches out a second time.
 
     def __init__(
         self,
@@ -127,7 +126,8 @@ class LlamaLoader(DataLoader[dict[str, torch.Tensor]]):
         )
 
     def __iter__(self) -> Any:
-        return super().__iter__() if self.num_workers else self._epoch()
+        batches = super().__iter__() if self.num_workers else self._epoch()
+        return self._for_accelerate(batches, lambda count: count == len(self))
 
     def _epoch(self) -> Iterator[Batch]:
         count = len(self)

@@ -1,0 +1,261 @@
+"""Makes transformers' Trainer use, save and resume a Loader."""
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+
+from tokenfeed import _core, _files
+from tokenfeed._errors import ConfigError, ShardError, StateError
+from tokenfeed._fields import TRANSFORMERS
+from tokenfeed._loader import Loader
+
+__all__ = ["TrainerMixin"]
+
+_STATE_FILE = "tokenfeed_state.json"
+_VERSION = 1
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Goes before Trainer among a class's bases. Any of its datasets may then be a `Loader`."""
+
+    _first_state: dict[str, Any] | None = None
+    _evaluation: "_Evaluation | None" = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        order = cls.__mro__
+        if transformers.Trainer not in order:
+            return
+        if order.index(transformers.Trainer) < order.index(TrainerMixin):
+            raise ConfigError(
+                f"{cls.__name__} lists Trainer before TrainerMixin, which then has no effect. "
+                f"Write class {cls.__name__}(TrainerMixin, Trainer)."
+            )
+        if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+            raise ConfigError(
+                f"TrainerMixin needs transformers 5.26 or later, not {transformers.__version__}, "
+                "whose Trainer would replay the data to resume. Upgrade transformers."
+            )
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        if isinstance(loader := self.train_dataset, Loader):
+            self._check_for_training(loader)
+            # Training again, as a search does, starts where the first run did.
+            self._first_state = self._first_state or loader.state_dict()
+            loader.load_state_dict(self._first_state)
+            folder = resume_from_checkpoint
+            folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder  # type: ignore[no-untyped-call]
+            if folder and not self.args.ignore_data_skip:
+                self._restore(loader, os.path.join(folder, _STATE_FILE))
+            if not loader._stream.order.repeat:
+                # Trainer counts its way to the same place, in batches of today's size.
+                loader._move_to(loader._stream.top_of(0))
+        return super().train(resume_from_checkpoint, *arguments, **options)
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(loader := self.train_dataset, Loader):
+            return super().get_train_dataloader()
+        return _Training(
+            loader, has_length=not loader._stream.order.repeat or self.args.max_steps <= 0
+        )
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if not isinstance(dataloader, _Training):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        dataloader.first_step = num_batches
+        return dataloader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        if not isinstance(data, Loader):
+            return super().get_eval_dataloader(eval_dataset)
+        return self.get_test_dataloader(data)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if not isinstance(test_dataset, Loader):
+            return super().get_test_dataloader(test_dataset)
+        self._check(test_dataset, needs_labels=False)
+        return _Evaluation(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(dataloader, _Evaluation):
+            return super().evaluation_loop(dataloader, *arguments, **options)
+        args, gather = self.args, self.gather_function
+        batch_size = args.per_device_eval_batch_size
+        args.per_device_eval_batch_size = dataloader.loader.batch_size
+        self._evaluation = dataloader
+        self.gather_function: Any = lambda rows: _kept(gather(rows), dataloader.is_real)
+        try:
+            output = super().evaluation_loop(dataloader, *arguments, **options)
+        finally:
+            args.per_device_eval_batch_size, self.gather_function = batch_size, gather
+            self._evaluation = None
+        loss, weight = self.accelerator.reduce(dataloader.totals.to(args.device)).tolist()
+        if weight:
+            output.metrics[f"{options.get('metric_key_prefix', 'eval')}_loss"] = loss / weight
+        return output._replace(num_samples=dataloader.rows_seen)
+
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        labels = inputs.get("labels")
+        loss, *rest = super().prediction_step(model, inputs, *arguments, **options)
+        if (evaluation := self._evaluation) is not None:
+            device = self.args.device
+            own = torch.arange(evaluation.loader.batch_size, device=device) < evaluation.rows
+            evaluation.is_real = self.accelerator.gather(own.int()).bool()
+            evaluation.rows_seen += int(evaluation.is_real.sum())
+            if loss is not None and labels is not None:
+                count = (labels != -100).sum().to(device, torch.float32)
+                takes_count = self.model_accepts_loss_kwargs or self.compute_loss_func
+                if self.args.average_tokens_across_devices and takes_count:
+                    count = self.accelerator.reduce(count, "mean")  # What the loss was divided by.
+                if count:
+                    evaluation.totals += torch.stack([loss * count, count]).cpu()
+        return loss, *rest
+
+    def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(loader := self.train_dataset, Loader) and self.args.should_save:
+            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+            os.makedirs(folder := os.path.join(self._get_output_dir(trial), name), exist_ok=True)
+            saved = {"version": _VERSION, "rows_per_update": self._rows_per_update(loader)}
+            _files.write_json(
+                os.path.join(folder, _STATE_FILE), saved | {"loader": loader.state_dict()}
+            )
+        return super()._save_checkpoint(model, trial, *arguments, **options)
+
+    def _rows_per_update(self, loader: Loader) -> int:
+        return loader.batch_size * loader.world_size * int(self.args.gradient_accumulation_steps)
+
+    def _restore(self, loader: Loader, path: str) -> None:
+        try:
+            with _files.json_in(path) as saved:
+                if saved["version"] != _VERSION:
+                    raise StateError(
+                        f"{path}: it has version {saved['version']}. Upgrade tokenfeed."
+                    )
+                rows, state = int(saved["rows_per_update"]), saved["loader"]
+        except ShardError as error:
+            raise StateError(
+                f"{error} To resume without the data's position, set ignore_data_skip=True."
+            ) from None
+        if not loader._stream.order.repeat and rows != self._rows_per_update(loader):
+            raise StateError(
+                f"{path}: an update took {rows:,} rows and now takes "
+                f"{self._rows_per_update(loader):,}, so Trainer would miscount the epochs. Keep "
+                "batch_size x ranks x gradient_accumulation_steps, or train with repeat=True."
+            )
+        loader.load_state_dict(state)
+
+    def _check_for_training(self, loader: Loader) -> None:
+        args = self.args
+        self._check(loader, needs_labels=True)
+        if args.auto_find_batch_size:
+            raise ConfigError("auto_find_batch_size can't change a Loader's. Set its batch_size.")
+        if loader._stream.order.repeat and args.max_steps <= 0 and args.num_train_epochs != 1:
+            raise ConfigError("an endless Loader has no epochs to count. Set max_steps.")
+        self._train_batch_size = loader.batch_size
+        if (expected := self.get_total_train_batch_size(args)) != self._rows_per_update(loader):
+            ranks = expected // (loader.batch_size * args.gradient_accumulation_steps)
+            raise ConfigError(
+                f"the Loader has world_size={loader.world_size}, but Trainer has {ranks} "
+                "data-parallel ranks. Leave its ranks out, or pass their process_group."
+            )
+
+    def _check(self, loader: Loader, *, needs_labels: bool) -> None:
+        if self.args.n_gpu > 1:
+            raise ConfigError(
+                "Trainer would cut each batch up for DataParallel. Start one process for each GPU, "
+                "with torchrun, or set CUDA_VISIBLE_DEVICES."
+            )
+        if type(self).compute_loss is not transformers.Trainer.compute_loss:
+            return  # That one may want any fields.
+        contents = loader._contents
+        keys = {key for side in contents.sides for key in side}
+        needed = {"input_ids", "labels"} if needs_labels else {"input_ids"}
+        if (
+            contents.segments != _core.Segments.whole_row
+            and loader._stream.order.packing != "single"
+        ):
+            needed |= TRANSFORMERS.keys()
+        if not needed <= keys <= {*TRANSFORMERS, "attention_mask"}:
+            raise ConfigError(
+                f"the Loader's fields are {', '.join(sorted(keys))}, but Trainer passes them to "
+                "the model as they are. Use fields='transformers'; or, with packing='single', "
+                "('input_ids', 'labels', 'attention_mask'); or override compute_loss."
+            )
+
+
+def _kept(gathered: Any, is_real: torch.Tensor) -> Any:
+    """Without the filler rows."""
+    if isinstance(gathered, torch.Tensor):
+        return (
+            gathered[is_real.to(gathered.device)]
+            if gathered.shape[:1] == is_real.shape
+            else gathered
+        )
+    if isinstance(gathered, dict):
+        return {key: _kept(value, is_real) for key, value in gathered.items()}
+    if isinstance(gathered, list | tuple):
+        return type(gathered)(_kept(value, is_real) for value in gathered)
+    return gathered
+
+
+class _Training:
+    """Trainer says which epoch and step come next. An endless loader knows better."""
+
+    def __init__(self, loader: Loader, *, has_length: bool) -> None:
+        self.first_step = 0
+        self.set_epoch = loader.set_epoch
+        self._loader, self._has_length = loader, has_length
+
+    @property
+    def dataset(self) -> range:
+        """Trainer counts examples by its length."""
+        return range(len(self) * self._loader.batch_size * self._loader.world_size)
+
+    def __len__(self) -> int:
+        if not self._has_length:
+            raise TypeError("an endless loader has no length")
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.first_step and not self._loader._stream.order.repeat:
+            self._loader.seek(self.first_step)
+        self.first_step = 0
+        return iter(self._loader)
+
+
+class _Evaluation:
+    """One pass, and what is known of it so far."""
+
+    def __init__(self, loader: Loader) -> None:
+        if loader._stream.order.repeat and loader._stream.num_batches is None:
+            raise ConfigError(
+                "an endless Loader can't be evaluated to its end. Give it num_batches."
+            )
+        self.loader = loader
+        self.rows = 0  # On this rank, in the latest batch.
+        self.is_real = torch.zeros(0, dtype=torch.bool)  # The latest batch's rows, of all ranks.
+        self.rows_seen = 0
+        self.totals = torch.zeros(2)  # The summed loss, and its number of tokens.
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.loader.set_epoch(0)
+        self.loader.seek(0)
+        before = self.loader.stats()["rows"]
+        for batch in self.loader.as_dataloader():
+            self.rows = self.loader.stats()["rows"] - before
+            before += self.rows
+            yield batch
