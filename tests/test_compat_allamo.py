@@ -281,3 +281,14 @@ def test_bad_data(loader_of, files, fields, error, cause):
 def test_a_short_file_is_skipped_with_a_warning(loader_of):
     with pytest.warns(UserWarning, match=r"train\.0\.bin: it is skipped"):
         assert firsts(loader_of({"train.0.bin": range(3), "train.1.bin": range(5, 9)}), 1) == [5]
+
+
+def test_pt_files_may_hold_arrays_and_alm_files_may_be_compressed(loader_of, tmp_path):
+    joblib.dump([np.arange(5, 9)], tmp_path / "train.1.alm", compress=3)
+    loader = loader_of({"train.0.pt": [arrays(input_ids=[1, 2, 3], target_ids=[2, 3, 4])]})
+    assert firsts(loader, 2) == [1, 5]
+
+
+def test_a_bad_sample_stops_every_rank(loader_of):
+    with pytest.raises(ShardError, match="sample 1"):
+        loader_of({"train.alm": [np.arange(4), np.arange(3)]}, 0, 2).load_datasets()

@@ -134,3 +134,36 @@ def test_an_error_comes_after_the_batches_before_it(bad):
     with pytest.raises(KeyError, match="prompt"):
         seen.extend(h.LlamaLoader(Items(), Characters(), 8, 64, shuffle=False))
     assert len(seen) == 2
+
+
+def test_the_callers_use_of_the_tokenizer_does_not_reach_the_loader(tokenizers):
+    gpt2, _ = tokenizers(GPT2)
+    items = [{"prompt": "a", "completion": " b" * 30}] * 2000
+    for batch in h.LlamaLoader(items, gpt2, 32, 8):
+        assert len(gpt2("c d e f", truncation=True, max_length=2)["input_ids"]) == 2
+        assert batch["attention_mask"].all()
+
+
+def test_overrides_are_used_and_reused_items_are_read_in_time():
+    class Extra(h.TorchCompletionDataset):
+        def __getitem__(self, i):
+            return {**super().__getitem__(i), "number": i}
+
+    class Reusing:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, i, item={"prompt": ""}):  # noqa: B006
+            item["completion"] = chr(i)
+            return item
+
+    loader = h.LlamaLoader(Reusing(), Characters(), 3, 3, shuffle=False)
+    assert order(loader) == [0, 1, 2]
+    loader.collate_fn = len
+    assert list(loader) == [3]
+    assert next(iter(h.LlamaLoader(Extra([ITEM], Characters(), 8))))["number"].tolist() == [0]
+
+
+def test_a_peek_with_workers_does_not_move_the_epoch():
+    next(iter(loader := loader_of(4, num_workers=2)))
+    assert order(loader) == torchs(4, 0)

@@ -85,18 +85,12 @@ class _Listed(Samples):
         self._settings = settings
         world_size = settings.world_size
         self.count = -(-len(items) // world_size) if len(items) >= world_size else 0
-        samples = []
-        for number in range(settings.rank, self.count * world_size, world_size):
-            try:
-                samples.append(
-                    _columns(items[number % len(items)], path.endswith(".alm"), settings)
-                )
-            except (KeyError, TypeError, ValueError) as error:
-                cause = f"it has no {error}" if isinstance(error, KeyError) else error
-                raise ShardError(
-                    f"{path}: sample {number % len(items)} is not one for training_type "
-                    f"{settings.training_type!r} ({cause}). Check the file and the configuration."
-                ) from None
+        # Every rank checks all of them, so that none goes on alone and waits for the others.
+        checked = [
+            _checked_columns(path, number, item, settings) for number, item in enumerate(items)
+        ]
+        own = range(settings.rank, self.count * world_size, world_size)
+        samples = [dict(checked[number % len(items)]) for number in own]
         self._logps = np.array(
             [sample.pop("logps", (np.nan, np.nan)) for sample in samples], np.float32
         )
@@ -164,6 +158,17 @@ def _ids(value: Any) -> npt.NDArray[np.int32]:
     return ids
 
 
+def _checked_columns(path: str, number: int, item: Any, settings: Settings) -> _Columns:
+    try:
+        return _columns(item, path.endswith(".alm"), settings)
+    except (LookupError, OverflowError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ShardError(
+            f"{path}: sample {number} is not one for training_type {settings.training_type!r} "
+            f"({cause}). Check the file and the configuration."
+        ) from None
+
+
 def _columns(item: Any, is_alm: bool, settings: Settings) -> _Columns:
     size = settings.block_size
     if settings.training_type == "dpo":
@@ -217,7 +222,7 @@ def load(path: str, settings: Settings) -> Samples:
             f".{' or .'.join(usable)}. Leave this one out."
         )
     if kind == "bin":
-        return _Windows(open_tokens(path)._native, settings)
+        return _Windows(open_tokens(path, can_state_dtype=False)._native, settings)
     content = _alm.load(path) if kind == "alm" else _load_tensors(path)
     if isinstance(content, list):
         return _Listed(path, content, settings)
@@ -230,10 +235,17 @@ def load(path: str, settings: Settings) -> Samples:
 
 
 def _load_tensors(path: str) -> Any:
+    numeric = [type(np.dtype(code)) for code in "?bBhHiIlLefd"]
+    arrays: list[Any] = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0], *numeric]
+    known = torch.serialization.get_safe_globals()
     try:
+        torch.serialization.add_safe_globals(arrays)
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged archive may raise anything.
         raise ShardError(
-            f"{path}: torch can't load it as plain tensors ({type(error).__name__}: "
-            f"{' '.join(str(error).split())[:200]}). Copy or save it again."
+            f"{path}: torch can't load it as plain tensors ({type(error).__name__}). "
+            "Copy or save it again."
         ) from None
+    finally:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(known)

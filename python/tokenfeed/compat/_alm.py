@@ -1,15 +1,17 @@
 """Reads ALLaMo's .alm files, which joblib pickles, without running anything that they name."""
 
+import io
 import math
-import os
 import pickle
 import re
+import zlib
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 import numpy.typing as npt
 
 from tokenfeed import _files
+from tokenfeed._compression import decompressed
 from tokenfeed._errors import ShardError
 
 
@@ -65,7 +67,7 @@ class _Unpickler(pickle._Unpickler):
 
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
-        self._file, self._size = file, os.fstat(file.fileno()).st_size
+        self._file = file
 
     def find_class(self, module: str, name: str) -> Any:
         if (found := _ALLOWED.get((module.replace("numpy._core", "numpy.core"), name))) is None:
@@ -98,15 +100,15 @@ class _Unpickler(pickle._Unpickler):
             self._file.read(self._file.read(1)[0])
         dtype: _Dtype = state["dtype"]
         size = math.prod(map(int, state["shape"])) * int(dtype.code[1])
-        if not 0 <= size <= self._size - self._file.tell():
-            raise EOFError
         return dtype.array(self._file.read(size), state["shape"], state["order"] == "F")
 
 
 def load(path: str) -> Any:
-    with _files.reading(path) as file:
+    with _files.reading(path) as file, decompressed(path, file) as content:
+        data = content.read()
         try:
-            return _Unpickler(file).load()
+            is_zlib = data.startswith(b"x")  # As joblib compresses by default.
+            return _Unpickler(io.BytesIO(zlib.decompress(data) if is_zlib else data)).load()
         except _RefusedError as error:
             raise ShardError(
                 f"{path}: the file would build {str(error)[:100]}, which could run code. Only "
@@ -114,6 +116,6 @@ def load(path: str) -> Any:
             ) from None
         except Exception as error:  # A damaged pickle may raise anything.
             raise ShardError(
-                f"{path}: the file is cut short, damaged or compressed ({type(error).__name__}: "
+                f"{path}: the file is cut short or damaged ({type(error).__name__}: "
                 f"{str(error)[:100]}). Copy it again, or save it with joblib.dump(samples, path)."
             ) from None

@@ -1,6 +1,7 @@
 """What the drop-ins share in handing their rows to the core."""
 
 import collections
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +24,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-def open_tokens(paths: Paths, dtype: Any = None) -> Corpus:
+def open_tokens(paths: Paths, dtype: Any = None, *, can_state_dtype: bool = True) -> Corpus:
     """For originals that take every file to be bare uint16. One that shows otherwise is not."""
     if dtype is not None:
         return plain(Corpus(paths, dtype=dtype))
@@ -34,11 +35,11 @@ def open_tokens(paths: Paths, dtype: Any = None) -> Corpus:
             warnings.simplefilter("ignore")
             corpus = Corpus(paths, dtype="uint16")
     for path, _, count, doubt, _ in corpus._native.shards():
+        if doubt and count and can_state_dtype:
+            raise ShardError(f"{path}: {doubt} Pass it as dtype=.")
         if doubt and count:
-            raise ShardError(
-                f"{path}: {doubt} `tokenfeed convert --format llmc` gives a file a header with its "
-                "type."
-            )
+            way_out = "`tokenfeed convert --format llmc` gives a file a header with its type."
+            warnings.warn(f"{path}: {doubt} {way_out}", stacklevel=2)
     return plain(corpus)
 
 
@@ -90,6 +91,19 @@ class Cursor:
         self._feed = feed
         self.taken += 1
         return filled[0]
+
+
+def is_from_transformers(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("transformers.")
+
+
+def for_another_thread(tokenizer: Any) -> Any:
+    """A call to one of transformers' sets its truncation, for all threads."""
+    return (
+        copy.deepcopy(tokenizer)
+        if any(map(is_from_transformers, type(tokenizer).__mro__))
+        else tokenizer
+    )
 
 
 def ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from tokenfeed._errors import ConfigError
+from tokenfeed.compat._feeding import for_another_thread
 
 _SENTINELS = ("<fim_prefix>", "<fim_middle>", "<fim_suffix>", "<fim_pad>")
 
 
 class FillInTheMiddle:
     def __init__(self, tokenizer: Any, rate: float, spm_rate: float, seed: int) -> None:
-        self._tokenizer, self._rate, self._spm_rate, self._seed = tokenizer, rate, spm_rate, seed
+        self._rate, self._spm_rate, self._seed = rate, spm_rate, seed
         vocabulary = tokenizer.get_vocab() if hasattr(tokenizer, "get_vocab") else {}
         self._eod = getattr(tokenizer, "eos_token_id", None)
         if self._eod is None or not vocabulary.keys() >= set(_SENTINELS):
@@ -20,6 +21,7 @@ class FillInTheMiddle:
                 f"{', '.join(_SENTINELS)}. Add them, or set fim_rate to 0."
             )
         self._prefix, self._middle, self._suffix, self._pad = map(vocabulary.get, _SENTINELS)
+        self._tokenizer = for_another_thread(tokenizer)
 
     def __call__(self, row: "np.ndarray[Any, Any]", key: tuple[int, ...]) -> None:
         """Rewrites the row in place, as `key` decides."""

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 from tokenfeed import _arguments as check
+from tokenfeed.compat._feeding import is_from_transformers
 
 Example: TypeAlias = tuple[list[int], list[int]]  # Its ids and labels, cut but not padded.
 Chat: TypeAlias = Sequence[Mapping[str, Any]]
@@ -37,21 +38,20 @@ class ChatCompletionDataset(CompletionDataset):
     ) -> None:
         self.chats = chats
         self.chat_to_prompt = chat_to_prompt
-        self._replies: list[tuple[Chat, int]] = []
+        self.items: list[tuple[Chat, str]] = []
         for chat in chats:
             kept = [m for m in chat if m["role"] in ("system", "user", "assistant")]
             roles = [message["role"] for message in kept]
             asked = roles.index("user") if "user" in roles else len(roles)
-            self._replies += [
-                (kept, i) for i in range(asked, len(roles)) if roles[i] == "assistant"
-            ]
+            replies = (i for i in range(asked, len(roles)) if roles[i] == "assistant")
+            self.items += [(kept[:i], kept[i]["content"]) for i in replies]
 
     def __len__(self) -> int:
-        return len(self._replies)
+        return len(self.items)
 
     def __getitem__(self, idx: int) -> dict[str, str]:
-        chat, i = self._replies[idx]
-        return {"prompt": self.chat_to_prompt(chat[:i]), "completion": chat[i]["content"]}
+        before, reply = self.items[idx]
+        return {"prompt": self.chat_to_prompt(before), "completion": reply}
 
 
 class Tokenised(Dataset[dict[str, torch.Tensor]]):
@@ -66,13 +66,23 @@ class Tokenised(Dataset[dict[str, torch.Tensor]]):
         return len(self.dataset)
 
     def __getitem__(self, idx: int) -> dict[str, torch.Tensor]:
-        return self.__getitems__([idx])[0]
+        return self._padded(*self._examples([self._fetch(idx)])[0])
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, torch.Tensor]]:
         """What torch's own loaders call, with a batch."""
+        if self._is_customised:
+            return [self[i] for i in indices]
         return [
-            self._padded(*example) for example in self._examples([self.dataset[i] for i in indices])
+            self._padded(*example) for example in self._examples(list(map(self._fetch, indices)))
         ]
+
+    @property
+    def _is_customised(self) -> bool:
+        return type(self).__getitem__ is not Tokenised.__getitem__
+
+    def _fetch(self, idx: int) -> Any:
+        """The item's text, which stays as it is even if the dataset reuses its containers."""
+        return self.dataset[idx]
 
     def _examples(self, items: list[Any]) -> list[Example]:
         raise NotImplementedError
@@ -86,7 +96,7 @@ class Tokenised(Dataset[dict[str, torch.Tensor]]):
         }
 
     def _encode(self, texts: list[str], **options: bool) -> list[list[int]]:
-        if texts and getattr(self.tokenizer, "is_fast", False):
+        if texts and is_from_transformers(getattr(type(self.tokenizer), "encode", None)):
             call = functools.partial(self.tokenizer, return_attention_mask=False, verbose=False)
             return list(call(texts, **options)["input_ids"])
         return [list(self.tokenizer.encode(text, **options)) for text in texts]
@@ -105,11 +115,12 @@ class TorchLMDataset(Tokenised):
 class TorchMultiTurnDataset(Tokenised):
     """Each item is a list of turns with `prompt` and `completion`; only completions have labels."""
 
-    _has_warned = False
+    def _fetch(self, idx: int) -> Any:
+        return [(turn["prompt"], turn["completion"]) for turn in self.dataset[idx]]
 
     def _examples(self, items: list[Any]) -> list[Example]:
-        turns = [turn for item in items for turn in item]
-        texts = [text for t in turns for text in (t["prompt"], t["prompt"] + t["completion"])]
+        turns = (turn for item in items for turn in item)
+        texts = [text for prompt, completion in turns for text in (prompt, prompt + completion)]
         encoded = iter(self._encode(texts))
         examples = []
         for item in items:
@@ -130,13 +141,11 @@ class TorchMultiTurnDataset(Tokenised):
         length = self.max_sequence_length
         masked = next((i for i, label in enumerate(labels) if label != IGNORE), 0)
         if masked >= length > 1:
-            if not self._has_warned:
-                self._has_warned = True
-                warnings.warn(
-                    f"a prompt of {masked:,} tokens leaves no room for its completion in "
-                    f"max_sequence_length={length}, so the start of such prompts is cut off.",
-                    stacklevel=2,
-                )
+            warnings.warn(
+                f"a prompt leaves no room for its completion in max_sequence_length={length}, so "
+                "the start of such prompts is cut off.",
+                stacklevel=1,
+            )
             kept = int(ids[0] == getattr(self.tokenizer, "bos_token_id", None))
             excess = masked + min(len(ids) - masked, length // 2) - length
             ids, labels = ids[:kept] + ids[kept + excess :], labels[excess:]
@@ -146,5 +155,6 @@ class TorchMultiTurnDataset(Tokenised):
 class TorchCompletionDataset(TorchMultiTurnDataset):
     """Each item has a `prompt` and a `completion`; only the completion has labels."""
 
-    def _examples(self, items: list[Any]) -> list[Example]:
-        return super()._examples([[item] for item in items])
+    def _fetch(self, idx: int) -> Any:
+        item = self.dataset[idx]
+        return [(item["prompt"], item["completion"])]

@@ -142,7 +142,7 @@ class Builder:
             path = os.path.join(self._cache, f"{digest.hexdigest()[:32]}.order{_CACHE_VERSION}")
             if _is_whole(path, shape.order_bytes):
                 return _core.MegatronOrder(share.source.corpus, shape, os.fsencode(path), None)
-        if shape.order_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        if shape.order_bytes > check.MEMORY:
             raise _too_large(
                 share, f"takes {shape.order_bytes:,} bytes, more than this machine has"
             )

@@ -99,6 +99,8 @@ class _Split:
             )
 
     def _drawn(self, count: int) -> Batch:
+        if not self.has_data():
+            self._start_again()
         indices = torch.randint(len(self), (count,), device="cpu").numpy()
         if len(self._loaded) == 1:
             return batches.gathered(self._loaded[0], indices)
@@ -166,7 +168,8 @@ class AllamoDataLoader:
             self.train_dataset._start_again()
             self.epoch += 1
         if self.val_dataset is not None:
-            self.val_dataset._start_again()
+            self.val_dataset.processed_files.clear()
+            self.val_dataset.load_next_dataset()
 
     def get_splits(self) -> list[str]:
         return self.splits

@@ -1,12 +1,14 @@
 """Drop-ins for higgsfield's loader, sampler and datasets."""
 
+import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, default_collate
 
 from tokenfeed import _extras
 from tokenfeed._dataloader import ShardedDataLoader
@@ -14,7 +16,7 @@ from tokenfeed._errors import ConfigError
 from tokenfeed._feed import Batch, Delivery
 from tokenfeed._fields import Contents
 from tokenfeed._ranks import Ranks
-from tokenfeed.compat._feeding import ahead, in_memory, listed_feed
+from tokenfeed.compat._feeding import ahead, for_another_thread, in_memory, listed_feed
 from tokenfeed.compat._higgsfield_datasets import (
     IGNORE,
     ChatCompletionDataset,
@@ -40,6 +42,7 @@ __all__ = [
 ]
 
 _DEFAULT_TOKENIZER = "meta-llama/Llama-2-7b-hf"
+_DEFAULT_LENGTH = 2048
 _EXAMPLES_AT_ONCE = 64
 
 
@@ -79,7 +82,7 @@ class LlamaLoader(ShardedDataLoader):
         self,
         dataset: Any,
         tokenizer: Any = None,
-        max_sequence_length: int = 2048,
+        max_sequence_length: int = _DEFAULT_LENGTH,
         batch_size_per_gpu: int = 1,
         shuffle: bool = True,
         seed: int = 0,
@@ -96,10 +99,15 @@ class LlamaLoader(ShardedDataLoader):
         max_words: int | None = None,
         batch_size: int | None = None,
     ) -> None:
+        length = max_sequence_length if max_words is None else max_words
         if not isinstance(dataset, Tokenised):
-            length = max_sequence_length if max_words is None else max_words
             tokenizer = _default_tokenizer() if tokenizer is None else tokenizer
             dataset = TorchCompletionDataset(dataset, tokenizer, length)
+        elif length not in (_DEFAULT_LENGTH, dataset.max_sequence_length):
+            raise ConfigError(
+                f"max_sequence_length is {length}, but the dataset has its own, "
+                f"{dataset.max_sequence_length}. Leave it out."
+            )
         self._tokenised: Tokenised = dataset
         self._order = HiggsfieldSampler(dataset, shuffle, seed, drop_last)
         sides = (
@@ -126,27 +134,31 @@ class LlamaLoader(ShardedDataLoader):
         )
 
     def __iter__(self) -> Any:
-        batches = super().__iter__() if self.num_workers else self._epoch()
-        return self._for_accelerate(batches, lambda count: count == len(self))
+        is_plain = not self._tokenised._is_customised and self.collate_fn is default_collate
+        batches = self._from_core() if is_plain and not self.num_workers else super().__iter__()
+        return self._for_accelerate(self._counted(batches), lambda count: count == len(self))
 
-    def _epoch(self) -> Iterator[Batch]:
-        count = len(self)
-        indices = self._order._begin_epoch()[: count * self._rows]
+    def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """An epoch ends when its last batch is handed out, not when the sampler is read ahead."""
+        for number, batch in enumerate(batches, 1):
+            self._order._finished = number == len(self)
+            yield batch
+
+    def _from_core(self) -> Iterator[Batch]:
+        indices = self._order._begin_epoch()[: len(self) * self._rows]
         step = self._rows * -(-_EXAMPLES_AT_ONCE // self._rows)
-        dataset = self._tokenised.dataset
-        items = (
-            [dataset[i] for i in indices[at : at + step]] for at in range(0, len(indices), step)
-        )
+        chunks = (indices[at : at + step] for at in range(0, len(indices), step))
+        items = (list(map(self._tokenised._fetch, chunk)) for chunk in chunks)
+        twin = copy.copy(self._tokenised)
+        twin.tokenizer = for_another_thread(twin.tokenizer)
         pinned = self.pin_memory and torch.cuda.is_available()
-        for number, batch in enumerate(
-            itertools.chain.from_iterable(ahead(self._batches, items)), 1
-        ):
-            self._order._finished = number == count
-            # Not on the other thread, whose current CUDA device would be the first.
-            yield {key: value.pin_memory() for key, value in batch.items()} if pinned else batch
+        for batches in ahead(functools.partial(self._batches, twin), items):
+            for batch in batches:
+                # Not on the other thread, whose current CUDA device would be the first.
+                yield {key: value.pin_memory() for key, value in batch.items()} if pinned else batch
 
-    def _batches(self, items: list[Any]) -> list[Batch]:
-        columns = [column for example in self._tokenised._examples(items) for column in example]
+    def _batches(self, dataset: Tokenised, items: list[Any]) -> list[Batch]:
+        columns = [column for example in dataset._examples(items) for column in example]
         lengths = np.array([len(column) for column in columns])
         tokens = np.fromiter(itertools.chain.from_iterable(columns), np.int64, lengths.sum())
         feed = listed_feed(
