@@ -3,6 +3,7 @@ project(tokenfeed LANGUAGES CXX)
 
 option(TOKENFEED_WERROR "Treat compiler warnings as errors" OFF)
 option(TOKENFEED_CUDA "Build the CUDA kernel if nvcc is found" ON)
+set(TOKENFEED_PROGRAM "" CACHE STRING "A program of tests/native to build")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,12 +24,23 @@ add_library(tokenfeed_core STATIC ${core_sources})
 target_include_directories(tokenfeed_core PUBLIC csrc)
 target_link_libraries(tokenfeed_core PUBLIC Threads::Threads)
 
+target_precompile_headers(tokenfeed_core PRIVATE <algorithm> <functional> <memory> <optional> <span>
+                          <stdexcept> <string> <vector>)
+
+if(TOKENFEED_PROGRAM)
+  add_executable(${TOKENFEED_PROGRAM} tests/native/${TOKENFEED_PROGRAM}.cpp)
+  target_link_libraries(${TOKENFEED_PROGRAM} PRIVATE tokenfeed_core ${TOKENFEED_LINK_FLAGS})
+endif()
+
 if(SKBUILD)
   set(PYBIND11_FINDPYTHON ON)
   find_package(pybind11 CONFIG REQUIRED)
   file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
   pybind11_add_module(_core NO_EXTRAS ${binding_sources})
   target_link_libraries(_core PRIVATE tokenfeed_core)
+  # Most of their compile time is pybind11's.
+  set_target_properties(_core PROPERTIES UNITY_BUILD ON)
+  target_compile_options(_core PRIVATE $<$<CONFIG:Release>:-O2>)
   install(TARGETS _core DESTINATION tokenfeed)
 
   if(TOKENFEED_CUDA)

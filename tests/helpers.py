@@ -1,9 +1,12 @@
 import contextlib
+import functools
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -84,6 +87,26 @@ def run(*command, env=None, cwd=None):
         cwd=cwd,
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", **(env or {})},
     )
+
+
+def in_child(test):
+    """Runs a test in a forked process, so that a signal or a hang fails only that test."""
+
+    @functools.wraps(test)
+    def forked(*arguments, **options):
+        child = multiprocessing.get_context("fork").Process(
+            target=test, args=arguments, kwargs=options
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+            child.start()
+        child.join(120)
+        status = child.exitcode
+        child.kill()
+        child.join()
+        assert status == 0, "it hung" if status is None else f"it ended with status {status}"
+
+    return forked
 
 
 def torchrun(*command):

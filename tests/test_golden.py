@@ -52,17 +52,17 @@ def large(tmp_path_factory):
     return Corpus(prefix), model.Data(range(edges[-1]), edges)
 
 
-@pytest.mark.parametrize(
-    ("packing", "shuffle", "seq_len", "digest"),
-    [
-        ("concat", True, 8192, "dddf208fcbb7a37a"),
-        ("single", True, 8192, "cb703a15ff6a8427"),
-        ("greedy", True, 8192, "864c8dcb7ebd07cb"),
-        ("greedy", False, 8192, "9a7d9b9189003550"),
-        ("best_fit", True, 50_000, "4a960666b053fce0"),
-        ("best_fit", False, 50_000, "832d54c91bbeecee"),
-    ],
-)
+EPOCHS = [
+    ("concat", True, 8192, "dddf208fcbb7a37a"),
+    ("single", True, 8192, "cb703a15ff6a8427"),
+    ("greedy", True, 8192, "864c8dcb7ebd07cb"),
+    ("greedy", False, 8192, "9a7d9b9189003550"),
+    ("best_fit", True, 50_000, "4a960666b053fce0"),
+    ("best_fit", False, 50_000, "832d54c91bbeecee"),
+]
+
+
+@pytest.mark.parametrize(("packing", "shuffle", "seq_len", "digest"), EPOCHS)
 def test_a_whole_epoch_over_several_windows(large, packing, shuffle, seq_len, digest):
     corpus, data = large
     order = dict(seq_len=seq_len, packing=packing, overflow="split", shuffle=shuffle, seed=7)

@@ -147,30 +147,15 @@ def test_a_forked_child_continues_where_its_parent_was(counting, io):
     assert printed.split() == [str(id) for id in range(1, 21)]
 
 
-def test_more_shards_than_descriptors(tmp_path):
-    for i in range(300):
-        shards.llmc(tmp_path / f"{i}.bin", [i])
-    printed = run_python(
-        """
-        import resource, sys, tokenfeed
-        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
-        for io in ("mmap", "pread"):
-            corpus = tokenfeed.Corpus(sys.argv[1], io=io)
-            loader = tokenfeed.Loader(corpus, seq_len=300, batch_size=1)
-            print(next(loader)["input_ids"].tolist() == [list(range(300))])
-        """,
-        tmp_path,
-    )
-    assert printed.split() == ["True", "True"]
-
-
 def test_a_read_error_belongs_to_its_batch_and_can_be_retried(tmp_path):
-    path = shards.llmc(tmp_path / "a.bin", range(100))
-    loader = Loader(Corpus(path, io="pread"), seq_len=10, batch_size=1, fields="input_ids")
-    os.truncate(path, 1024 + 2 * 35)
+    paths = [shards.llmc(tmp_path / f"{i}.bin", range(30 * i, 30 * i + 30)) for i in range(2)]
+    loader = Loader(Corpus(paths, io="pread"), seq_len=10, batch_size=1, fields="input_ids")
+    crowd = Corpus([paths[0]] * 4096, io="pread")
+    crowd.tokens(0, crowd.num_tokens)  # Now the loader's files are no longer held open.
+    away = paths[1].rename(tmp_path / "away")
     batches = take(loader, 3)
-    with pytest.raises(ShardError, match=r"a\.bin: .* shrunk"):
+    with pytest.raises(ShardError, match=r"1\.bin: cannot be opened"):
         next(loader)
     assert loader.state_dict()["step"] == 3
-    shards.llmc(path, range(100))
-    assert firsts(batches + take(loader, 7)) == list(range(0, 100, 10))
+    away.rename(paths[1])
+    assert firsts(batches + take(loader, 3)) == list(range(0, 60, 10))

@@ -11,12 +11,16 @@ namespace {
 /// A prefetcher, with the Python objects that own the memory lent to it.
 class Feed {
  public:
+  /// If `wrap` is not None, it makes a tensor of each field's array. Otherwise blocks come whole.
   Feed(std::shared_ptr<RowSource> source, const Slicing& slicing, const FillSpec& spec,
-       u64 num_threads, u64 depth, bool lent)
-      : block_bytes_(spec.block_bytes()),
-        sides_(spec.layout.shape().sides),
+       u64 num_threads, u64 depth, bool lent, py::object wrap)
+      : layout_(spec.layout),
+        block_bytes_(spec.block_bytes()),
+        wrap_(std::move(wrap)),
         prefetcher_(std::make_unique<Prefetcher>(std::move(source), slicing, spec,
-                                                 PrefetchOptions{num_threads, depth, lent})) {}
+                                                 PrefetchOptions{num_threads, depth, lent})) {
+    for (const Region& region : layout_.regions()) dtypes_.emplace_back(std::string(region.dtype));
+  }
 
   ~Feed() {
     // A forked child has no threads to join, and may find any of their locks held.
@@ -36,13 +40,25 @@ class Feed {
     std::optional<Batch> batch = prefetcher().take();
     if (!batch) return py::none();
     const Counts& counts = batch->counts;
-    py::tuple sides(sides_);
-    for (u64 i = 0; i < sides_; ++i) {
-      const Scalars& side = counts.sides[i];
-      sides[i] = py::make_tuple(side.segments, side.max_seqlen, side.num_targets, side.num_labels);
+    py::list values;
+    for (const Scalars& side : std::span(counts.sides).first(layout_.shape().sides)) {
+      for (const u64 value : {side.segments, side.max_seqlen, side.num_targets, side.num_labels}) {
+        values.append(value);
+      }
     }
-    return py::make_tuple(owner_of(std::move(batch->block)), counts.rows, counts.tokens, waited,
-                          counts.width, counts.used_bytes, std::move(sides));
+    values.append(false);
+    std::byte* const block = batch->block.get();
+    const py::object owner = owner_of(std::move(batch->block));
+    if (!wrap_.is_none()) {
+      append_tensors(block, owner, counts, values);
+    } else if (py::isinstance<py::capsule>(owner)) {
+      values.append(py::array_t<u8>(static_cast<py::ssize_t>(block_bytes_),
+                                    reinterpret_cast<u8*>(block), owner));
+    } else {
+      values.append(owner);
+    }
+    return py::make_tuple(std::move(values), counts.rows, counts.tokens, waited, counts.width,
+                          counts.used_bytes);
   }
 
   void stop() {
@@ -78,15 +94,31 @@ class Feed {
       owners_.pop_front();
       return owner;
     }
-    const auto* const bytes = reinterpret_cast<const u8*>(block.get());
-    const py::capsule keeper(new BlockPool::Block(std::move(block)),
-                             [](void* kept) { delete static_cast<BlockPool::Block*>(kept); });
-    return py::array_t<u8>(static_cast<py::ssize_t>(block_bytes_), bytes, keeper);
+    return py::capsule(new BlockPool::Block(std::move(block)),
+                       [](void* kept) { delete static_cast<BlockPool::Block*>(kept); });
+  }
+
+  // Here and not in Python, where it took as long as filling a small batch.
+  void append_tensors(std::byte* block, py::handle owner, const Counts& counts, py::list& values) {
+    for (u64 side = 0; side < layout_.shape().sides; ++side, block += layout_.side_bytes()) {
+      for (u64 i = 0; i < dtypes_.size(); ++i) {
+        const Region& region = layout_.regions()[i];
+        std::vector<py::ssize_t> shape(region.shape.begin(), region.shape.end());
+        if (region.field == "cu_seqlens")
+          shape[0] = static_cast<i64>(counts.sides[side].segments + 1);
+        const py::array array(dtypes_[i], std::move(shape), block + region.offset, owner);
+        PyObject* const tensor = PyObject_CallOneArg(wrap_.ptr(), array.ptr());
+        if (tensor == nullptr) throw py::error_already_set();
+        values.append(py::reinterpret_steal<py::object>(tensor));
+      }
+    }
   }
 
   ProcessMark process_;
+  BlockLayout layout_;
   u64 block_bytes_;
-  u64 sides_;
+  py::object wrap_;
+  std::vector<py::dtype> dtypes_;
   std::deque<py::object> owners_;  // Before the prefetcher, so that they outlive its threads.
   std::unique_ptr<Prefetcher> prefetcher_;
 };
@@ -147,7 +179,8 @@ void bind_feed(py::module_& module) {
     for (i64 index = 0; index < expander.size(); ++index) expander(index);
   });
   py::class_<Feed>(module, "Feed")
-      .def(py::init<std::shared_ptr<RowSource>, const Slicing&, const FillSpec&, u64, u64, bool>())
+      .def(py::init<std::shared_ptr<RowSource>, const Slicing&, const FillSpec&, u64, u64, bool,
+                    py::object>())
       .def_property_readonly("is_inherited", &Feed::is_inherited)
       .def("lend", &Feed::lend)
       .def("next", &Feed::next)

@@ -4,6 +4,7 @@
 
 #include "base/interrupt.h"
 #include "bindings/bindings.h"
+#include "io/witness.h"
 
 namespace tokenfeed {
 namespace {
@@ -41,7 +42,7 @@ void run_without_gil(const std::function<void()>& work) {
       if (signalled) throw Signalled();
       checked = Clock::now();
     });
-    work();
+    verified(work);
   } catch (const std::exception&) {
     error = std::current_exception();
   }

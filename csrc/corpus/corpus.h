@@ -82,6 +82,12 @@ class Corpus {
   /// Replaces `pairs` with those that start in `tokens`.
   void find_pairs(Range tokens, std::vector<Pair>& pairs) const;
 
+  /// Where a token is, for prefetching only; null unless it can be read in place.
+  const std::byte* address_of(u64 position) const {
+    const Extent extent = locate(position);
+    return extent.shard.file->address_of(extent.shard.bytes_of(extent.tokens).begin);
+  }
+
   /// Asks the kernel to start reading these tokens.
   void will_need(Range tokens) const;
 

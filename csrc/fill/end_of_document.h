@@ -1,6 +1,5 @@
 #pragma once
 
-#include <numeric>
 #include <span>
 
 #include "base/numbers.h"
@@ -21,7 +20,7 @@ struct EndOfDocument {
     u32 found[kBlock];
     u64 start = 0;
     const auto restart_until = [&](u64 end) {
-      if (resets_positions && start > 0) std::iota(positions + start, positions + end, Id{0});
+      if (resets_positions && start > 0) count_from_zero(positions + start, end - start);
       start = end;
     };
     for (u64 first = 0; first < ids.size(); first += kBlock) {

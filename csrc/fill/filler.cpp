@@ -1,12 +1,12 @@
 #include "fill/filler.h"
 
-#include <numeric>
-
 #include "base/error.h"
 #include "corpus/boundaries.h"
 
 namespace tokenfeed {
 namespace {
+
+constexpr u64 kPage = 4096;
 
 /// Sets `field[range]` to `value`, if the field was chosen.
 template <class T, class Value>
@@ -59,6 +59,8 @@ void Filler::fill_side(const BatchPlan& plan, u64 side, std::byte* block, Counts
   Scalars& scalars = counts.sides[side];
   segment_ends_.assign(1, 0);
   for (u64 index = 0; index < shape.batch_size; ++index) {
+    if (side == 0 && index == 0) prefetch(plan.rows, 0, false);
+    next_row_ = side == 0 ? prefetch(plan.rows, index + 1, true) : nullptr;
     const Cut row = index < plan.rows.size() ? cut(plan.rows, index, side) : Cut{};
     if (spec_.compact) {
       gather_row(row, index, block, scalars);
@@ -80,6 +82,22 @@ void Filler::fill_side(const BatchPlan& plan, u64 side, std::byte* block, Counts
     }
   }
   finish_segments(block, scalars);
+}
+
+/// A row lies anywhere, so it is loaded while the one before it is written. That is quickest when
+/// spread over the copying, so a row of one run may be returned for that instead.
+const std::byte* Filler::prefetch(const Rows& rows, u64 index, bool may_defer) const {
+  if (index >= rows.size()) return nullptr;
+  const Corpus& corpus = corpora_[static_cast<u64>(rows.row(index).source)];
+  const std::span<const Piece> pieces = rows.pieces(index);
+  if (may_defer && pieces.size() == 1 && pieces[0].length > 0)
+    return corpus.address_of(pieces[0].start);
+  for_each_run(pieces, [&](const Piece& run) {
+    const std::byte* const first = run.length > 0 ? corpus.address_of(run.start) : nullptr;
+    const u64 bytes = first == nullptr ? 0 : std::min(run.length * corpus.type().width, kPage / 2);
+    for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(first + at, 0, 2);
+  });
+  return nullptr;
 }
 
 Filler::Cut Filler::cut(const Rows& rows, u64 index, u64 side) {
@@ -188,7 +206,7 @@ void Filler::write_row(const Cut& row, u64 index, i64 pad_id, std::byte* block, 
   i32 number = 0;
   const auto end_segment = [&](u64 end) {
     segment = {segment.end, end};
-    if (positions != nullptr) std::iota(positions + segment.begin, positions + end, Id{0});
+    if (positions != nullptr) count_from_zero(positions + segment.begin, segment.size());
     set(segment_ids, segment, number++);
     if (!spec_.transform) set(labels, {segment.begin, segment.begin + 1}, kIgnore);
     segment_ends_.push_back(static_cast<i32>(first + end));
@@ -218,11 +236,15 @@ void Filler::copy_tokens(const Cut& row, Id* ids, i64* targets, i64* labels) {
     const Range range{run.start, run.end() + (targets != nullptr && run.continues)};
     corpus.visit(range, scratch_, [&](const std::byte* tokens) {
       check_ids(corpus, range, tokens);
-      if (ids != nullptr) kernels.widen(tokens, run.length, ids + at);
+      // The CPU's own prefetcher stops at the edge of every page.
+      const u64 width = corpus.type().width;
+      const std::byte* ahead = next_row_ == nullptr ? nullptr : next_row_ + at * width;
+      if (run.length * width > (ahead ? kPage : kPage / 2)) ahead = tokens + kPage / 2;
+      if (ids != nullptr) kernels.widen(tokens, run.length, ids + at, ahead);
       if (labels != nullptr) kernels.widen(tokens, run.length, labels + at);
       if (targets == nullptr) return;
       if (at > 0 && !isolated_) kernels.widen(tokens, 1, targets + at - 1);
-      kernels.widen(tokens + corpus.type().width, range.size() - 1, targets + at);
+      kernels.widen(tokens + width, range.size() - 1, targets + at);
     });
     at += run.length;
   });

@@ -74,6 +74,7 @@ class Filler {
   };
 
   void fill_side(const BatchPlan& plan, u64 side, std::byte* block, Counts& counts);
+  const std::byte* prefetch(const Rows& rows, u64 index, bool may_defer) const;
   Cut cut(const Rows& rows, u64 index, u64 side);
   void cut_at_documents(Cut& row);
   void weigh(Cut& row, u64 side);
@@ -95,6 +96,7 @@ class Filler {
   const std::vector<Corpus>& corpora_;
   bool isolated_;
   bool reads_weights_;
+  const std::byte* next_row_ = nullptr;  ///< To be prefetched while this row is copied.
   Scratch scratch_;
   std::vector<u64> edges_;
   std::vector<Piece> pieces_;

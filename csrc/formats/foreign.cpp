@@ -33,6 +33,7 @@ constexpr Foreign kForeign[] = {
     {"<?xml", kWebPage},
     {"version https://git-lfs", "a Git LFS pointer. Fetch the data with `git lfs pull`"},
     {"PK\x03\x04", "a ZIP archive, such as torch.save writes. Save the tokens with numpy.save"},
+    {"\x80\x02\x8a\x0a\x6c\xfc", "a pickle from torch.save. Save the tokens with numpy.save"},
     {"GGUF", "a file of model weights. Leave it out of the paths"},
     {"\xc6\xd7\x34\x01", kLlmcOther},  // 20240326
     {"\xc7\xd7\x34\x01", kLlmcOther},  // 20240327

@@ -8,13 +8,15 @@
 
 namespace tokenfeed {
 
-/// One thread's view of an array in an index file, read a small block at a time.
+/// One thread's view of an array in an index file: in place, or a small block at a time.
 template <class T>
 class IndexArray {
  public:
-  IndexArray(const File& file, u64 offset, u64 size) : file_(file), offset_(offset), size_(size) {}
+  IndexArray(const File& file, u64 offset, u64 size)
+      : file_(file), in_place_(file.in_place()), offset_(offset), size_(size) {}
 
   T operator[](u64 i) {
+    if (in_place_ != nullptr) return load<T>(in_place_ + offset_ + i * sizeof(T));
     if (!held_.contains(i)) {
       const u64 first = i - i % kBlock;
       const u64 end = std::min(first + kBlock, size_);
@@ -30,8 +32,9 @@ class IndexArray {
     Range open{0, size_};
     while (open.size() > 0) {
       const u64 middle = open.begin + open.size() / 2;
-      if ((open.size() <= kBlock ? (*this)[middle] : file_.at<T>(offset_ + middle * sizeof(T))) <
-          value) {
+      if ((in_place_ != nullptr || open.size() <= kBlock
+               ? (*this)[middle]
+               : file_.at<T>(offset_ + middle * sizeof(T))) < value) {
         open.begin = middle + 1;
       } else {
         open.end = middle;
@@ -48,6 +51,7 @@ class IndexArray {
   }
 
   const File& file_;
+  const std::byte* in_place_;
   u64 offset_;
   u64 size_;
   Range held_;

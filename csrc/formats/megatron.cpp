@@ -45,7 +45,11 @@ class MegatronIndex final : public Sequences {
     Arrays arrays = open_arrays();
     u64 sequence = arrays.offsets.lower_bound(tokens.begin * type_.width);
     if (sequence > 0) check_sequence(arrays, sequence - 1);
-    u64 entry = arrays.documents.lower_bound(sequence);
+    // Usually each document is one sequence, which saves the search.
+    const bool is_plain = 0 < sequence && sequence < num_entries_ &&
+                          arrays.documents[sequence] == sequence &&
+                          arrays.documents[sequence - 1] < sequence;
+    u64 entry = is_plain ? sequence : arrays.documents.lower_bound(sequence);
     if (entry > 0) check_document(arrays, entry - 1);
     if (entry < num_entries_) check_document(arrays, entry);
     for (; sequence < num_sequences_; ++sequence) {

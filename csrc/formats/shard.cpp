@@ -135,6 +135,8 @@ void require_exact_size(const File& file, const Layout& layout) {
 
 std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
                                const ShardOptions& options) {
+  Evidence unneeded;  // A change is noticed when tokens are read.
+  const Witness witness(unneeded);
   std::vector<Shard> shards;
   for (const ShardSource& source : sources) {
     check_interrupt();

@@ -31,6 +31,11 @@ std::string describe(int error) { return std::generic_category().message(error);
                                    : "Check that it exists and that you may read it.");
 }
 
+FileIdentity identity_of(const struct stat& status) {
+  return {status.st_ino, static_cast<u64>(status.st_size), status.st_mtim.tv_sec,
+          status.st_mtim.tv_nsec};
+}
+
 /// Keeps the descriptors used last.
 class DescriptorCache {
  public:
@@ -78,6 +83,16 @@ class DescriptorCache {
 
 }  // namespace
 
+std::optional<FileIdentity> identity_at(const std::string& path) {
+  struct stat status;
+  return stat(path.c_str(), &status) == 0 ? std::optional(identity_of(status)) : std::nullopt;
+}
+
+void throw_changed(const std::string& path) {
+  throw ShardError(path, "the file was replaced or changed after it was opened: its size or ",
+                   "modification time differs. Restore it, and open the corpus again.");
+}
+
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
 Descriptor::Descriptor(const std::string& path)
     : path_(path), number_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
@@ -96,8 +111,7 @@ Descriptor::~Descriptor() { close(number_); }
 FileIdentity Descriptor::identity() const {
   struct stat status;
   if (fstat(number_, &status) != 0) throw_cannot_open(path_, errno);
-  return {status.st_ino, static_cast<u64>(status.st_size), status.st_mtim.tv_sec,
-          status.st_mtim.tv_nsec};
+  return identity_of(status);
 }
 
 bool Descriptor::is_on_network() const {
@@ -140,10 +154,7 @@ std::shared_ptr<const Descriptor> cached_descriptor(const void* owner, const std
                                                     const FileIdentity& identity) {
   if (auto cached = DescriptorCache::instance().find(owner)) return cached;
   auto opened = std::make_shared<const Descriptor>(path);
-  if (opened->identity() != identity) {
-    throw ShardError(path, "the file was replaced or changed after it was opened. Open the ",
-                     "corpus again.");
-  }
+  if (opened->identity() != identity) throw_changed(path);
   DescriptorCache::instance().insert(owner, opened);
   return opened;
 }

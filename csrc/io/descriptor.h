@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "base/numbers.h"
@@ -16,6 +17,11 @@ struct FileIdentity {
 
   bool operator==(const FileIdentity&) const = default;
 };
+
+/// Nothing if there is no such file.
+std::optional<FileIdentity> identity_at(const std::string& path);
+
+[[noreturn]] void throw_changed(const std::string& path);
 
 /// A regular file, open for reading.
 class Descriptor {

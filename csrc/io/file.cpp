@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace tokenfeed {
 
 std::unique_ptr<const File> File::open(const Bytes& bytes, IoMode mode) {
@@ -32,9 +34,22 @@ File::~File() {
 void File::read(Range bytes, std::byte* out) const {
   if (bytes.size() == 0) return;
   if (data_ != nullptr) {
-    std::memcpy(out, data_ + bytes.begin, bytes.size());
+    Scratch unused;
+    visit(bytes, unused, [&](const std::byte* found) { std::memcpy(out, found, bytes.size()); });
   } else {
-    cached_descriptor(this, path_, identity_)->read(bytes.begin, bytes.size(), out);
+    const auto descriptor = cached_descriptor(this, path_, identity_);
+    descriptor->read(bytes.begin, bytes.size(), out);
+    if (descriptor->identity() != identity_) throw_changed(path_);
+  }
+}
+
+void File::require_unchanged() const {
+  // If the path now leads elsewhere or nowhere, the mapping still holds the original.
+  const std::optional<FileIdentity> now = identity_at(path_);
+  if (now && now->inode == identity_.inode && *now != identity_) throw_changed(path_);
+  if (mapping_->has_faulted()) {
+    throw ShardError(path_, "reading it failed, as it has shrunk or the disk can't deliver it. ",
+                     "Restore it, and open the corpus again.");
   }
 }
 

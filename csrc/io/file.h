@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -9,6 +10,7 @@
 #include "io/descriptor.h"
 #include "io/mapping.h"
 #include "io/memory.h"
+#include "io/witness.h"
 
 namespace tokenfeed {
 
@@ -52,7 +54,8 @@ class File {
   template <class Fn>
   void visit(Range bytes, Scratch& scratch, Fn&& fn) const {
     if (data_ != nullptr) {
-      fn(data_ + bytes.begin);
+      fn(in_place() + bytes.begin);
+      if (mapping_ != nullptr && mapping_->has_faulted()) require_unchanged();
     } else {
       std::byte* copy = scratch.reserve(bytes.size());
       read(bytes, copy);
@@ -72,15 +75,30 @@ class File {
   /// The first `limit` bytes, or all of a shorter file.
   std::string head(u64 limit) const;
 
+  /// All of the bytes, or null unless they can be read in place. A fault shows in `Evidence`.
+  const std::byte* in_place() const {
+    if (mapping_ != nullptr) Witness::note(this);
+    return data_;
+  }
+
+  /// Where a byte is, for prefetching only; null unless it can be read in place.
+  const std::byte* address_of(u64 offset) const { return data_ ? data_ + offset : nullptr; }
+
   /// Asks the kernel to start reading these bytes.
   void will_need(Range bytes) const;
 
  private:
+  friend class Evidence;
+
+  /// For a mapped file.
+  void require_unchanged() const;
+
   std::string path_;
   FileIdentity identity_;
   std::unique_ptr<Mapping> mapping_;
   std::shared_ptr<const Memory> memory_;
   const std::byte* data_ = nullptr;  ///< In either of those two; null if read with pread.
+  mutable std::atomic<u64> verified_at_ = 0;
 };
 
 /// A value at `offset` of a header.

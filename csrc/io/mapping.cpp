@@ -3,28 +3,24 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <atomic>
-
 namespace tokenfeed {
-namespace {
-
-// Half of Linux's default limit; malloc and CUDA need mappings too.
-constexpr u64 kMaxMappings = 32768;
-std::atomic<u64> live_mappings = 0;
-
-}  // namespace
 
 std::unique_ptr<Mapping> Mapping::of(const Descriptor& file, u64 size) {
-  if (size == 0 || live_mappings >= kMaxMappings) return nullptr;
+  GuardedRange* const guard = size == 0 ? nullptr : reserve_guard();
+  if (guard == nullptr) return nullptr;
   void* data = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.number(), 0);
-  if (data == MAP_FAILED) return nullptr;
-  ++live_mappings;
-  return std::unique_ptr<Mapping>(new Mapping(static_cast<std::byte*>(data), size));
+  if (data == MAP_FAILED) {
+    release_guard(guard);
+    return nullptr;
+  }
+  guard->size = size;
+  guard->begin = static_cast<std::byte*>(data);
+  return std::unique_ptr<Mapping>(new Mapping(static_cast<std::byte*>(data), size, guard));
 }
 
 Mapping::~Mapping() {
+  release_guard(guard_);
   munmap(data_, size_);
-  --live_mappings;
 }
 
 void Mapping::will_need(Range bytes) const {

@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "io/descriptor.h"
+#include "io/fault_guard.h"
 
 namespace tokenfeed {
 
@@ -19,14 +20,19 @@ class Mapping {
 
   const std::byte* data() const { return data_; }
 
+  /// Whether a read has failed, since when it shows only zeros.
+  bool has_faulted() const { return guard_->faulted; }
+
   /// Asks the kernel to start reading these bytes.
   void will_need(Range bytes) const;
 
  private:
-  Mapping(std::byte* data, u64 size) : data_(data), size_(size) {}
+  Mapping(std::byte* data, u64 size, GuardedRange* guard)
+      : data_(data), size_(size), guard_(guard) {}
 
   std::byte* data_;
   u64 size_;
+  GuardedRange* guard_;
 };
 
 }  // namespace tokenfeed

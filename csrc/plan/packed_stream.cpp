@@ -99,7 +99,8 @@ class PackedStream final : public RowStream {
   }
 
   Window plan(u64 window) {
-    Window planned = planner_.plan(window);
+    Window planned;
+    verified([&] { planned = planner_.plan(window); });  // Its row count is kept for good.
     const u64 before = shared_->rows_plus_one[window].exchange(planned.tally.rows + 1);
     if (before != 0 && before != planned.tally.rows + 1) {
       shared_->rows_plus_one[window] = before;

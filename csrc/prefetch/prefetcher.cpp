@@ -5,6 +5,7 @@
 #include <csignal>
 #include <utility>
 
+#include "base/error.h"
 #include "base/interrupt.h"
 #include "prefetch/read_ahead.h"
 
@@ -17,6 +18,15 @@ constexpr u64 kMostQueuedPieces = u64{1} << 18;
 constexpr auto kPatience = std::chrono::microseconds(100);
 
 struct Stopped : std::exception {};
+
+/// Leaves the core to its other hardware thread, which may be the one that is waited for.
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 u64 plans_ahead(const BatchShape& shape) {
   return std::clamp<u64>(kTokensPlannedAhead / (shape.batch_size * shape.seq_len), 4, kMostPlans);
@@ -91,7 +101,7 @@ void Prefetcher::stop() {
 
 bool Prefetcher::ready() const {
   const Slot& slot = slots_[taken_ % slots_.size()];
-  return stopping_ || slot.batch || slot.error ||
+  return stopping_ || failure_ || slot.batch || slot.error ||
          (planning_done_ && plans_.empty() && claimed_ == taken_);
 }
 
@@ -113,7 +123,7 @@ void Prefetcher::plan_batches() {
   std::exception_ptr error;
   try {
     ReadAhead read_ahead(corpora_);
-    while (std::optional<BatchPlan> plan = batcher_.next()) {
+    while (std::optional<BatchPlan> plan = next_plan()) {
       read_ahead.announce(plan->rows);
       if (!enqueue(std::move(*plan))) break;
     }
@@ -124,6 +134,20 @@ void Prefetcher::plan_batches() {
   planning_done_ = true;
   planning_error_ = std::move(error);
   consumer_wakeup_.notify_all();
+}
+
+std::optional<BatchPlan> Prefetcher::next_plan() {
+  Evidence evidence;
+  std::optional<BatchPlan> plan = [&] {
+    const Witness witness(evidence);
+    return batcher_.next();
+  }();
+  if (plan) {
+    plan->evidence = std::move(evidence);
+  } else {
+    evidence.verify();  // Changed data may seem to end early.
+  }
+  return plan;
 }
 
 bool Prefetcher::enqueue(BatchPlan plan) {
@@ -144,7 +168,7 @@ void Prefetcher::fill_batches() {
     const u64 number = claimed_++;
     Slot result;
     {
-      const BatchPlan plan = std::move(plans_.front());
+      BatchPlan plan = std::move(plans_.front());
       plans_.pop_front();
       queued_pieces_ -= pieces_in(plan);
       BlockPool::Block block;
@@ -157,8 +181,11 @@ void Prefetcher::fill_batches() {
       if (wake_planner) planner_wakeup_.notify_one();
       try {
         if (!options_.lent) block = pool_->take();
-        const Counts counts = filler.fill(plan, block.get());
-        result.batch = {std::move(block), counts};
+        const Counts counts = [&] {
+          const Witness witness(plan.evidence);
+          return filler.fill(plan, block.get());
+        }();
+        result.batch = {std::move(block), counts, std::move(plan.evidence)};
       } catch (const std::exception&) {
         result.error = std::current_exception();
       }
@@ -188,7 +215,10 @@ bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
   const u64 seen = filled_;
   if (is_ready()) return true;
   const auto give_up = std::chrono::steady_clock::now() + kPatience;
-  while (filled_ == seen && std::chrono::steady_clock::now() < give_up) std::this_thread::yield();
+  while (filled_ == seen && std::chrono::steady_clock::now() < give_up) {
+    for (int i = 0; i < 64 && filled_ == seen; ++i) relax();
+    if (filled_ == seen) std::this_thread::yield();
+  }
 
   std::unique_lock lock(mutex_);
   return consumer_wakeup_.wait_for(lock, timeout, [this] { return ready(); });
@@ -197,6 +227,7 @@ bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
 std::optional<Batch> Prefetcher::take() {
   std::unique_lock lock(mutex_);
   if (stopping_) return std::nullopt;
+  if (failure_) std::rethrow_exception(failure_);
   Slot& slot = slots_[taken_ % slots_.size()];
   if (slot.error) std::rethrow_exception(slot.error);
   if (!slot.batch) {
@@ -208,6 +239,14 @@ std::optional<Batch> Prefetcher::take() {
   const bool wake = should_wake_fillers();
   lock.unlock();
   if (wake) filler_wakeup_.notify_all();
+  // As late as this, one look at a file serves the whole queue.
+  try {
+    batch->evidence.verify();
+  } catch (const ShardError&) {
+    lock.lock();
+    failure_ = std::current_exception();
+    throw;
+  }
   return batch;
 }
 

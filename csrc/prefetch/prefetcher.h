@@ -25,6 +25,7 @@ struct PrefetchOptions {
 struct Batch {
   BlockPool::Block block;
   Counts counts;
+  Evidence evidence;
 };
 
 /// Plans and fills batches in the background, and hands them over in order.
@@ -59,6 +60,7 @@ class Prefetcher {
 
   void start_threads();
   void plan_batches();
+  std::optional<BatchPlan> next_plan();
   bool enqueue(BatchPlan plan);
   void fill_batches();
 
@@ -83,6 +85,7 @@ class Prefetcher {
   u64 queued_pieces_ = 0;
   bool planning_done_ = false;
   std::exception_ptr planning_error_;
+  std::exception_ptr failure_;  ///< Of a batch that was taken, so none after it may be.
   std::deque<std::byte*> lent_;
   std::vector<Slot> slots_;
   u64 claimed_ = 0;

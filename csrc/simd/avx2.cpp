@@ -12,6 +12,9 @@
 namespace tokenfeed {
 namespace {
 
+// The CPU's own prefetcher stops at the edge of every page.
+constexpr u64 kBytesAhead = 2048;
+
 /// One bit for each byte of the tokens, among the 32 bytes at `at`, that equal `id`.
 template <class T>
 AVX2 u64 equal_bytes(const std::byte* at, u64 id) {
@@ -50,6 +53,12 @@ AVX2 __m256i extend(const std::byte* at) {
   }
 }
 
+template <class T, class Out>
+AVX2 void store(const std::byte* tokens, u64 at, Out* out) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + at),
+                      extend<T, Out>(tokens + at * sizeof(T)));
+}
+
 struct Avx2 {
   template <class T>
   AVX2 static u64 find(const std::byte* tokens, u64 count, u64 id, u32* found) {
@@ -59,6 +68,7 @@ struct Avx2 {
     u64 i = 0;
     for (; i + kStep <= count; i += kStep) {
       const std::byte* at = tokens + i * sizeof(T);
+      __builtin_prefetch(at + kBytesAhead);
       u64 bits = (equal_bytes<T>(at, id) | equal_bytes<T>(at + 32, id) << 32) & kFirstBytes;
       for (; bits != 0; bits &= bits - 1) {
         found[hits++] = static_cast<u32>(i + static_cast<u64>(std::countr_zero(bits)) / sizeof(T));
@@ -74,15 +84,17 @@ struct Avx2 {
   }
 
   template <class T, class Out>
-  AVX2 static void widen(const std::byte* tokens, u64 count, Out* out) {
+  AVX2 static void widen(const std::byte* tokens, u64 count, Out* out, const std::byte* ahead) {
     u64 i = 0;
     if constexpr (sizeof(T) < sizeof(Out)) {
       constexpr u64 kStep = 32 / sizeof(Out);
-#pragma GCC unroll 4
-      for (; i + kStep <= count; i += kStep) {
-        _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + i),
-                            extend<T, Out>(tokens + i * sizeof(T)));
+      constexpr u64 kLine = 64 / sizeof(T);
+      for (; i + kLine <= count; i += kLine) {
+        if (ahead != nullptr) __builtin_prefetch(ahead + i * sizeof(T), 0, 2);
+#pragma GCC unroll 16
+        for (u64 at = 0; at < kLine; at += kStep) store<T>(tokens, i + at, out);
       }
+      for (; i + kStep <= count; i += kStep) store<T>(tokens, i, out);
     }
     Scalar::widen<T>(tokens + i * sizeof(T), count - i, out + i);
   }

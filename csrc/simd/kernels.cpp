@@ -1,6 +1,8 @@
 #include "simd/kernels.h"
 
+#include <array>
 #include <cstdlib>
+#include <numeric>
 #include <string>
 
 #include "base/error.h"
@@ -41,5 +43,26 @@ const SimdPath& simd_path() {
   static const SimdPath& path = choose_path();
   return path;
 }
+
+namespace {
+
+/// Widening a table is quicker than the plain loop, which is compiled for the oldest CPUs.
+template <class Out>
+void widen_ramp(Out* out, u64 count) {
+  static constexpr auto kRamp = [] {
+    std::array<u16, 8192> ramp{};
+    std::iota(ramp.begin(), ramp.end(), u16{0});
+    return ramp;
+  }();
+  static const Kernels kernels = simd_path().kernels({2});
+  const u64 tabled = std::min(count, kRamp.size());
+  kernels.widen(reinterpret_cast<const std::byte*>(kRamp.data()), tabled, out);
+  std::iota(out + tabled, out + count, static_cast<Out>(tabled));
+}
+
+}  // namespace
+
+void count_from_zero(i32* out, u64 count) { widen_ramp(out, count); }
+void count_from_zero(i64* out, u64 count) { widen_ramp(out, count); }
 
 }  // namespace tokenfeed

@@ -15,11 +15,18 @@ struct Kernels {
   u64 (*find)(const std::byte* tokens, u64 count, u64 id, u32* found);
   /// The largest token when all are read as unsigned, so that negative ones rank highest.
   u64 (*highest)(const std::byte* tokens, u64 count);
-  void (*to_int32)(const std::byte* tokens, u64 count, i32* out);
-  void (*to_int64)(const std::byte* tokens, u64 count, i64* out);
+  void (*to_int32)(const std::byte* tokens, u64 count, i32* out, const std::byte* ahead);
+  void (*to_int64)(const std::byte* tokens, u64 count, i64* out, const std::byte* ahead);
 
-  void widen(const std::byte* tokens, u64 count, i32* out) const { to_int32(tokens, count, out); }
-  void widen(const std::byte* tokens, u64 count, i64* out) const { to_int64(tokens, count, out); }
+  /// Meanwhile it may prefetch as many bytes from `ahead` as it reads, which needn't be readable.
+  template <class Out>
+  void widen(const std::byte* tokens, u64 count, Out* out, const std::byte* ahead = nullptr) const {
+    if constexpr (sizeof(Out) == 4) {
+      to_int32(tokens, count, out, ahead);
+    } else {
+      to_int64(tokens, count, out, ahead);
+    }
+  }
 };
 
 /// One instruction set.
@@ -33,6 +40,10 @@ std::span<const SimdPath> available_simd_paths();
 
 /// The path that TOKENFEED_SIMD names, or else the best.
 const SimdPath& simd_path();
+
+/// Writes 0, 1, 2 and so on.
+void count_from_zero(i32* out, u64 count);
+void count_from_zero(i64* out, u64 count);
 
 Kernels avx2_kernels(TokenType type);
 Kernels neon_kernels(TokenType type);

@@ -32,7 +32,8 @@ struct Scalar {
   }
 
   template <class T, class Out>
-  [[gnu::always_inline]] static inline void widen(const std::byte* tokens, u64 count, Out* out) {
+  [[gnu::always_inline]] static inline void widen(const std::byte* tokens, u64 count, Out* out,
+                                                  const std::byte* = nullptr) {
     for (u64 i = 0; i < count; ++i) out[i] = static_cast<Out>(load<T>(tokens + i * sizeof(T)));
   }
 };

@@ -16,8 +16,9 @@ struct Slicing {
 };
 
 struct BatchPlan {
-  Rows rows;         ///< This rank's. Filler rows make up for any that are missing.
-  Rows other_ranks;  ///< The rest of the global batch, if it was asked for.
+  Rows rows;          ///< This rank's. Filler rows make up for any that are missing.
+  Rows other_ranks;   ///< The rest of the global batch, if it was asked for.
+  Evidence evidence;  ///< For whoever plans and fills it to keep.
 };
 
 /// Cuts rows into global batches and keeps one rank's slice of each.

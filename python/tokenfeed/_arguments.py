@@ -4,6 +4,7 @@ import contextlib
 import math
 import numbers
 import operator
+import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -14,10 +15,12 @@ from tokenfeed._errors import ConfigError
 MAX_SEQ_LEN = 2**24
 MAX_BATCH_TOKENS = 2**28
 MAX_WORLD_SIZE = 2**20
+MAX_COUNTED_ROWS = 2**22
 MAX_THREADS = 256
 MAX_PREFETCH = 1024
 MAX_ID = 2**63 - 1
 MAX_COUNT = 2**62
+MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 _T = TypeVar("_T")
 

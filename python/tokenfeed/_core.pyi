@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -6,7 +6,6 @@ import numpy.typing as npt
 
 from tokenfeed._companions.shard_files import ShardFiles
 
-_Scalars = tuple[int, int, int, int]
 _Cursor = tuple[int, int, int, int]
 
 FIELDS: list[str]
@@ -203,12 +202,14 @@ class Feed:
         num_threads: int,
         depth: int,
         lent: bool,
+        wrap: Callable[[Any], Any] | None,
         /,
     ) -> None: ...
     @property
     def is_inherited(self) -> bool: ...
     def lend(self, owner: object, address: int, /) -> None: ...
-    def next(self) -> tuple[Any, int, int, float, int, int, tuple[_Scalars, ...]] | None:
-        """A block (the owner lent, or else an array), then its rows, tokens, seconds waited, width
-        and bytes in use, and for each side its segments, max_seqlen, num_targets and num_labels."""
+    def next(self) -> tuple[list[Any], int, int, float, int, int] | None:
+        """Values, rows, tokens, seconds waited, width and bytes in use. The values are each side's
+        segments, max_seqlen, num_targets and num_labels; False; and each side's tensors or, without
+        `wrap`, the block: the owner lent, or else an array."""
     def stop(self) -> None: ...

@@ -1,10 +1,10 @@
 """Runs the core's threads over a row source, and turns their blocks into tensors."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
 from tokenfeed import _arguments as check
@@ -17,6 +17,7 @@ Batch: TypeAlias = dict[str, Any]
 Device: TypeAlias = torch.device | str | int | None
 
 _DEFAULT_THREADS = 1
+_SCALARS = ("segments", "max_seqlen", "num_targets", "num_labels")
 _BYTES_AHEAD = 8 << 20
 
 
@@ -75,6 +76,19 @@ def _pinned_block(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
+def _places(sides: tuple[dict[str, str], ...], regions: list[str]) -> list[tuple[str, int]]:
+    """Each key, and where its value is among those that the core gives."""
+    false = len(_SCALARS) * len(sides)
+    places = []
+    for side, keys in enumerate(sides):
+        at = {name: len(_SCALARS) * side + i for i, name in enumerate(_SCALARS)}
+        at |= {name: false + 1 + len(regions) * side + i for i, name in enumerate(regions)}
+        places += [
+            (key, false if field == "use_cache" else at[field]) for key, field in keys.items()
+        ]
+    return places
+
+
 class Feed:
     """Batches from a row source, made ahead. The threads end with `stop` or with this object."""
 
@@ -88,21 +102,29 @@ class Feed:
     ) -> None:
         spec = contents.spec(batch_size)
         self._regions = [
-            (field, tuple(shape), np.dtype(dtype), getattr(torch, dtype), offset)
+            (field, tuple(shape), getattr(torch, dtype), offset)
             for field, dtype, offset, shape in spec.regions()
         ]
-        self._sides = contents.sides
+        self._num_sides = len(contents.sides)
+        self._places = _places(contents.sides, [field for field, *_ in self._regions])
         self._kernel = delivery.kernel
         self._expansion = spec.expansion() if self._kernel else b""
-        self._side_bytes = spec.fields_bytes // len(self._sides)
-        self._has_cu_seqlens = "cu_seqlens" in self._sides[0].values()
-        plain = [[(field, field) for field, *_ in self._regions]]
-        self._is_plain = [list(keys.items()) for keys in self._sides] == plain
+        self._side_bytes = spec.fields_bytes // self._num_sides
+        self._has_cu_seqlens = "cu_seqlens" in contents.sides[0].values()
         self._device = delivery.device
         self._pinned = self._owes_block = delivery.pinned
         self._block_bytes = max(spec.block_bytes, 1)
         depth = delivery.depth(self._block_bytes)
-        self._native = _core.Feed(rows, slicing, spec, delivery.num_threads, depth, self._pinned)
+        if (ahead := depth * self._block_bytes) > check.MEMORY:
+            raise ConfigError(
+                f"{depth} batches made ahead would take {ahead:,} bytes, more than this machine "
+                "has. Lower prefetch, num_threads or batch_size."
+            )
+        self._is_on_host = not self._pinned and self._device is None
+        wrap = torch.from_numpy if self._is_on_host else None
+        self._native = _core.Feed(
+            rows, slicing, spec, delivery.num_threads, depth, self._pinned, wrap
+        )
         if self._pinned:
             if self._device is not None:
                 # Pinning needs a CUDA context, and would otherwise make one on device 0.
@@ -124,22 +146,16 @@ class Feed:
         if filled is None:
             return None
         self._owes_block = self._pinned
-        block, rows, tokens, waited, width, used, scalars = filled
-        if self._pinned or self._device is not None:
-            block = self._on_device(block, used, scalars[0][0])
-        if self._is_plain:
-            return self._tensors(block, 0, scalars[0][0]), rows, tokens, waited, width
-
-        batch: Batch = {}
-        for side, keys in enumerate(self._sides):
-            segments, max_seqlen, num_targets, num_labels = scalars[side]
-            fields = self._tensors(block, side * self._side_bytes, segments)
-            fields["max_seqlen"] = max_seqlen
-            fields["num_targets"] = num_targets
-            fields["num_labels"] = num_labels
-            fields["use_cache"] = False
-            for key, field in keys.items():
-                batch[key] = fields[field]
+        values, rows, tokens, waited, width, used = filled
+        if not self._is_on_host:
+            block = self._on_device(values.pop(), used, values[0])
+            for side in range(self._num_sides):
+                values += self._tensors(
+                    block, side * self._side_bytes, values[len(_SCALARS) * side]
+                )
+        batch = {}
+        for key, place in self._places:  # Before Python 3.12, a comprehension costs a call.
+            batch[key] = values[place]
         return batch, rows, tokens, waited, width
 
     def stop(self) -> None:
@@ -161,20 +177,11 @@ class Feed:
         self._kernel(self._expansion, copy, expanded, segments if self._has_cu_seqlens else 0)
         return expanded
 
-    def _tensors(self, block: Any, start: int, segments: int) -> Batch:
-        regions = self._regions
-        if self._has_cu_seqlens:
-            field, _, numpy_dtype, torch_dtype, offset = regions[-1]
-            regions = [*regions[:-1], (field, (segments + 1,), numpy_dtype, torch_dtype, offset)]
-        fields: Batch = {}
-        if type(block) is np.ndarray:
-            for field, shape, dtype, _, offset in regions:
-                fields[field] = torch.from_numpy(np.ndarray(shape, dtype, block, start + offset))
-            return fields
+    def _tensors(self, block: torch.Tensor, start: int, segments: int) -> Iterator[torch.Tensor]:
         # Sharing the storage is what lets torch keep a pinned block until a copy from it ends.
         # Unlike views, these count in-place changes apart, so autograd sees no false ones.
         storage = block.untyped_storage()
-        for field, shape, _, dtype, offset in regions:
+        for field, most, dtype, offset in self._regions:
+            shape = (segments + 1,) if field == "cu_seqlens" else most
             first, strides = (start + offset) // dtype.itemsize, (*shape[1:], 1)
-            fields[field] = block.new_empty(0, dtype=dtype).set_(storage, first, shape, strides)
-        return fields
+            yield block.new_empty(0, dtype=dtype).set_(storage, first, shape, strides)

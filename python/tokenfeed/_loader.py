@@ -308,6 +308,13 @@ class Loader:
 
     def _feed_from(self, here: Place, steps: int, delivery: Delivery) -> Feed:
         self._require_open()
+        global_rows = self._batch_size * self.world_size
+        counts = {"num_targets", "num_labels"} & set(self._contents.sides[0].values())
+        if counts and global_rows > check.MAX_COUNTED_ROWS:
+            raise ConfigError(
+                f"{min(counts)} counts the global batch, but batch_size x world_size is "
+                f"{global_rows:,}, over the limit of {check.MAX_COUNTED_ROWS:,}. Leave it out."
+            )
         rows = self._stream.rows_from(here)
         return Feed(rows, self._slicing(steps), self._contents, self._batch_size, delivery)
 

@@ -1,5 +1,6 @@
 """The manifest of a dataset that tokenfeed wrote. docs/formats.md describes the format."""
 
+import operator
 import os
 import re
 from dataclasses import asdict, dataclass, field
@@ -83,7 +84,7 @@ class Manifest:
             self.format in FORMATS
             and np.dtype(self.dtype).name == self.dtype
             and np.dtype(self.dtype).kind in "iu"
-            and (self.vocab_size is None or self.vocab_size in range(1, 2**63))
+            and (self.vocab_size is None or 0 < operator.index(self.vocab_size) < 2**63)
             and (self.tokenizer is None or {"name", "fingerprint"} <= self.tokenizer.keys())
             and len({shard.name for shard in self.shards}) == len(self.shards) > 0
             and all(

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from tokenfeed import _arguments as check
 from tokenfeed._blend import LONE_SOURCE
 from tokenfeed._errors import StateError
 from tokenfeed._stream import Bookmark, Cursor, Place, Stream
@@ -59,6 +60,15 @@ class Checkpoints:
 
     def restore(self, state: Mapping[str, Any]) -> Bookmark:
         _check_intact(state)
+        try:
+            return self._restore(state)
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise StateError(
+                f"the state is damaged ({type(error).__name__}: {str(error)[:100]}). Load it "
+                "exactly as state_dict() returned it."
+            ) from None
+
+    def _restore(self, state: Mapping[str, Any]) -> Bookmark:
         self._check_order(state["order"])
         sources = self._stream.sources
         saved = {entry["name"]: entry for entry in json.loads(state["sources"])}
@@ -66,19 +76,26 @@ class Checkpoints:
 
         def place(step: str, rows: str, cursor: str) -> Place:
             cursors = [tuple(saved[s.name][cursor]) if s.name in saved else _TOP for s in sources]
+            for number in (
+                state[step],
+                state[rows],
+                *(n for a, b, c, d in cursors for n in (a, b, c, d)),
+            ):
+                check.integer("each count", number, 0, check.MAX_COUNT)
             return Place(state[step], state[rows], cursors)
 
         here = anchor = place("step", "rows", "cursor")
         old_weights = {name: entry["weight"] for name, entry in saved.items() if entry["weight"]}
         if old_weights == {source.name: source.weight for source in sources if source.weight}:
             anchor = place("anchor_step", "anchor_rows", "anchor")
+        global_batch = check.integer("global_batch", state["global_batch"], 0, check.MAX_COUNT)
         present = {source.name for source in sources}
         self._absent = [
             {**entry, "weight": 0, "anchor": entry["cursor"]}
             for name, entry in saved.items()
             if name not in present
         ]
-        return Bookmark(here, anchor, state["global_batch"])
+        return Bookmark(here, anchor, global_batch)
 
     def _check_order(self, saved: Mapping[str, Any]) -> None:
         changes = [
@@ -103,7 +120,7 @@ class Checkpoints:
             warnings.warn(
                 f"the state has none of this blend's sources, only {', '.join(map(repr, saved))}, "
                 "so each starts from its first row. To continue a source, give it its old name.",
-                stacklevel=4,
+                stacklevel=5,
             )
             return
         gone = {saved[name]["data"]["sample_hash"]: name for name in saved.keys() - names}
@@ -113,7 +130,7 @@ class Checkpoints:
                     warnings.warn(
                         f"source {name!r} starts from its first row, though its data was being "
                         f"read as {old_name!r}. Give it that name to continue.",
-                        stacklevel=4,
+                        stacklevel=5,
                     )
             elif changes := [
                 f"its {term} was {saved[name]['data'][key]} and is now {data[key]}"

@@ -1,7 +1,7 @@
 """Seeded stand-ins for real shards, so that benchmarks need no download."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import numpy.typing as npt
@@ -31,7 +31,11 @@ def write_llmc(path: Path, tokens: npt.NDArray[Any]) -> Path:
     header[:3] = 20240520, 1, len(tokens)
     with path.open("xb") as file:
         header.tofile(file)
-        # In parts, as a download is. One huge write gets huge pages, which flatter mmap.
-        for start in range(0, len(tokens), 2**16):
-            file.write(tokens[start : start + 2**16].tobytes())
+        write_in_parts(file, tokens)
     return path
+
+
+def write_in_parts(file: BinaryIO, tokens: npt.NDArray[Any]) -> None:
+    """As a download does. One huge write gets huge pages, which flatter mmap."""
+    for start in range(0, len(tokens), 2**16):
+        file.write(tokens[start : start + 2**16].tobytes())

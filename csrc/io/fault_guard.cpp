@@ -1,0 +1,107 @@
+#include "io/fault_guard.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+
+// No locks: a handler can't take one, and a forked child might find one held.
+namespace tokenfeed {
+namespace {
+
+std::array<GuardedRange, kMaxMappings> ranges;
+std::atomic<u64> num_taken = 0;
+std::atomic<u64> next_range = 0;
+
+std::array<struct sigaction, 8> displaced;  // The latest last.
+std::atomic<u64> num_displaced = 0;
+
+bool absorb(const std::byte* address) {
+  for (GuardedRange& range : ranges) {
+    std::byte* const begin = range.begin;
+    if (begin == nullptr || address < begin || address >= begin + range.size) continue;
+    range.faulted = true;
+    return mmap(begin, range.size, PROT_READ, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) !=
+           MAP_FAILED;
+  }
+  return false;
+}
+
+/// A handler may hand the signal back to ours, which it takes for its predecessor; or return with
+/// nothing done, having been disabled since. Either way an earlier one is next, and last the
+/// default.
+void pass_on(int signal, siginfo_t* info, void* context) {
+  constexpr u64 kPatience = 1000;
+  static std::atomic<u64> depth = 0;
+  static std::atomic<u64> repeats = 0;
+  static std::atomic<void*> last_address = nullptr;
+  const bool is_fault = info->si_code > 0;
+  if (is_fault) repeats = last_address.exchange(info->si_addr) == info->si_addr ? repeats + 1 : 0;
+
+  const u64 skipped = depth++ + repeats / kPatience;
+  struct sigaction next = {};
+  if (const u64 count = num_displaced; skipped < count) next = displaced[count - 1 - skipped];
+  if (next.sa_handler == SIG_DFL || (next.sa_handler == SIG_IGN && is_fault)) {
+    std::signal(signal, SIG_DFL);
+    raise(signal);
+  } else if (next.sa_flags & SA_SIGINFO) {
+    next.sa_sigaction(signal, info, context);
+  } else if (next.sa_handler != SIG_IGN) {
+    next.sa_handler(signal);
+  }
+  --depth;
+}
+
+void on_bus_error(int signal, siginfo_t* info, void* context) {
+  const int error = errno;
+  if (info->si_code <= 0 || !absorb(static_cast<std::byte*>(info->si_addr))) {
+    pass_on(signal, info, context);
+  }
+  errno = error;
+}
+
+bool is_ours(const struct sigaction& action) { return action.sa_sigaction == on_bus_error; }
+
+}  // namespace
+
+GuardedRange* reserve_guard() {
+  if (num_taken++ >= kMaxMappings) {
+    --num_taken;
+    return nullptr;
+  }
+  while (true) {
+    GuardedRange& range = ranges[next_range++ % kMaxMappings];
+    if (!range.taken.exchange(true)) return &range;
+  }
+}
+
+void release_guard(GuardedRange* range) {
+  range->begin = nullptr;
+  range->faulted = false;
+  range->taken = false;
+  --num_taken;
+}
+
+void keep_guard_installed() {
+  struct sigaction found;
+  if (sigaction(SIGBUS, nullptr, &found) != 0 || is_ours(found)) return;
+  static std::atomic<pid_t> installer = 0;
+  while (installer.exchange(getpid()) == getpid()) sched_yield();
+  if (sigaction(SIGBUS, nullptr, &found) == 0 && !is_ours(found)) {
+    const auto is_same = [&](const auto& other) { return other.sa_handler == found.sa_handler; };
+    const auto end = std::remove_if(displaced.begin(), displaced.begin() + num_displaced, is_same);
+    const u64 at = std::min(static_cast<u64>(end - displaced.begin()), displaced.size() - 1);
+    displaced[at] = found;
+    num_displaced = at + 1;
+    struct sigaction ours = {};
+    ours.sa_sigaction = on_bus_error;
+    ours.sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK;
+    sigaction(SIGBUS, &ours, nullptr);
+  }
+  installer = 0;
+}
+
+}  // namespace tokenfeed

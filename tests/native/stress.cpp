@@ -1,0 +1,174 @@
+// Runs the core hard, for the sanitizers: random settings, several threads, early stops, and files
+// that shrink meanwhile. Batches made ahead must be those made on one thread.
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <iostream>
+#include <random>
+
+#include "base/error.h"
+#include "compat/esm_padded.h"
+#include "compat/megatron_rows.h"
+#include "prefetch/prefetcher.h"
+#include "stream/dataset.h"
+
+using namespace tokenfeed;
+
+namespace {
+
+std::mt19937_64 chance;
+u64 up_to(u64 most) { return chance() % (most + 1); }
+
+template <class T>
+void append(std::ofstream& file, const std::vector<T>& values) {
+  file.write(reinterpret_cast<const char*>(values.data()), std::ssize(values) * i64{sizeof(T)});
+}
+
+/// A Megatron pair whose documents end with id 2, and a mask beside it.
+void write_shard(const std::string& prefix) {
+  std::vector<u16> tokens;
+  std::vector<u32> lengths;
+  std::vector<u64> offsets, documents{0};
+  for (u64 left = 2 + up_to(300); left > 0; --left) {
+    offsets.push_back(2 * tokens.size());
+    lengths.push_back(static_cast<u32>(1 + up_to(up_to(9) == 0 ? 400 : 30)));
+    while (tokens.size() < offsets.back() / 2 + lengths.back() - 1) {
+      tokens.push_back(static_cast<u16>(3 + up_to(60000)));
+    }
+    tokens.push_back(2);
+    documents.push_back(lengths.size());
+  }
+  std::ofstream data(prefix + ".bin"), index(prefix + ".idx"), mask(prefix + ".loss");
+  append(data, tokens);
+  index.write("MMIDIDX\0\0\1\0\0\0\0\0\0\0\x08", 18);
+  append(index, std::vector<u64>{lengths.size(), documents.size()});
+  append(index, lengths);
+  append(index, offsets);
+  append(index, documents);
+  for (const u16 id : tokens) mask.put(id % 3 > 0);
+}
+
+using Maker = std::function<std::shared_ptr<RowSource>()>;
+
+Maker megatron_maker(const Corpus& corpus, u64 seq_len) {
+  std::vector<u32> lengths(sequences_of(corpus).size());
+  sequences_of(corpus).read_lengths(lengths.data());
+  const u64 epochs = 1 + up_to(3) + seq_len / corpus.size();
+  const MegatronShape shape{
+      {0, lengths.size()}, seq_len, epochs, (epochs * corpus.size() - 1) / seq_len, {}};
+  const auto order = std::make_shared<const MegatronOrder>(
+      corpus, shape, Bytes{"order", 0, build_megatron_order(shape, lengths, 7)});
+  return [=] { return megatron_rows({{order, order}, {0.3, 0.7}, 99, false}, 5, true); };
+}
+
+Maker dataset_maker(const Corpus& corpus, const Order& order) {
+  std::vector<Source> sources{{"a", corpus, 3}};
+  const bool endless = up_to(1);
+  if (endless) sources.push_back({"b", corpus.slice({corpus.size() / 2, corpus.size()}), 1});
+  const auto dataset = std::make_shared<Dataset>(sources, order, endless);
+  const Position start = dataset->advance({0, std::vector<Cursor>(sources.size())}, up_to(9));
+  return [=] { return dataset->rows_from(start); };
+}
+
+/// Returns the number of batches compared.
+u64 run_case(const std::string& folder) {
+  const u64 kind = up_to(7);  // 0 is Megatron's order, 1 the ESM speedrun's, and the rest are ours.
+  const bool weighted = kind > 1 && up_to(3) == 0;
+  std::vector<ShardSource> shards;
+  for (u64 left = kind == 0 ? 1 : 1 + up_to(2); left > 0; --left) {
+    const std::string prefix = folder + "/" + std::to_string(left);
+    write_shard(prefix);
+    shards.push_back({{prefix + ".bin"}, kind == 0 || up_to(1) ? "megatron" : "raw"});
+    if (weighted) shards.back().mask = Bytes{prefix + ".loss"};
+  }
+  const Corpus corpus(shards,
+                      {{}, TokenType{}, {2, {}, 65000}, up_to(1) ? IoMode::kMmap : IoMode::kPread});
+  const Order order{1 + up_to(100),
+                    static_cast<Packing>(up_to(3)),
+                    static_cast<Overflow>(up_to(1)),
+                    up_to(1) == 0,
+                    chance(),
+                    {1 + up_to(200), 1 + up_to(3000), 1}};
+  const Slicing slicing{kind == 1 ? 1 : 1 + up_to(4), up_to(1), 2, false, up_to(200)};
+  const Maker rows =
+      kind == 0   ? megatron_maker(corpus, order.seq_len)
+      : kind == 1 ? Maker([&] {
+          return std::make_shared<EsmPaddedRows>(corpus, EsmShape{order.seq_len, 2, false}, 2);
+        })
+                  : dataset_maker(corpus, order);
+
+  const std::vector<std::string> fields(kFieldNames.begin(), kFieldNames.end());
+  FillSpec spec{BlockLayout(fields, {slicing.batch_size, order.seq_len, up_to(1) == 0, {}}),
+                {0},
+                static_cast<Segments>(kind > 1 ? up_to(2) : 0),
+                {},
+                {},
+                {}};
+  if (kind == 0) spec.end_of_document = {2, true, true};
+  if (kind == 2 && !weighted) spec.compact = corpus.type();
+  if (kind == 3)
+    spec.transform.emplace(MaskedLM::Settings{1, {3, 9}, {2}, 0.3, 0.8, 0.1}, 0,
+                           std::vector<std::string>{"a", "b"});
+
+  // Blocks start out as zeros, so that the bytes between fields are equal too.
+  std::deque<std::vector<std::byte>> expected, lent;
+  Batcher batcher(rows(), slicing, true);
+  const std::vector<Corpus> corpora = rows()->corpora();
+  Filler filler(spec, corpora);
+  while (const std::optional<BatchPlan> plan = batcher.next()) {
+    std::byte* const block = expected.emplace_back(spec.block_bytes()).data();
+    const Counts counts = filler.fill(*plan, block);
+    if (!spec.compact) continue;
+    std::vector<unsigned char> fields_block(spec.layout.block_bytes());
+    const Expander expander{spec.expansion(), reinterpret_cast<unsigned char*>(block),
+                            fields_block.data(), static_cast<i64>(counts.sides[0].segments)};
+    for (i64 i = 0; i < expander.size(); ++i) expander(i);
+  }
+
+  const PrefetchOptions options{1 + up_to(3), 1 + up_to(8), up_to(1) == 0};
+  Prefetcher prefetcher(rows(), slicing, spec, options);
+  const bool shrinks = up_to(7) == 0;
+  const bool stops = up_to(7) == 0;
+  const std::jthread saboteur([&, pause = up_to(2000)] {
+    if (shrinks || stops) usleep(static_cast<unsigned>(pause));
+    if (shrinks) std::filesystem::resize_file(shards[0].tokens.path, 1);
+    if (stops) prefetcher.stop();
+  });
+  for (u64 taken = 0;; ++taken) {
+    while (options.lent && lent.size() < taken + options.depth) {
+      prefetcher.lend(lent.emplace_back(spec.block_bytes()).data());
+    }
+    while (!prefetcher.wait_for(std::chrono::milliseconds(50))) continue;
+    std::optional<Batch> batch;
+    try {
+      batch = prefetcher.take();
+    } catch (const ShardError&) {
+      if (!shrinks) throw;
+      return taken;
+    }
+    if (!batch && (stops || taken == expected.size())) return taken;
+    if (!batch || (options.lent && lent[taken] != expected.at(taken))) {
+      throw std::logic_error("a batch made ahead is missing or different");
+    }
+  }
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  const auto end =
+      std::chrono::steady_clock::now() + std::chrono::seconds(count > 1 ? atoi(arguments[1]) : 5);
+  std::string folder = std::filesystem::temp_directory_path() / "tokenfeed-stress-XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) return 1;
+  u64 cases = 0, batches = 0;
+  for (; std::chrono::steady_clock::now() < end; ++cases) {
+    chance.seed(cases);
+    batches += run_case(folder);
+  }
+  std::filesystem::remove_all(folder);
+  std::cout << message(cases, " cases and ", batches, " batches, with no report\n");
+  return batches == 0;
+}
