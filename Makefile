@@ -6,7 +6,13 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu
 SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-peers test-gpu lint format bench build wheel clean
+COMMA := ,
+native = CXXFLAGS='-g1 -fno-sanitize-recover=all $(3)' $(BIN)/cmake -S . -B build/$(1) -G Ninja \
+  -DTOKENFEED_PROGRAM=$(2) --log-level=WARNING && $(BIN)/cmake --build build/$(1) -- --quiet
+# ThreadSanitizer fails to start where addresses are too random, and some containers forbid this.
+NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+.PHONY: run test test-peers test-gpu test-arm sanitize fuzz lint format bench bench-scale peers build wheel clean
 
 ## Stream a corpus through the loader: make run [DATA='shards/*.bin'] [ARGS='--eos-id 2']
 run: build
@@ -16,8 +22,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 ## Compare with the real megatron-core, litdata, datatrove, datasets and Lightning.
-test-peers:
-	$(MAKE) VENV=.venv-peers REQUIREMENTS=requirements-peers.txt build
+test-peers: peers
 	.venv-peers/bin/pytest tests/peers $(ARGS)
 
 ## With the Python on PATH as it is: it needs torch, pybind11, scikit-build-core, cmake, ninja, pytest.
@@ -27,6 +32,26 @@ test-gpu:
 	  --target build/gpu .
 	PYTHONPATH=build/gpu:tests $(PYTHON) -m pytest -ra -c tests/gpu/pytest.ini tests/gpu $(ARGS)
 	PYTHONPATH=build/gpu $(PYTHON) benchmarks/gpu.py
+
+## The golden order on aarch64. Needs aarch64-linux-gnu-g++ and qemu-aarch64.
+test-arm: build
+	$(BIN)/pytest tests/arm $(ARGS)
+
+## The core under AddressSanitizer with UBSan, then under ThreadSanitizer, for SECONDS each.
+sanitize: SECONDS ?= 60
+sanitize: $(VENV)/.tools
+	$(call native,address,stress,-fsanitize=address$(COMMA)undefined -D_GLIBCXX_ASSERTIONS)
+	build/address/stress $(SECONDS)
+	$(call native,thread,stress,-fsanitize=thread)
+	$(NO_ASLR) build/thread/stress $(SECONDS)
+
+## libFuzzer on each parser for SECONDS, all at once. Needs clang; findings go to build/fuzz.
+fuzz: SECONDS ?= 600
+fuzz: export CXX := clang++
+fuzz: build
+	$(BIN)/pip install --quiet atheris
+	$(call native,fuzz,fuzz -DTOKENFEED_LINK_FLAGS=-fsanitize=fuzzer,-O1 -fsanitize=fuzzer-no-link$(COMMA)address$(COMMA)undefined)
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/run.py build/fuzz $(SECONDS)
 
 lint: build
 	$(BIN)/ruff check
@@ -39,10 +64,18 @@ format: $(VENV)/.tools
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: build
+## Beside the peers, which it installs apart. ARGS may name workloads. Results go to build/bench.
+bench: peers
+	PYTHONPATH=benchmarks .venv-peers/bin/python -m compare $(ARGS)
+
+## Start-up, memory and `prepare`, as the data grows.
+bench-scale: build
 	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/esm.py $(ARGS)
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/prepare.py
+
+peers:
+	$(MAKE) VENV=.venv-peers REQUIREMENTS=requirements-peers.txt build
 
 build: $(VENV)/.built
 

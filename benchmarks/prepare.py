@@ -1,6 +1,5 @@
 """`tokenfeed prepare` beside the bare tokenizer's batch call, and its memory at two input sizes."""
 
-import contextlib
 import json
 import re
 import statistics
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 import transformers
 
+from memory_use import family, megabytes
 from report import Report
 
 TOKENIZER = "openai-community/gpt2"
@@ -40,16 +40,6 @@ def bare_rate(tokenizer: Any, texts: list[str]) -> float:
     return tokens / (time.perf_counter() - started)
 
 
-def private_megabytes(pid: int) -> float:
-    """Of a process and its children, with each shared page counted once."""
-    total = 0
-    with contextlib.suppress(OSError):
-        for each in [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]:
-            found = re.search(r"Pss_Anon: +(\d+)", Path(f"/proc/{each}/smaps_rollup").read_text())
-            total += int(found[1]) if found else 0
-    return total / 1e3
-
-
 def prepare(path: Path, *, watch_memory: bool = False) -> tuple[float, float, float]:
     """Tokens/s from opening the input to the manifest, the seconds before that, and peak MB."""
     with tempfile.TemporaryDirectory() as out:
@@ -60,7 +50,7 @@ def prepare(path: Path, *, watch_memory: bool = False) -> tuple[float, float, fl
             [*command, "--tokenizer", TOKENIZER], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         ) as process:
             while watch_memory and process.poll() is None:
-                peak = max(peak, private_megabytes(process.pid))
+                peak = max(peak, megabytes(family(process.pid), "Pss_Anon"))
                 time.sleep(0.05)
             printed = process.communicate()[0].decode().replace(",", "")
     if (found := re.search(r"([\d.]+) s (\d+) tokens/s", printed)) is None:
@@ -76,14 +66,14 @@ def main() -> None:
         lines = [json.dumps({"text": text}) + "\n" for text in texts]
         small.write_text("".join(lines[: DOCUMENTS // 10]))
         large.write_text("".join(lines))
-        megabytes = large.stat().st_size / 1e6
+        size = large.stat().st_size / 1e6
         runs = [(bare_rate(tokenizer, texts), *prepare(large)) for _ in range(ROUNDS)]
         peaks = [prepare(path, watch_memory=True)[2] for path in (small, large)]
 
     bare, ours, start, _ = map(statistics.median, zip(*runs, strict=True))
     report = Report()
     report.note("bare encode_batch_fast", f"{bare / 1e6:.2f}M tokens/s")
-    report.note(f"prepare, {megabytes:.0f} MB of JSON Lines", f"{ours / 1e6:.2f}M tokens/s")
+    report.note(f"prepare, {size:.0f} MB of JSON Lines", f"{ours / 1e6:.2f}M tokens/s")
     report.note("imports, loading the tokenizer and exit", f"{start:.1f} s")
     report.check("prepare / bare", f"{ours / bare:.2f}", "at least 0.85", ours >= 0.85 * bare)
     report.note("private memory at 1 and 10 times the input", "{:.0f} and {:.0f} MB".format(*peaks))

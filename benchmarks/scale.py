@@ -1,7 +1,6 @@
-"""Fill, start-up, resume and memory as the corpus and the blend grow. The page cache is warm."""
+"""Fill, start-up and resume as the corpus grows. The page cache is warm."""
 
 import itertools
-import multiprocessing
 import statistics
 import tempfile
 import time
@@ -10,14 +9,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from report import Report
 from tokenfeed import Blend, Corpus, Loader
 from tokenfeed import _synthetic as synthetic
 
 SHARD_TOKENS = 50_000_000
 ROUNDS = 21
+
+
+def write_shards(folder: str, count: int) -> list[Path]:
+    return [
+        synthetic.write_llmc(
+            Path(folder, f"{seed}.bin"),
+            synthetic.documents(SHARD_TOKENS, mean_length=700, vocab_size=50257, seed=seed),
+        )
+        for seed in range(count)
+    ]
 
 
 def corpus_of(shards: list[Path], tokens: int) -> Corpus:
@@ -89,57 +96,13 @@ def measure_resume(report: Report, shards: list[Path]) -> None:
     report.check("  late / early", f"{late / early:.2f}", "1, within 10%", late < 1.1 * early)
 
 
-def megabytes() -> tuple[float, float]:
-    """This process's private (anonymous) memory, and the kernel's page tables for it."""
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    private, tables = (int(status[name].split()[0]) * 1024 / 1e6 for name in ("RssAnon", "VmPTE"))
-    return private, tables
-
-
-def run_blend(shards: list[Path], io: str) -> tuple[float, float, float]:
-    """Private memory before a blend of 2,000 and at its peak, then the page tables."""
-    before = peak = megabytes()[0]
-    sources = {
-        f"source {i}": (Corpus(shards[i % len(shards)], eos_id=synthetic.EOS_ID, io=io), 1.0)
-        for i in range(2000)
-    }
-    fields = ("input_ids", "targets", "source_ids")
-    used = np.zeros(len(sources), int)
-    with Loader(
-        Blend(sources), seq_len=2048, batch_size=8, packing="best_fit", shuffle=True, fields=fields
-    ) as loader:
-        while used.min() < 20:
-            np.add.at(used, next(loader)["source_ids"].numpy(), 1)
-            peak = max(peak, megabytes()[0])
-        loader.state_dict()
-        private, tables = megabytes()
-        return before, max(peak, private), tables
-
-
-def measure_blend(report: Report, shards: list[Path]) -> None:
-    for io in ("mmap", "pread"):
-        with multiprocessing.get_context("spawn").Pool(1) as fresh_process:
-            before, peak, tables = fresh_process.apply(run_blend, (shards, io))
-        label = f"private memory, blend of 2,000 x 50M tokens, {io}"
-        report.check(label, f"{peak:,.0f} MB", "under 500", peak < 500)
-        report.note("  of which Python and torch", f"{before:,.0f} MB")
-        report.note("  besides, the kernel's page tables", f"{tables:,.0f} MB")
-
-
 def main() -> None:
     report = Report()
     with tempfile.TemporaryDirectory() as folder:
-        shards = [
-            synthetic.write_llmc(
-                Path(folder, f"{seed}.bin"),
-                synthetic.documents(SHARD_TOKENS, mean_length=700, vocab_size=50257, seed=seed),
-            )
-            for seed in range(5)
-        ]
+        shards = write_shards(folder, 5)
         measure_fill(report, shards)
         measure_start(report, shards)
         measure_resume(report, shards)
-        measure_blend(report, shards)
     report.finish()
 
 
