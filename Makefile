@@ -39,7 +39,7 @@ test-arm: build
 
 ## The core under AddressSanitizer with UBSan, then under ThreadSanitizer, for SECONDS each.
 sanitize: SECONDS ?= 60
-sanitize: $(VENV)/.tools
+sanitize: $(VENV)/.cmake
 	$(call native,address,stress,-fsanitize=address$(COMMA)undefined -D_GLIBCXX_ASSERTIONS)
 	build/address/stress $(SECONDS)
 	$(call native,thread,stress,-fsanitize=thread)
@@ -85,9 +85,13 @@ wheel: $(VENV)/.tools
 clean:
 	rm -rf .venv .venv-peers build dist
 
-# litdata asks for torchvision, which it needs only for images, and which breaks other builds of torch.
-$(VENV)/.tools: requirements-dev.txt $(REQUIREMENTS)
+$(VENV)/.cmake: requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt cmake ninja
+	touch $@
+
+# litdata asks for torchvision, which it needs only for images, and which breaks other builds of torch.
+$(VENV)/.tools: requirements-dev.txt $(REQUIREMENTS) | $(VENV)/.cmake
 	$(BIN)/pip install --quiet -r $(REQUIREMENTS)
 	$(BIN)/pip uninstall --quiet --quiet --yes torchvision
 	touch $@

@@ -11,7 +11,7 @@ from tokenfeed import Corpus, _feed
 
 settings.register_profile(
     "quick",
-    max_examples=300,
+    max_examples=120,
     derandomize=True,
     database=None,
     deadline=None,

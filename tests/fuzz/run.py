@@ -1,20 +1,27 @@
 """Runs every fuzzer at once: run.py BUILD_FOLDER SECONDS. The Python ones call back here."""
 
+import gc
 import os
 import struct
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import FunctionType
 
 import atheris
 import numpy as np
 
+import fuzz_targets
 import shards
-
-with atheris.instrument_imports(include=["tokenfeed"]):
-    import fuzz_targets
 from helpers import written
+
+
+def instrument():
+    """Atheris's own import hook misses an editable install."""
+    for found in gc.get_objects():
+        if type(found) is FunctionType and str(found.__module__).startswith("tokenfeed"):
+            atheris.instrument_func(found)
 
 
 def native_seeds(folder):
@@ -58,6 +65,7 @@ def start(build, name, seeds, seconds):
 def main(folder):
     if sys.argv[1] in fuzz_targets.TARGETS:
         target = fuzz_targets.TARGETS[sys.argv.pop(1)](folder)
+        instrument()
         atheris.Setup(sys.argv, lambda data: target(data))
         atheris.Fuzz()
     build, seconds = Path(sys.argv[1]), sys.argv[2]
