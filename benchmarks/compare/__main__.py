@@ -40,6 +40,7 @@ def main() -> None:
     ):
         check_same_tokens(Data(Path(small).resolve(), 5_000_000))
         data = Data(Path(large).resolve(), 250_000_000)
+        assert data.text.is_file()  # Made here, or each child would make it.
         for name in options.workloads or WORKLOADS:
             results[name] = WORKLOADS[name](data)
             print(*output.markdown(results[name]), sep="\n", flush=True)
