@@ -21,6 +21,11 @@ settings.register_profile("long", settings.get_profile("quick"), max_examples=30
 settings.load_profile("quick")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Archives hold the time of day, and workers must agree on the tests' names."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True)
 def _no_inherited_ranks(monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID"):
