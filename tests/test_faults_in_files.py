@@ -1,9 +1,12 @@
 """Each fault ends in the right batches, or in an error that names the file and the cause."""
 
+import bz2
 import gzip
+import json
 import os
 import shutil
 import struct
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -14,6 +17,8 @@ import torch
 import shards
 from helpers import contents_of, in_child, rows
 from tokenfeed import Corpus, ShardError
+from tokenfeed._paths import find_files
+from tokenfeed.compat import esm
 
 TOKENS = [5, 6, 7, 2] * 300
 SEQUENCES = [[5, 6, 7, 2]] * 300
@@ -41,6 +46,16 @@ def with_entry(name, good, value):
     )
 
 
+def as_tar(path):
+    with tarfile.open(path, "w") as archive:
+        archive.add(path.with_name("a.bin"))
+
+
+def as_safetensors(path):
+    header = json.dumps({"__metadata__": {"notes": "x" * 5001}, "w": {"data_offsets": [0, 8]}})
+    path.write_bytes(struct.pack("<Q", len(header)) + header.encode() + bytes(8))
+
+
 OFFSETS = range(0, 2400, 8)
 FAULTS = {
     "magic": (lambda p: shards.llmc(p, TOKENS, magic=1), "magic number is 1"),
@@ -48,6 +63,12 @@ FAULTS = {
     "cut short": (lambda p: resized(shards.llmc(p, TOKENS), -7), "cut short"),
     "extra bytes": (lambda p: resized(shards.llmc(p, TOKENS), 8), "extra bytes|added"),
     "web page": (lambda p: p.write_text("<!DOCTYPE html><h1>404</h1>\n"), "web page"),
+    "untidy web page": (lambda p: p.write_text("\ufeff\r\n <HTML>é"), "web page"),
+    "web page with a comment": (lambda p: p.write_text("<!-- é -->\n<html>"), "web page"),
+    "error message": (lambda p: p.write_text("Entry not found\n"), "error message|no known magic"),
+    "tar": (as_tar, "tar archive"),
+    "bzip2": (lambda p: p.write_bytes(bz2.compress(bytes(2400))), "compressed"),
+    "safetensors": (as_safetensors, "safetensors"),
     "LFS pointer": (lambda p: p.write_text("version https://git-lfs.github.com/spec/v1\n"), "LFS"),
     "gzip": (lambda p: p.write_bytes(gzip.compress(bytes(2400))), "compressed"),
     "weights": (lambda p: torch.save({"weight": torch.ones(99)}, p), "torch.save"),
@@ -100,6 +121,8 @@ def public_folder():
     os.chmod(folder := tempfile.mkdtemp(), 0o755)
     yield Path(folder)
     os.chmod(folder, 0o755)
+    for path in filter(Path.is_dir, Path(folder).iterdir()):
+        path.chmod(0o755)
     shutil.rmtree(folder)
 
 
@@ -119,6 +142,31 @@ def test_a_read_only_folder_and_no_permission(public_folder, closed, io):
             read(public_folder, io)
     else:
         assert (read(public_folder, io), contents_of(public_folder)) == (SEQUENCES, before)
+
+
+@pytest.mark.parametrize("pattern", ["*/*.bin", "**/*.bin", "**", "*/0.bin", "b/0.bin"])
+@pytest.mark.parametrize("cause", ["Permission denied", "points to nothing"])
+@in_child
+def test_a_glob_never_passes_over_a_folder(public_folder, pattern, cause):
+    for name in ("a", "b", "lost+found"):
+        (public_folder / name).mkdir(0 if "+" in name else 0o755)
+    for name in "ab":
+        shards.llmc(public_folder / name / "0.bin", TOKENS)
+    if cause == "Permission denied":
+        (public_folder / "b").chmod(0)
+    else:
+        shutil.rmtree(public_folder / "b")
+        (public_folder / "b").symlink_to("unmounted")
+    if os.geteuid() == 0:
+        os.setuid(65534)
+    for opening in (
+        Corpus,
+        lambda path: find_files("INPUTS", path),
+        lambda path: esm.DistributedDataLoader(path, 4, 0, 1),
+    ):
+        with pytest.raises(ShardError, match=f"/b: .*{cause}"):
+            opening(public_folder / pattern)
+    assert Corpus(public_folder / "[al]*" / "*.bin").num_tokens == len(TOKENS)
 
 
 @in_child

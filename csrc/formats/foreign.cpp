@@ -1,5 +1,6 @@
 // Files that turn up under a shard's name, and that would read as plausible tokens.
 
+#include <algorithm>
 #include <filesystem>
 
 #include "base/error.h"
@@ -13,11 +14,10 @@ using namespace std::string_view_literals;
 struct Foreign {
   std::string_view magic;
   std::string_view what;
+  u64 offset = 0;
 };
 
 constexpr std::string_view kCompressed = "a compressed file. Decompress it first";
-constexpr std::string_view kWebPage =
-    "a web page, as a failed download leaves. Download the shard again";
 constexpr std::string_view kLlmcOther =
     "an llm.c file of weights, state, a tokenizer or an evaluation set. Leave it out of the paths";
 constexpr std::string_view kTable =
@@ -27,10 +27,11 @@ constexpr Foreign kForeign[] = {
     {"\x1f\x8b\x08", kCompressed},
     {"\x28\xb5\x2f\xfd", kCompressed},
     {"\xfd\x37zXZ\0"sv, kCompressed},
-    {"<!DOCTYPE", kWebPage},
-    {"<!doctype", kWebPage},
-    {"<html", kWebPage},
-    {"<?xml", kWebPage},
+    {"\x04\x22\x4d\x18", kCompressed},
+    {"7z\xbc\xaf\x27\x1c", kCompressed},
+    {"1AY&SY", kCompressed, 4},
+    {"ustar", "a tar archive. Unpack it first", 257},
+    {"\x89HDF\r\n", "an HDF5 file. Save the tokens with numpy.save"},
     {"version https://git-lfs", "a Git LFS pointer. Fetch the data with `git lfs pull`"},
     {"PK\x03\x04", "a ZIP archive, such as torch.save writes. Save the tokens with numpy.save"},
     {"\x80\x02\x8a\x0a\x6c\xfc", "a pickle from torch.save. Save the tokens with numpy.save"},
@@ -46,11 +47,27 @@ constexpr Foreign kForeign[] = {
     {"MMIDIDX\0\0"sv, "a Megatron index. Name its .bin file instead"},
 };
 
+bool is_web_page(const Probe& probe) {
+  std::string start(probe.head.substr(
+      std::min(probe.head.find_first_not_of("\xef\xbb\xbf \t\r\n"), probe.head.size()), 16));
+  for (char& c : start) c = 'A' <= c && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  constexpr std::string_view kTags[] = {"<!doctype", "<!--", "<?xml", "<html", "<head", "<body"};
+  return std::ranges::any_of(kTags, [&](std::string_view tag) { return start.starts_with(tag); });
+}
+
+/// Wider tokens are never all made of such bytes: the commonest ids are small.
+bool is_text(const Probe& probe) {
+  const auto is_printable = [](char c) { return (' ' <= c && c <= '~') || c == '\n' || c == '\r'; };
+  return probe.stated_type && probe.stated_type->width > 1 && probe.head.size() >= 12 &&
+         std::ranges::all_of(probe.head, is_printable);
+}
+
 /// Eight bytes of length, then a JSON object.
 bool is_safetensors(const Probe& probe) {
   return probe.head.size() > 10 && probe.head.substr(8, 2) == "{\"" &&
          field_at<u64>(probe.head, 0) <= probe.file.size() - 8 &&
-         probe.head.find("\"data_offsets\"") != probe.head.npos;
+         (probe.head.find("\"data_offsets\"") != probe.head.npos ||
+          probe.head.substr(10).starts_with("__metadata__"));
 }
 
 /// A count, then a table of that many offsets and one more, which is the file's size.
@@ -76,8 +93,12 @@ std::string_view identify(const Probe& probe) {
     return "an MDS shard, which can't be read in place. Run `tokenfeed convert` on its folder";
   }
   for (const Foreign& kind : kForeign) {
-    if (probe.head.starts_with(kind.magic)) return kind.what;
+    const std::string_view place = probe.head.substr(std::min(kind.offset, probe.head.size()));
+    if (place.starts_with(kind.magic)) return kind.what;
   }
+  if (is_web_page(probe))
+    return "a web page, as a failed download leaves. Download the shard again";
+  if (is_text(probe)) return "text, perhaps a server's error message. Download the shard again";
   if (is_safetensors(probe)) return "a safetensors file. Leave it out of the paths";
   if (is_arrow_stream(probe)) return kTable;
   if (has_offset_table(probe)) return "a litdata chunk without its index.json. Put that beside it";

@@ -1,12 +1,12 @@
 """From what a user names to the list of shard files."""
 
-import glob
 import os
 import re
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
+from tokenfeed import _glob
 from tokenfeed._companions import folders
 from tokenfeed._errors import ConfigError, ShardError
 
@@ -51,7 +51,7 @@ def find_files(name: str, paths: Paths) -> list[str]:
 
 def matches_of(entry: str) -> list[str]:
     """In natural order, without the tables that Hugging Face caches inside a saved dataset."""
-    matches = [entry] if os.path.lexists(entry) else glob.glob(entry, recursive=True)
+    matches = [entry] if os.path.lexists(entry) else _glob.matches(entry)
     return [path for path in sorted(matches, key=natural_order) if not _is_cached_table(path)]
 
 
@@ -126,7 +126,7 @@ def _expand(entry: str, named: set[str], masks: list[str]) -> list[str]:
             return listed
         matches = [os.path.join(entry, name) for name in names]
     else:
-        matches = glob.glob(entry, recursive=True) or glob.glob(entry + ".idx", recursive=True)
+        matches = _glob.matches(entry) or _glob.matches(entry + ".idx")
     shards = _choose_shards(entry, matches, masks)
     if not shards:
         raise ShardError(f"{entry}: {_why_none(entry, is_folder, matches)}")

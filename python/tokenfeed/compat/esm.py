@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tokenfeed import _arguments as check
-from tokenfeed import _core
+from tokenfeed import _core, _glob
 from tokenfeed._corpus import Corpus
 from tokenfeed._errors import ConfigError, ShardError
 from tokenfeed._feed import Delivery, Device, Feed
@@ -155,8 +155,9 @@ def _sorted_matches(pattern: str | os.PathLike[str]) -> list[Path]:
         raise ConfigError(f"filename_pattern must be a glob of shards, not {pattern!r}.")
     path = Path(pattern).expanduser()
     root = Path(path.anchor) if path.is_absolute() else Path.cwd()
-    if (root / path).is_file():
+    if os.path.isfile(root / path):
         return [root / path]
+    _glob.require_searchable(str(path))
     try:
         files = sorted(root.glob(str(path.relative_to(path.anchor))))
     except ValueError as error:

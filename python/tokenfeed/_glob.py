@@ -1,0 +1,29 @@
+"""Globs that pass over no folder in silence, as the standard ones do when they can't look inside."""
+
+import glob
+import os
+
+from tokenfeed._errors import ShardError
+
+
+def matches(pattern: str) -> list[str]:
+    require_searchable(pattern)
+    return glob.glob(pattern, recursive=True)
+
+
+def require_searchable(pattern: str) -> None:
+    """Raises if a match might lie in a folder that is closed to us, or behind a dead link."""
+    parts = pattern.split("/")
+    parts += ["*"] * (parts[-1] == "**")
+    for count in range(1, len(parts)):
+        needed = os.X_OK | (os.R_OK if glob.has_magic(parts[count]) else 0)
+        for path in glob.iglob("/".join(parts[:count]), recursive=True):
+            if os.path.isdir(path):
+                if os.access(path, needed) or os.path.basename(path) == "lost+found":
+                    continue
+                cause = "cannot be searched (Permission denied). Check that you may read it"
+            elif os.path.exists(path):
+                continue
+            else:
+                cause = "this link points to nothing. Restore its target or remove it"
+            raise ShardError(f"{path}: {cause}, or narrow the pattern {pattern!r}.")
