@@ -1,5 +1,6 @@
 """Tokens/s delivered to the GPU, and the stall that loading adds to a step."""
 
+import importlib.util
 import statistics
 import sys
 import tempfile
@@ -88,8 +89,9 @@ def main() -> None:
             "DataLoader(pin_memory=True), 4 workers": lambda: from_dataloader(path),
             "tokenfeed": ours,
             "tokenfeed, 4 threads": lambda: ours(num_threads=4),
-            "tokenfeed, cuda_expand=True": lambda: ours(cuda_expand=True),
         }
+        if importlib.util.find_spec("tokenfeed._cuda"):
+            contenders["tokenfeed, cuda_expand=True"] = lambda: ours(cuda_expand=True)
         for name, make in contenders.items():
             batches = make()
             rate = ROWS * SEQ_LEN / seconds_per_step(batches, lambda: None)

@@ -14,6 +14,7 @@ import torch
 import shards
 from helpers import firsts, in_child, take
 from tokenfeed import Blend, Corpus, Loader, MaskedLM
+from tokenfeed.compat.megatron import build_loaders
 
 SCRIPT = """
 import sys, tokenfeed
@@ -84,16 +85,30 @@ def test_forking_while_another_thread_reads_never_deadlocks(path, io):
         assert os.waitpid(child, 0)[1] == 0
 
 
+def in_two_threads(function, *arguments):
+    threads = [threading.Thread(target=function, args=arguments) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
 @in_child
 def test_threads_share_batches_that_outlive_everything(path, io):
     loader = Loader(Corpus(path, io=io), seq_len=2, batch_size=1, num_threads=2)
     loop, batches = iter(loader), []
-    threads = [threading.Thread(target=batches.extend, args=(loop,)) for _ in range(2)]
-    for action in ("start", "join"):
-        for thread in threads:
-            getattr(thread, action)()
-    del loader, loop, threads
+    in_two_threads(batches.extend, loop)
+    del loader, loop
     assert sorted(firsts(batches)) == list(range(3, 4003, 2))
+
+
+@in_child
+def test_threads_share_megatrons_samples(tmp_path):
+    shards.megatron(tmp_path / "a", [range(6001)])
+    options = dict(seq_len=2, batch_size=1, num_samples=(None, 0, 0), split="1", seed=0)
+    loop, batches = iter(build_loaders(tmp_path / "a", **options)[0]), []
+    in_two_threads(batches.extend, loop)
+    assert sorted(batch["tokens"][0, 0] for batch in batches) == list(range(0, 6000, 2))
 
 
 def test_loaders_go_to_a_spawned_process_with_their_position(path, io):

@@ -2,16 +2,18 @@
 
 import faulthandler
 import os
+import pickle
 import signal
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import shards
-from helpers import in_child, rows_of, run, take, written
-from tokenfeed import Corpus, Loader, ShardError, StateError
+from helpers import in_child, rows_of, run, run_python, take, written
+from tokenfeed import Blend, Corpus, Loader, ShardError, StateError
 
 DOCUMENTS = [[10 + i % 1000] * 99 + [2] for i in range(2000)]
 
@@ -120,6 +122,42 @@ def test_a_state_from_before_an_error_resumes_and_knows_regenerated_data(tmp_pat
             other.load_state_dict(bad)
 
 
+@pytest.mark.parametrize("rank", [0, 1, 63])
+@in_child
+def test_a_blend_is_saved_though_a_source_that_only_other_ranks_have_read_fails(tmp_path, rank, io):
+    def loader_of(weight=999):
+        a, b = (Corpus(tmp_path / f"{name}.bin", eos_id=2, io=io) for name in "ab")
+        options = dict(seq_len=100, batch_size=1, packing="greedy", prefetch=1)
+        return Loader(Blend({"a": (a, weight), "b": (b, 1)}), rank=rank, world_size=64, **options)
+
+    for name in "ab":
+        shards.llmc(tmp_path / f"{name}.bin", np.concatenate(DOCUMENTS))
+    aged(tmp_path)
+    unbroken = loader_of()
+    expected = rows_of(take(unbroken, 21))
+    assert all(piece.path.stem == "a" for n in range(21) for piece in unbroken.explain(n)[0])
+    loader = loader_of()
+    with mock.patch.object(loader._stream, "num_batches", 20):  # So that it plans no further.
+        take(loader, 20)
+    os.utime(tmp_path / "b.bin")
+    state = loader.state_dict()
+    assert (state["step"], "steps_behind" in state["sources"]) == (20, True)
+    (restored := loader_of()).load_state_dict(state)
+    assert rows_of(take(restored, 1)) == expected[20:]
+    aged(tmp_path)
+    assert restored.state_dict() == unbroken.state_dict()
+    with pytest.raises(StateError, match="while its files were failing"):
+        loader_of(5).load_state_dict(state)
+
+
+def test_a_pickled_corpus_never_gives_another_files_tokens(tmp_path, io):
+    corpus = Corpus(path := shards.llmc(tmp_path / "a.bin", range(9000)), io=io)
+    pickled = pickle.dumps(corpus)
+    shards.llmc(tmp_path / "new", range(1, 9001)).replace(path)
+    with pytest.raises(ShardError, match=r"a\.bin: .* other ones"):
+        pickle.loads(pickled)
+
+
 @in_child
 def test_the_guard_returns_after_faulthandler_and_in_torchs_workers(tmp_path):
     paths = [shards.llmc(tmp_path / f"{i}.bin", range(9000)) for i in range(2)]
@@ -179,3 +217,27 @@ def test_other_bus_errors_go_to_the_previous_handler(tmp_path, steps, status, pr
         status,
         1 if printed else "",
     )
+
+
+RECOVERING = """
+#include <csetjmp>
+#include <csignal>
+static sigjmp_buf place;
+extern "C" void install() { std::signal(SIGBUS, [](int) { siglongjmp(place, 1); }); }
+extern "C" int probe(volatile char* at) { return sigsetjmp(place, 1) ? -1 : *at; }
+"""
+
+
+def test_a_previous_handler_may_recover_by_a_jump(tmp_path):
+    (source := tmp_path / "a.cpp").write_text(RECOVERING)
+    assert run("g++", "-shared", "-fPIC", source, "-o", tmp_path / "a.so").returncode == 0
+    code = """
+        import ctypes, os, numpy, tokenfeed
+        (library := ctypes.CDLL("./a.so")).install()
+        own = numpy.memmap("own", "u1", "w+", shape=9000)
+        os.truncate("own", 0)
+        tokenfeed.Corpus("a.bin").tokens(0, 1)
+        print(sum(library.probe(ctypes.c_void_p(own.ctypes.data)) for _ in range(3000)))
+    """
+    shards.llmc(tmp_path / "a.bin", [1])
+    assert run_python(code, cwd=tmp_path) == "-3000\n"

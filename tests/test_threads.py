@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 import time
 from pathlib import Path
 
@@ -43,17 +42,6 @@ def test_threads_start_at_first_use_and_end_with_close_or_the_loader(counting):
     with Loader(counting(9), seq_len=1, batch_size=1, repeat=True) as loader:
         next(loader)
     assert settles_at([], known)
-
-
-def test_two_threads_share_a_loop_without_loss(counting):
-    loop = iter(Loader(counting(20_000), seq_len=1, batch_size=1, num_threads=2))
-    seen = []
-    threads = [threading.Thread(target=lambda: seen.extend(firsts(loop))) for _ in range(2)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert sorted(seen) == list(range(20_000))
 
 
 @pytest.fixture

@@ -13,12 +13,11 @@ import torch.distributed as dist
 import transformers
 
 from helpers import written
-from tokenfeed import Corpus, Loader
+from tokenfeed import Corpus, Loader, MaskedLM
 from tokenfeed.integrations.transformers import TrainerMixin
 
-IDS = list(
-    range(3, 28)
-)  # 25 rows: the last global batch has filler, and a rank may have only that.
+IDS = list(range(3, 28))  # The last global batch has filler, and a rank may have only that.
+SIZES = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
 STOP = 4  # Updates; an epoch has at least 4 of them under accumulation, and 7 without.
 
 
@@ -37,8 +36,7 @@ def loader_in(folder, **options):
 
 def llama(seed=0):
     torch.manual_seed(seed)
-    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **SIZES))
 
 
 def recorded(log, resumed=False):
@@ -234,11 +232,24 @@ def mean_loss_of_each_token(folder):
     return llama()(**batch).loss.item()
 
 
+def masked_losses(folder):
+    """Evaluated, and in one batch. BERT takes Trainer's count of tokens, but ignores it."""
+    torch.manual_seed(0)
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=32, **SIZES)).eval()
+    options = dict(
+        fields=("input_ids", "labels", "attention_mask"), transform=MaskedLM(1, (3, 9), [], 0.5)
+    )
+    whole = next(loader_in(folder, batch_size=25, rank=0, world_size=1, **options))
+    metrics = trainer_of(folder, model, None).evaluate(loader_in(folder, **options))
+    return metrics["eval_loss"], model(**whole).loss.item()
+
+
 if __name__ == "__main__":
     folder, frameworks = Path(sys.argv[1]), sys.argv[2:]
     dist.init_process_group("gloo")
     found = {framework: logs_of(framework, folder) for framework in frameworks}
     found["evaluated"] = evaluated(folder)
+    found["masked loss"] = masked_losses(folder)
     # Two ranks that share one model: each is alone in its data-parallel group.
     mesh = dist.init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
     loader = loader_in(folder, process_group=mesh.get_group("data"))

@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <utility>
 
 // No locks: a handler can't take one, and a forked child might find one held.
 namespace tokenfeed {
@@ -32,14 +33,18 @@ bool absorb(const std::byte* address) {
 
 /// A handler may hand the signal back to ours, which it takes for its predecessor; or return with
 /// nothing done, having been disabled since. Either way an earlier one is next, and last the
-/// default.
+/// default. Or it may recover by a jump and never return, so each fresh fault starts over.
 void pass_on(int signal, siginfo_t* info, void* context) {
   constexpr u64 kPatience = 1000;
+  constexpr int kPassedOn = EFAULT;  // The kernel leaves si_errno at 0.
   static std::atomic<u64> depth = 0;
   static std::atomic<u64> repeats = 0;
-  static std::atomic<void*> last_address = nullptr;
+  static std::atomic<void*> returned_from = nullptr;
   const bool is_fault = info->si_code > 0;
-  if (is_fault) repeats = last_address.exchange(info->si_addr) == info->si_addr ? repeats + 1 : 0;
+  if (is_fault && std::exchange(info->si_errno, kPassedOn) != kPassedOn) {
+    depth = 0;
+    repeats = returned_from.exchange(nullptr) == info->si_addr ? repeats + 1 : 0;
+  }
 
   const u64 skipped = depth++ + repeats / kPatience;
   struct sigaction next = {};
@@ -52,7 +57,8 @@ void pass_on(int signal, siginfo_t* info, void* context) {
   } else if (next.sa_handler != SIG_IGN) {
     next.sa_handler(signal);
   }
-  --depth;
+  if (depth > 0) --depth;
+  if (is_fault) returned_from = info->si_addr;
 }
 
 void on_bus_error(int signal, siginfo_t* info, void* context) {

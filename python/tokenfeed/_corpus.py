@@ -132,17 +132,20 @@ class Corpus:
         return twin
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._paths, self._options, self._range, self._whole.num_tokens
+        return self._paths, self._options, self._range, self._contents()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._paths, self._options, (start, stop), num_tokens = state
+        self._paths, self._options, (start, stop), contents = state
         self._open()
-        if self._whole.num_tokens != num_tokens:
+        if self._contents() != contents:
             raise ShardError(
-                f"{self._paths[0]}: the corpus had {num_tokens:,} tokens when it was pickled, but "
-                f"has {self._whole.num_tokens:,} now. Open it again from its paths."
+                f"{self._paths[0]}: the corpus had {contents[0]:,} tokens when it was pickled, but "
+                f"has {self._whole.num_tokens:,} other ones now. Open it again from its paths."
             )
         self._narrow(start, stop)
+
+    def _contents(self) -> tuple[int, int]:
+        return self._whole.num_tokens, self._whole.fingerprint()
 
     def _open(self) -> set[str]:
         """Returns the shards whose index is missing from `index_dir`, or unfit for use."""

@@ -1,12 +1,13 @@
 """Real DataLoaders over batches that are already divided among the ranks."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from tokenfeed._errors import ConfigError
+from tokenfeed._errors import ConfigError, ShardError
 
 if TYPE_CHECKING:
     from tokenfeed._loader import Loader
@@ -33,22 +34,52 @@ class ShardedDataLoader(DataLoader[Any]):
         accelerate = sys.modules.get("accelerate")
         if accelerate is None or not accelerate.state.is_initialized():
             return batches
-        return self._registered(accelerate, batches, is_last)
+        return _Announced(self, accelerate, batches, is_last)
 
-    def _registered(
-        self, accelerate: Any, batches: Iterator[Any], is_last: Callable[[int], bool]
-    ) -> Iterator[Any]:
-        state, device = accelerate.state.GradientState(), accelerate.PartialState().device
-        self.end_of_dataloader = False
-        state._add_dataloader(self)
+
+class _Announced(Iterator[Any]):
+    """Tells Accelerate which loader is running. Not a generator, which an error would end."""
+
+    _is_registered = False
+
+    def __init__(
+        self,
+        owner: ShardedDataLoader,
+        accelerate: Any,
+        batches: Iterator[Any],
+        is_last: Callable[[int], bool],
+    ) -> None:
+        self._owner, self._batches, self._is_last = owner, batches, is_last
+        self._state, self._device = (
+            accelerate.state.GradientState(),
+            accelerate.PartialState().device,
+        )
+        self._send = accelerate.utils.send_to_device
+        self._count = 0
+
+    def __next__(self) -> Any:
+        owner = self._owner
         try:
-            for count, batch in enumerate(batches, 1):
-                self.end_of_dataloader = is_last(count)
-                moves = self._moves_batches and device.type != "cpu"
-                yield accelerate.utils.send_to_device(batch, device, True) if moves else batch
-        finally:
-            if state.initialized:
-                state._remove_dataloader(self)
+            batch = next(self._batches)
+        except StopIteration:
+            self._leave()
+            raise
+        if not self._is_registered:
+            self._state._add_dataloader(owner)
+            self._is_registered = True
+        self._count += 1
+        owner.end_of_dataloader = False
+        with contextlib.suppress(ShardError):  # That is the next batch's to raise.
+            owner.end_of_dataloader = self._is_last(self._count)
+        moves = owner._moves_batches and self._device.type != "cpu"
+        return self._send(batch, self._device, True) if moves else batch
+
+    def _leave(self) -> None:
+        if self._is_registered and self._state.initialized:
+            self._state._remove_dataloader(self._owner)
+        self._is_registered = False
+
+    __del__ = _leave
 
 
 class Sampler:

@@ -1,10 +1,11 @@
 """The loader: loops, epochs and the position."""
 
+import contextlib
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from tokenfeed import _core, _expand
 from tokenfeed._blend import Blend, sources_of
 from tokenfeed._corpus import Corpus
 from tokenfeed._dataloader import Batches, LoaderView, Sampler
-from tokenfeed._errors import ConfigError
+from tokenfeed._errors import ConfigError, ShardError
 from tokenfeed._feed import Batch, Delivery, Device, Feed
 from tokenfeed._fields import contents_for
 from tokenfeed._masked_lm import MaskedLM
@@ -225,7 +226,9 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. JSON-safe, and equal on all ranks."""
         with self._lock:
-            return self._checkpoints.save(self._bookmark())
+            with contextlib.suppress(ShardError):  # In a window that only other ranks have reached.
+                self._bookmark()
+            return self._checkpoints.save(self._mark, self._taken)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues from a saved position, under any world size and batch size."""
@@ -280,6 +283,11 @@ class Loader:
         Loader.__init__(self, **arguments)
         self._move_to(self._checkpoints.restore(position), restored=restored)
         self._loop = object() if in_loop else None
+
+    def _deferred_state(self) -> Callable[[], dict[str, Any]]:
+        """The state as it is now, which costs nothing until it is asked for."""
+        mark, taken = self._mark, self._taken
+        return lambda: self._checkpoints.save(self._stream.after(mark, taken))
 
     def _is_at_end(self) -> bool:
         with self._lock:

@@ -4,7 +4,7 @@ import json
 import warnings
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from tokenfeed import _arguments as check
@@ -32,7 +32,8 @@ class Checkpoints:
         # Sources that have left the blend are carried along, in case they return.
         self._absent: list[dict[str, Any]] = []
 
-    def save(self, mark: Bookmark) -> dict[str, Any]:
+    def save(self, mark: Bookmark, steps: int = 0) -> dict[str, Any]:
+        """The position `steps` past `mark`. Whoever loads it must then find the cursors."""
         here, anchor = mark.here, mark.anchor
         sources = [
             {
@@ -41,17 +42,18 @@ class Checkpoints:
                 "data": data,
                 "cursor": here.cursors[i],
                 "anchor": anchor.cursors[i],
+                **({"steps_behind": steps} if steps else {}),
             }
             for i, (source, data) in enumerate(zip(self._stream.sources, self._data, strict=True))
         ]
         state = {
             **_VERSIONS,
             "order": asdict(self._stream.order),
-            "step": here.step,
-            "rows": here.rows,
+            "step": here.step + steps,
+            "rows": here.rows + steps * mark.global_batch,
             "anchor_step": anchor.step,
             "anchor_rows": anchor.rows,
-            "global_batch": mark.global_batch if here.step > anchor.step else 0,
+            "global_batch": mark.global_batch if here.step + steps > anchor.step else 0,
             # As text, since torch.distributed.checkpoint flattens containers and then loads only
             # the keys that the new loader's own state has.
             "sources": json.dumps(sources + self._absent, separators=(",", ":")),
@@ -86,16 +88,32 @@ class Checkpoints:
 
         here = anchor = place("step", "rows", "cursor")
         old_weights = {name: entry["weight"] for name, entry in saved.items() if entry["weight"]}
-        if old_weights == {source.name: source.weight for source in sources if source.weight}:
+        same_mix = old_weights == {
+            source.name: source.weight for source in sources if source.weight
+        }
+        if same_mix:
             anchor = place("anchor_step", "anchor_rows", "anchor")
         global_batch = check.integer("global_batch", state["global_batch"], 0, check.MAX_COUNT)
+        mark = Bookmark(here, anchor, global_batch)
+        if behind := max(entry.get("steps_behind", 0) for entry in saved.values()):
+            if not same_mix:
+                raise StateError(
+                    "the state was saved while its files were failing, so it needs the sources "
+                    "and weights that it had. Load it with those, and save it again."
+                )
+            check.integer(
+                "steps_behind", behind, 1, min(here.step, here.rows // (global_batch or 1))
+            )
+            earlier = Place(here.step - behind, here.rows - behind * global_batch, here.cursors)
+            mark = self._stream.after(replace(mark, here=earlier), behind)
         present = {source.name for source in sources}
         self._absent = [
-            {**entry, "weight": 0, "anchor": entry["cursor"]}
+            {key: entry[key] for key in ("name", "weight", "data", "cursor")}
+            | {"weight": 0, "anchor": entry["cursor"]}
             for name, entry in saved.items()
             if name not in present
         ]
-        return Bookmark(here, anchor, global_batch)
+        return mark
 
     def _check_order(self, saved: Mapping[str, Any]) -> None:
         changes = [

@@ -1,6 +1,7 @@
 """Batches of Megatron's samples."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,7 @@ class SampleLoader:
         self._taken = 0
         self._batches: Iterator[Batch] | None = None
         self._process = os.getpid()
+        self._locks: dict[int, threading.RLock] = {}  # By process: a fork may find one held.
 
     def __len__(self) -> int:
         plan = self._plan
@@ -79,13 +81,15 @@ class SampleLoader:
         return iter(self.__next__, None)
 
     def __next__(self) -> Batch:
-        batches, self._batches = self._batches, None  # After an error, it starts again from here.
-        if batches is None or self._process != os.getpid():
-            batches, self._process = self._from(self._taken), os.getpid()
-        batch = next(batches)
-        self._batches = batches
-        self._taken += 1
-        return batch
+        process = os.getpid()
+        with self._locks.setdefault(process, threading.RLock()):
+            batches, self._batches = self._batches, None  # After an error, it starts again here.
+            if batches is None or self._process != process:
+                batches, self._process = self._from(self._taken), process
+            batch = next(batches)
+            self._batches = batches
+            self._taken += 1
+            return batch
 
     def _from(self, taken: int) -> Iterator[Batch]:
         plan, finish = self._plan, self._finish

@@ -1,7 +1,8 @@
 """Makes transformers' Trainer use, save and resume a Loader."""
 
+import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,6 +30,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     _first_state: dict[str, Any] | None = None
     _evaluation: "_Evaluation | None" = None
+    _update: tuple[int, Callable[[], dict[str, Any]]] | None = None  # The latest, and its start.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -52,6 +54,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             # Training again, as a search does, starts where the first run did.
             self._first_state = self._first_state or loader.state_dict()
             loader.load_state_dict(self._first_state)
+            self._update = None
             folder = resume_from_checkpoint
             folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder  # type: ignore[no-untyped-call]
             if folder and not self.args.ignore_data_skip:
@@ -74,6 +77,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         dataloader.first_step = num_batches
         return dataloader
 
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+        if isinstance(loader := self.train_dataset, Loader):
+            self._update = self.state.global_step, loader._deferred_state()
+        return super().get_batch_samples(*arguments, **options)
+
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
@@ -85,21 +93,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
         self._check(test_dataset, needs_labels=False)
-        return _Evaluation(test_dataset)
+        is_shared = test_dataset is self.train_dataset
+        return _Evaluation(copy.copy(test_dataset) if is_shared else test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(dataloader, _Evaluation):
             return super().evaluation_loop(dataloader, *arguments, **options)
         args, gather = self.args, self.gather_function
-        batch_size = args.per_device_eval_batch_size
+        before = args.per_device_eval_batch_size, args.average_tokens_across_devices
         args.per_device_eval_batch_size = dataloader.loader.batch_size
+        args.average_tokens_across_devices = False  # So every model gives this rank's own mean.
         self._evaluation = dataloader
         self.gather_function: Any = lambda rows: _kept(gather(rows), dataloader.is_real)
         try:
             output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
-            args.per_device_eval_batch_size, self.gather_function = batch_size, gather
-            self._evaluation = None
+            args.per_device_eval_batch_size, args.average_tokens_across_devices = before
+            self.gather_function, self._evaluation = gather, None
         loss, weight = self.accelerator.reduce(dataloader.totals.to(args.device)).tolist()
         if weight:
             output.metrics[f"{options.get('metric_key_prefix', 'eval')}_loss"] = loss / weight
@@ -115,9 +125,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             evaluation.rows_seen += int(evaluation.is_real.sum())
             if loss is not None and labels is not None:
                 count = (labels != -100).sum().to(device, torch.float32)
-                takes_count = self.model_accepts_loss_kwargs or self.compute_loss_func
-                if self.args.average_tokens_across_devices and takes_count:
-                    count = self.accelerator.reduce(count, "mean")  # What the loss was divided by.
                 if count:
                     evaluation.totals += torch.stack([loss * count, count]).cpu()
         return loss, *rest
@@ -126,34 +133,42 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if isinstance(loader := self.train_dataset, Loader) and self.args.should_save:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
             os.makedirs(folder := os.path.join(self._get_output_dir(trial), name), exist_ok=True)
-            saved = {"version": _VERSION, "rows_per_update": self._rows_per_update(loader)}
-            _files.write_json(
-                os.path.join(folder, _STATE_FILE), saved | {"loader": loader.state_dict()}
-            )
+            step, state = self._update or (None, loader.state_dict)
+            if step != self.state.global_step:  # Or else a signal has come within an update.
+                state = loader.state_dict
+            saved = {"version": _VERSION, **self._pace(loader), "loader": state()}
+            _files.write_json(os.path.join(folder, _STATE_FILE), saved)
         return super()._save_checkpoint(model, trial, *arguments, **options)
 
-    def _rows_per_update(self, loader: Loader) -> int:
-        return loader.batch_size * loader.world_size * int(self.args.gradient_accumulation_steps)
+    def _pace(self, loader: Loader) -> dict[str, int]:
+        """What Trainer counts its way through a finite loader by."""
+        accumulation = int(self.args.gradient_accumulation_steps)
+        batches = 0 if loader._stream.order.repeat else len(loader)
+        return {
+            "rows_per_update": loader.batch_size * loader.world_size * accumulation,
+            "updates_per_epoch": -(-batches // accumulation),
+        }
 
     def _restore(self, loader: Loader, path: str) -> None:
+        pace = self._pace(loader)
         try:
             with _files.json_in(path) as saved:
                 if saved["version"] != _VERSION:
                     raise StateError(
                         f"{path}: it has version {saved['version']}. Upgrade tokenfeed."
                     )
-                rows, state = int(saved["rows_per_update"]), saved["loader"]
+                old_pace, state = {key: int(saved[key]) for key in pace}, saved["loader"]
         except ShardError as error:
             raise StateError(
                 f"{error} To resume without the data's position, set ignore_data_skip=True."
             ) from None
-        if not loader._stream.order.repeat and rows != self._rows_per_update(loader):
-            raise StateError(
-                f"{path}: an update took {rows:,} rows and now takes "
-                f"{self._rows_per_update(loader):,}, so Trainer would miscount the epochs. Keep "
-                "batch_size x ranks x gradient_accumulation_steps, or train with repeat=True."
-            )
         loader.load_state_dict(state)
+        if not loader._stream.order.repeat and old_pace != pace:
+            raise StateError(
+                "{}: an epoch was {:,} rows x {:,} updates and is now {:,} x {:,}, so Trainer would "
+                "lose its place. Keep batch_size, the ranks and gradient_accumulation_steps, or "
+                "train with repeat=True.".format(path, *old_pace.values(), *pace.values())
+            )
 
     def _check_for_training(self, loader: Loader) -> None:
         args = self.args
@@ -163,18 +178,18 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if loader._stream.order.repeat and args.max_steps <= 0 and args.num_train_epochs != 1:
             raise ConfigError("an endless Loader has no epochs to count. Set max_steps.")
         self._train_batch_size = loader.batch_size
-        if (expected := self.get_total_train_batch_size(args)) != self._rows_per_update(loader):
-            ranks = expected // (loader.batch_size * args.gradient_accumulation_steps)
-            raise ConfigError(
-                f"the Loader has world_size={loader.world_size}, but Trainer has {ranks} "
-                "data-parallel ranks. Leave its ranks out, or pass their process_group."
-            )
 
     def _check(self, loader: Loader, *, needs_labels: bool) -> None:
         if self.args.n_gpu > 1:
             raise ConfigError(
                 "Trainer would cut each batch up for DataParallel. Start one process for each GPU, "
                 "with torchrun, or set CUDA_VISIBLE_DEVICES."
+            )
+        rows = self._train_batch_size * self.args.gradient_accumulation_steps
+        if (ranks := self.get_total_train_batch_size(self.args) // rows) != loader.world_size:
+            raise ConfigError(
+                f"the Loader has world_size={loader.world_size}, but Trainer has {ranks} "
+                "data-parallel ranks. Leave its ranks out, or pass their process_group."
             )
         if type(self).compute_loss is not transformers.Trainer.compute_loss:
             return  # That one may want any fields.
