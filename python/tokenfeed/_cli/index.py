@@ -58,7 +58,8 @@ def _index_shard(path: str, describer: Describer, chosen: Options) -> tuple[str,
     table = dolma.table_of(path) if is_dolma else None
     stamp = indexes.Stamp.of(path, table)
     corpus = open_native([files], chosen)
-    if corpus.shards()[0][4] and not is_dolma:
+    [(*_, stores_boundaries)] = corpus.shards()
+    if stores_boundaries and not is_dolma:
         return "store their own boundaries", 0
     delimiter = None if is_dolma else chosen.delimiter
     if delimiter is None and not is_dolma:

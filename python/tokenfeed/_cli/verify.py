@@ -108,8 +108,9 @@ class _Check:
                 shard.weights(start, stop)
             if shard.has_pairs:
                 shard.pairs(start, stop)
-        if shard.shards()[0][4]:
-            for _ in _scan.document_edges(shard):
+        [(*_, stores_boundaries)] = shard.shards()
+        if stores_boundaries:
+            for _edges in _scan.document_edges(shard):
                 pass
 
     def _index(self, files: ShardFiles, shard: _core.Corpus) -> None:
