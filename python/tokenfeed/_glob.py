@@ -1,4 +1,4 @@
-"""Globs that pass over no folder in silence, as the standard ones do when they can't look inside."""
+"""Globs that never pass over a folder in silence, as the standard ones do."""
 
 import glob
 import os

@@ -165,9 +165,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         loader.load_state_dict(state)
         if not loader._stream.order.repeat and old_pace != pace:
             raise StateError(
-                "{}: an epoch was {:,} rows x {:,} updates and is now {:,} x {:,}, so Trainer would "
-                "lose its place. Keep batch_size, the ranks and gradient_accumulation_steps, or "
-                "train with repeat=True.".format(path, *old_pace.values(), *pace.values())
+                "{}: an epoch was {:,} rows x {:,} updates and is now {:,} x {:,}, so Trainer "
+                "would lose its place. Keep batch_size, the ranks and gradient_accumulation_steps, "
+                "or train with repeat=True.".format(path, *old_pace.values(), *pace.values())
             )
 
     def _check_for_training(self, loader: Loader) -> None:
