@@ -38,6 +38,9 @@ class Rows {
 
   /// Appends to the row added last.
   void add_piece(const Piece& piece) { pieces_.push_back(piece); }
+  void add_pieces(std::span<const Piece> pieces) {
+    pieces_.insert(pieces_.end(), pieces.begin(), pieces.end());
+  }
 
   /// Takes the last token off the row added last, and makes it the target of the one before.
   void end_with_target() {
@@ -46,11 +49,6 @@ class Rows {
     if (--last.length > 0) return;
     entries_.back().row.last_target = last.start;
     pieces_.pop_back();
-  }
-
-  void clear() {
-    entries_.clear();
-    pieces_.clear();
   }
 
   u64 size() const { return entries_.size(); }

@@ -43,7 +43,7 @@ void EsmPaddedRows::skip(u64 count) {
 void EsmPaddedRows::take(u64 count, Rows& out) {
   for (; count > 0; --count, skip(1)) {
     out.add_row({.source = 0, .ragged = packer_.rows.front().ragged});
-    for (const Piece& piece : packer_.rows.front().pieces) out.add_piece(piece);
+    out.add_pieces(packer_.rows.front().pieces);
   }
 }
 

@@ -94,6 +94,15 @@ void throw_missing_delimiter(const Corpus& corpus, Range searched) {
                    "the shards, or use packing=\"concat\", which needs no documents.");
 }
 
+void will_find_edges(const Corpus& corpus, Range range) {
+  corpus.for_each_extent({range.begin, std::min(range.end, corpus.size())}, [](const Extent& part) {
+    const Shard& shard = part.shard;
+    if (!shard.layout.boundaries && !shard.delimiters) {
+      shard.file->will_need(shard.bytes_of(part.tokens));
+    }
+  });
+}
+
 void find_edges(const Corpus& corpus, Range range, Scratch& scratch, std::vector<u64>& edges) {
   edges.clear();
   if (range.begin == 0) edges.push_back(0);

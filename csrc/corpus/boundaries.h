@@ -26,4 +26,7 @@ void require_documents(const Corpus& corpus, std::string_view purpose);
 /// in order. The corpus's first position and its end count, and `range` may reach past the end.
 void find_edges(const Corpus& corpus, Range range, Scratch& scratch, std::vector<u64>& edges);
 
+/// Asks the kernel to start reading the tokens that `find_edges` would scan.
+void will_find_edges(const Corpus& corpus, Range range);
+
 }  // namespace tokenfeed

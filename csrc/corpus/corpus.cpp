@@ -54,6 +54,7 @@ Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& opti
     if (layout.num_tokens > 0) {
       files->all_stored &= layout.boundaries != nullptr;
       files->any_stored |= layout.boundaries != nullptr;
+      files->in_place &= shard.file->address_of(0) != nullptr;
       files->any_weights |= shard.weights != nullptr;
     }
   }

@@ -42,6 +42,9 @@ class Corpus {
   bool all_boundaries_stored() const { return files_->all_stored; }
   bool any_boundaries_stored() const { return files_->any_stored; }
 
+  /// Whether every shard that has tokens is read in place.
+  bool is_in_place() const { return files_->in_place; }
+
   bool has_weights() const { return files_->any_weights; }
   bool has_pairs() const { return files_->pairs; }
   bool has_logps() const { return files_->logps; }
@@ -100,6 +103,7 @@ class Corpus {
     Vocabulary vocabulary;
     bool all_stored = true;
     bool any_stored = false;
+    bool in_place = true;
     bool any_weights = false;
     bool pairs = false;
     bool logps = false;

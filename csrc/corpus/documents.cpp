@@ -12,13 +12,16 @@ constexpr u64 kLongDocument = 1 << 17;
 constexpr u64 kMostLongDocuments = 4096;
 constexpr u64 kTableBlock = 1 << 16;
 
+Range with_margins(Range tokens) {
+  return {tokens.begin - std::min(tokens.begin, kMargin), tokens.end + kMargin};
+}
+
 }  // namespace
 
 std::vector<u64> DocumentFinder::edges_around(Range tokens) {
   check_interrupt();
   std::vector<u64> edges;
-  find_edges(corpus_, {tokens.begin - std::min(tokens.begin, kMargin), tokens.end + kMargin},
-             scratch_, edges);
+  find_edges(corpus_, with_margins(tokens), scratch_, edges);
   if (edges.empty() || edges.front() > tokens.begin) {
     edges.insert(edges.begin(), search(tokens.begin).begin);
   }
@@ -26,6 +29,11 @@ std::vector<u64> DocumentFinder::edges_around(Range tokens) {
   edges.erase(std::ranges::lower_bound(edges, tokens.end) + 1, edges.end());
   edges.erase(edges.begin(), std::ranges::upper_bound(edges, tokens.begin) - 1);
   return edges;
+}
+
+void DocumentFinder::expect(Range tokens) const {
+  check_interrupt();
+  will_find_edges(corpus_, with_margins(tokens));
 }
 
 Range DocumentFinder::document_at(u64 position) {

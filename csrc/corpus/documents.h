@@ -17,6 +17,9 @@ class DocumentFinder {
   /// end. `tokens` is not empty.
   std::vector<u64> edges_around(Range tokens);
 
+  /// Says that `edges_around` will be asked soon, so that the disk can work on many at once.
+  void expect(Range tokens) const;
+
   Range document_at(u64 position);
 
  private:

@@ -59,7 +59,7 @@ std::string File::head(u64 limit) const {
   return bytes;
 }
 
-void File::will_need(Range bytes) const {
+void File::will_need(Range bytes) const try {
   if (mapping_ != nullptr) {
     mapping_->will_need(bytes);
   } else if (memory_ == nullptr) {
@@ -67,6 +67,8 @@ void File::will_need(Range bytes) const {
                   static_cast<off_t>(bytes.begin), static_cast<off_t>(bytes.size()),
                   POSIX_FADV_WILLNEED);
   }
+} catch (const ShardError&) {
+  // If the file still can't be opened when the bytes are read, that reports it.
 }
 
 }  // namespace tokenfeed

@@ -63,7 +63,7 @@ class PackedStream final : public RowStream {
       hold_from({cursor.epoch, cursor.row - 1, cursor.window, index});
     }
     out.add_row({source, cursor.epoch, cursor.row - 1});
-    for (const Piece& piece : held_rows_.row(index - held_.window_row)) out.add_piece(piece);
+    out.add_pieces(held_rows_.row(index - held_.window_row));
   }
 
   Tally audit() override {

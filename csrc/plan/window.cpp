@@ -34,12 +34,11 @@ Window WindowPlanner::plan(u64 window) {
   return planned;
 }
 
-template <class Item>
-std::vector<Item> WindowPlanner::gather(u64 window, Window& planned) {
-  std::vector<Item> items;
+std::vector<Range> WindowPlanner::chunks_of(u64 window) const {
+  std::vector<Range> chunks;
   const auto add_chunk = [&](u64 chunk) {
     const u64 size = order_.geometry.chunk_tokens;
-    collect({chunk * size, std::min((chunk + 1) * size, corpus_.size())}, items, planned);
+    chunks.push_back({chunk * size, std::min((chunk + 1) * size, corpus_.size())});
   };
   if (order_.shuffle) {
     for (u64 first = 0; first < num_chunks_; first += num_windows_) {
@@ -47,12 +46,23 @@ std::vector<Item> WindowPlanner::gather(u64 window, Window& planned) {
       const u64 chunk = first + (window + turn) % num_windows_;
       if (chunk < num_chunks_) add_chunk(chunk);
     }
-    shuffle(std::span(items), piece_key_.with(window));
   } else {
     const auto first_of = [&](u64 w) { return u128{num_chunks_} * w / num_windows_; };
     const auto end = static_cast<u64>(first_of(window + 1));
     for (auto chunk = static_cast<u64>(first_of(window)); chunk < end; ++chunk) add_chunk(chunk);
   }
+  return chunks;
+}
+
+template <class Item>
+std::vector<Item> WindowPlanner::gather(u64 window, Window& planned) {
+  const std::vector<Range> chunks = chunks_of(window);
+  if (order_.shuffle) {  // Otherwise the kernel sees a sequential read coming.
+    for (const Range& chunk : chunks) finder_.expect(chunk);
+  }
+  std::vector<Item> items;
+  for (const Range& chunk : chunks) collect(chunk, items, planned);
+  if (order_.shuffle) shuffle(std::span(items), piece_key_.with(window));
   return items;
 }
 

@@ -40,6 +40,7 @@ class WindowPlanner {
  private:
   using Sides = std::array<Piece, 2>;
 
+  std::vector<Range> chunks_of(u64 window) const;
   template <class Item>
   std::vector<Item> gather(u64 window, Window& planned);
   void collect(Range chunk, std::vector<Piece>& pieces, Window& window);

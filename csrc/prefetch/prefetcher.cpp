@@ -7,12 +7,14 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
+#include "prefetch/cpu_avoider.h"
 #include "prefetch/read_ahead.h"
 
 namespace tokenfeed {
 namespace {
 
-constexpr u64 kTokensPlannedAhead = u64{1} << 25;
+// The planner is woken at half of these, which leaves it a whole window's time for the next.
+constexpr u64 kTokensPlannedAhead = u64{1} << 26;
 constexpr u64 kMostPlans = 4096;
 constexpr u64 kMostQueuedPieces = u64{1} << 18;
 constexpr auto kPatience = std::chrono::microseconds(100);
@@ -61,7 +63,9 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
       most_plans_(plans_ahead(spec_.layout.shape())),
       pool_(std::make_shared<BlockPool>(spec_.block_bytes(), 2 * options.depth + 2)),
       batcher_(std::move(source), slicing, spec_.counts_global_batch()),
-      slots_(options.depth) {
+      slots_(options.depth),
+      callers_fill_(std::ranges::all_of(corpora_, &Corpus::is_in_place)),
+      callers_filler_(spec_, corpora_) {
   try {
     start_threads();
   } catch (...) {
@@ -93,7 +97,7 @@ void Prefetcher::stop() {
   planner_wakeup_.notify_all();
   filler_wakeup_.notify_all();
   consumer_wakeup_.notify_all();
-  const std::lock_guard joining(join_mutex_);
+  const std::lock_guard turn(callers_mutex_);
   for (std::thread& thread : threads_) thread.join();
   threads_.clear();
   pool_->close();
@@ -123,8 +127,10 @@ void Prefetcher::plan_batches() {
   std::exception_ptr error;
   try {
     ReadAhead read_ahead(corpora_);
+    CpuAvoider cpus;
     while (std::optional<BatchPlan> plan = next_plan()) {
       read_ahead.announce(plan->rows);
+      cpus.avoid(consumers_cpu_);
       if (!enqueue(std::move(*plan))) break;
     }
   } catch (const std::exception&) {
@@ -161,40 +167,50 @@ bool Prefetcher::enqueue(BatchPlan plan) {
 
 void Prefetcher::fill_batches() {
   Filler filler(spec_, corpora_);
+  CpuAvoider cpus;
   std::unique_lock lock(mutex_);
   while (true) {
     filler_wakeup_.wait(lock, [this] { return stopping_ || can_fill(); });
     if (stopping_) return;
-    const u64 number = claimed_++;
-    Slot result;
-    {
-      BatchPlan plan = std::move(plans_.front());
-      plans_.pop_front();
-      queued_pieces_ -= pieces_in(plan);
-      BlockPool::Block block;
-      if (options_.lent) {
-        block.reset(lent_.front());
-        lent_.pop_front();
-      }
-      const bool wake_planner = !plans_exceed(2);
+    if (const int cpu = consumers_cpu_; !cpus.avoids(cpu)) {
       lock.unlock();
-      if (wake_planner) planner_wakeup_.notify_one();
-      try {
-        if (!options_.lent) block = pool_->take();
-        const Counts counts = [&] {
-          const Witness witness(plan.evidence);
-          return filler.fill(plan, block.get());
-        }();
-        result.batch = {std::move(block), counts, std::move(plan.evidence)};
-      } catch (const std::exception&) {
-        result.error = std::current_exception();
-      }
+      cpus.avoid(cpu);
+      lock.lock();
     }
-    lock.lock();
-    slots_[number % slots_.size()] = std::move(result);
-    ++filled_;
-    if (number == taken_) consumer_wakeup_.notify_all();
+    if (!stopping_ && can_fill()) fill_next(filler, lock);
   }
+}
+
+void Prefetcher::fill_next(Filler& filler, std::unique_lock<std::mutex>& lock) {
+  const u64 number = claimed_++;
+  Slot result;
+  {
+    BatchPlan plan = std::move(plans_.front());
+    plans_.pop_front();
+    queued_pieces_ -= pieces_in(plan);
+    BlockPool::Block block;
+    if (options_.lent) {
+      block.reset(lent_.front());
+      lent_.pop_front();
+    }
+    const bool wake_planner = !plans_exceed(2);
+    lock.unlock();
+    if (wake_planner) planner_wakeup_.notify_one();
+    try {
+      if (!options_.lent) block = pool_->take();
+      const Counts counts = [&] {
+        const Witness witness(plan.evidence);
+        return filler.fill(plan, block.get());
+      }();
+      result.batch = {std::move(block), counts, std::move(plan.evidence)};
+    } catch (const std::exception&) {
+      result.error = std::current_exception();
+    }
+  }
+  lock.lock();
+  slots_[number % slots_.size()] = std::move(result);
+  ++filled_;
+  if (number == taken_) consumer_wakeup_.notify_all();
 }
 
 void Prefetcher::lend(std::byte* block) {
@@ -210,7 +226,20 @@ bool Prefetcher::is_ready() {
   return ready();
 }
 
+void Prefetcher::fill_meanwhile(std::chrono::steady_clock::time_point until) {
+  const std::unique_lock turn(callers_mutex_, std::try_to_lock);
+  if (!turn) return;
+  const InterruptScope scope([] {});  // The caller's interruption is not a batch's error.
+  std::unique_lock lock(mutex_);
+  while (!ready() && can_fill() && std::chrono::steady_clock::now() < until) {
+    fill_next(callers_filler_, lock);
+  }
+}
+
 bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
+  const auto until = std::chrono::steady_clock::now() + timeout;
+  if (callers_fill_) fill_meanwhile(until);
+
   // A small batch is filled in less time than it takes to fall asleep and be woken.
   const u64 seen = filled_;
   if (is_ready()) return true;
@@ -221,10 +250,11 @@ bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
   }
 
   std::unique_lock lock(mutex_);
-  return consumer_wakeup_.wait_for(lock, timeout, [this] { return ready(); });
+  return consumer_wakeup_.wait_until(lock, until, [this] { return ready(); });
 }
 
 std::optional<Batch> Prefetcher::take() {
+  if (const int cpu = sched_getcpu(); cpu != consumers_cpu_) consumers_cpu_ = cpu;
   std::unique_lock lock(mutex_);
   if (stopping_) return std::nullopt;
   if (failure_) std::rethrow_exception(failure_);

@@ -44,12 +44,13 @@ class Prefetcher {
 
   /// Whether `take` may be called.
   bool is_ready();
+  /// Rather than idle, it fills the batches that no thread has begun.
   bool wait_for(std::chrono::milliseconds timeout);
 
   /// The next batch, or nothing at the end and after `stop`.
   std::optional<Batch> take();
 
-  /// Joins the threads.
+  /// Joins the threads. Nothing is written to a block afterwards.
   void stop();
 
  private:
@@ -63,8 +64,10 @@ class Prefetcher {
   std::optional<BatchPlan> next_plan();
   bool enqueue(BatchPlan plan);
   void fill_batches();
+  void fill_meanwhile(std::chrono::steady_clock::time_point until);
 
   // These need the lock.
+  void fill_next(Filler& filler, std::unique_lock<std::mutex>& lock);
   bool ready() const;
   bool can_fill() const;
   bool should_wake_fillers() const;
@@ -92,8 +95,11 @@ class Prefetcher {
   u64 taken_ = 0;
   std::atomic<u64> filled_ = 0;
   std::atomic<bool> stopping_ = false;
+  std::atomic<int> consumers_cpu_ = -1;
 
-  std::mutex join_mutex_;
+  const bool callers_fill_;  ///< Not from a network, whose stall would keep signals waiting.
+  std::mutex callers_mutex_;  ///< Held to fill on a caller's thread, and to join the others.
+  Filler callers_filler_;
   std::vector<std::thread> threads_;
 };
 

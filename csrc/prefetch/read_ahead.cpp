@@ -2,8 +2,6 @@
 
 #include <sys/resource.h>
 
-#include "base/error.h"
-
 namespace tokenfeed {
 namespace {
 
@@ -18,23 +16,41 @@ long blocks_read_by_thread() {
 
 }  // namespace
 
+// Files that aren't mapped may be on a network file system, not all of which count their reading.
+ReadAhead::ReadAhead(const std::vector<Corpus>& corpora)
+    : corpora_(corpora), may_pause_(std::ranges::all_of(corpora, &Corpus::is_in_place)) {}
+
 void ReadAhead::announce(const Rows& rows) {
   if (to_skip_ > 0) {
     --to_skip_;
     return;
   }
   const long before = blocks_read_by_thread();
-  try {
-    for (u64 i = 0; i < rows.size(); ++i) {
-      for_each_run(rows.pieces(i), [&](const Piece& run) {
-        corpora_[static_cast<u64>(rows.row(i).source)].will_need({run.start, run.end()});
-      });
-    }
-  } catch (const ShardError&) {
-    // A hint may fail. If the file is still unreadable when the rows are filled, that reports it.
-  }
-  needless_ = blocks_read_by_thread() == before ? needless_ + 1 : 0;
+  hint(rows);
+  needless_ = may_pause_ && blocks_read_by_thread() == before ? needless_ + 1 : 0;
   if (needless_ > kPatience) to_skip_ = std::min(8 * (needless_ - kPatience), kLongestPause);
+}
+
+/// Disks are quickest with large requests, so pieces that follow one another make one.
+void ReadAhead::hint(const Rows& rows) const {
+  const Corpus* corpus = nullptr;
+  Range run;
+  const auto send = [&] {
+    // With the last token's target: a fault on its page would read hundreds of others.
+    if (run.size() > 0) corpus->will_need({run.begin, std::min(run.end + 1, corpus->size())});
+  };
+  for (u64 i = 0; i < rows.size(); ++i) {
+    for (const Piece& piece : rows.pieces(i)) {
+      const Corpus* const own = &corpora_[static_cast<u64>(rows.row(i).source)];
+      if (own != corpus || piece.start != run.end) {
+        send();
+        corpus = own;
+        run.begin = piece.start;
+      }
+      run.end = piece.end();
+    }
+  }
+  send();
 }
 
 }  // namespace tokenfeed

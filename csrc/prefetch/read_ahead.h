@@ -7,16 +7,19 @@
 
 namespace tokenfeed {
 
-/// Tells the kernel which pages planned rows will need. That costs a system call per piece, as much
-/// as filling it, so while the hints cause no reading they are given ever more rarely.
+/// Tells the kernel which pages planned rows will need. That costs a system call per run of tokens,
+/// as much as filling it, so while the hints cause no reading they are given ever more rarely.
 class ReadAhead {
  public:
-  explicit ReadAhead(const std::vector<Corpus>& corpora) : corpora_(corpora) {}
+  explicit ReadAhead(const std::vector<Corpus>& corpora);
 
   void announce(const Rows& rows);
 
  private:
+  void hint(const Rows& rows) const;
+
   const std::vector<Corpus>& corpora_;
+  bool may_pause_;
   u64 needless_ = 0;  ///< Batches in a row whose hints caused no reading.
   u64 to_skip_ = 0;
 };

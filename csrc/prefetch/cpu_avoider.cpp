@@ -1,0 +1,19 @@
+#include "prefetch/cpu_avoider.h"
+
+#include <cstddef>
+
+namespace tokenfeed {
+
+// Only speed depends on these calls, so their failure is no error.
+void CpuAvoider::avoid(int cpu) {
+  if (avoids(cpu)) return;
+  asked_ = cpu;
+  cpu_set_t found;
+  if (sched_getaffinity(0, sizeof found, &found) != 0) return;
+  if (!CPU_EQUAL(&found, &narrowed_)) allowed_ = found;
+  narrowed_ = allowed_;
+  if (cpu >= 0 && CPU_COUNT(&allowed_) > 1) CPU_CLR(static_cast<std::size_t>(cpu), &narrowed_);
+  if (!CPU_EQUAL(&found, &narrowed_)) sched_setaffinity(0, sizeof narrowed_, &narrowed_);
+}
+
+}  // namespace tokenfeed
