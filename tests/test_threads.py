@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import resource
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import shards
-from helpers import firsts, run_python, take
+from helpers import firsts, geometry, in_child, run_python, take
 from tokenfeed import Corpus, Loader, ShardError
 
 
@@ -42,6 +44,46 @@ def test_threads_start_at_first_use_and_end_with_close_or_the_loader(counting):
     with Loader(counting(9), seq_len=1, batch_size=1, repeat=True) as loader:
         next(loader)
     assert settles_at([], known)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+@in_child
+def test_workers_keep_off_the_consumers_cpu_but_within_what_they_are_given(counting):
+    def run_on(cpu):
+        os.sched_setaffinity(0, {cpu})
+        take(loader, 5000)  # More than is planned ahead.
+        time.sleep(0.2)
+        return [os.sched_getaffinity(int(id)) for id in native_threads()]
+
+    allowed = os.sched_getaffinity(0)
+    first, second, *_ = allowed
+    loader = Loader(counting(9), seq_len=1, batch_size=1, repeat=True)
+    next(loader)
+    assert os.sched_getaffinity(0) == allowed
+    assert run_on(first) == [allowed - {first}] * 2
+    assert run_on(second) == [allowed - {second}] * 2
+    for id in native_threads():
+        os.sched_setaffinity(int(id), {second})
+    assert run_on(first) == run_on(second) == [{second}] * 2
+
+
+@pytest.mark.parametrize("packing", ["concat", "best_fit"])
+def test_a_cold_shuffled_read_takes_from_the_disk_little_more_than_it_needs(tmp_path, packing):
+    def bytes_read():
+        return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+    np.tile(np.array([5000] * 1023 + [2], "u2"), 2**15).tofile(path := tmp_path / "a.bin")
+    with geometry(2**12, 2**20):
+        options = dict(seq_len=2048, batch_size=8, shuffle=True, num_batches=40)
+        loader = Loader(Corpus(path, dtype="uint16", eos_id=2), packing=packing, **options)
+    before = bytes_read()
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert len(firsts(loader)) == 320
+    if bytes_read() == before:
+        pytest.skip("this file system is never cold")
+    assert bytes_read() - before < 5 * 2**20  # Of 64 MiB.
 
 
 @pytest.fixture

@@ -41,11 +41,11 @@ class Data:
     folder: Path
     size: int
 
-    def warm(self) -> None:
-        """Some machines drop pages that have not been used for a while."""
-        for path in self.folder.rglob("*.bin"):
+    def warm(self, *paths: Path) -> None:
+        """These files, or all tokens. Some machines drop pages that lie unused for a while."""
+        for path in paths or (p for p in self.folder.rglob("*.bin") if p.stem != "huge"):
             with path.open("rb", buffering=0) as file:
-                while path.stem != "huge" and file.read(1 << 22):
+                while file.read(1 << 22):
                     pass
 
     def mapped(self) -> npt.NDArray[np.uint16]:

@@ -21,13 +21,7 @@ _COLUMNS = {
 
 
 def _number(value: float) -> str:
-    return (
-        f"{value:,.0f}"
-        if abs(value) >= 20
-        else f"{value:.1f}"
-        if abs(value) >= 2
-        else f"{value:.2f}"
-    )
+    return f"{value:,.{(abs(value) < 20) + (abs(value) < 2)}f}"
 
 
 def _cell(figures: Figures, key: str) -> str:

@@ -36,7 +36,7 @@ class Result:
     targets: list[tuple[str, float, float]] = field(default_factory=list)  # Label, ratio, at least.
 
     def rate(self, *names: str) -> float:
-        """The best of the contenders whose name, up to a comma, is one of these."""
+        """The best of the contenders whose name, but for a worker count, is one of these."""
         found = self.figures.items()
         return max(
             f["tokens_per_second"]
@@ -196,14 +196,18 @@ def best_fit(data: Data) -> Result:
 
     [ours] = _ours("tokenfeed", _text(data), packing="best_fit", fields="transformers")
     fill = {"fill": ours.tokens_per_batch / BATCH}
+
+    def tokenfeed(_: int) -> Figures:
+        data.warm()
+        return measure(ours, with_waits=True) | fill
+
     trials = {
-        "tokenfeed": lambda _: measure(ours, with_waits=True) | fill,
+        "tokenfeed": tokenfeed,
         "TRL's packing alone": trl,
     }
     assert len(data.lengths)
-    data.warm()
     result = Result(
-        "Shuffled best_fit with the transformers fields: 250M tokens", in_turn(trials, 3)
+        "Shuffled best_fit with the transformers fields: 250M tokens", in_turn(trials, ROUNDS)
     )
     result.versus("TRL's packing alone", 30)
     result.targets.append(
@@ -258,6 +262,7 @@ def start(data: Data) -> Result:
         return megabytes([os.getpid()], field, "status")
 
     def trial(make: Callable[[Path], Any], _: int) -> Figures:
+        data.warm(data.huge.with_suffix(".idx"))
         with tempfile.TemporaryDirectory(dir=data.folder) as cache:
             before, mapped, started = held("VmRSS"), held("RssFile"), time.perf_counter()
             next(batches := make(Path(cache)))

@@ -61,7 +61,9 @@ std::vector<Item> WindowPlanner::gather(u64 window, Window& planned) {
     for (const Range& chunk : chunks) finder_.expect(chunk);
   }
   std::vector<Item> items;
+  items.reserve(last_items_ + last_items_ / 8);
   for (const Range& chunk : chunks) collect(chunk, items, planned);
+  last_items_ = items.size();
   if (order_.shuffle) shuffle(std::span(items), piece_key_.with(window));
   return items;
 }
@@ -70,7 +72,10 @@ void WindowPlanner::collect(Range chunk, std::vector<Piece>& pieces, Window& win
   const u64 seq_len = order_.seq_len;
   const auto add_piece = [&](u64 start, u64 document_end) {
     const u64 length = std::min(seq_len, document_end - start);
-    pieces.push_back({start, static_cast<u32>(length), start + length < document_end});
+    Piece& piece = pieces.emplace_back();  // In place: copying it would wait for its three stores.
+    piece.start = start;
+    piece.length = static_cast<u32>(length);
+    piece.continues = start + length < document_end;
   };
   const std::vector<u64> edges = finder_.edges_around(chunk);
   for (u64 i = 0; i + 1 < edges.size(); ++i) {

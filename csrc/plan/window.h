@@ -53,6 +53,7 @@ class WindowPlanner {
   Key piece_key_;
   u64 num_chunks_;
   u64 num_windows_;
+  u64 last_items_ = 0;  ///< In the window planned last, which is like the next.
 };
 
 }  // namespace tokenfeed
