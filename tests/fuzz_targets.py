@@ -46,16 +46,11 @@ class States(Target):
         self.originals = []
         for loader in (make() for make in self.makers):
             next(loader)
-            state = loader.state_dict()
-            self.originals.append(
-                json.dumps(state | {"sources": json.loads(state["sources"])}).encode()
-            )
+            self.originals.append(json.dumps(_state.unseal(loader.state_dict())).encode())
 
     def run(self, kind, content):
         try:
-            state = json.loads(content)
-            state["sources"] = json.dumps(state["sources"])
-            state["checksum"] = _state._checksum(state)  # Or nothing would get past it.
+            state = _state.seal(json.loads(content))  # Or nothing would get past the checksum.
         except (LookupError, RecursionError, TypeError, ValueError):
             return
         with self.makers[kind]() as loader:

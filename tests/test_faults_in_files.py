@@ -170,6 +170,30 @@ def test_a_glob_never_passes_over_a_folder(public_folder, pattern, cause):
 
 
 @in_child
+def test_a_recursive_glob_must_list_each_folder_but_needs_no_log(public_folder):
+    for name in "ab":
+        (public_folder / name).mkdir()
+        shards.llmc(public_folder / name / "0.bin", TOKENS)
+    (public_folder / "a" / "debug.log").symlink_to("gone")
+    assert Corpus(public_folder / "**" / "0.bin").num_tokens == 2 * len(TOKENS)
+    (public_folder / "b").chmod(0o111)
+    if os.geteuid() == 0:
+        os.setuid(65534)
+    assert Corpus(public_folder / "*" / "0.bin").num_tokens == 2 * len(TOKENS)
+    with pytest.raises(ShardError, match=r"/b: .*Permission denied"):
+        Corpus(public_folder / "**" / "0.bin")
+
+
+@pytest.mark.parametrize("text", ["Not Found\n", '{\n\t"error": "Access denied"\n}\n\n'])
+def test_short_messages_are_not_tokens_but_runs_of_a_printable_id_are(tmp_path, text):
+    (path := tmp_path / "a.bin").write_text(text)
+    with pytest.raises(ShardError, match="error message"):
+        Corpus(path, dtype="uint16")
+    np.full(5000, 32100, "u2").tofile(path)
+    assert Corpus(path, dtype="uint16").num_tokens == 5000
+
+
+@in_child
 def test_absurd_headers_allocate_nothing(tmp_path, io):
     np.save(npy := tmp_path / "a.npy", np.zeros(3, "u2"))
     npy.write_bytes(npy.read_bytes().replace(b"(3,), }" + b" " * 18, b"(3000000000000000000,), }"))

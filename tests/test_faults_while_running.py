@@ -1,6 +1,7 @@
 """Files that change under a loader, and the guard against SIGBUS."""
 
 import faulthandler
+import json
 import os
 import pickle
 import signal
@@ -115,7 +116,7 @@ def test_a_state_from_before_an_error_resumes_and_knows_regenerated_data(tmp_pat
     assert next(restored)["input_ids"][0, 0] == 4 * state["step"]
     for other, bad, cause in [
         (loader_of(range(1, 9001)), state, "other data"),
-        (restored, state | {"rows": 77}, "damaged"),
+        (restored, state | {"step": 77}, "damaged"),
         (restored, state | {"version": 2}, "Upgrade"),
     ]:
         with pytest.raises(StateError, match=cause):
@@ -141,7 +142,13 @@ def test_a_blend_is_saved_though_a_source_that_only_other_ranks_have_read_fails(
         take(loader, 20)
     os.utime(tmp_path / "b.bin")
     state = loader.state_dict()
-    assert (state["step"], "steps_behind" in state["sources"]) == (20, True)
+    assert (state["step"], json.loads(state["position"])["steps_behind"]) == (20, 20)
+    assert pickle.loads(pickle.dumps(loader)).step == 20
+    # torch.distributed.checkpoint takes each value from any rank, and others may know the cursors.
+    (other := loader_of()).seek(20)
+    for mixed in (other.state_dict() | {key: state[key]} for key in state):
+        (restored := loader_of()).load_state_dict(mixed)
+        assert rows_of(take(restored, 1)) == expected[20:]
     (restored := loader_of()).load_state_dict(state)
     assert rows_of(take(restored, 1)) == expected[20:]
     aged(tmp_path)

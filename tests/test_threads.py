@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -49,9 +50,13 @@ def test_threads_start_at_first_use_and_end_with_close_or_the_loader(counting):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 @in_child
 def test_workers_keep_off_the_consumers_cpu_but_within_what_they_are_given(counting):
-    def run_on(cpu):
+    def consume(cpu):
         os.sched_setaffinity(0, {cpu})
         take(loader, 5000)  # More than is planned ahead.
+
+    def run_on(cpu):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(consume, cpu).result()
         time.sleep(0.2)
         return [os.sched_getaffinity(int(id)) for id in native_threads()]
 
@@ -62,6 +67,9 @@ def test_workers_keep_off_the_consumers_cpu_but_within_what_they_are_given(count
     assert os.sched_getaffinity(0) == allowed
     assert run_on(first) == [allowed - {first}] * 2
     assert run_on(second) == [allowed - {second}] * 2
+    for id in (0, *native_threads()):  # As `taskset --all-tasks` does.
+        os.sched_setaffinity(int(id), allowed - {second})
+    assert all(second not in cpus for cpus in run_on(first))
     for id in native_threads():
         os.sched_setaffinity(int(id), {second})
     assert run_on(first) == run_on(second) == [{second}] * 2

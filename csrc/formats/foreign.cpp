@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "base/error.h"
 #include "formats/format.h"
@@ -55,11 +56,15 @@ bool is_web_page(const Probe& probe) {
   return std::ranges::any_of(kTags, [&](std::string_view tag) { return start.starts_with(tag); });
 }
 
-/// Wider tokens are never all made of such bytes: the commonest ids are small.
+/// Wider tokens are never all made of such bytes, as the commonest ids are small, unless they are
+/// a run of padding.
 bool is_text(const Probe& probe) {
-  const auto is_printable = [](char c) { return (' ' <= c && c <= '~') || c == '\n' || c == '\r'; };
-  return probe.stated_type && probe.stated_type->width > 1 && probe.head.size() >= 12 &&
-         std::ranges::all_of(probe.head, is_printable);
+  const auto is_printable = [](char c) {
+    return (' ' <= c && c <= '~') || ('\t' <= c && c <= '\r');
+  };
+  return probe.stated_type && probe.stated_type->width > 1 &&
+         std::ranges::all_of(probe.head, is_printable) &&
+         std::set(probe.head.begin(), probe.head.end()).size() >= 8;
 }
 
 /// Eight bytes of length, then a JSON object.

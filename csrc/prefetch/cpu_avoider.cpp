@@ -1,5 +1,7 @@
 #include "prefetch/cpu_avoider.h"
 
+#include <unistd.h>
+
 #include <cstddef>
 
 namespace tokenfeed {
@@ -9,8 +11,11 @@ void CpuAvoider::avoid(int cpu) {
   if (avoids(cpu)) return;
   asked_ = cpu;
   cpu_set_t found;
+  cpu_set_t main_threads;
   if (sched_getaffinity(0, sizeof found, &found) != 0) return;
-  if (!CPU_EQUAL(&found, &narrowed_)) allowed_ = found;
+  if (sched_getaffinity(getpid(), sizeof main_threads, &main_threads) != 0) return;
+  // A set that all threads have was given to the process, even if it is the one that we chose.
+  if (!CPU_EQUAL(&found, &narrowed_) || CPU_EQUAL(&found, &main_threads)) allowed_ = found;
   narrowed_ = allowed_;
   if (cpu >= 0 && CPU_COUNT(&allowed_) > 1) CPU_CLR(static_cast<std::size_t>(cpu), &narrowed_);
   if (!CPU_EQUAL(&found, &narrowed_)) sched_setaffinity(0, sizeof narrowed_, &narrowed_);

@@ -17,6 +17,7 @@ namespace {
 constexpr u64 kTokensPlannedAhead = u64{1} << 26;
 constexpr u64 kMostPlans = 4096;
 constexpr u64 kMostQueuedPieces = u64{1} << 18;
+constexpr u64 kMostTokensForCallers = u64{1} << 22;
 constexpr auto kPatience = std::chrono::microseconds(100);
 
 struct Stopped : std::exception {};
@@ -32,6 +33,15 @@ void relax() {
 
 u64 plans_ahead(const BatchShape& shape) {
   return std::clamp<u64>(kTokensPlannedAhead / (shape.batch_size * shape.seq_len), 4, kMostPlans);
+}
+
+/// Signal handlers wait for a fill on their thread, so it must be brief: of bounded size, and of
+/// mapped files, which by default are not on a network.
+bool is_brief(const FillSpec& spec, const Slicing& slicing, const std::vector<Corpus>& corpora) {
+  const u64 ranks = spec.counts_global_batch() ? slicing.world_size : 1;
+  const BatchShape& shape = spec.layout.shape();
+  return ranks * shape.batch_size * shape.seq_len <= kMostTokensForCallers &&
+         std::ranges::all_of(corpora, &Corpus::is_in_place);
 }
 
 u64 pieces_in(const BatchPlan& plan) {
@@ -64,7 +74,7 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
       pool_(std::make_shared<BlockPool>(spec_.block_bytes(), 2 * options.depth + 2)),
       batcher_(std::move(source), slicing, spec_.counts_global_batch()),
       slots_(options.depth),
-      callers_fill_(std::ranges::all_of(corpora_, &Corpus::is_in_place)),
+      callers_fill_(is_brief(spec_, slicing, corpora_)),
       callers_filler_(spec_, corpora_) {
   try {
     start_threads();

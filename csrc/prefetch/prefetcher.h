@@ -97,7 +97,7 @@ class Prefetcher {
   std::atomic<bool> stopping_ = false;
   std::atomic<int> consumers_cpu_ = -1;
 
-  const bool callers_fill_;   ///< Not from a network, whose stall would keep signals waiting.
+  const bool callers_fill_;
   std::mutex callers_mutex_;  ///< Held to fill on a caller's thread, and to join the others.
   Filler callers_filler_;
   std::vector<std::thread> threads_;

@@ -132,20 +132,18 @@ class Corpus:
         return twin
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._paths, self._options, self._range, self._contents()
+        return self._paths, self._options, self._range, self._whole.num_tokens, self._identity()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._paths, self._options, (start, stop), contents = state
+        self._paths, self._options, (start, stop), num_tokens, identity = state
         self._open()
-        if self._contents() != contents:
+        if same_size := self._whole.num_tokens == num_tokens:
+            self._narrow(start, stop)
+        if not same_size or self._identity() != identity:
             raise ShardError(
-                f"{self._paths[0]}: the corpus had {contents[0]:,} tokens when it was pickled, but "
+                f"{self._paths[0]}: the corpus had {num_tokens:,} tokens when it was pickled, but "
                 f"has {self._whole.num_tokens:,} other ones now. Open it again from its paths."
             )
-        self._narrow(start, stop)
-
-    def _contents(self) -> tuple[int, int]:
-        return self._whole.num_tokens, self._whole.fingerprint()
 
     def _open(self) -> set[str]:
         """Returns the shards whose index is missing from `index_dir`, or unfit for use."""
@@ -189,6 +187,7 @@ class Corpus:
         self._range = (start, stop)
         self._native = self._whole.slice(start, stop)
         self._table: _core.DocumentTable | None = None
+        self._fingerprint: int | None = None
 
     def _documents(self) -> _core.DocumentTable:
         if self._table is None:
@@ -205,12 +204,14 @@ class Corpus:
         return start if position - start <= stop - position else stop
 
     def _identity(self) -> dict[str, Any]:
-        """What a checkpoint recognises the data by."""
+        """What a checkpoint or a pickle recognises the data by. The files are read only once."""
+        if self._fingerprint is None:
+            self._fingerprint = self._native.fingerprint()
         return {
             "num_tokens": self.num_tokens,
             "range": list(self._range),
             "boundaries": self._native.boundary_rule,
-            "sample_hash": f"{self._native.fingerprint():016x}",
+            "sample_hash": f"{self._fingerprint:016x}",
         }
 
 

@@ -224,7 +224,7 @@ class Loader:
         return [[Piece(Path(path), *place) for path, *place in row] for row in rows]
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out. JSON-safe, and equal on all ranks."""
+        """The position after the last batch handed out. JSON-safe; any rank's serves all."""
         with self._lock:
             with contextlib.suppress(ShardError):  # In a window that only other ranks have reached.
                 self._bookmark()

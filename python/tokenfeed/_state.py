@@ -13,6 +13,7 @@ from tokenfeed._errors import StateError
 from tokenfeed._stream import Bookmark, Cursor, Place, Stream
 
 _VERSIONS = {"version": 1, "order_version": 1}
+_IN_POSITION = ("rows", "steps_behind", "sources")
 _TOP: Cursor = (0, 0, 0, 0)
 _DATA_TERMS = {
     "num_tokens": "token count",
@@ -42,28 +43,26 @@ class Checkpoints:
                 "data": data,
                 "cursor": here.cursors[i],
                 "anchor": anchor.cursors[i],
-                **({"steps_behind": steps} if steps else {}),
             }
             for i, (source, data) in enumerate(zip(self._stream.sources, self._data, strict=True))
         ]
-        state = {
+        content = {
             **_VERSIONS,
             "order": asdict(self._stream.order),
             "step": here.step + steps,
-            "rows": here.rows + steps * mark.global_batch,
             "anchor_step": anchor.step,
             "anchor_rows": anchor.rows,
             "global_batch": mark.global_batch if here.step + steps > anchor.step else 0,
-            # As text, since torch.distributed.checkpoint flattens containers and then loads only
-            # the keys that the new loader's own state has.
-            "sources": json.dumps(sources + self._absent, separators=(",", ":")),
+            "rows": here.rows,
+            "steps_behind": steps,
+            "sources": sources + self._absent,
         }
-        return {**state, "checksum": _checksum(state)}
+        return seal(content)
 
     def restore(self, state: Mapping[str, Any]) -> Bookmark:
-        _check_intact(state)
+        content = unseal(state)
         try:
-            return self._restore(state)
+            return self._restore(content)
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise StateError(
                 f"the state is damaged ({type(error).__name__}: {str(error)[:100]}). Load it "
@@ -73,7 +72,7 @@ class Checkpoints:
     def _restore(self, state: Mapping[str, Any]) -> Bookmark:
         self._check_order(state["order"])
         sources = self._stream.sources
-        saved = {entry["name"]: entry for entry in json.loads(state["sources"])}
+        saved = {entry["name"]: entry for entry in state["sources"]}
         self._check_data(saved)
 
         def place(step: str, rows: str, cursor: str) -> Place:
@@ -95,16 +94,14 @@ class Checkpoints:
             anchor = place("anchor_step", "anchor_rows", "anchor")
         global_batch = check.integer("global_batch", state["global_batch"], 0, check.MAX_COUNT)
         mark = Bookmark(here, anchor, global_batch)
-        if behind := max(entry.get("steps_behind", 0) for entry in saved.values()):
+        if behind := check.integer("steps_behind", state["steps_behind"], 0, here.step):
             if not same_mix:
                 raise StateError(
                     "the state was saved while its files were failing, so it needs the sources "
                     "and weights that it had. Load it with those, and save it again."
                 )
-            check.integer(
-                "steps_behind", behind, 1, min(here.step, here.rows // (global_batch or 1))
-            )
-            earlier = Place(here.step - behind, here.rows - behind * global_batch, here.cursors)
+            check.integer("the rows to pass", behind * global_batch, 1, check.MAX_COUNT - here.rows)
+            earlier = Place(here.step - behind, here.rows, here.cursors)
             mark = self._stream.after(replace(mark, here=earlier), behind)
         present = {source.name for source in sources}
         self._absent = [
@@ -162,12 +159,22 @@ class Checkpoints:
                 )
 
 
-def _checksum(state: Mapping[str, Any]) -> str:
-    content = {key: value for key, value in state.items() if key != "checksum"}
+def seal(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts the checksum, and all that a failing file can make differ between ranks, in one text.
+
+    torch.distributed.checkpoint flattens containers, takes each value from any rank, and loads
+    only the keys that the new loader's own state has.
+    """
+    position = {key: content[key] for key in _IN_POSITION} | {"checksum": _checksum(content)}
+    plain = {key: value for key, value in content.items() if key not in _IN_POSITION}
+    return plain | {"position": json.dumps(position, separators=(",", ":"))}
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
     return f"{zlib.crc32(json.dumps(content, sort_keys=True).encode()):08x}"
 
 
-def _check_intact(state: Any) -> None:
+def unseal(state: Any) -> dict[str, Any]:
     if not isinstance(state, Mapping) or not _VERSIONS.keys() <= state.keys():
         raise StateError(
             f"this {type(state).__name__} is not a loader's state. Pass what state_dict() returned."
@@ -179,11 +186,14 @@ def _check_intact(state: Any) -> None:
                 "Upgrade tokenfeed."
             )
     try:
-        intact = state.get("checksum") == _checksum(state)
-    except (TypeError, ValueError, RecursionError):
+        content = dict(state)
+        content = json.loads(content.pop("position")) | content
+        intact = content.pop("checksum") == _checksum(content)
+    except (KeyError, TypeError, ValueError, RecursionError):
         intact = False
     if not intact:
         raise StateError(
             "the state is damaged or was edited: its checksum does not match. Load it exactly as "
             "state_dict() returned it, or load an earlier one and seek()."
         )
+    return content
