@@ -18,17 +18,32 @@ long blocks_read_by_thread() {
 
 // Files that aren't mapped may be on a network file system, not all of which count their reading.
 ReadAhead::ReadAhead(const std::vector<Corpus>& corpora)
-    : corpora_(corpora), may_pause_(std::ranges::all_of(corpora, &Corpus::is_in_place)) {}
+    : corpora_(corpora), all_mapped_(std::ranges::all_of(corpora, &Corpus::is_in_place)) {}
 
 void ReadAhead::announce(const Rows& rows) {
+  if (all_mapped_ && follows_on(rows)) return;
   if (to_skip_ > 0) {
     --to_skip_;
     return;
   }
   const long before = blocks_read_by_thread();
   hint(rows);
-  needless_ = may_pause_ && blocks_read_by_thread() == before ? needless_ + 1 : 0;
+  needless_ = all_mapped_ && blocks_read_by_thread() == before ? needless_ + 1 : 0;
   if (needless_ > kPatience) to_skip_ = std::min(8 * (needless_ - kPatience), kLongestPause);
+}
+
+/// Whether the batch is one run that starts where the last batch ended. The kernel then reads
+/// ahead by itself, into large pages; hints would get small ones, at several times the cost.
+bool ReadAhead::follows_on(const Rows& rows) {
+  bool follows = true;
+  for (u64 i = 0; i < rows.size(); ++i) {
+    for (const Piece& piece : rows.pieces(i)) {
+      follows &= rows.row(i).source == last_source_ && piece.start == last_end_;
+      last_source_ = rows.row(i).source;
+      last_end_ = piece.end();
+    }
+  }
+  return follows;
 }
 
 /// Disks are quickest with large requests, so pieces that follow one another make one.

@@ -16,10 +16,13 @@ class ReadAhead {
   void announce(const Rows& rows);
 
  private:
+  bool follows_on(const Rows& rows);
   void hint(const Rows& rows) const;
 
   const std::vector<Corpus>& corpora_;
-  bool may_pause_;
+  bool all_mapped_;
+  i32 last_source_ = 0;
+  u64 last_end_ = 0;
   u64 needless_ = 0;  ///< Batches in a row whose hints caused no reading.
   u64 to_skip_ = 0;
 };
