@@ -221,7 +221,7 @@ def blend(data: Data) -> Result:
     options = peers.megatron_options(data.megatron, None, isolated=True)
     result = _race(
         data,
-        "A blend of three Megatron datasets, isolated, with position_ids (megatron-core: one)",
+        "Blend of three, isolated, with position_ids (megatron-core: one source)",
         [
             _ours(
                 "tokenfeed",
