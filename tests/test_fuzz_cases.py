@@ -6,7 +6,7 @@ import re
 import pytest
 
 from fuzz_targets import TARGETS
-from tokenfeed import TokenfeedError
+from tokenfeed import ShardError, TokenfeedError
 
 ODD_VALUES = [
     b"-1",
@@ -33,3 +33,18 @@ def test_any_number_may_be_anything(tmp_path, name):
                 except (TokenfeedError, UserWarning):
                     refused += 1
     assert refused > 100
+
+
+@pytest.mark.parametrize("dtype", ["uint,,16", "(,)u2", "01u2", "u2,u2"])
+@pytest.mark.parametrize(("kind", "old"), [(0, rb'(?<="dtype": ")\w+'), (4, rb"\|b1")])
+def test_a_dtype_that_numpy_would_parse_as_python_is_refused(tmp_path, kind, old, dtype):
+    target = TARGETS["companions"](tmp_path)
+    with pytest.raises(ShardError, match=target.paths[kind].name):
+        target.run(kind, re.sub(old, dtype.encode(), target.originals[kind]))
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"), }", b"   ("), (b"'descr'", b"['des']")])
+def test_a_masks_header_need_not_be_python(tmp_path, old, new):
+    target = TARGETS["companions"](tmp_path)
+    with pytest.raises(ShardError, match="not a label mask"):
+        target.run(4, target.originals[4].replace(old, new))

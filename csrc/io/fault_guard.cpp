@@ -1,6 +1,7 @@
 #include "io/fault_guard.h"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,8 +26,10 @@ bool absorb(const std::byte* address) {
     std::byte* const begin = range.begin;
     if (begin == nullptr || address < begin || address >= begin + range.size) continue;
     range.faulted = true;
-    return mmap(begin, range.size, PROT_READ, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) !=
-           MAP_FAILED;
+    // Other threads may be reading; the flag voids what they read. ThreadSanitizer's wrapper of
+    // mmap would take that for a race, and no library's wrapper need be safe in a handler.
+    constexpr long kFlags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS;
+    return syscall(SYS_mmap, begin, u64{range.size}, long{PROT_READ}, kFlags, -1L, 0L) != -1;
   }
   return false;
 }

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenfeed import _files
+from tokenfeed._arguments import dtype_name
 from tokenfeed._errors import ShardError
 
 NAME = "tokenfeed.json"
@@ -82,7 +83,7 @@ class Manifest:
     def _is_sound(self) -> bool:
         return (
             self.format in FORMATS
-            and np.dtype(self.dtype).name == self.dtype
+            and dtype_name(self.dtype) == self.dtype
             and np.dtype(self.dtype).kind in "iu"
             and (self.vocab_size is None or 0 < operator.index(self.vocab_size) < 2**63)
             and (self.tokenizer is None or {"name", "fingerprint"} <= self.tokenizer.keys())

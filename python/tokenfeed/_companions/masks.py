@@ -30,7 +30,7 @@ def bytes_of(path: str) -> Bytes:
         mask = np.load(path, mmap_mode="r")
         if mask.itemsize != 1 or not mask.flags.c_contiguous:
             raise ValueError(f"it holds {mask.dtype}, or is in Fortran order")
-    except (EOFError, OSError, SyntaxError, ValueError) as error:
+    except Exception as error:  # NumPy lets through whatever Python's parser raises.
         raise ShardError(
             f"{path}: this is not a label mask ({error}). Save it again as an array of bool."
         ) from None
