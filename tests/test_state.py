@@ -95,6 +95,10 @@ def test_a_bad_state_is_refused_and_the_loader_stays_put(corpus, state):
     next(loader)
     damaged = [{k: v for k, v in state.items() if k != lost} for lost in state]
     damaged += [{**state, "rows": 7}, {**state, "step": object()}, None, [], {"model": 1}]
+    position = json.loads(state["position"])
+    for key, value in [("rows", 7), ("steps_behind", 1), ("sources", []), ("checksum", "0")]:
+        assert position[key] != value
+        damaged.append({**state, "position": json.dumps(position | {key: value})})
     for bad in damaged:
         with pytest.raises(StateError, match=r"damaged|not a loader's state"):
             loader.load_state_dict(bad)

@@ -21,7 +21,8 @@ _COLUMNS = {
 
 
 def _number(value: float) -> str:
-    return f"{value:,.{(abs(value) < 20) + (abs(value) < 2)}f}"
+    decimals = 0 if abs(value) >= 20 else 1 if abs(value) >= 2 else 2
+    return f"{value:,.{decimals}f}"
 
 
 def _cell(figures: Figures, key: str) -> str:

@@ -105,8 +105,7 @@ class Checkpoints:
             mark = self._stream.after(replace(mark, here=earlier), behind)
         present = {source.name for source in sources}
         self._absent = [
-            {key: entry[key] for key in ("name", "weight", "data", "cursor")}
-            | {"weight": 0, "anchor": entry["cursor"]}
+            {**entry, "weight": 0, "anchor": entry["cursor"]}
             for name, entry in saved.items()
             if name not in present
         ]
