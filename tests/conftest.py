@@ -1,5 +1,6 @@
 import functools
 import itertools
+import signal
 import weakref
 
 import pytest
@@ -19,6 +20,9 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=3000)
 settings.load_profile("quick")
+
+# A shell's background jobs ignore Ctrl-C, and so would the children that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_make_parametrize_id(val, argname):
