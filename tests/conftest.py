@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import shards
+from support import shards
 from tokenfeed import Corpus, _feed
 
 settings.register_profile(

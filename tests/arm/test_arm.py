@@ -7,10 +7,9 @@ import subprocess
 
 import pytest
 
-import model
-import shards
-from helpers import run
-from test_golden import EPOCHS, large  # noqa: F401
+from contract.test_golden import EPOCHS, large  # noqa: F401
+from support import model, shards
+from support.helpers import run
 from tokenfeed import _synthetic
 
 PACKINGS = ["concat", "greedy", "best_fit", "single"]

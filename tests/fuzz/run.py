@@ -12,9 +12,8 @@ from types import FunctionType
 import atheris
 import numpy as np
 
-import fuzz_targets
-import shards
-from helpers import written
+from support import fuzz_targets, shards
+from support.helpers import written
 
 
 def instrument():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-import shards
+from support import shards
 from tokenfeed import Corpus, Loader, _core, _synthetic
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import cli, documents, weights, written
-from shards import GPT2
+from support.helpers import cli, documents, weights, written
+from support.shards import GPT2
 from tokenfeed import Corpus, ShardError
 
 _random = np.random.default_rng(0)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-import trainer_runs as runs
-from helpers import torchrun
+from support import trainer_runs as runs
+from support.helpers import torchrun
 
 FRAMEWORKS = ["lightning", "lightning_as_dataloader", "fabric"]
 
@@ -17,7 +17,7 @@ def test_one_process(tmp_path, framework, stop):
 
 def test_two_processes(tmp_path):
     runs.write_data(tmp_path)
-    done = torchrun(runs.__file__, tmp_path, *FRAMEWORKS)
+    done = torchrun("-m", runs.__name__, tmp_path, *FRAMEWORKS)
     assert done.returncode == 0, done.stderr
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     for framework in FRAMEWORKS:

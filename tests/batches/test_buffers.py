@@ -1,0 +1,109 @@
+"""A batch belongs to its caller."""
+
+import gc
+
+import pytest
+import torch
+
+from support import shards
+from support.cases import ALL_FIELDS
+from support.helpers import firsts, plain, take
+from tokenfeed import Loader, _feed
+from tokenfeed.compat import esm
+
+
+@pytest.fixture
+def make(corpus_of):
+    corpus = corpus_of(*shards.counting_documents([3, 9, 1, 5, 4, 7] * 40))
+    defaults = dict(seq_len=7, batch_size=3, packing="greedy", fields=ALL_FIELDS, prefetch=3)
+    return lambda **options: Loader(corpus, **defaults | options)
+
+
+def tensors(batch):
+    return [value for value in batch.values() if torch.is_tensor(value)]
+
+
+def test_kept_batches_are_never_written_again_and_outlive_the_loader(make):
+    expected = [plain(batch) for batch in make()]
+    loader = make(num_threads=3)
+    kept = list(loader)
+    slices = [batch["targets"][1] for batch in loader]
+    for batch in loader:
+        batch["input_ids"].zero_()
+    del loader
+    gc.collect()
+    assert [plain(batch) for batch in kept] == expected
+    assert [row.tolist() for row in slices] == [batch["targets"][1] for batch in expected]
+
+
+def test_blocks_are_used_again_once_their_tensors_are_gone(make):
+    assert len({batch["input_ids"].data_ptr() for batch in make(repeat=True, num_batches=999)}) < 9
+
+
+def test_each_pinned_batch_shares_the_storage_of_a_fresh_block(make, lent):
+    batches = list(make(pin_memory=True, num_threads=2))
+    assert [plain(batch) for batch in batches] == [plain(batch) for batch in make()]
+    for batch, (address, _) in zip(batches, lent, strict=False):
+        assert {tensor.untyped_storage().data_ptr() for tensor in tensors(batch)} == {address}
+        assert all(tensor.is_contiguous() for tensor in tensors(batch))
+
+
+def test_a_pinned_block_lives_as_long_as_any_of_its_fields(make, lent):
+    with make(pin_memory=True) as loader:
+        kept = take(loader, 5)[2]["labels"]
+    assert [i for i, (_, storage) in enumerate(lent) if storage() is not None] == [2]
+    del kept
+    assert lent[2][1]() is None
+
+
+def test_no_blocks_pile_up_after_the_end_signal(tmp_path, lent, monkeypatch):
+    monkeypatch.setattr(esm.Delivery, "checked", lambda device: _feed.Delivery(None, True, 1, 2))
+    path = shards.llmc(tmp_path / "a.bin", [0, 5, 2], "uint8")
+    loader = esm.DistributedPaddedDataLoader(path, 4, 0, 1, 0, 2, 1)
+    assert [loader.next_batch().tolist() for _ in range(50)] == [[0, 5, 2, 1]] + [[]] * 49
+    assert len(lent) == 3
+
+
+def test_changing_one_field_does_not_upset_autograd_about_another(make, lent):
+    batch = next(make(pin_memory=True))
+    embedding = torch.nn.Embedding(100, 1)
+    loss = embedding(batch["input_ids"]).sum()
+    batch["labels"].clamp_(min=0)
+    loss.backward()
+    assert embedding.weight.grad.sum() == 21
+
+
+def test_a_failed_allocation_loses_no_batch(make, lent, monkeypatch):
+    loader = make(pin_memory=True)
+    batches = take(loader, 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(_feed, "_pinned_block", lambda size: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            next(loader)
+    assert firsts(batches + take(loader, 2)) == firsts(take(make(), 4))
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_batch_crosses_to_a_device_in_one_copy(make, lent, monkeypatch, pinned):
+    copies = []
+
+    def to(tensor, device, non_blocking):
+        copies.append((device.type, non_blocking))
+        return tensor.clone()
+
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    batches = take(make(device="meta", pin_memory=pinned), 4)
+    assert copies == [("meta", pinned)] * 4
+    assert [plain(batch) for batch in batches] == [plain(batch) for batch in take(make(), 4)]
+
+
+def test_fields_arrive_on_the_device(make):
+    for moved, host in zip(tensors(next(make(device="meta"))), tensors(next(make())), strict=True):
+        assert (moved.is_meta, moved.dtype, moved.shape) == (True, host.dtype, host.shape)
+
+
+def test_pinning_without_cuda_warns_once_and_carries_on(make, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="pin_memory needs CUDA") as caught:
+        batches = list(make(pin_memory=True))
+    assert (len(caught), firsts(batches)) == (1, firsts(make()))

@@ -1,0 +1,110 @@
+"""cuda_expand, with the kernel's own logic run on the host."""
+
+import importlib.util
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import shards
+from support.cases import ALL_FIELDS, cases
+from support.helpers import plain, take, written
+from tokenfeed import Blend, ConfigError, Corpus, Loader, MaskedLM, ShardError, _core, _expand
+
+copied = []
+
+
+def on_host(layout, compact, block, segments):
+    copied.append(len(compact))
+    block.fill_(0xAB)
+    _core.expand_on_host(layout, compact.data_ptr(), block.data_ptr(), segments)
+
+
+def expanded(make, count, **options):
+    """The batches, and their dtypes, through a device that is really the host."""
+    with (
+        mock.patch.object(_expand, "kernel_for", return_value=on_host),
+        mock.patch.object(torch.Tensor, "to", lambda tensor, *_, **__: tensor.clone()),
+    ):
+        return described(take(make(device="meta", cuda_expand=True, **options), count))
+
+
+def described(batches):
+    return [(plain(b), [getattr(value, "dtype", None) for value in b.values()]) for b in batches]
+
+
+@pytest.mark.filterwarnings("ignore:.*more than seq_len")
+@given(
+    cases(blends=True),
+    st.sampled_from(["uint16", "int16", "int32", "uint32"]),
+    st.fixed_dictionaries(
+        {
+            "batch_size": st.integers(1, 4),
+            "fields": st.lists(st.sampled_from([*ALL_FIELDS, "cu_seqlens"]), min_size=1),
+            "dtype": st.sampled_from([torch.int64, torch.int32]),
+            "max_segments": st.sampled_from([None, 60]),
+            "pad_id": st.sampled_from([0, -7]),
+            "rank": st.integers(0, 2),
+            "world_size": st.just(3),
+        }
+    ),
+)
+def test_expanded_batches_are_the_hosts(case, dtype, options):
+    with tempfile.TemporaryDirectory() as folder:
+        sources = {}
+        for name, (_, weight) in case.sources.items():
+            path = shards.raw(Path(folder, name), case.data(name).tokens, dtype)
+            sources[name] = (Corpus(path, dtype=dtype, **{case.delimiter: 2}), weight)
+        data = Blend(sources) if case.is_blend else sources["data"][0]
+        host = case.loader(data, **options)
+        count = 5 if case.is_blend else len(host)
+        found = expanded(lambda **more: case.loader(data, **options, **more), count)
+        assert found == described(take(host, count))
+
+
+def test_little_more_than_the_tokens_cross_from_a_lent_block(tmp_path, lent):
+    corpus = Corpus(shards.llmc(tmp_path / "a.bin", [200] * 9000, "uint8"))
+
+    def make(**options):
+        return Loader(corpus, seq_len=1000, batch_size=8, fields="transformers", **options)
+
+    assert expanded(make, 1, pin_memory=True) == described(take(make(), 1))
+    assert (copied[-1], len(lent) > 0) == (8000 + 9 * 12 + 8 * 8, True)
+
+
+def test_ids_must_fit_32_bits(tmp_path):
+    corpus = written(tmp_path, [1, 2**31], dtype="uint32")
+    with pytest.raises(ShardError, match="without cuda_expand"):
+        expanded(lambda **options: Loader(corpus, seq_len=1, batch_size=1, **options), 1)
+
+
+def test_what_it_cannot_serve_is_refused(tmp_path):
+    narrow, wide = (written(tmp_path / name, [1, 2], dtype=name) for name in ("uint8", "int64"))
+    for data, options, cause in [
+        (narrow, {}, "needs a CUDA device"),
+        (narrow, {"transform": MaskedLM(1, (0, 2), ()), "fields": "labels"}, "a transform"),
+        (wide, {}, "64-bit"),
+        (Blend({"a": (narrow, 1), "b": (wide, 1)}), {}, "different types"),
+        (written(tmp_path / "a", ([1, 2], [0, 1])), {}, "loss weights"),
+        (written(tmp_path / "b", ([1, 2], [1, 3], 1)), {"packing": "single"}, "pairs"),
+    ]:
+        with pytest.raises(ConfigError, match=f"cuda_expand=True .*{cause}"):
+            Loader(data, seq_len=2, batch_size=1, cuda_expand=True, **options)
+
+
+def test_a_missing_kernel_says_why(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenfeed._cuda", None)
+    with pytest.raises(ConfigError, match="no working nvcc was found"):
+        _expand.kernel_for(torch.device("cuda"))
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+def test_the_kernel_is_built_where_nvcc_is_and_without_libtorch():
+    assert callable(_expand.kernel_for(torch.device("cuda")))
+    assert b"libtorch" not in Path(importlib.util.find_spec("tokenfeed._cuda").origin).read_bytes()

@@ -1,0 +1,122 @@
+"""Sizes at the edges. Each test runs in a child, with little memory to spare."""
+
+import os
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import shards
+from support.helpers import in_child, plain, rows, rows_of
+from tokenfeed import ConfigError, Corpus, Loader
+
+
+def cap_memory(megabytes):
+    used = int(Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) * 1024
+    resource.setrlimit(resource.RLIMIT_DATA, (used + megabytes * 2**20,) * 2)
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("many")
+    originals = [shards.raw(folder / f"{i}.bin", [10 + i, 2]) for i in range(97)]
+    for i in range(97, 100_000):
+        os.link(originals[i % 97], folder / f"{i}.bin")
+    return folder
+
+
+@in_child
+def test_100_000_shards_with_64_descriptors(many, io):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    cap_memory(500)
+    corpus = Corpus(many, dtype="uint16", eos_id=2, io=io)
+    found = rows(corpus, seq_len=2, batch_size=1000, packing="greedy")
+    assert found == [[10 + i % 97, 2] for i in range(100_000)]
+
+
+@in_child
+def test_tokens_beyond_2_to_the_32(tmp_path, io):
+    cap_memory(300)
+    lengths = [2**31 - 1] * 2 + [2**20 + 2, 4]
+    offsets = 2 * np.cumsum([0, *lengths])
+    prefix = shards.megatron(tmp_path / "a", [[]] * 4, lengths=lengths, offsets=offsets[:-1])
+    with open(f"{prefix}.bin", "r+b") as file:
+        file.seek(offsets[3])
+        file.write(np.array([5, 6, 7, 8], "u2").tobytes())
+    corpus = Corpus(prefix, io=io)
+    assert corpus.tokens(2**32 + 2**20, corpus.num_tokens).tolist() == [5, 6, 7, 8]
+    for packing in ("concat", "greedy"):
+        loader, resumed = (
+            Loader(corpus, seq_len=2**16, batch_size=1, packing=packing) for _ in "12"
+        )
+        loader.seek(len(loader) - 1)
+        resumed.load_state_dict(loader.state_dict())
+        [last] = rows_of(resumed)
+        assert [id for id in last if id] == [5, 6, 7, 8]
+        assert loader.explain(loader.step)[0][-1].offset == 2**32 + 2**20
+
+
+@pytest.mark.parametrize("packing", ["concat", "best_fit"])
+@pytest.mark.parametrize("giant", [True, False], ids=["one document", "ten million documents"])
+@in_child
+def test_the_longest_and_shortest_documents(tmp_path, packing, giant, io):
+    tokens = np.full(40_000_000 if giant else 10_000_000, 5 if giant else 2, "uint8")
+    tokens[-1] = 2
+    corpus = Corpus(shards.llmc(tmp_path / "a.bin", tokens, "uint8"), eos_id=2, io=io)
+    cap_memory(1200)
+    fields = ("input_ids", "num_labels")
+    loader = Loader(
+        corpus,
+        seq_len=2000,
+        batch_size=50,
+        packing=packing,
+        isolate=True,
+        shuffle=giant,
+        fields=fields,
+    )
+    totals = np.sum(
+        [(batch["input_ids"].numpy().sum(), batch["num_labels"]) for batch in loader], 0
+    )
+    assert totals.tolist() == [tokens.sum(), len(tokens) - 20_000 if giant else 0]
+    assert corpus.num_documents == (1 if giant else len(tokens))
+
+
+@in_child
+def test_more_ranks_than_rows(tmp_path, io):
+    corpus = Corpus(shards.llmc(tmp_path / "a.bin", [5, 6, 7]), io=io)
+    options = dict(seq_len=2, batch_size=2, world_size=2**20, fields=("input_ids", "num_targets"))
+    for rank, first in [(0, [5, 6]), (1, [7, 0]), (2, [0, 0]), (2**20 - 1, [0, 0])]:
+        expected = {"input_ids": [first, [0, 0]], "num_targets": 2}
+        assert list(map(plain, Loader(corpus, rank=rank, **options))) == [expected]
+    with pytest.raises(ConfigError, match="leaves no batch"):
+        next(Loader(corpus, rank=0, drop_last=True, **options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seq_len": 2**40},
+        {"batch_size": 2**40},
+        {"seq_len": 2**24, "batch_size": 17},
+        {"prefetch": 2**40},
+        {"prefetch": 1024, "seq_len": 2**24, "batch_size": 16},
+        {"num_threads": 2**40},
+        {"max_segments": 2**40},
+        {"world_size": 2**40, "rank": 0},
+        {
+            "world_size": 2**20,
+            "rank": 0,
+            "batch_size": 2**20,
+            "repeat": True,
+            "fields": "num_targets",
+        },
+    ],
+    ids=str,
+)
+@in_child
+def test_absurd_sizes_are_refused_before_they_are_allocated(counting, options):
+    corpus = counting(10)
+    cap_memory(100)
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        next(Loader(corpus, **{"seq_len": 2, "batch_size": 1, **options}))

@@ -1,0 +1,182 @@
+"""DDP, Trainer and Accelerate. Lightning and Fabric are among the peers."""
+
+import json
+import pickle
+import shutil
+
+import accelerate
+import pytest
+import torch
+import transformers
+
+from support import trainer_runs as runs
+from support.helpers import firsts, geometry, take, torchrun
+from support.shards import ROOT
+from tokenfeed import ConfigError, Loader, ShardError, StateError
+from tokenfeed.integrations.transformers import TrainerMixin
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+FRAMEWORKS = ["ddp", "trainer", "accelerate"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    runs.write_data(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_one_process(folder, framework):
+    runs.check([runs.logs_of(framework, folder)])
+
+
+def test_two_processes(folder):
+    done = torchrun("-m", runs.__name__, folder, *FRAMEWORKS)
+    assert done.returncode == 0, done.stderr
+    ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    for framework in FRAMEWORKS:
+        runs.check([found[framework] for found in ranks])
+    for found in ranks:
+        assert found["evaluated"] == [
+            pytest.approx(runs.mean_loss_of_each_token(folder)),
+            runs.IDS,
+            runs.IDS,
+        ]
+        assert found["masked loss"][0] == pytest.approx(found["masked loss"][1])
+        assert sum(found["tensor parallel"], []) == firsts(runs.loader_in(folder))  # noqa: RUF017
+
+
+def test_a_dataloader_has_the_same_batches_and_state_and_draws_no_random_number(folder):
+    view, before = runs.loader_in(folder).as_dataloader(), torch.get_rng_state()
+    assert (isinstance(view, torch.utils.data.DataLoader), len(view)) == (True, 13)
+    start = take(iter(view), 3)
+    (other := runs.loader_in(folder).as_dataloader()).load_state_dict(view.state_dict())
+    assert firsts([*start, *pickle.loads(pickle.dumps(other))]) == firsts(runs.loader_in(folder))
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_the_sampler_only_moves_forward(folder):
+    loader = runs.loader_in(folder)
+    loader.sampler.set_epoch(2)
+    next(loader)
+    for epoch in (0, 2):
+        loader.as_dataloader().sampler.set_epoch(epoch)
+    assert (loader.epoch, loader.step) == (2, 1)
+
+
+def test_worker_processes_are_refused(folder):
+    dataset = runs.loader_in(folder).as_dataloader().dataset
+    with pytest.raises(ConfigError, match="repeat its batches"):
+        next(iter(torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=1)))
+
+
+def test_evaluation_weighs_tokens_and_has_no_filler(folder):
+    assert runs.evaluated(folder) == (
+        pytest.approx(runs.mean_loss_of_each_token(folder)),
+        runs.IDS,
+        runs.IDS,
+    )
+
+
+def rows_trained(folder, checkpoint=None, options=None, **arguments):
+    log, loader = [], runs.loader_in(folder, **(options or {}))
+    runs.trainer_of(folder, runs.recorded(log), loader, save_steps=2, **arguments).train(
+        checkpoint and str(folder / "trainer" / f"checkpoint-{checkpoint}")
+    )
+    assert loader.stats()["batches"] == len(log)  # Nothing was replayed.
+    return [id for ids, _ in log for id in ids if id]
+
+
+def test_a_finite_loader_resumes_only_with_the_same_rows_in_an_update(folder):
+    whole = rows_trained(folder, options={"batch_size": 8}, num_train_epochs=2)
+    for checkpoint, done in [(2, 16), (4, 25), (6, 41)]:
+        assert (
+            rows_trained(folder, checkpoint, num_train_epochs=2, gradient_accumulation_steps=4)
+            == whole[done:]
+        )
+    with pytest.raises(StateError, match="8 rows x 4 updates and is now 2 x 13"):
+        rows_trained(folder, 2)
+    with pytest.raises(StateError, match="seed"):
+        rows_trained(folder, 2, {"batch_size": 8, "seed": 1})
+    (folder / "trainer" / "checkpoint-2" / "tokenfeed_state.json").unlink()
+    with pytest.raises(StateError, match="ignore_data_skip"):
+        rows_trained(folder, 2, {"batch_size": 8})
+
+
+def test_a_finite_loader_resumes_only_with_as_many_updates_in_an_epoch(folder):
+    rows_trained(folder, options={"batch_size": 10, "drop_last": True}, num_train_epochs=2)
+    with pytest.raises(StateError, match="10 rows x 2 updates and is now 10 x 3"):
+        rows_trained(folder, 2, {"drop_last": True}, gradient_accumulation_steps=5)
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step"])
+def test_a_checkpoint_within_an_update_resumes_before_it(folder, event, repeat):
+    def save(self, args, state, control, **_):  # As enable_jit_checkpoint does after SIGTERM.
+        if state.global_step == 3:
+            trainer._save_checkpoint(trainer.model, None)
+
+    arguments = dict(max_steps=5, gradient_accumulation_steps=2, save_strategy="no")
+    loader = runs.loader_in(folder, repeat=repeat)
+    trainer = runs.trainer_of(folder, runs.llama(), loader, **arguments)
+    trainer.add_callback(type("Saver", (transformers.TrainerCallback,), {event: save}))
+    trainer.train()
+    expected = firsts(runs.loader_in(folder))[12:20]
+    assert rows_trained(folder, 3, {"repeat": repeat}, **arguments) == expected
+
+
+def test_the_training_loader_may_be_evaluated_too(folder):
+    log, loader = [], runs.loader_in(folder)
+    arguments = dict(num_train_epochs=1, eval_strategy="steps", eval_steps=5, save_strategy="no")
+    runs.trainer_of(folder, runs.recorded(log), loader, loader, **arguments).train()
+    assert sorted(id for ids, _ in log for id in ids if id) == runs.IDS
+
+
+def test_a_saved_position_of_version_1(folder):
+    whole = rows_trained(folder, options={"repeat": True}, max_steps=4)
+    fixture = ROOT / "tests" / "fixtures" / "trainer_state_v1.json"
+    shutil.copy(fixture, folder / "trainer" / "checkpoint-2" / "tokenfeed_state.json")
+    assert rows_trained(folder, 2, {"repeat": True}, max_steps=4) == whole[4:]
+
+
+def test_under_accelerate_an_error_belongs_to_its_batch(corpus_of):
+    accelerator = accelerate.Accelerator(cpu=True)
+    with geometry(8, 40):
+        corpus = corpus_of(*[[5, 5, 5, 2]] * 18, [5] * 7 + [2])
+        loader = Loader(corpus, seq_len=4, batch_size=1, packing="greedy", overflow="error")
+    loop = iter(accelerator.prepare(loader.as_dataloader()))
+    take(loop, 10)
+    for _ in range(2):
+        with pytest.raises(ShardError, match="more than seq_len"):
+            next(loop)
+    assert loader.step == 10
+
+
+def test_an_endless_loader_resumes_under_another_batch_size(folder):
+    whole = rows_trained(folder, options={"repeat": True, "batch_size": 8}, max_steps=6)
+    assert rows_trained(folder, 4, {"repeat": True}, max_steps=6) == whole[32:36]
+    with pytest.raises(ConfigError, match="max_steps"):
+        rows_trained(folder, options={"repeat": True, "num_batches": 5})
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"fields": ("input_ids", "targets")}, "fields"),
+        ({"fields": ("input_ids", "labels"), "packing": "greedy"}, "fields='transformers'"),
+        ({"rank": 0, "world_size": 2}, "world_size=2"),
+    ],
+)
+def test_unsuitable_loaders_are_refused(folder, options, cause):
+    with pytest.raises(ConfigError, match=cause):
+        rows_trained(folder, options=options)
+    with pytest.raises(ConfigError, match=cause):
+        runs.trainer_of(folder, runs.llama(), None).predict(runs.loader_in(folder, **options))
+
+
+def test_a_wrong_order_of_bases_or_an_old_transformers_is_refused(monkeypatch):
+    with pytest.raises(ConfigError, match=r"Wrong\(TrainerMixin, Trainer\)"):
+        type("Wrong", (transformers.Trainer, TrainerMixin), {})
+    monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
+    with pytest.raises(ConfigError, match="Upgrade transformers"):
+        type("Right", (TrainerMixin, transformers.Trainer), {})

@@ -1,0 +1,122 @@
+import json
+import pickle
+
+import pytest
+import torch.distributed.checkpoint as dcp
+
+from support import shards
+from support.helpers import firsts, plain, run_python, take
+from tokenfeed import Blend, Corpus, Loader, MaskedLM, StateError
+
+DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7] * 5)
+TOKENS = [token for document in DOCUMENTS for token in document]
+ORDER = dict(seq_len=8, packing="best_fit", overflow="split", shuffle=True, seed=3, repeat=False)
+
+
+def make(data, **options):
+    return Loader(data, **{"batch_size": 2, **ORDER, **options})
+
+
+@pytest.fixture
+def corpus(corpus_of):
+    return corpus_of(*DOCUMENTS)
+
+
+@pytest.fixture
+def state(corpus):
+    loader = make(corpus)
+    take(loader, 3)
+    return loader.state_dict()
+
+
+def test_a_state_is_small_and_json_safe(state):
+    assert json.loads(json.dumps(state)) == state
+    assert len(json.dumps(state)) < 600
+
+
+def test_a_new_process_continues_the_stream(corpus, tmp_path):
+    one, two = corpus.split(1, 1)
+    options = dict(ORDER, batch_size=3, fields=["input_ids", "labels"])
+    options.update(data=Blend({"a": (one, 2), "b": (two, 1)}), transform=MaskedLM(1, (3, 9), [2]))
+    loader = Loader(**options)
+    take(loader, 17)
+    (tmp_path / "run").write_bytes(pickle.dumps((options, loader.state_dict())))
+    printed = run_python(
+        """
+        import pickle, sys, tokenfeed
+        options, state = pickle.load(open(sys.argv[1], "rb"))
+        loader = tokenfeed.Loader(**options)
+        loader.load_state_dict(state)
+        print([{k: v.tolist() for k, v in next(loader).items()} for _ in range(20)])
+        """,
+        tmp_path / "run",
+    )
+    assert printed.strip() == str([plain(batch) for batch in take(loader, 20)])
+
+
+def test_moved_recut_and_widened_files_still_resume(corpus, state, tmp_path):
+    paths = [
+        shards.raw(tmp_path / "x.bin", TOKENS[:50], "int32"),
+        shards.raw(tmp_path / "y.bin", TOKENS[50:], "int32"),
+    ]
+    loader = make(Corpus(paths, dtype="int32", eos_id=2, io="pread"))
+    loader.load_state_dict(state)
+    assert firsts(loader) == firsts(make(corpus))[6:]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    dict(seq_len=9, packing="greedy", overflow="drop", shuffle=False, seed=4, repeat=True).items(),
+)
+def test_a_changed_setting_is_named(corpus, state, name, value):
+    with pytest.raises(StateError, match=f"{name} was {ORDER[name]!r} and is now {value!r}"):
+        make(corpus, **{name: value}).load_state_dict(state)
+
+
+def test_changed_data_is_named(corpus_of, state):
+    for other, difference in [
+        (corpus_of(*DOCUMENTS[1:]), "token count was 145 and is now 142"),
+        (corpus_of(*reversed(DOCUMENTS)), "hash of sampled tokens"),
+        (corpus_of(*DOCUMENTS, bos_id=2), "boundary rule was eos_id=2 and is now bos_id=2"),
+        (corpus_of(*DOCUMENTS * 2).split(1, 1)[1], r"range in its files was \[0, 145\]"),
+    ]:
+        with pytest.raises(StateError, match=difference):
+            make(other).load_state_dict(state)
+
+
+def test_changed_stored_boundaries_are_noticed(tmp_path):
+    state = make(Corpus(shards.megatron(tmp_path / "a", [[1, 2], [3]]))).state_dict()
+    with pytest.raises(StateError, match="hash"):
+        make(Corpus(shards.megatron(tmp_path / "b", [[1], [2, 3]]))).load_state_dict(state)
+
+
+def test_a_bad_state_is_refused_and_the_loader_stays_put(corpus, state):
+    loader = make(corpus)
+    next(loader)
+    damaged = [{k: v for k, v in state.items() if k != lost} for lost in state]
+    damaged += [{**state, "rows": 7}, {**state, "step": object()}, None, [], {"model": 1}]
+    position = json.loads(state["position"])
+    for key, value in [("rows", 7), ("steps_behind", 1), ("sources", []), ("checksum", "0")]:
+        assert position[key] != value
+        damaged.append({**state, "position": json.dumps(position | {key: value})})
+    for bad in damaged:
+        with pytest.raises(StateError, match=r"damaged|not a loader's state"):
+            loader.load_state_dict(bad)
+    for key in ("version", "order_version"):
+        with pytest.raises(StateError, match=f"has {key} 2.*Upgrade"):
+            loader.load_state_dict({**state, key: 2})
+    assert loader.step == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*in a single process")
+def test_sources_may_come_and_go_under_torch_distributed_checkpoint(corpus, tmp_path):
+    parts = dict(zip("abc", corpus.split(1, 1, 1), strict=True))
+    saver = make(Blend({name: (parts[name], 1) for name in "ab"}))
+    for names in ("abc", "a", "a", "cb"):
+        take(saver, 3)
+        dcp.save({"loader": saver}, checkpoint_id=(folder := tmp_path / str(saver.step)))
+        direct, loaded = (make(Blend({name: (parts[name], 1) for name in names})) for _ in range(2))
+        direct.load_state_dict(saver.state_dict())
+        dcp.load({"loader": loaded}, checkpoint_id=folder)
+        assert loaded.state_dict() == direct.state_dict()
+        saver = loaded

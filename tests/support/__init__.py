@@ -1,0 +1,1 @@
+"""What the tests share: files to read, plain Python models to compare with, and helpers."""

@@ -1,0 +1,164 @@
+"""Random small datasets, and the many ways to store and read the same one."""
+
+import contextlib
+import itertools
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from hypothesis import strategies as st
+
+from support import model, shards
+from support.helpers import geometry
+from tokenfeed import Blend, Corpus, Loader, MaskedLM
+
+EOS = 2
+ALL_FIELDS = [
+    "input_ids",
+    "targets",
+    "labels",
+    "loss_weights",
+    "position_ids",
+    "segment_ids",
+    "attention_mask",
+    "cu_seqlens",
+    "max_seqlen",
+    "source_ids",
+    "num_targets",
+    "num_labels",
+]
+ROW_FIELDS = ["input_ids", "labels", "position_ids", "attention_mask", "source_ids"]
+
+
+@dataclass
+class Case:
+    """All that the rows depend on."""
+
+    sources: dict  # Name to (documents, weight); a lone corpus is called "data".
+    delimiter: str
+    order: dict
+    geometry: tuple
+    isolate: bool
+    masked: bool
+
+    @property
+    def is_blend(self):
+        return "data" not in self.sources
+
+    def data(self, name):
+        return model.Data.of(self.sources[name][0])
+
+    def epoch_rows(self, name, epoch):
+        return model.epoch_rows(
+            self.data(name), epoch, name=name, geometry=self.geometry, **self.order
+        )
+
+    def endless_rows(self):
+        def stream(number, name):
+            for epoch in itertools.count():
+                yield from ((number, self.data(name), row) for row in self.epoch_rows(name, epoch))
+
+        streams = {name: stream(number, name) for number, name in enumerate(self.sources)}
+        weights = {name: weight for name, (_, weight) in self.sources.items()}
+        return (next(streams[name]) for name in model.blend_turns(weights, self.order["seed"]))
+
+    def loader(self, data, **options):
+        transform = MaskedLM(5000, (6000, 7000), [EOS], rate=0.5) if self.masked else None
+        with geometry(*self.geometry):
+            return Loader(data, isolate=self.isolate, transform=transform, **self.order, **options)
+
+
+@st.composite
+def cases(draw, blends=False, masking=False):
+    seq_len = draw(st.integers(1, 12))
+    delimiter = draw(st.sampled_from(["eos_id", "bos_id"]))
+    names = draw(st.sampled_from([["data"], ["b", "a"], ["x", "y", "z"]])) if blends else ["data"]
+    sources = {}
+    for number, name in enumerate(names):
+        lengths = draw(st.lists(st.integers(1, 8) | st.integers(1, 40), min_size=1, max_size=20))
+        lengths.insert(draw(st.integers(0, len(lengths))), 1)  # So that "drop" leaves something.
+        documents = shards.counting_documents(lengths, EOS, first=10 + 1000 * number)
+        fragment = draw(st.sampled_from([[], [7], [7, 8, 9] * 5]))
+        if delimiter == "eos_id":
+            documents = [*documents, fragment]
+        else:
+            documents = [fragment, *([EOS, *document[:-1]] for document in documents)]
+        sources[name] = (documents, draw(st.integers(1, 5)))
+    order = {
+        "seq_len": seq_len,
+        "packing": draw(st.sampled_from(["best_fit", "greedy", "concat", "single"])),
+        "overflow": draw(st.sampled_from(["split", "truncate", "drop"])),
+        "shuffle": draw(st.booleans()),
+        "seed": draw(st.integers(0, 2**64 - 1)),
+    }
+    sizes = (draw(st.integers(1, 16)), draw(st.integers(1, 100)))
+    return Case(
+        sources, delimiter, order, sizes, draw(st.booleans()), masking and draw(st.booleans())
+    )
+
+
+@dataclass
+class Storage:
+    """Nothing here may change the rows."""
+
+    format: str
+    dtype: str
+    cuts: list  # Shares of the data at which a new file starts.
+    io: str
+
+    def write(self, folder, documents, delimiter):
+        # Megatron files hold whole documents; the others are cut anywhere.
+        stored = self.format == "megatron"
+        items = documents if stored else [token for document in documents for token in document]
+        cuts = sorted([0, *(round(cut * len(items)) for cut in self.cuts), len(items)])
+        for i, (start, stop) in enumerate(itertools.pairwise(cuts)):
+            part, stem = items[start:stop], folder / f"part_{i}"
+            if stored:
+                shards.megatron(stem, part, self.dtype)
+            elif self.format == "npy":
+                np.save(stem, np.asarray(part, self.dtype))
+            elif self.format == "llmc":
+                shards.llmc(stem.with_suffix(".bin"), part, self.dtype)
+            elif part:
+                shards.raw(stem.with_suffix(".bin"), part, self.dtype)
+        options = {} if stored else {delimiter: EOS}
+        return Corpus(folder, format=self.format, dtype=self.dtype, io=self.io, **options)
+
+    @contextlib.contextmanager
+    def open(self, case):
+        with tempfile.TemporaryDirectory() as root:
+            sources = {}
+            for name, (documents, weight) in case.sources.items():
+                (folder := Path(root, name)).mkdir()
+                sources[name] = (self.write(folder, documents, case.delimiter), weight)
+            yield Blend(sources) if case.is_blend else sources["data"][0]
+
+
+@st.composite
+def storages(draw):
+    format = draw(st.sampled_from(["llmc", "megatron", "npy", "raw"]))
+    dtypes = ["uint16", "uint32"] + ([] if format == "llmc" else ["int16", "int32", "int64"])
+    cuts = draw(st.lists(st.floats(0, 1), max_size=4))
+    io = draw(st.sampled_from(["mmap", "pread"]))
+    return Storage(format, draw(st.sampled_from(dtypes)), cuts, io)
+
+
+@dataclass
+class Cluster:
+    """Nor may anything here."""
+
+    world_size: int
+    batch_size: int
+    num_threads: int
+    prefetch: int
+
+    @property
+    def global_batch(self):
+        return self.world_size * self.batch_size
+
+    def loaders(self, case, data, **options):
+        return [case.loader(data, rank=r, **vars(self), **options) for r in range(self.world_size)]
+
+
+clusters = st.builds(Cluster, *(st.integers(1, most) for most in (4, 4, 3, 5)))

@@ -1,0 +1,126 @@
+import contextlib
+import functools
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+from typer.testing import CliRunner
+
+from support.shards import ROOT
+from tokenfeed import Corpus, Loader, Writer, _stream
+from tokenfeed._cli import app
+
+TOKENFEED = Path(sys.executable).with_name("tokenfeed")
+
+
+def plain(batch):
+    return {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in batch.items()}
+
+
+def documents(corpus):
+    return [corpus.document(i).tolist() for i in range(corpus.num_documents)]
+
+
+def weights(corpus):
+    """Each token's stored weight, by document, as the loader gives it. The first is never used."""
+    longest = max(map(len, documents(corpus)))
+    found = rows(corpus, "loss_weights", seq_len=longest, packing="single", rank=0, world_size=1)
+    return [row[: len(ids) - 1] for row, ids in zip(found, documents(corpus), strict=True)]
+
+
+def written(folder, *documents, **options):
+    """A corpus of documents, each a list of ids or a tuple of the arguments of add or add_pair."""
+    with Writer(folder, **{"dtype": "uint16", **options}) as writer:
+        for document in documents:
+            arguments = document if isinstance(document, tuple) else (document,)
+            (writer.add_pair if len(arguments) > 2 else writer.add)(*arguments)
+    return Corpus(folder)
+
+
+def contents_of(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def cli(*arguments, status=0):
+    """Runs the command in this process, and returns what it printed. Errors are raised."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def rows_of(batches, field="input_ids"):
+    return [row for batch in batches for row in batch[field].tolist()]
+
+
+def rows(data, field="input_ids", **options):
+    return rows_of(Loader(data, **{"batch_size": 1, "fields": field, **options}), field)
+
+
+def firsts(batches):
+    """Each row's first token."""
+    return [row[0] for row in rows_of(batches)]
+
+
+def take(loader, count):
+    return [next(loader) for _ in range(count)]
+
+
+@contextlib.contextmanager
+def geometry(chunk_tokens, window_tokens):
+    """Shrinks the chunks and windows of the loaders made inside."""
+    with mock.patch.object(_stream, "_GEOMETRY", (chunk_tokens, window_tokens, 1)):
+        yield
+
+
+def run(*command, env=None, cwd=None):
+    return subprocess.run(
+        [str(part) for part in command],
+        capture_output=True,
+        text=True,
+        timeout=240,
+        cwd=cwd,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", **(env or {})},
+    )
+
+
+def in_child(test):
+    """Runs a test in a forked process, so that a signal or a hang fails only that test."""
+
+    @functools.wraps(test)
+    def forked(*arguments, **options):
+        child = multiprocessing.get_context("fork").Process(
+            target=test, args=arguments, kwargs=options
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+            child.start()
+        child.join(120)
+        status = child.exitcode
+        child.kill()
+        child.join()
+        assert status == 0, "it hung" if status is None else f"it ended with status {status}"
+
+    return forked
+
+
+def torchrun(*command):
+    """On two ranks, over loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    launcher = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+    return run(*launcher, *command, env={"PYTHONPATH": str(ROOT / "tests")})
+
+
+def run_python(code, *arguments, **options):
+    """Runs code in a new process, which must end well and quietly. Returns what it printed."""
+    done = run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout

@@ -1,0 +1,258 @@
+"""Trains a tiny model for two epochs in each framework: unbroken, stopped midway, and resumed.
+
+As a script it takes a folder and the frameworks' names, and leaves a JSON file for each rank.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from support.helpers import written
+from tokenfeed import Corpus, Loader, MaskedLM
+from tokenfeed.integrations.transformers import TrainerMixin
+
+IDS = list(range(3, 28))  # The last global batch has filler, and a rank may have only that.
+SIZES = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+STOP = 4  # Updates; an epoch has at least 4 of them under accumulation, and 7 without.
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    pass
+
+
+def write_data(folder):
+    return written(folder / "data", *([id] * (2 + id % 5) for id in IDS))
+
+
+def loader_in(folder, **options):
+    defaults = dict(seq_len=8, batch_size=2, packing="single", shuffle=True, fields="transformers")
+    return Loader(Corpus(folder / "data"), **defaults | options)
+
+
+def llama(seed=0):
+    torch.manual_seed(seed)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **SIZES))
+
+
+def recorded(log, resumed=False):
+    """A model that logs each training batch's rows and loss. A resumed one starts out wrong."""
+
+    def record(model, _, batch, output):
+        if model.training:
+            log.append([batch["input_ids"][:, 0].tolist(), output.loss.item()])
+
+    model = llama(seed=int(resumed))
+    model.register_forward_hook(record, with_kwargs=True)
+    return model.train()
+
+
+def loss_of(model, batch):
+    return model(**batch, num_items_in_batch=10).loss
+
+
+def plain_loop(loader, batches, update, stop):
+    """Returns early, with the position inside an epoch, after `stop` batches."""
+    while loader.epoch < 2:
+        for count, batch in enumerate(batches, 1):
+            update(batch)
+            if count == stop:
+                return
+
+
+def in_ddp(folder, log, stop=None, resume=False):
+    import torch.distributed.checkpoint as dcp
+
+    network, loader = recorded(log, resume), loader_in(folder)
+    state = {"model": network, "loader": loader}
+    if resume:
+        dcp.load(state, checkpoint_id=folder / "ddp")
+    model = torch.nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+
+    def update(batch):
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()
+
+    plain_loop(loader, loader, update, stop)
+    if stop:
+        dcp.save(state, checkpoint_id=folder / "ddp")
+
+
+def trainer_of(folder, model, loader, evaluation=None, compute_metrics=None, **arguments):
+    quiet = dict(use_cpu=True, report_to=[], disable_tqdm=True, logging_strategy="no")
+    arguments = transformers.TrainingArguments(
+        str(folder / "trainer"), **dict(learning_rate=0.05, **quiet) | arguments
+    )
+    return Trainer(
+        model,
+        arguments,
+        train_dataset=loader,
+        eval_dataset=evaluation,
+        compute_metrics=compute_metrics,
+    )
+
+
+def in_trainer(folder, log, stop=None, resume=False):
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if stop and 2 * state.global_step == stop:
+                control.should_save = control.should_training_stop = True
+
+    options = dict(num_train_epochs=2, gradient_accumulation_steps=2, save_strategy="no")
+    trainer = trainer_of(folder, recorded(log, resume), loader_in(folder), **options)
+    trainer.add_callback(Stop())
+    trainer.train(resume_from_checkpoint=resume)
+
+
+def in_accelerate(folder, log, stop=None, resume=False):
+    import accelerate
+
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model, loader = recorded(log, resume), loader_in(folder)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    model, optimizer, batches = accelerator.prepare(model, optimizer, loader.as_dataloader())
+    if resume:
+        accelerator.load_state(folder / "accelerate")
+
+    def update(batch):
+        with accelerator.accumulate(model):
+            accelerator.backward(loss_of(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+        assert accelerator.sync_gradients == (loader.step % 2 == 0 or loader.step == len(loader))
+
+    plain_loop(loader, batches, update, stop)
+    if stop:
+        accelerator.save_state(folder / "accelerate")
+        accelerator.wait_for_everyone()
+
+
+def cluster():
+    two = "WORLD_SIZE" in os.environ
+    return dict(accelerator="cpu", devices=1 + two, strategy="ddp" if two else "auto")
+
+
+def in_lightning(folder, log, stop=None, resume=False, view=lambda loader: loader, **options):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = recorded(log, resume)
+
+        def training_step(self, batch):
+            return loss_of(self.model, batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(
+        folder, "lightning", every_n_train_steps=stop or 10**6, enable_version_counter=False
+    )
+    trainer = lightning.Trainer(
+        max_epochs=1 if options else 2,
+        max_steps=stop or -1,
+        callbacks=[saver],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **cluster(),
+    )
+    checkpoint = folder / "lightning.ckpt" if resume else None
+    trainer.fit(Module(), view(loader_in(folder, **options)), ckpt_path=checkpoint)
+
+
+def in_lightning_as_dataloader(*arguments, **options):
+    in_lightning(*arguments, view=Loader.as_dataloader, **options)
+
+
+def in_fabric(folder, log, stop=None, resume=False):
+    import lightning
+
+    fabric = lightning.Fabric(**cluster())
+    fabric.launch()
+    model, loader = recorded(log, resume), loader_in(folder)
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.5))
+    batches = fabric.setup_dataloaders(loader.as_dataloader())
+    state = {"model": model, "batches": batches}
+    if resume:
+        fabric.load(folder / "fabric.ckpt", state)
+
+    def update(batch):
+        optimizer.zero_grad()
+        fabric.backward(loss_of(model, batch))
+        optimizer.step()
+
+    plain_loop(loader, batches, update, stop)
+    if stop:
+        fabric.save(folder / "fabric.ckpt", state)
+
+
+def logs_of(framework, folder, stop=STOP):
+    train, whole, broken = globals()[f"in_{framework}"], [], []
+    train(folder, whole)
+    train(folder, broken, stop=stop)
+    assert len(broken) == stop
+    train(folder, broken, resume=True)
+    return whole, broken
+
+
+def check(logs):
+    """Of each rank, the logs of the unbroken and the broken run."""
+    steps = len(logs[0][0]) // 2
+    first, second = (
+        [id for whole, _ in logs for ids, _ in whole[at : at + steps] for id in ids if id]
+        for at in (0, steps)
+    )
+    assert sorted(first) == sorted(second) == IDS
+    assert first != second
+    for whole, broken in logs:
+        assert broken == whole
+
+
+def evaluated(folder):
+    """The loss, the rows that the metrics saw, and the rows that were predicted."""
+    loader = loader_in(folder, shuffle=False, seq_len=9)
+    trainer = trainer_of(
+        folder, llama(), None, loader, lambda found: {"rows": found.label_ids[:, 1].tolist()}
+    )
+    metrics, output = trainer.evaluate(), trainer.predict(loader)
+    assert (len(output.predictions), output.metrics["test_loss"]) == (25, metrics["eval_loss"])
+    return metrics["eval_loss"], metrics["eval_rows"], output.label_ids[:, 1].tolist()
+
+
+def mean_loss_of_each_token(folder):
+    batch = next(loader_in(folder, batch_size=25))
+    return llama()(**batch).loss.item()
+
+
+def masked_losses(folder):
+    """Evaluated, and in one batch. BERT takes Trainer's count of tokens, but ignores it."""
+    torch.manual_seed(0)
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=32, **SIZES)).eval()
+    options = dict(
+        fields=("input_ids", "labels", "attention_mask"), transform=MaskedLM(1, (3, 9), [], 0.5)
+    )
+    whole = next(loader_in(folder, batch_size=25, rank=0, world_size=1, **options))
+    metrics = trainer_of(folder, model, None).evaluate(loader_in(folder, **options))
+    return metrics["eval_loss"], model(**whole).loss.item()
+
+
+if __name__ == "__main__":
+    folder, frameworks = Path(sys.argv[1]), sys.argv[2:]
+    dist.init_process_group("gloo")
+    found = {framework: logs_of(framework, folder) for framework in frameworks}
+    found["evaluated"] = evaluated(folder)
+    found["masked loss"] = masked_losses(folder)
+    # Two ranks that share one model: each is alone in its data-parallel group.
+    mesh = dist.init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
+    loader = loader_in(folder, process_group=mesh.get_group("data"))
+    found["tensor parallel"] = [batch["input_ids"][:, 0].tolist() for batch in loader]
+    (folder / f"{dist.get_rank()}.json").write_text(json.dumps(found))
+    dist.destroy_process_group()

@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from support import shards
+from support.helpers import TOKENFEED, cli, run
+
+
+def bench(*arguments):
+    return cli("bench", "--seconds", "0.05", *arguments)
+
+
+def test_the_built_in_corpus_needs_no_arguments():
+    printed = bench()
+    assert all(words in printed for words in ("tokens/s", "row fill", "SIMD path", "best_fit"))
+
+
+@pytest.mark.parametrize(
+    ("options", "packing", "fill"),
+    [
+        ([], "concat", 1),
+        (["--eos-id", 2], "best_fit", 0.75),
+        (["--bos-id", 5, "--packing", "single"], "single", 0.375),
+    ],
+)
+def test_json_counts_only_real_tokens(tmp_path, options, packing, fill):
+    shards.llmc(tmp_path / "a{0}[b].bin", [5, 6, 2] * 16)
+    report = json.loads(bench(tmp_path / "*.bin", "--seq-len", 8, "--json", *options))
+    assert (report["corpus_tokens"], report["packing"], report["row_fill"]) == (48, packing, fill)
+    assert report["tokens"] == report["batches"] * 64 * fill
+    assert report["tokens_per_second"] == pytest.approx(report["tokens"] / report["seconds"])
+
+
+def test_an_error_is_one_message_and_a_failing_status(tmp_path):
+    path = shards.llmc(tmp_path / "[a].bin", [1, 2, 3], magic=7)
+    done = run(TOKENFEED, "bench", path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith(f"ShardError: {path}: the magic number is 7")
+    assert len(done.stderr.splitlines()) == 1

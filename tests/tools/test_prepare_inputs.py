@@ -1,0 +1,226 @@
+"""Reading files as people save them."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import sys
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from support.helpers import cli, documents, weights
+from tokenfeed import ConfigError, Corpus, ShardError
+
+TEXTS = ['Héllo, "world"; ok', "日本語 🎉\ttab", "a\u2028b\x85c"]
+ROWS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
+
+
+def as_csv(delimiter=",", rows=ROWS):
+    writer = csv.DictWriter(
+        text := io.StringIO(), rows[0], delimiter=delimiter, lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def as_parquet(rows=ROWS):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO())
+    return file.getvalue()
+
+
+def zstd(data):
+    return pyarrow.compress(data, "zstd", asbytes=True)
+
+
+FILES = {
+    "jsonl": "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS),
+    "array": json.dumps(ROWS) + "\n",
+    "indented array": json.dumps(ROWS, indent=2) + "\n",
+    "indented objects": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
+    "strings": json.dumps(TEXTS) + "\n",
+    "text": "\n".join(TEXTS) + "\n",
+    **{f"csv {mark!r}": as_csv(mark) for mark in ",;\t|"},
+    "excel": "sep=;\n" + as_csv(";") + ";\n",
+    "spaced capitals": 'ID, Text\n0, "Héllo, ""world""; ok"\n1, {1}\n2, {2}\n'.format(*TEXTS),
+    "one column": as_csv(rows=[{"text": text} for text in TEXTS]),
+}
+SAVINGS = {
+    "clean": str.encode,
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
+    "no final newline": lambda text: text[:-1].encode(),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 BE without BOM": lambda text: text.encode("utf-16-be"),
+    "gzip in parts": lambda text: (
+        gzip.compress(text.encode()[:9]) + gzip.compress(text.encode()[9:])
+    ),
+    "zstd in parts": lambda text: zstd(text.encode()[:9]) + zstd(text.encode()[9:]),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+}
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    def prepare(content, *options, name="input", tokenizer="bytes"):
+        (path := tmp_path / name).write_bytes(
+            content.encode() if isinstance(content, str) else content
+        )
+        out = tmp_path / f"out{len(list(tmp_path.iterdir()))}"
+        prepare.printed = cli(
+            "prepare", path, "--out", out, "--tokenizer", tokenizer, "--workers", 1, *options
+        )
+        return Corpus(out)
+
+    return prepare
+
+
+def texts(corpus):
+    return [bytes(ids).removesuffix(b"\xff").decode() for ids in documents(corpus)]
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("kind", FILES)
+def test_every_way_of_saving_gives_the_same_tokens(prepared, kind, saving):
+    assert texts(prepared(SAVINGS[saving](FILES[kind]))) == TEXTS
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, zstd])
+def test_parquet(prepared, compress):
+    assert texts(prepared(compress(as_parquet()))) == TEXTS
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize(
+    "fasta", [">a\nMYDSN\n>b\nLJ\n", ";note\n>a x\nmy\nds n*\n>empty\n>b\nlj\n*\n"]
+)
+def test_fasta(prepared, fasta, saving):
+    corpus = prepared(SAVINGS[saving](fasta), tokenizer="esm2")
+    assert (corpus.dtype, documents(corpus)) == ("uint8", [[0, 20, 19, 13, 8, 17, 2], [0, 4, 3, 2]])
+
+
+def test_a_line_break_in_a_cell_is_the_same_from_windows(prepared):
+    assert texts(prepared('text,n\r\n"a\r\n\r\nb",1\r\n')) == ["a\n\nb"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [["[1] A note", "[2] More"], ["{braces} here", "x"], ["> quoted text", "and a reply, too"],
+     ["Well, yes", "Oh, no"], ["text", "more"], ["Home | Messages | Log out", "a | b | c"],
+     ["Images, text, and audio are inputs.", "First, we load it, then we train."],
+     ["> Be yourself", "Wilde", "> Know thyself", "Socrates"]],
+)  # fmt: skip
+def test_plain_text_is_not_mistaken_for_anything_else(prepared, lines):
+    assert texts(prepared("\n".join(lines), name="a.txt")) == lines
+
+
+@pytest.mark.parametrize(
+    ("unit", "expected"), [("paragraph", ["a\n b", "c"]), ("file", ["a\n b\n\n\nc"])]
+)
+def test_text_units(prepared, unit, expected):
+    assert texts(prepared("\r\na\r\n b\r\n\r\n\r\nc\r\n", "--text-unit", unit)) == expected
+
+
+def test_cells_keep_their_space_and_tsv_may_have_no_quoting(prepared):
+    assert texts(prepared('text,"a, b"\n x,1\n')) == [" x"]
+    assert texts(prepared('n\ttext\n1\t"Hi\n2\tit is 5"\n', "--from", "tsv")) == ['"Hi', 'it is 5"']
+    assert texts(prepared('text\ntext\n""\n')) == ["text"]
+    assert all(words in prepared.printed for words in ("1 empty", "1 file(s) as csv"))
+
+
+def test_a_large_array_is_read_across_blocks(prepared):
+    expected = [f'{i} "é" ' * (i % 97 * 20) + "." for i in range(400)] + ["x" * 10**6]
+    assert (
+        texts(prepared(json.dumps([{"text": text, "n": 1.5e10} for text in expected]))) == expected
+    )
+
+
+@pytest.mark.parametrize("write", [json.dumps, lambda rows: as_csv(rows=rows), as_parquet])
+def test_other_keys_are_listed_and_can_be_named(prepared, write):
+    content = write([{"q": "ab", "a": "c"}, {"q": "d", "a": "ef"}])
+    with pytest.raises(ShardError, match=r"keys found are 'q', 'a'.*--text-key"):
+        prepared(content)
+    assert texts(prepared(content, "--text-key", "a")) == ["c", "ef"]
+    corpus = prepared(content, "--prompt-key", "q", "--completion-key", "a")
+    assert (texts(corpus), weights(corpus)) == (["abc", "def"], [[0, 1, 1], [1, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (b'{"text": "x"', "not valid JSON"),
+        (b'{"text": 5}', "'text' is 5, not text"),
+        (b'{"text": null}', "'text' is null"),
+        (b'{"body": "x"}', "keys found are 'body'"),
+        (b"[1]", "an object or a string"),
+        (b'{"text": "caf\xe9"}', "not valid Unicode"),
+        (b'{"text": "\\ud800"}', "not valid Unicode"),
+        (b'{"prompt": "p", "chosen": "a", "rejected": "b"}', "preference pair"),
+        (b'{"text": ' + b"[" * 10**5, "can't be read"),
+        (b'{"text": "' + b"x" * 2**24 + b'"}', "limit of 16,777,216"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_record_stops_or_is_counted(prepared, bad, cause):
+    content = b'{"text": "a"}\n\n' + bad + b'\n{"text": ""}\n{"text": "b"}'
+    with pytest.raises(ShardError, match=f"input: line 3: .*{cause}.*--skip-bad"):
+        prepared(content)
+    assert texts(prepared(content, "--skip-bad")) == ["a", "b"]
+    assert "1 bad records, 1 empty" in prepared.printed
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"text": "a\n{"text": "b"}\n', "line 1: this is not valid JSON"),
+        ('[{"text": "a"},\n{"text": b}]', "line 2: this is not valid JSON"),
+        ('[{"text": "a"},\n{"text": "b"}', "line 2: .*the end of the file"),
+        ('text,n\n"a\nb",1\nc,d,2\n', "line 4: the row has 3 cells"),
+        ('text,n\na,1\n"b,2\nc,3\n', "line 3: the row's quotation marks"),
+        ("text,text\na,b\n", "two columns"),
+        (">a\nMK\n>b\nM1K\n>c\nMK\n", "line 3: .*'1'"),
+        (as_parquet([{"text": "a"}, {"text": None}]), "row 2: 'text' is null"),
+        (as_parquet()[:-9], "cut short"),
+        (gzip.compress(FILES["jsonl"].encode())[:-9], "cut short"),
+        (zstd(FILES["jsonl"].encode())[:-9], "cut short"),
+        (bytes(range(1, 256)), "not UTF-8"),
+        ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("\n", "no records"),
+        (b"a" * 257 + b"ustar" + b"a" * 9999, "tar archive"),
+        ("Review Text,Star Rating\nGood,5\n", "keys found are 'Review Text'"),
+        ('{"text": ""}', "no documents"),
+    ],
+    ids=range(17),
+)
+def test_errors_name_the_file_the_place_and_the_cause(prepared, content, cause):
+    with pytest.raises(ShardError, match=f"(input|out1): .*{cause}"):
+        prepared(content)
+
+
+@pytest.mark.parametrize(
+    ("start", "options"),
+    [('{"text": "', []), ('[{"text": "', []), ('text,n\n"', []), (">a\nMK\n", []),
+     ("", ["--text-unit", "file"]), ("", ["--text-unit", "paragraph"])],
+)  # fmt: skip
+def test_a_huge_record_is_refused_before_its_end_is_read(prepared, start, options):
+    # Whatever reached the end of this file would fail there, for another cause.
+    endless = gzip.compress(start.encode()) + gzip.compress(b"A" * 2**22) * 6 + b"\x1f\x8b"
+    with pytest.raises(ShardError, match="limit of 16,777,216"):
+        prepared(endless, *options)
+
+
+@pytest.mark.parametrize(
+    ("module", "options"), [("pyarrow", {}), ("transformers", {"tokenizer": "x"})]
+)
+def test_a_missing_extra_says_what_to_install(prepared, monkeypatch, module, options):
+    content = as_parquet()
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ConfigError, match=rf"needs {module}.*tokenfeed\[prepare\]"):
+        prepared(content, **options)

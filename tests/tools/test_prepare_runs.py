@@ -1,0 +1,186 @@
+"""Workers, tasks, kills and full disks."""
+
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import time
+
+import pytest
+
+from support.helpers import TOKENFEED, cli, contents_of, documents, run, weights
+from tokenfeed import Corpus, ShardError, _files
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    """Three files, with bad and empty records among the good."""
+    (folder := tmp_path / "inputs").mkdir()
+    lengths = random.Random(0)
+    for file in range(3):
+        lines = [
+            {0: "{", 1: '{"text": ""}'}.get(i % 50)
+            or json.dumps({"prompt": f"{file} {i}", "completion": "x" * lengths.randrange(900)})
+            for i in range(2, 700)
+        ]
+        (folder / f"{file}.jsonl").write_text("\n".join(lines))
+    (folder / "README.md").write_text("Not data.")
+    return folder
+
+
+def command(inputs, out, *options):
+    fixed = ["--tokenizer", "bytes", "--skip-bad", "--shard-tokens", 100_000]
+    return ["prepare", inputs, "--out", out, *fixed, *options]
+
+
+@pytest.fixture
+def reference(inputs, tmp_path):
+    assert "39 bad records, 39 empty" in cli(
+        *command(inputs, tmp_path / "reference", "--workers", 1)
+    )
+    return tmp_path / "reference"
+
+
+def opens_as(out, reference):
+    """Whether it opens at all; if it does, it must be right."""
+    try:
+        Corpus(out / "*.bin")
+    except ShardError:
+        with pytest.raises(ShardError):
+            Corpus(out)
+        return False
+    assert contents_of(out).items() >= contents_of(reference).items()
+    return True
+
+
+def test_the_output_does_not_depend_on_the_workers(inputs, reference, tmp_path):
+    cli(*command(inputs, tmp_path / "out", "--workers", 3))
+    assert contents_of(tmp_path / "out") == contents_of(reference)
+    assert len(Corpus(reference).shards) == 10
+
+
+def test_repeating_the_command_changes_nothing_and_another_is_refused(inputs, reference):
+    before = contents_of(reference)
+    assert "10 shards, from an earlier run" in cli(*command(inputs, reference))
+    with pytest.raises(ShardError, match="never overwrites"):
+        cli(*command(inputs, reference, "--format", "raw"))
+    assert contents_of(reference) == before
+    (reference / "tokenfeed.json").unlink()
+    with pytest.raises(ShardError, match="never overwrites"):
+        cli(*command(inputs, reference))
+
+
+def test_the_output_may_lie_among_the_inputs(inputs, reference):
+    for _ in range(2):
+        cli(*command(inputs, inputs / "out"))
+    assert contents_of(inputs / "out") == contents_of(reference)
+
+
+@pytest.mark.parametrize("operation", ["replace", "fsync"])
+def test_a_full_disk_at_any_step_loses_no_finished_shard(inputs, reference, tmp_path, operation):
+    real, out = getattr(os, operation), tmp_path / "out"
+    for attempt in range(200):
+        left = iter(range(attempt))
+
+        def failing(*arguments, left=left):
+            if next(left, None) is None:
+                raise OSError(28, "No space left on device")
+            return real(*arguments)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(os, operation, failing)
+            try:
+                printed = cli(*command(inputs, out, "--workers", 1))
+                break
+            except ShardError as error:
+                failure = str(error)
+        assert "Make room" in failure
+        assert not opens_as(out, reference)
+    assert "from an earlier run" in printed
+    assert contents_of(out) == contents_of(reference)
+
+
+def test_a_real_write_error(inputs, reference, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    arguments = list(map(str, command(inputs, out := tmp_path / "out")))
+    done = subprocess.run([TOKENFEED, *arguments], preexec_fn=limit, capture_output=True, text=True)
+    assert (done.returncode, "Make room" in done.stderr, contents_of(out)) == (1, True, {})
+
+
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
+def test_killed_at_random_moments(inputs, reference, tmp_path, sent):
+    moments, out = random.Random(sent), tmp_path / "out"
+    arguments = [TOKENFEED, *map(str, command(inputs, out))]
+    for shards in (0, 1, 3, 4, 7, 9, 10):
+        with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            while process.poll() is None and not (
+                out.exists() and len(list(out.glob("[!.]*.bin"))) >= shards
+            ):
+                time.sleep(0.001)
+            time.sleep(moments.random() * 0.005)
+            process.send_signal(sent)
+            process.communicate(timeout=60)  # It ends only once the workers have, too.
+        opens_as(out, reference)
+    assert run(*arguments).returncode == 0
+    assert contents_of(out) == contents_of(reference)
+
+
+@pytest.mark.parametrize(
+    "names", [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")], ids=["torchrun", "Slurm"]
+)
+@pytest.mark.parametrize("total", [2, 4])
+def test_tasks_share_the_files(inputs, reference, tmp_path, monkeypatch, names, total):
+    monkeypatch.setenv(names[1], str(total))
+    out = tmp_path / "out"
+    for task in reversed(range(total)):
+        assert not opens_as(out, reference)
+        monkeypatch.setenv(names[0], str(task))
+        cli(*command(inputs, out))
+    assert len({path.name[:15] for path in out.glob("*.bin")}) == min(total, 3)
+    for read in (documents, weights):
+        assert read(Corpus(out)) == read(Corpus(reference))
+
+
+def test_tasks_at_the_same_time(inputs, reference, tmp_path):
+    arguments = [TOKENFEED, *map(str, command(inputs, tmp_path / "out"))]
+    tasks = [
+        subprocess.Popen(arguments, env={**os.environ, "RANK": rank, "WORLD_SIZE": "3"})
+        for rank in "012"
+    ]
+    assert [task.wait(60) for task in tasks] == [0, 0, 0]
+    assert documents(Corpus(tmp_path / "out")) == documents(Corpus(reference))
+
+
+def test_a_batch_script_is_one_task(inputs, reference, tmp_path, monkeypatch):
+    for name, value in dict(SLURM_PROCID="0", SLURM_NTASKS="8", ENVIRONMENT="BATCH").items():
+        monkeypatch.setenv(name, value)
+    cli(*command(inputs, tmp_path / "out"))
+    assert opens_as(tmp_path / "out", reference)
+
+
+def test_a_changed_command_does_not_continue(inputs, tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    cli(*command(inputs, out := tmp_path / "out"))
+    before = contents_of(out)
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    (inputs / "2.jsonl").write_text('"other"')
+    with pytest.raises(ShardError, match="changed: the input files; the number of tasks, then 2"):
+        cli(*command(inputs, out))
+    assert contents_of(out) == before
+
+
+def test_a_second_run_at_the_same_time_is_refused(inputs, tmp_path, monkeypatch):
+    arguments, rivals, real = command(inputs, tmp_path / "out"), [], _files.sha256_of
+
+    def with_a_rival(path):
+        rivals or rivals.append(run(TOKENFEED, *arguments))
+        return real(path)
+
+    monkeypatch.setattr(_files, "sha256_of", with_a_rival)
+    cli(*arguments)
+    assert "another `tokenfeed prepare` is writing here" in rivals[0].stderr
