@@ -20,7 +20,8 @@ find_package(Threads REQUIRED)
 # Everything but the bindings, so that it also builds without Python.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/csrc/bindings/")
-add_library(tokenfeed_core STATIC ${core_sources})
+# Not a static library, from which the linker would drop the parsers, as nothing names them.
+add_library(tokenfeed_core OBJECT ${core_sources})
 target_include_directories(tokenfeed_core PUBLIC csrc)
 target_link_libraries(tokenfeed_core PUBLIC Threads::Threads)
 

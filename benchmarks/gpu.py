@@ -14,7 +14,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from report import Report
-from tokenfeed import Corpus, Loader, _synthetic
+from tokenfeed import Corpus, Loader
+from tokenfeed._tools import synthetic
 
 ROWS, SEQ_LEN, STEPS = 32, 4096, 200
 FIELDS = ("input_ids", "targets", "position_ids")
@@ -72,8 +73,8 @@ def main() -> None:
 
     alone = seconds_per_step(iter(int, 1), step)
     with tempfile.TemporaryDirectory() as folder:
-        tokens = _synthetic.documents(250_000_000, mean_length=700, vocab_size=50257)
-        path = _synthetic.write_llmc(Path(folder, "a.bin"), tokens)
+        tokens = synthetic.documents(250_000_000, mean_length=700, vocab_size=50257)
+        path = synthetic.write_llmc(Path(folder, "a.bin"), tokens)
         options: dict[str, Any] = {
             "shuffle": True,
             "repeat": True,

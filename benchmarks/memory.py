@@ -13,7 +13,7 @@ from memory_use import megabytes
 from report import Report
 from scale import loader_of, write_shards
 from tokenfeed import Blend, Corpus, Loader
-from tokenfeed import _synthetic as synthetic
+from tokenfeed._tools import synthetic
 
 
 def held(field: str) -> float:

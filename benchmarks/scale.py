@@ -11,7 +11,7 @@ from typing import Any
 
 from report import Report
 from tokenfeed import Blend, Corpus, Loader
-from tokenfeed import _synthetic as synthetic
+from tokenfeed._tools import synthetic
 
 SHARD_TOKENS = 50_000_000
 ROUNDS = 21

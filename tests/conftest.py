@@ -8,7 +8,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from support import shards
-from tokenfeed import Corpus, _feed
+from tokenfeed import Corpus
+from tokenfeed._torch import delivery
 
 settings.register_profile(
     "quick",
@@ -61,17 +62,17 @@ def tokenizers(tmp_path_factory):
 
 @pytest.fixture
 def lent(monkeypatch):
-    """Stands in for torch's pinned allocator, and lists the address and fate of each block."""
-    blocks = []
+    """Stands in for torch's pinned allocator, and lists the address and fate of each buffer."""
+    buffers = []
 
     def allocate(size):
-        block = torch.full((size,), 0xAB, dtype=torch.uint8)
-        blocks.append((block.data_ptr(), weakref.ref(block.untyped_storage())))
-        return block
+        buffer = torch.full((size,), 0xAB, dtype=torch.uint8)
+        buffers.append((buffer.data_ptr(), weakref.ref(buffer.untyped_storage())))
+        return buffer
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(_feed, "_pinned_block", allocate)
-    return blocks
+    monkeypatch.setattr(delivery, "_pinned_buffer", allocate)
+    return buffers
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed import _synthetic as synthetic
+from tokenfeed._tools import synthetic
 
 SEQ_LEN, ROWS, VOCAB_SIZE = 2048, 8, 50257
 EOS = synthetic.EOS_ID

@@ -27,40 +27,41 @@ Bytes bytes_from(py::handle described) {
   return bytes;
 }
 
-/// From a ShardFiles.
+/// From the `ShardFiles` of python/tokenfeed/_formats/format.py.
 ShardSource source_from(py::handle files) {
   const auto column = [&](const char* name) -> std::optional<Bytes> {
     const py::object described = files.attr(name);
     return described.is_none() ? std::nullopt : std::optional(bytes_from(described));
   };
   using Name = std::optional<std::string>;
-  ShardSource source{bytes_from(files.attr("tokens")),
-                     files.attr("layout").cast<Name>(),
-                     type_named(files.attr("dtype").cast<Name>()),
-                     column("ends"),
-                     column("mask"),
-                     column("weights"),
-                     column("pairs")};
-  if (const std::optional<Bytes> delimiters = column("delimiters")) {
-    source.delimiters = {*delimiters, files.attr("indexed_tokens").cast<u64>()};
-  }
-  return source;
+  return {*column("tokens"),
+          files.attr("parser").cast<Name>(),
+          type_named(files.attr("dtype").cast<Name>()),
+          column("index"),
+          column("ends"),
+          column("mask"),
+          column("weights"),
+          column("pairs"),
+          column("delimiters"),
+          files.attr("indexed_tokens").cast<u64>(),
+          files.attr("ends_series").cast<bool>(),
+          files.attr("foreign").cast<std::string>()};
 }
 
-Corpus open_corpus(const py::list& shards, std::optional<std::string> format,
+Corpus open_corpus(const py::list& shards, std::optional<std::string> parser,
                    std::optional<std::string> dtype, IoMode io, std::optional<u64> eos_id,
                    std::optional<u64> bos_id, std::optional<u64> vocab_size) {
   std::vector<ShardSource> sources;
   for (const py::handle files : shards) sources.push_back(source_from(files));
-  const ShardOptions options{format, type_named(dtype), {eos_id, bos_id, vocab_size}, io};
+  const ShardOptions options{parser, type_named(dtype), {eos_id, bos_id, vocab_size}, io};
   return without_gil([&] { return Corpus(sources, options); });
 }
 
 py::list list_shards(const Corpus& corpus) {
   py::list shards;
   for (const Shard& shard : corpus.shards()) {
-    shards.append(py::make_tuple(decode(shard.file->path()), shard.format, shard.layout.num_tokens,
-                                 shard.layout.warning, shard.layout.boundaries != nullptr));
+    shards.append(py::make_tuple(shard.format, shard.layout.num_tokens, shard.layout.warning,
+                                 shard.layout.boundaries != nullptr));
   }
   return shards;
 }

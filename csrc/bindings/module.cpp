@@ -10,7 +10,7 @@ void raise(const char* name, const std::exception& error) {
   const std::string_view text = error.what();
   const auto message = py::reinterpret_steal<py::object>(
       PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
-  py::set_error(py::module_::import("tokenfeed._errors").attr(name), message);
+  py::set_error(py::module_::import("tokenfeed._base.errors").attr(name), message);
 }
 
 void translate(std::exception_ptr thrown) {

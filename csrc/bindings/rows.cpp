@@ -9,12 +9,12 @@ namespace {
 
 using Cursors = std::vector<std::tuple<u64, u64, u64, u64>>;
 
-Position position_of(u64 rows, const Cursors& cursors) {
-  Position position{rows, {}};
+Place place_of(u64 rows, const Cursors& cursors) {
+  Place place{rows, {}};
   for (const auto& [epoch, row, window, window_row] : cursors) {
-    position.cursors.push_back({epoch, row, window, window_row});
+    place.cursors.push_back({epoch, row, window, window_row});
   }
-  return position;
+  return place;
 }
 
 std::shared_ptr<Dataset> make_dataset(
@@ -29,7 +29,7 @@ std::shared_ptr<Dataset> make_dataset(
 }
 
 std::pair<u64, Cursors> advance(const Dataset& dataset, u64 rows, const Cursors& from, u64 count) {
-  const Position to = without_gil([&] { return dataset.advance(position_of(rows, from), count); });
+  const Place to = without_gil([&] { return dataset.advance(place_of(rows, from), count); });
   Cursors cursors;
   for (const Cursor& at : to.cursors)
     cursors.emplace_back(at.epoch, at.row, at.window, at.window_row);
@@ -73,7 +73,7 @@ void bind_dataset(py::module_& module) {
       .def("advance", &advance)
       .def("rows_from",
            [](const Dataset& self, u64 rows, const Cursors& cursors) {
-             return self.rows_from(position_of(rows, cursors));
+             return self.rows_from(place_of(rows, cursors));
            })
       .def("audit",
            [](const Dataset& self, u64 source) {
@@ -91,7 +91,9 @@ void bind_dataset(py::module_& module) {
 
 void bind_rows(py::module_& module) {
   py::class_<RowSource, std::shared_ptr<RowSource>>(module, "RowSource");
-  py::class_<Slicing>(module, "Slicing").def(py::init<u64, u64, u64, bool, u64>());
+  py::class_<Slicing>(module, "Slicing")
+      .def(py::init<u64, u64, u64, bool, u64>())
+      .def_readonly("batch_size", &Slicing::batch_size);
   module.attr("UNLIMITED") = kUnlimited;
   module.def("explain", &explain);
   bind_dataset(module);

@@ -9,7 +9,7 @@
 namespace tokenfeed {
 namespace {
 
-constexpr u64 kScanBlock = 16384;
+constexpr u64 kScanStep = 16384;
 
 }  // namespace
 
@@ -68,7 +68,7 @@ std::shared_ptr<EsmPaddedRows> EsmPaddedRows::after_reset(u64 batches) {
 /// Plans a little further, and returns whether there may be more.
 bool EsmPaddedRows::plan_more() {
   if (unscanned_.size() > 0) {
-    scan(kScanBlock);
+    scan(kScanStep);
     return true;
   }
   if (shards_opened_ % shards_.size() == 0 && !unfinished_.empty()) {
@@ -126,22 +126,22 @@ u64 EsmPaddedRows::scan(u64 most_tokens) {
   };
   const u64 end = unscanned_.begin + std::min(most_tokens, unscanned_.size());
   u64 documents = 0;
-  u32 found[kScanBlock];
+  u32 found[kScanStep];
   while (unscanned_.begin < end) {
-    const Range block{unscanned_.begin, std::min(unscanned_.begin + kScanBlock, end)};
+    const Range span{unscanned_.begin, std::min(unscanned_.begin + kScanStep, end)};
     u64 hits = 0;
-    corpus_.visit(block, scratch_, [&](const std::byte* tokens) {
-      hits = corpus_.kernels().find(tokens, block.size(), *corpus_.vocabulary().eos_id, found);
+    corpus_.visit(span, scratch_, [&](const std::byte* tokens) {
+      hits = corpus_.kernels().find(tokens, span.size(), *corpus_.vocabulary().eos_id, found);
     });
-    u64 start = block.begin;
+    u64 start = span.begin;
     for (u64 i = 0; i < hits; ++i) {
-      extend({start, block.begin + found[i] + 1});
+      extend({start, span.begin + found[i] + 1});
       start = unfinished_.back().end;
       packer_.add(unfinished_);
       unfinished_.clear();
     }
-    extend({start, block.end});
-    unscanned_.begin = block.end;
+    extend({start, span.end});
+    unscanned_.begin = span.end;
     documents += hits;
   }
   return documents;

@@ -9,13 +9,13 @@
 namespace tokenfeed {
 namespace {
 
-constexpr u64 kBlock = 1 << 14;
+constexpr u64 kStep = 1 << 14;
 
 /// Fills `items` with 0 to `period` - 1, over and over.
 void count_up(std::span<u32> items, u64 period) {
   for (u64 at = 0; at < items.size();) {
     check_interrupt();
-    const u64 count = std::min({items.size() - at, period - at % period, kBlock});
+    const u64 count = std::min({items.size() - at, period - at % period, kStep});
     std::iota(&items[at], &items[at] + count, static_cast<u32>(at % period));
     at += count;
   }
@@ -31,12 +31,12 @@ void shuffle_in_two(NumpyRandom& random, std::span<u32> items, u64 cut) {
 void find_starts(std::span<const u32> places, std::span<const u32> lengths, u64 seq_len,
                  std::span<u64> starts) {
   constexpr u64 kAhead = 48;
-  std::vector<u32> gathered(kBlock);
+  std::vector<u32> gathered(kStep);
   u64 sample = 0;
   u64 offset = 0;  // Of that sample, from the start of the current sequence.
-  for (u64 first = 0; first < places.size(); first += kBlock) {
+  for (u64 first = 0; first < places.size(); first += kStep) {
     check_interrupt();
-    const u64 count = std::min(kBlock, places.size() - first);
+    const u64 count = std::min(kStep, places.size() - first);
     for (u64 i = 0; i < count; ++i) {
       __builtin_prefetch(&lengths[places[std::min(first + i + kAhead, places.size() - 1)]]);
       gathered[i] = lengths[places[first + i]];

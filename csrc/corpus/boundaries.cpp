@@ -6,7 +6,7 @@
 namespace tokenfeed {
 namespace {
 
-constexpr u64 kScanBlock = 8192;
+constexpr u64 kScanStep = 8192;
 
 struct Delimiter {
   std::string_view name;
@@ -37,11 +37,11 @@ void append_edges(const Corpus& corpus, const Extent& extent, Scratch& scratch,
     shard.delimiters->find(extent.tokens, base + delimiter.edge_after, edges);
     return;
   }
-  u32 found[kScanBlock];
-  for (u64 first = extent.tokens.begin; first < extent.tokens.end; first += kScanBlock) {
-    const Range block{first, std::min(first + kScanBlock, extent.tokens.end)};
-    shard.file->visit(shard.bytes_of(block), scratch, [&](const std::byte* tokens) {
-      const u64 hits = corpus.kernels().find(tokens, block.size(), delimiter.id, found);
+  u32 found[kScanStep];
+  for (u64 first = extent.tokens.begin; first < extent.tokens.end; first += kScanStep) {
+    const Range span{first, std::min(first + kScanStep, extent.tokens.end)};
+    shard.file->visit(shard.bytes_of(span), scratch, [&](const std::byte* tokens) {
+      const u64 hits = corpus.kernels().find(tokens, span.size(), delimiter.id, found);
       for (u64 i = 0; i < hits; ++i)
         edges.push_back(base + first + found[i] + delimiter.edge_after);
     });
@@ -52,9 +52,9 @@ void require_delimiter(const Corpus& corpus) {
   const Range searched{0, std::min(corpus.size(), kLongestScan)};
   Scratch scratch;
   std::vector<u64> edges;
-  for (u64 first = 0; first < searched.end && edges.empty(); first += kScanBlock) {
+  for (u64 first = 0; first < searched.end && edges.empty(); first += kScanStep) {
     check_interrupt();
-    corpus.for_each_extent({first, std::min(first + kScanBlock, searched.end)},
+    corpus.for_each_extent({first, std::min(first + kScanStep, searched.end)},
                            [&](const Extent& part) { append_edges(corpus, part, scratch, edges); });
   }
   if (edges.empty()) throw_missing_delimiter(corpus, searched);

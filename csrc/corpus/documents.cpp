@@ -10,7 +10,7 @@ constexpr u64 kMargin = 1024;  // Most documents end this near, which saves a se
 constexpr u64 kLargestStep = 1 << 20;
 constexpr u64 kLongDocument = 1 << 17;
 constexpr u64 kMostLongDocuments = 4096;
-constexpr u64 kTableBlock = 1 << 16;
+constexpr u64 kSpanTokens = 1 << 16;
 
 Range with_margins(Range tokens) {
   return {tokens.begin - std::min(tokens.begin, kMargin), tokens.end + kMargin};
@@ -77,19 +77,19 @@ u64 DocumentFinder::search_edge(u64 position, bool forward) {
 
 DocumentTable::DocumentTable(Corpus corpus) : corpus_(std::move(corpus)), started_before_{0} {
   DocumentFinder finder(corpus_);
-  for (u64 index = 0; index < ceil_div(corpus_.size(), kTableBlock); ++index) {
-    const std::vector<u64> edges = finder.edges_around(block(index));
-    started_before_.push_back(size() + edges.size() - 1 - (edges.front() < block(index).begin));
+  for (u64 index = 0; index < ceil_div(corpus_.size(), kSpanTokens); ++index) {
+    const std::vector<u64> edges = finder.edges_around(span(index));
+    started_before_.push_back(size() + edges.size() - 1 - (edges.front() < span(index).begin));
   }
 }
 
-Range DocumentTable::block(u64 index) const {
-  return {index * kTableBlock, std::min((index + 1) * kTableBlock, corpus_.size())};
+Range DocumentTable::span(u64 index) const {
+  return {index * kSpanTokens, std::min((index + 1) * kSpanTokens, corpus_.size())};
 }
 
 Range DocumentTable::document(u64 number) const {
   const auto after = std::ranges::upper_bound(started_before_, number);
-  const Range tokens = block(static_cast<u64>(after - started_before_.begin()) - 1);
+  const Range tokens = span(static_cast<u64>(after - started_before_.begin()) - 1);
   const std::vector<u64> edges = DocumentFinder(corpus_).edges_around(tokens);
   const u64 at = number - after[-1] + (edges.front() < tokens.begin);
   if (at + 1 >= edges.size()) {

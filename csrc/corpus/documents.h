@@ -32,7 +32,7 @@ class DocumentFinder {
   std::map<u64, u64> long_documents_;
 };
 
-/// Numbers the documents. Making it takes one pass, and it keeps a count per block of tokens.
+/// Numbers the documents. Making it takes one pass, and it keeps a count per span of tokens.
 class DocumentTable {
  public:
   explicit DocumentTable(Corpus corpus);
@@ -41,7 +41,7 @@ class DocumentTable {
   Range document(u64 number) const;
 
  private:
-  Range block(u64 index) const;
+  Range span(u64 index) const;
 
   Corpus corpus_;
   std::vector<u64> started_before_;

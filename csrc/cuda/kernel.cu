@@ -6,7 +6,7 @@ namespace {
 constexpr unsigned kThreads = 256;
 
 __global__ void expand(const Expander expander) {
-  const std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const std::uint64_t index = std::uint64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index < expander.size()) expander(index);
 }
 

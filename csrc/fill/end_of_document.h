@@ -15,17 +15,17 @@ struct EndOfDocument {
 
   template <class Id>
   void apply(std::span<const Id> ids, Id* positions, float* weights) const {
-    constexpr u64 kBlock = 4096;
+    constexpr u64 kStep = 4096;
     static const Kernels kernels = simd_path().kernels({sizeof(Id), true});
-    u32 found[kBlock];
+    u32 found[kStep];
     u64 start = 0;
     const auto restart_until = [&](u64 end) {
       if (resets_positions && start > 0) count_from_zero(positions + start, end - start);
       start = end;
     };
-    for (u64 first = 0; first < ids.size(); first += kBlock) {
+    for (u64 first = 0; first < ids.size(); first += kStep) {
       const u64 hits = kernels.find(reinterpret_cast<const std::byte*>(&ids[first]),
-                                    std::min(kBlock, ids.size() - first), id, found);
+                                    std::min(kStep, ids.size() - first), id, found);
       for (u64 i = 0; i < hits; ++i) {
         if (masks_loss) weights[first + found[i]] = 0;
         restart_until(first + found[i] + 1);

@@ -1,110 +1,117 @@
 #pragma once
 
-#include <cstdint>
+#include "fill/rules.h"
 
-#ifdef __CUDACC__
-#define TOKENFEED_HOST_DEVICE __host__ __device__
-#else
-#define TOKENFEED_HOST_DEVICE
-#endif
-
-// A compact batch, and how each element of its fields follows from it. The CUDA kernel and the host
-// share this file, so it uses nothing of the library's.
+// The compact form of a batch, which is sent to a GPU in place of its fields, and how the fields
+// are written from it. The host compiles this too, so that it can be tested without a GPU.
+//
+// A compact buffer holds three arrays: each slot's token, in the type that the files have; a
+// `CompactRow` for each row, and one more that ends the last; and the batch's `CompactSegment`s.
 namespace tokenfeed {
 
 struct CompactRow {
-  std::int32_t first_segment;
-  std::int32_t tokens;
+  std::uint32_t first_segment;
   std::int32_t source;
 };
 
+/// A `Segment` that begins where the one before it ends. A batch has at most 2^28 slots.
 struct CompactSegment {
-  std::int32_t end;          ///< In the flattened batch.
-  std::int32_t last_target;  ///< Its other targets are the tokens that follow.
+  std::uint32_t end : 30;
+  Segment::Kind kind : 2;
+  std::int32_t last_target;  ///< The id that follows its last token, if it is kContinued.
 };
 
-/// A compact block has the narrow tokens of every slot, then a `CompactRow` for each row and one
-/// more, then the segments.
+/// Entry `index` of cu_seqlens, for a batch of `count` segments. Beyond those it repeats the last.
+TOKENFEED_HOST_DEVICE inline std::uint32_t segment_edge(const CompactSegment* segments,
+                                                        std::uint64_t count, std::uint64_t index) {
+  return index == 0 ? 0 : segments[(index < count ? index : count) - 1].end;
+}
+
+/// The sizes and offsets that are the same for all of a loader's batches.
 struct Expansion {
-  static constexpr std::int64_t kAbsent = -1;
-
-  std::int64_t batch_size, seq_len, pad_id;
-  std::int64_t token_width, token_is_signed, wide_ids;
-  std::int64_t rows_offset, segments_offset;
-  /// The fields' offsets in the expanded block.
-  std::int64_t input_ids, targets, labels, loss_weights, position_ids, segment_ids, attention_mask,
-      source_ids, cu_seqlens;
+  std::uint64_t batch_size, seq_len, token_width;
+  std::uint64_t rows_offset, segments_offset;  ///< In the compact buffer.
+  Offsets fields;                              ///< In the expanded one.
+  std::int64_t pad_id;
+  bool token_is_signed, wide_ids;
 };
 
-/// One call of the expansion. Each `index` below `size()` writes its own elements.
+/// Writes only element `index` of each field, so that every GPU thread can apply the same rules.
+struct OneSlot {
+  const Offsets& fields;
+  void* buffer;
+  std::uint64_t index;
+
+  template <class T>
+  TOKENFEED_HOST_DEVICE void set(Field field, std::uint64_t begin, std::uint64_t end,
+                                 T value) const {
+    T* const element = fields.at<T>(buffer, field, index);
+    if (element != nullptr && begin <= index && index < end) *element = value;
+  }
+
+  template <class T>
+  TOKENFEED_HOST_DEVICE void count(Field field, std::uint64_t begin, std::uint64_t end) const {
+    set(field, begin, end, static_cast<T>(index - begin));
+  }
+};
+
+/// Expands one batch, when it is called with each index below `size()`, in any order.
 struct Expander {
   Expansion layout;
   const unsigned char* compact;
-  unsigned char* block;
-  std::int64_t segments;  ///< As cu_seqlens shows them, which may be more than there are.
+  unsigned char* buffer;
+  std::uint64_t listed;  ///< The segments that cu_seqlens lists: with max_segments, that many.
 
-  TOKENFEED_HOST_DEVICE std::int64_t size() const {
-    const std::int64_t slots = layout.batch_size * layout.seq_len;
-    return slots > segments ? slots : segments + 1;
+  TOKENFEED_HOST_DEVICE std::uint64_t size() const {
+    const std::uint64_t slots = layout.batch_size * layout.seq_len;
+    return slots > listed ? slots : listed + 1;
   }
 
-  TOKENFEED_HOST_DEVICE void operator()(std::int64_t index) const {
+  TOKENFEED_HOST_DEVICE void operator()(std::uint64_t index) const {
     const auto* rows = reinterpret_cast<const CompactRow*>(compact + layout.rows_offset);
     const auto* table = reinterpret_cast<const CompactSegment*>(compact + layout.segments_offset);
-    if (index <= segments) {
-      const std::int64_t count = rows[layout.batch_size].first_segment;
-      const std::int64_t before = index < count ? index : count;
-      put<std::int32_t>(layout.cu_seqlens, index, before == 0 ? 0 : table[before - 1].end);
-    }
-    if (index < layout.batch_size) put<std::int32_t>(layout.source_ids, index, rows[index].source);
+    const std::uint64_t count = rows[layout.batch_size].first_segment;
+    const OneSlot out{layout.fields, buffer, index};
+    if (index <= listed) out.set(kCuSeqlens, 0, listed + 1, segment_edge(table, count, index));
+    if (index < layout.batch_size) out.set(kSourceIds, 0, layout.batch_size, rows[index].source);
     if (index >= layout.batch_size * layout.seq_len) return;
 
-    const std::int64_t row = index / layout.seq_len;
-    std::int32_t segment = rows[row].first_segment;
-    for (std::int32_t last = rows[row + 1].first_segment - 1; segment < last;) {
-      const std::int32_t middle = segment + (last - segment) / 2;
+    // A binary search among the row's segments, for the one that holds this slot.
+    const CompactRow* const row = rows + index / layout.seq_len;
+    std::uint32_t found = row->first_segment;
+    for (std::uint32_t last = row[1].first_segment - 1; found < last;) {
+      const std::uint32_t middle = found + (last - found) / 2;
       if (table[middle].end > index) {
         last = middle;
       } else {
-        segment = middle + 1;
+        found = middle + 1;
       }
     }
-    constexpr std::int64_t ignore = -100;
-    const bool is_real = index - row * layout.seq_len < rows[row].tokens;
-    const std::int64_t position = index - (segment == 0 ? 0 : table[segment - 1].end);
-    const std::int64_t id = is_real ? token(index) : layout.pad_id;
-    std::int64_t target = ignore;
-    if (is_real) {
-      target = index + 1 < table[segment].end ? token(index + 1) : table[segment].last_target;
-    }
-    put_id(layout.input_ids, index, id);
-    put<std::int64_t>(layout.targets, index, target);
-    put<std::int64_t>(layout.labels, index, is_real && position > 0 ? id : ignore);
-    put<float>(layout.loss_weights, index, target != ignore);
-    put_id(layout.position_ids, index, position);
-    put<std::int32_t>(layout.segment_ids, index, segment - rows[row].first_segment);
-    put<bool>(layout.attention_mask, index, is_real);
+    const Segment segment{segment_edge(table, count, found), table[found].end, table[found].kind};
+    const auto number = static_cast<std::int32_t>(found - row->first_segment);
+    layout.wide_ids ? write<std::int64_t>(segment, number, table[found].last_target, out)
+                    : write<std::int32_t>(segment, number, table[found].last_target, out);
   }
 
-  template <class T, class Value>
-  TOKENFEED_HOST_DEVICE void put(std::int64_t offset, std::int64_t index, Value value) const {
-    if (offset != Expansion::kAbsent) {
-      reinterpret_cast<T*>(block + offset)[index] = static_cast<T>(value);
+  template <class Id>
+  TOKENFEED_HOST_DEVICE void write(Segment segment, std::int32_t number, std::int64_t last_target,
+                                   OneSlot out) const {
+    const auto [begin, end, kind] = segment;
+    if (kind != Segment::kPadding) {
+      out.set(kInputIds, begin, end, static_cast<Id>(token(out.index)));
+      out.set(kLabels, begin, end, token(out.index));
+      out.set(kTargets, begin, end, out.index + 1 < end ? token(out.index + 1) : last_target);
     }
-  }
-
-  TOKENFEED_HOST_DEVICE void put_id(std::int64_t offset, std::int64_t index,
-                                    std::int64_t id) const {
-    layout.wide_ids ? put<std::int64_t>(offset, index, id) : put<std::int32_t>(offset, index, id);
+    write_segment(segment, number, static_cast<Id>(layout.pad_id), out);
   }
 
   template <class Signed, class Unsigned>
-  TOKENFEED_HOST_DEVICE std::int64_t token_as(std::int64_t index) const {
+  TOKENFEED_HOST_DEVICE std::int64_t token_as(std::uint64_t index) const {
     const Unsigned bits = reinterpret_cast<const Unsigned*>(compact)[index];
     return layout.token_is_signed ? std::int64_t{static_cast<Signed>(bits)} : std::int64_t{bits};
   }
 
-  TOKENFEED_HOST_DEVICE std::int64_t token(std::int64_t index) const {
+  TOKENFEED_HOST_DEVICE std::int64_t token(std::uint64_t index) const {
     if (layout.token_width == 1) return token_as<std::int8_t, std::uint8_t>(index);
     if (layout.token_width == 2) return token_as<std::int16_t, std::uint16_t>(index);
     return token_as<std::int32_t, std::uint32_t>(index);

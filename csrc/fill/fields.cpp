@@ -4,35 +4,34 @@
 
 namespace tokenfeed {
 
-BlockLayout::BlockLayout(const std::vector<std::string>& fields, const BatchShape& shape)
-    : shape_(shape) {
-  for (u64 i = 0; i < kFieldNames.size(); ++i) {
-    if (std::ranges::count(fields, kFieldNames[i]) > 0) offsets_[i] = 0;
-  }
-  const std::vector<u64> slots{shape.batch_size, shape.seq_len};
-  const std::string_view id_type = shape.wide_ids ? "int64" : "int32";
-  const u64 id_width = shape.wide_ids ? 8 : 4;
-  add(Field::kInputIds, id_type, id_width, slots);
-  add(Field::kTargets, "int64", 8, slots);
-  add(Field::kLabels, "int64", 8, slots);
-  add(Field::kLossWeights, "float32", 4, slots);
-  add(Field::kPositionIds, id_type, id_width, slots);
-  add(Field::kSegmentIds, "int32", 4, slots);
-  add(Field::kAttentionMask, "bool", 1, slots);
-  add(Field::kSourceIds, "int32", 4, {shape.batch_size});
-  add(Field::kReferenceLogps, "float32", 4, {shape.batch_size});
-  add(Field::kCuSeqlens, "int32", 4, {shape.max_segments.value_or(slots[0] * slots[1]) + 1});
+std::vector<std::string> field_names() {
+  std::vector<std::string> names;
+  for (const FieldInfo& field : kFields) names.emplace_back(field.name);
+  return names;
 }
 
-void BlockLayout::add(Field field, std::string_view dtype, u64 width, std::vector<u64> shape) {
+BufferLayout::BufferLayout(const std::vector<std::string>& fields, const BatchShape& shape)
+    : shape_(shape) {
   // Generous, as GPU kernels take their vector paths only on aligned tensors.
   constexpr u64 kAlignment = 256;
-  if (!has(field)) return;
-  u64 bytes = width;
-  for (const u64 length : shape) bytes *= length;
-  offsets_[static_cast<u64>(field)] = side_bytes_;
-  regions_.push_back({kFieldNames[static_cast<u64>(field)], dtype, side_bytes_, std::move(shape)});
-  side_bytes_ += ceil_div(bytes, kAlignment) * kAlignment;
+  const u64 slots = shape.batch_size * shape.seq_len;
+  for (u64 i = 0; i < kNumFields; ++i) {
+    auto [name, per, needs, dtype, width] = kFields[i];
+    offsets_.bytes[i] = Offsets::kAbsent;
+    if (std::ranges::count(fields, name) == 0) continue;
+    offsets_.bytes[i] = side_bytes_;
+    needs_ = std::max(needs_, needs);
+    if (per == Per::kBatch) continue;  // A plain number, which takes no room in the buffer.
+
+    if (dtype.empty()) dtype = shape.wide_ids ? "int64" : "int32";
+    if (width == 0) width = shape.wide_ids ? 8 : 4;
+    std::vector<u64> sizes{per == Per::kRow ? shape.batch_size
+                                            : shape.max_segments.value_or(slots) + 1};
+    if (per == Per::kSlot) sizes = {shape.batch_size, shape.seq_len};
+    regions_.push_back({name, dtype, side_bytes_, sizes});
+    side_bytes_ +=
+        ceil_div(width * (per == Per::kSlot ? slots : sizes[0]), kAlignment) * kAlignment;
+  }
 }
 
 }  // namespace tokenfeed

@@ -1,50 +1,60 @@
 #pragma once
 
-#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/numbers.h"
+#include "fill/rules.h"
 
 namespace tokenfeed {
 
-inline constexpr u64 kMostSides = 4;
-inline constexpr i64 kIgnore = -100;  ///< PyTorch's ignore_index.
+/// What a field has one value for.
+enum class Per { kSlot, kRow, kSegmentEdge, kBatch };
 
-/// In the order of their regions. The one whose length varies is last, so a copy can stop early.
-enum class Field {
-  kInputIds,
-  kTargets,
-  kLabels,
-  kLossWeights,
-  kPositionIds,
-  kSegmentIds,
-  kAttentionMask,
-  kSourceIds,
-  kReferenceLogps,
-  kCuSeqlens,
-  kMaxSeqlen,
-  kNumTargets,
-  kNumLabels,
+/// What must be found out about a row to write a field. Each includes those before it. The work is
+/// skipped if no chosen field needs it.
+enum class Needs { kTokens, kSegments, kWeights };
+
+struct FieldInfo {
+  std::string_view name;
+  Per per;
+  Needs needs;
+  std::string_view dtype = "";  ///< Empty for the type that the user chose for ids.
+  u64 width = 0;                ///< Of that dtype, in bytes.
 };
 
-inline constexpr std::array<std::string_view, 13> kFieldNames = {
-    "input_ids",   "targets",        "labels",     "loss_weights",    "position_ids",
-    "segment_ids", "attention_mask", "source_ids", "reference_logps", "cu_seqlens",
-    "max_seqlen",  "num_targets",    "num_labels"};
+inline constexpr FieldInfo kFields[kNumFields] = {
+    {"input_ids", Per::kSlot, Needs::kTokens},
+    {"targets", Per::kSlot, Needs::kWeights, "int64", 8},
+    {"labels", Per::kSlot, Needs::kWeights, "int64", 8},
+    {"loss_weights", Per::kSlot, Needs::kWeights, "float32", 4},
+    {"position_ids", Per::kSlot, Needs::kSegments},
+    {"segment_ids", Per::kSlot, Needs::kSegments, "int32", 4},
+    {"attention_mask", Per::kSlot, Needs::kTokens, "bool", 1},
+    {"source_ids", Per::kRow, Needs::kTokens, "int32", 4},
+    {"reference_logps", Per::kRow, Needs::kWeights, "float32", 4},
+    {"cu_seqlens", Per::kSegmentEdge, Needs::kSegments, "int32", 4},
+    {"max_seqlen", Per::kBatch, Needs::kSegments},
+    {"num_targets", Per::kBatch, Needs::kWeights},
+    {"num_labels", Per::kBatch, Needs::kWeights}};
+
+std::vector<std::string> field_names();
+
+inline constexpr u64 kMostSides = 4;
 
 struct BatchShape {
   u64 batch_size = 0;
   u64 seq_len = 0;
   bool wide_ids = true;  ///< int64 rather than int32, for input_ids and position_ids.
   std::optional<u64> max_segments;
-  /// 2 for pairs. With more than 1, every field comes once for each, from that piece of the row.
+  /// How many times the batch has every field: 2 for preference pairs, chosen and rejected. With
+  /// more than one side, side i of a row holds only the row's i-th piece.
   u64 sides = 1;
 };
 
-/// Where a tensor lies in a block.
+/// Where one tensor lies in a batch's buffer.
 struct Region {
   std::string_view field;
   std::string_view dtype;
@@ -52,33 +62,26 @@ struct Region {
   std::vector<u64> shape;  ///< For cu_seqlens, the most that it can be.
 };
 
-/// The chosen fields of a batch, laid out in one block of memory.
-class BlockLayout {
+/// The chosen fields of a batch, laid out one after the other in a single buffer.
+class BufferLayout {
  public:
-  BlockLayout(const std::vector<std::string>& fields, const BatchShape& shape);
+  BufferLayout(const std::vector<std::string>& fields, const BatchShape& shape);
 
   const BatchShape& shape() const { return shape_; }
   u64 side_bytes() const { return side_bytes_; }
-  u64 block_bytes() const { return side_bytes_ * shape_.sides; }
-  /// Those of the first side; the second's lie `side_bytes()` further on.
+  u64 bytes() const { return side_bytes_ * shape_.sides; }
+
+  /// Both describe the first side. Each further side lies `side_bytes()` after the one before.
   const std::vector<Region>& regions() const { return regions_; }
+  const Offsets& offsets() const { return offsets_; }
 
-  bool has(Field field) const { return offsets_[static_cast<u64>(field)].has_value(); }
-
-  u64 offset_of(Field field) const { return offsets_[static_cast<u64>(field)].value(); }
-
-  /// Element `index` of a field, or null if the field was not chosen.
-  template <class T>
-  T* at(std::byte* block, Field field, u64 index) const {
-    const std::optional<u64>& offset = offsets_[static_cast<u64>(field)];
-    return offset ? reinterpret_cast<T*>(block + *offset) + index : nullptr;
-  }
+  bool has(Field field) const { return offsets_.bytes[field] != Offsets::kAbsent; }
+  bool needs(Needs work) const { return needs_ >= work; }
 
  private:
-  void add(Field field, std::string_view dtype, u64 width, std::vector<u64> shape);
-
   BatchShape shape_;
-  std::array<std::optional<u64>, kFieldNames.size()> offsets_;
+  Offsets offsets_;
+  Needs needs_ = Needs::kTokens;
   std::vector<Region> regions_;
   u64 side_bytes_ = 0;
 };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "fill/fields.h"
+#include "fill/rules.h"
 
 namespace tokenfeed {
 namespace {
@@ -21,7 +21,8 @@ MaskedLM::MaskedLM(Settings settings, u64 seed, const std::vector<std::string>& 
   }
 }
 
-u64 MaskedLM::apply(const Row& row, std::span<i64> ids, const float* weights, i64* labels) const {
+u64 MaskedLM::apply(const Row& row, std::span<i64> ids, std::span<const float> weights,
+                    i64* labels) const {
   const Key key = keys_[static_cast<u64>(row.source)].with(row.epoch).with(row.number);
   const u64 selected_below = threshold(settings_.rate);
   const u64 masked_below = threshold(settings_.mask_share);
@@ -32,7 +33,7 @@ u64 MaskedLM::apply(const Row& row, std::span<i64> ids, const float* weights, i6
   for (u64 i = 0; i < ids.size(); ++i) {
     if (draw(key.bits(3 * i)) >= selected_below) continue;
     if (std::ranges::binary_search(settings_.special_ids, ids[i])) continue;
-    if (weights != nullptr && weights[i] == 0) continue;
+    if (!weights.empty() && weights[i] == 0) continue;
     labels[i] = ids[i];
     ++selected;
     const u64 fate = draw(key.bits(3 * i + 1));

@@ -24,8 +24,8 @@ class MaskedLM {
   MaskedLM(Settings settings, u64 seed, const std::vector<std::string>& source_names);
 
   /// Corrupts a row's `ids`, writes as many `labels`, and returns how many places were selected.
-  /// Tokens with a weight of zero are left alone; `weights` may be null.
-  u64 apply(const Row& row, std::span<i64> ids, const float* weights, i64* labels) const;
+  /// Tokens with a weight of zero are left alone; `weights` may be empty.
+  u64 apply(const Row& row, std::span<i64> ids, std::span<const float> weights, i64* labels) const;
 
  private:
   Settings settings_;

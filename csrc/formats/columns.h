@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "formats/format.h"
+#include "formats/parser.h"
 #include "io/file.h"
 
 // Arrays that go with a shard's tokens. Sizes are checked at open, and each entry when it is used.

@@ -1,11 +1,10 @@
 // Files that turn up under a shard's name, and that would read as plausible tokens.
 
 #include <algorithm>
-#include <filesystem>
 #include <set>
 
 #include "base/error.h"
-#include "formats/format.h"
+#include "formats/parser.h"
 
 namespace tokenfeed {
 namespace {
@@ -93,10 +92,7 @@ bool is_arrow_stream(const Probe& probe) {
 }
 
 std::string_view identify(const Probe& probe) {
-  if (std::filesystem::path(probe.file.path()).filename().string().find(".mds") !=
-      std::string::npos) {
-    return "an MDS shard, which can't be read in place. Run `tokenfeed convert` on its folder";
-  }
+  if (!probe.source.foreign.empty()) return probe.source.foreign;
   for (const Foreign& kind : kForeign) {
     const std::string_view place = probe.head.substr(std::min(kind.offset, probe.head.size()));
     if (place.starts_with(kind.magic)) return kind.what;

@@ -8,7 +8,7 @@
 
 namespace tokenfeed {
 
-/// One thread's view of an array in an index file: in place, or a small block at a time.
+/// One thread's view of an array in an index file: in place, or a few entries at a time.
 template <class T>
 class IndexArray {
  public:
@@ -18,12 +18,12 @@ class IndexArray {
   T operator[](u64 i) {
     if (in_place_ != nullptr) return load<T>(in_place_ + offset_ + i * sizeof(T));
     if (!held_.contains(i)) {
-      const u64 first = i - i % kBlock;
-      const u64 end = std::min(first + kBlock, size_);
-      file_.read(bytes_of({first, end}), reinterpret_cast<std::byte*>(block_.data()));
+      const u64 first = i - i % kHeldEntries;
+      const u64 end = std::min(first + kHeldEntries, size_);
+      file_.read(bytes_of({first, end}), reinterpret_cast<std::byte*>(entries_.data()));
       held_ = {first, end};
     }
-    return block_[i - held_.begin];
+    return entries_[i - held_.begin];
   }
 
   /// The first index whose value is at least `value`, or the size. Even if the array is damaged and
@@ -32,7 +32,7 @@ class IndexArray {
     Range open{0, size_};
     while (open.size() > 0) {
       const u64 middle = open.begin + open.size() / 2;
-      if ((in_place_ != nullptr || open.size() <= kBlock
+      if ((in_place_ != nullptr || open.size() <= kHeldEntries
                ? (*this)[middle]
                : file_.at<T>(offset_ + middle * sizeof(T))) < value) {
         open.begin = middle + 1;
@@ -44,7 +44,7 @@ class IndexArray {
   }
 
  private:
-  static constexpr u64 kBlock = 128;
+  static constexpr u64 kHeldEntries = 128;
 
   Range bytes_of(Range entries) const {
     return {offset_ + entries.begin * sizeof(T), offset_ + entries.end * sizeof(T)};
@@ -55,7 +55,7 @@ class IndexArray {
   u64 offset_;
   u64 size_;
   Range held_;
-  std::array<T, kBlock> block_;
+  std::array<T, kHeldEntries> entries_;
 };
 
 }  // namespace tokenfeed

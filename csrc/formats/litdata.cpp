@@ -2,15 +2,13 @@
 // The type is in the folder's index.json.
 
 #include "base/error.h"
-#include "formats/format.h"
 #include "formats/index_array.h"
+#include "formats/parser.h"
 
 namespace tokenfeed {
 namespace {
 
 constexpr std::string_view kWayOut = "Copy or make the chunk again.";
-
-bool recognises(const Probe&) { return false; }  // It has no magic; the index names it.
 
 class OffsetTable final : public StoredBoundaries {
  public:
@@ -61,8 +59,8 @@ Layout parse(const Probe& probe) {
   return layout;
 }
 
-}  // namespace
+const Parser kParser("litdata", parse);
 
-const Format kLitdata{"litdata", recognises, parse};
+}  // namespace
 
 }  // namespace tokenfeed

@@ -1,11 +1,9 @@
 // TinyLlama's packed files: a magic, a version, a dtype code and a count, then the tokens. The last
 // file of a series is filled up with a delimiter, and its real length is recorded nowhere.
 
-#include <unistd.h>
-
 #include "base/error.h"
-#include "formats/format.h"
 #include "formats/index_array.h"
+#include "formats/parser.h"
 
 namespace tokenfeed {
 namespace {
@@ -15,15 +13,6 @@ constexpr u64 kHeaderBytes = 24;
 constexpr u64 kSuspiciousRun = 1024;
 
 bool recognises(const Probe& probe) { return probe.head.starts_with(kMagic); }
-
-/// Whether the file with the next number exists.
-bool has_successor(std::string path) {
-  u64 at = path.ends_with(".bin") ? path.size() - 4 : 0;
-  for (; at > 0 && path[at - 1] == '9'; --at) path[at - 1] = '0';
-  if (at == 0 || path[at - 1] < '0' || path[at - 1] > '9') return false;
-  ++path[at - 1];
-  return access(path.c_str(), F_OK) == 0;
-}
 
 void leave_out_fill(const Probe& probe, Layout& layout) {
   const auto [id, run] = with_token_type(layout.type, [&]<class T>(T) {
@@ -55,12 +44,12 @@ Layout parse(const Probe& probe) {
   Layout layout{type_of_code(file, field_at<u8>(probe.head, 15)), kHeaderBytes,
                 field_at<u64>(probe.head, 16)};
   require_exact_size(file, layout);
-  if (layout.num_tokens > 0 && !has_successor(file.path())) leave_out_fill(probe, layout);
+  if (layout.num_tokens > 0 && probe.source.ends_series) leave_out_fill(probe, layout);
   return layout;
 }
 
-}  // namespace
+const Parser kParser("litpkds", parse, recognises);
 
-const Format kLitpkds{"litpkds", recognises, parse};
+}  // namespace
 
 }  // namespace tokenfeed

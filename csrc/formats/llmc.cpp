@@ -1,7 +1,7 @@
 // llm.c shards: 256 int32 values (magic, version, token count, zeros), then the tokens.
 
 #include "base/error.h"
-#include "formats/format.h"
+#include "formats/parser.h"
 
 namespace tokenfeed {
 namespace {
@@ -69,8 +69,8 @@ Layout parse(const Probe& probe) {
   return layout;
 }
 
-}  // namespace
+const Parser kParser("llmc", parse, recognises);
 
-const Format kLlmc{"llmc", recognises, parse};
+}  // namespace
 
 }  // namespace tokenfeed

@@ -2,12 +2,10 @@
 // each sequence's byte offset, and the number of each document's first sequence. fairseq's
 // index has the same magic, but no documents.
 
-#include <sys/stat.h>
-
 #include "base/error.h"
 #include "base/interrupt.h"
-#include "formats/format.h"
 #include "formats/index_array.h"
+#include "formats/parser.h"
 
 namespace tokenfeed {
 namespace {
@@ -19,21 +17,11 @@ constexpr u64 kMegatronHeaderBytes = 34;
 constexpr u64 kFairseqHeaderBytes = 26;
 constexpr std::string_view kWayOut = "Copy or make the .bin and .idx pair again.";
 
-std::string index_path(const std::string& path) {
-  return path.substr(0, path.size() - (path.ends_with(".bin") ? 4 : 0)) + ".idx";
-}
-
-bool recognises(const Probe& probe) {
-  struct stat status;
-  return probe.file.path().ends_with(".bin") &&
-         lstat(index_path(probe.file.path()).c_str(), &status) == 0;
-}
-
 /// The constructor checks what takes constant time; each other entry is checked when it is used.
 class MegatronIndex final : public Sequences {
  public:
-  MegatronIndex(const File& data, IoMode io)
-      : file_(Descriptor(index_path(data.path())), io), data_bytes_(data.size()) {
+  MegatronIndex(const Bytes& index, const File& data, IoMode io)
+      : file_(File::open(index, io)), data_bytes_(data.size()) {
     parse_header();
     check_extent(data);
   }
@@ -70,27 +58,27 @@ class MegatronIndex final : public Sequences {
 
   Range tokens_of(u64 sequence) const override {
     const u64 at = header_bytes_ + 4 * num_sequences_ + 8 * sequence;
-    const Range bytes{file_.at<u64>(at),
-                      sequence + 1 < num_sequences_ ? file_.at<u64>(at + 8) : data_bytes_};
+    const Range bytes{file_->at<u64>(at),
+                      sequence + 1 < num_sequences_ ? file_->at<u64>(at + 8) : data_bytes_};
     if (bytes.begin > bytes.end || bytes.end > data_bytes_) {
-      throw ShardError(file_.path(), "sequence ", sequence, " has changed since it was checked. ",
+      throw ShardError(file_->path(), "sequence ", sequence, " has changed since it was checked. ",
                        kWayOut);
     }
     return {bytes.begin / type_.width, bytes.end / type_.width};
   }
 
   void read_lengths(u32* out) const override {
-    constexpr u64 kBlock = 1 << 14;
+    constexpr u64 kStep = 1 << 14;
     Scratch scratch;
     u64 expected = 0;
-    for (u64 first = 0; first < num_sequences_; first += kBlock) {
+    for (u64 first = 0; first < num_sequences_; first += kStep) {
       check_interrupt();
-      const u64 count = std::min(kBlock, num_sequences_ - first);
+      const u64 count = std::min(kStep, num_sequences_ - first);
       const u64 lengths = header_bytes_ + 4 * first;
       const u64 offsets = header_bytes_ + 4 * num_sequences_ + 8 * first;
-      file_.read({lengths, lengths + 4 * count}, reinterpret_cast<std::byte*>(out + first));
+      file_->read({lengths, lengths + 4 * count}, reinterpret_cast<std::byte*>(out + first));
       u64 wrong = 0;
-      file_.visit({offsets, offsets + 8 * count}, scratch, [&](const std::byte* stored) {
+      file_->visit({offsets, offsets + 8 * count}, scratch, [&](const std::byte* stored) {
         for (u64 i = 0; i < count; ++i) {
           wrong |= (load<u64>(stored + 8 * i) ^ expected) | out[first + i] >> 31;
           expected += out[first + i] * type_.width;
@@ -110,14 +98,14 @@ class MegatronIndex final : public Sequences {
   };
 
   Arrays open_arrays() const {
-    return {{file_, header_bytes_, num_sequences_},
-            {file_, header_bytes_ + 4 * num_sequences_, num_sequences_},
-            {file_, header_bytes_ + 12 * num_sequences_, num_entries_}};
+    return {{*file_, header_bytes_, num_sequences_},
+            {*file_, header_bytes_ + 4 * num_sequences_, num_sequences_},
+            {*file_, header_bytes_ + 12 * num_sequences_, num_entries_}};
   }
 
   void parse_header() {
-    const std::string& path = file_.path();
-    const std::string header = file_.head(kMegatronHeaderBytes);
+    const std::string& path = file_->path();
+    const std::string header = file_->head(kMegatronHeaderBytes);
     if (header.starts_with("TNTIDX")) {
       throw ShardError(path, "this is the legacy TNTIDX index. Preprocess the data again with ",
                        "the mmap implementation.");
@@ -129,18 +117,18 @@ class MegatronIndex final : public Sequences {
     if (const u64 version = field_at<u64>(header, 9); version != 1) {
       throw ShardError(path, "the index has version ", version, ", not 1. ", kWayOut);
     }
-    type_ = type_of_code(file_, field_at<u8>(header, 17));
+    type_ = type_of_code(*file_, field_at<u8>(header, 17));
     num_sequences_ = field_at<u64>(header, 18);
-    if (file_.size() == kFairseqHeaderBytes + 12 * u128{num_sequences_}) {
+    if (file_->size() == kFairseqHeaderBytes + 12 * u128{num_sequences_}) {
       header_bytes_ = kFairseqHeaderBytes;
       return;
     }
     if (header.size() == header_bytes_) num_entries_ = field_at<u64>(header, 26);
     const u128 promised = header_bytes_ + 12 * u128{num_sequences_} + 8 * u128{num_entries_};
     // Multimodal datasets add a byte per sequence, which no header field announces.
-    if (file_.size() == promised || file_.size() == promised + num_sequences_) return;
+    if (file_->size() == promised || file_->size() == promised + num_sequences_) return;
     throw ShardError(path, "the header promises ", num_sequences_, " sequences and ", num_entries_,
-                     " document entries, which does not match the file's ", file_.size(),
+                     " document entries, which does not match the file's ", file_->size(),
                      " bytes. It is cut short or damaged. ", kWayOut);
   }
 
@@ -152,14 +140,14 @@ class MegatronIndex final : public Sequences {
       promised = arrays.offsets[last] + u128{static_cast<u32>(arrays.lengths[last])} * type_.width;
     }
     if (promised != data_bytes_ || data_bytes_ % type_.width != 0) {
-      throw ShardError(data.path(), "its index ", file_.path(), " promises ",
+      throw ShardError(data.path(), "its index ", file_->path(), " promises ",
                        static_cast<u64>(std::min<u128>(promised, kUnlimited)), " bytes of ",
                        type_.name(), " tokens, but the file has ", data_bytes_, ". It was cut ",
                        "short, or the two don't belong together. ", kWayOut);
     }
     if ((num_sequences_ > 0 && arrays.offsets[0] != 0) ||
         (num_entries_ > 0 && arrays.documents[0] != 0)) {
-      throw ShardError(file_.path(), "the first sequence or document does not start at 0. ",
+      throw ShardError(file_->path(), "the first sequence or document does not start at 0. ",
                        kWayOut);
     }
     if (num_entries_ > 0) check_document(arrays, num_entries_ - 1);
@@ -171,7 +159,7 @@ class MegatronIndex final : public Sequences {
     const u64 next = i + 1 < num_sequences_ ? arrays.offsets[i + 1] : data_bytes_;
     if (length < 0 || offset > next || next > data_bytes_ || offset % type_.width != 0 ||
         next - offset != static_cast<u64>(length) * type_.width) {
-      throw ShardError(file_.path(), "sequence ", i, " has ", length, " tokens from byte ",
+      throw ShardError(file_->path(), "sequence ", i, " has ", length, " tokens from byte ",
                        static_cast<i64>(offset), ", but the next one starts at byte ",
                        static_cast<i64>(next), ". The index is damaged. ", kWayOut);
     }
@@ -181,13 +169,13 @@ class MegatronIndex final : public Sequences {
     const u64 first = arrays.documents[i];
     const u64 next = i + 1 < num_entries_ ? arrays.documents[i + 1] : num_sequences_;
     if (first > next || next > num_sequences_) {
-      throw ShardError(file_.path(), "document ", i, " runs from sequence ",
+      throw ShardError(file_->path(), "document ", i, " runs from sequence ",
                        static_cast<i64>(first), " to ", static_cast<i64>(next), " of ",
                        num_sequences_, ". The index is damaged. ", kWayOut);
     }
   }
 
-  File file_;
+  std::unique_ptr<const File> file_;
   u64 data_bytes_;
   TokenType type_;
   u64 header_bytes_ = kMegatronHeaderBytes;
@@ -196,11 +184,14 @@ class MegatronIndex final : public Sequences {
 };
 
 Layout parse(const Probe& probe) {
-  auto index = std::make_unique<const MegatronIndex>(probe.file, probe.io);
+  auto index =
+      std::make_unique<const MegatronIndex>(probe.source.index.value(), probe.file, probe.io);
   const TokenType type = index->type();
-  const std::string_view name = (index->is_fairseq() ? kFairseq : kMegatron).name;
+  const std::string_view name = index->is_fairseq() ? "fairseq" : "";
   return {type, 0, probe.file.size() / type.width, std::move(index), "", name};
 }
+
+const Parser kParser("megatron", parse);
 
 }  // namespace
 
@@ -214,8 +205,5 @@ TokenType type_of_code(const File& file, int code) {
   throw ShardError(file.path(), "the dtype code is ", code, ", but tokens need an integer type ",
                    "(1 to 5 or 8 to 10). Copy or make the file again.");
 }
-
-const Format kMegatron{"megatron", recognises, parse};
-const Format kFairseq{"fairseq", [](const Probe&) { return false; }, parse};
 
 }  // namespace tokenfeed

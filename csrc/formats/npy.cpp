@@ -3,7 +3,7 @@
 #include <charconv>
 
 #include "base/error.h"
-#include "formats/format.h"
+#include "formats/parser.h"
 
 namespace tokenfeed {
 namespace {
@@ -97,8 +97,8 @@ Layout parse(const Probe& probe) {
   return layout;
 }
 
-}  // namespace
+const Parser kParser("npy", parse, recognises);
 
-const Format kNpy{"npy", recognises, parse};
+}  // namespace
 
 }  // namespace tokenfeed

@@ -1,12 +1,10 @@
 // Headerless files: nothing but tokens, of a type that the user states.
 
 #include "base/error.h"
-#include "formats/format.h"
+#include "formats/parser.h"
 
 namespace tokenfeed {
 namespace {
-
-bool recognises(const Probe&) { return false; }  // It is what remains when nothing else fits.
 
 /// Whether the file starts with `T`s that are all below `bound`, and not all zero.
 template <class T>
@@ -52,8 +50,8 @@ Layout parse(const Probe& probe) {
   return layout;
 }
 
-}  // namespace
+const Parser kParser("raw", parse);
 
-const Format kRaw{"raw", recognises, parse};
+}  // namespace
 
 }  // namespace tokenfeed

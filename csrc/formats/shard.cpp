@@ -1,7 +1,7 @@
 #include "formats/shard.h"
 
 #include <algorithm>
-#include <set>
+#include <map>
 
 #include "base/error.h"
 #include "base/interrupt.h"
@@ -9,23 +9,19 @@
 namespace tokenfeed {
 namespace {
 
-// In the order in which they are tried.
-const Format* const kFormats[] = {&kMegatron, &kFairseq, &kLlmc, &kNpy,
-                                  &kLitpkds,  &kLitdata, &kRaw};
-
-const Format& format_named(std::string_view name) {
-  for (const Format* format : kFormats) {
-    if (format->name == name) return *format;
-  }
-  throw std::logic_error(message("there is no format named ", name));
+/// A function, so that the map exists before the first parser's constructor runs.
+std::map<std::string_view, const Parser*>& parsers() {
+  static std::map<std::string_view, const Parser*> by_name;
+  return by_name;
 }
 
-const Format& recognise(const Probe& probe) {
-  for (const Format* format : kFormats) {
-    if (format->recognises(probe)) return *format;
+/// A file with no known magic number is bare tokens, unless it is plainly something else.
+const Parser& recognise(const Probe& probe) {
+  for (const auto& [name, parser] : parsers()) {
+    if (parser->recognises != nullptr && parser->recognises(probe)) return *parser;
   }
   refuse_foreign(probe);
-  return kRaw;
+  return *parsers().at("raw");
 }
 
 std::unique_ptr<const File> open_with_head(const Bytes& bytes, IoMode io, std::string& head) {
@@ -47,16 +43,17 @@ Shard open_tokens(const ShardSource& source, const ShardOptions& options) {
   std::string head;
   auto file = open_with_head(source.tokens, options.io, head);
   const std::optional<TokenType> type = source.type ? source.type : options.type;
-  const Probe probe{*file, head, type, options.vocabulary, options.io};
-  const std::optional<std::string>& stated = source.format ? source.format : options.format;
-  const Format& format = stated ? format_named(*stated) : recognise(probe);
-  if (file->size() == 0 && &format == &kRaw) {
+  const Probe probe{source, *file, head, type, options.vocabulary, options.io};
+  const std::optional<std::string>& stated = source.parser ? source.parser : options.parser;
+  const Parser& parser = stated ? *parsers().at(*stated) : recognise(probe);
+  if (file->size() == 0 && parser.name == "raw") {
     const std::string warning =
-        source.format ? "" : "the file is empty and is skipped. Was it copied in full?";
-    return {std::move(file), format.name,
+        source.parser ? "" : "the file is empty and is skipped. Was it copied in full?";
+    return {std::move(file), parser.name,
             Layout{.type = type.value_or(TokenType{}), .warning = warning}};
   }
-  Layout layout = format.parse(probe);
+  Layout layout = parser.parse(probe);
+  const std::string_view name = layout.dialect.empty() ? parser.name : layout.dialect;
   if (source.type) {
     // Megatron's index has no code for uint32 that Megatron reads, so only the width must agree.
     if (layout.num_tokens > 0 && layout.type.width != type->width) {
@@ -66,12 +63,11 @@ Shard open_tokens(const ShardSource& source, const ShardOptions& options) {
     layout.type = *type;
   }
   if (options.type && layout.num_tokens > 0 && layout.type != *options.type) {
-    throw ShardError(file->path(), "dtype is ", options.type->name(), ", but this ", format.name,
+    throw ShardError(file->path(), "dtype is ", options.type->name(), ", but this ", name,
                      " shard holds ", layout.type.name(), " tokens. Leave dtype out, or check ",
                      "that this is the right file and that it is whole.");
   }
-  const std::string_view name = layout.dialect.empty() ? format.name : layout.dialect;
-  return {std::move(file), name, std::move(layout), !stated && &format == &kRaw};
+  return {std::move(file), name, std::move(layout)};
 }
 
 void open_columns(const ShardSource& source, IoMode io, Shard& shard) {
@@ -85,42 +81,17 @@ void open_columns(const ShardSource& source, IoMode io, Shard& shard) {
     shard.weights = std::make_unique<WeightColumn>(*source.weights, kFloats, io, file, count);
   }
   if (source.pairs) shard.pairs = std::make_unique<PairColumn>(*source.pairs, io, count);
-  if (source.delimiters && source.delimiters->second == count) {
-    shard.delimiters = std::make_unique<PositionColumn>(source.delimiters->first, io, count);
-  }
-}
-
-std::string series_of(const Shard& shard) {
-  std::string name = shard.file->path();
-  std::erase_if(name, [](char c) { return c >= '0' && c <= '9'; });
-  return name;
-}
-
-/// With dtype given, a shard that has lost its header or its index would pass for bare tokens.
-void check_headerless_among_others(std::vector<Shard>& shards) {
-  const auto is_raw = [](const Shard& shard) { return shard.is_guess; };
-  if (std::ranges::none_of(shards, is_raw) || std::ranges::all_of(shards, is_raw)) return;
-  std::set<std::string> series;
-  for (const Shard& shard : shards) {
-    if (!is_raw(shard)) series.insert(series_of(shard));
-  }
-  for (Shard& shard : shards) {
-    if (!is_raw(shard) || shard.layout.num_tokens == 0) continue;
-    const std::string head = shard.file->head(1024);
-    if (head.size() == 1024 && head.find_first_not_of('\0', 16) == head.npos) {
-      throw ShardError(
-          shard.file->path(), "it starts with zeros where the other shards have a ",
-          "header or an index, as an unfinished copy does. Copy or download it again.");
-    }
-    if (series.contains(series_of(shard))) {
-      shard.layout.warning =
-          "it is read as bare tokens, though the shards named like it have a header or an index. "
-          "Check that it is whole.";
-    }
+  if (source.delimiters && source.indexed_tokens == count) {
+    shard.delimiters = std::make_unique<PositionColumn>(*source.delimiters, io, count);
   }
 }
 
 }  // namespace
+
+Parser::Parser(std::string_view parser_name, Parse parse_layout, Recognise has_magic)
+    : name(parser_name), parse(parse_layout), recognises(has_magic) {
+  parsers()[name] = this;
+}
 
 void require_exact_size(const File& file, const Layout& layout) {
   const u128 promised = u128{layout.num_tokens} * layout.type.width + layout.data_offset;
@@ -143,7 +114,6 @@ std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
     shards.push_back(open_tokens(source, options));
     open_columns(source, options.io, shards.back());
   }
-  check_headerless_among_others(shards);
   return shards;
 }
 

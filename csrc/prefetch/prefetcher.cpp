@@ -71,11 +71,11 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
       spec_(std::move(spec)),
       options_(options),
       most_plans_(plans_ahead(spec_.layout.shape())),
-      pool_(std::make_shared<BlockPool>(spec_.block_bytes(), 2 * options.depth + 2)),
+      pool_(std::make_shared<BufferPool>(spec_.buffer_bytes(), 2 * options.depth + 2)),
       batcher_(std::move(source), slicing, spec_.counts_global_batch()),
       slots_(options.depth),
       callers_fill_(is_brief(spec_, slicing, corpora_)),
-      callers_filler_(spec_, corpora_) {
+      callers_builder_(spec_, corpora_) {
   try {
     start_threads();
   } catch (...) {
@@ -105,7 +105,7 @@ void Prefetcher::stop() {
     stopping_ = true;
   }
   planner_wakeup_.notify_all();
-  filler_wakeup_.notify_all();
+  worker_wakeup_.notify_all();
   consumer_wakeup_.notify_all();
   const std::lock_guard turn(callers_mutex_);
   for (std::thread& thread : threads_) thread.join();
@@ -123,7 +123,7 @@ bool Prefetcher::can_fill() const {
   return !plans_.empty() && claimed_ - taken_ < slots_.size() && (!options_.lent || !lent_.empty());
 }
 
-bool Prefetcher::should_wake_fillers() const {
+bool Prefetcher::should_wake_workers() const {
   return can_fill() && claimed_ - taken_ <= slots_.size() / 2;
 }
 
@@ -170,49 +170,49 @@ bool Prefetcher::enqueue(BatchPlan plan) {
   std::unique_lock lock(mutex_);
   queued_pieces_ += pieces_in(plan);
   plans_.push_back(std::move(plan));
-  if (should_wake_fillers()) filler_wakeup_.notify_all();
+  if (should_wake_workers()) worker_wakeup_.notify_all();
   if (plans_exceed(1)) planner_wakeup_.wait(lock, [this] { return stopping_ || !plans_exceed(2); });
   return !stopping_;
 }
 
 void Prefetcher::fill_batches() {
-  Filler filler(spec_, corpora_);
+  BatchBuilder builder(spec_, corpora_);
   CpuAvoider cpus;
   std::unique_lock lock(mutex_);
   while (true) {
-    filler_wakeup_.wait(lock, [this] { return stopping_ || can_fill(); });
+    worker_wakeup_.wait(lock, [this] { return stopping_ || can_fill(); });
     if (stopping_) return;
     if (const int cpu = consumers_cpu_; !cpus.avoids(cpu)) {
       lock.unlock();
       cpus.avoid(cpu);
       lock.lock();
     }
-    if (!stopping_ && can_fill()) fill_next(filler, lock);
+    if (!stopping_ && can_fill()) fill_next(builder, lock);
   }
 }
 
-void Prefetcher::fill_next(Filler& filler, std::unique_lock<std::mutex>& lock) {
+void Prefetcher::fill_next(BatchBuilder& builder, std::unique_lock<std::mutex>& lock) {
   const u64 number = claimed_++;
   Slot result;
   {
     BatchPlan plan = std::move(plans_.front());
     plans_.pop_front();
     queued_pieces_ -= pieces_in(plan);
-    BlockPool::Block block;
+    BufferPool::Buffer buffer;
     if (options_.lent) {
-      block.reset(lent_.front());
+      buffer.reset(lent_.front());
       lent_.pop_front();
     }
     const bool wake_planner = !plans_exceed(2);
     lock.unlock();
     if (wake_planner) planner_wakeup_.notify_one();
     try {
-      if (!options_.lent) block = pool_->take();
+      if (!options_.lent) buffer = pool_->take();
       const Counts counts = [&] {
         const Witness witness(plan.evidence);
-        return filler.fill(plan, block.get());
+        return builder.fill(plan, buffer.get());
       }();
-      result.batch = {std::move(block), counts, std::move(plan.evidence)};
+      result.batch = {std::move(buffer), counts, std::move(plan.evidence)};
     } catch (const std::exception&) {
       result.error = std::current_exception();
     }
@@ -223,12 +223,12 @@ void Prefetcher::fill_next(Filler& filler, std::unique_lock<std::mutex>& lock) {
   if (number == taken_) consumer_wakeup_.notify_all();
 }
 
-void Prefetcher::lend(std::byte* block) {
+void Prefetcher::lend(std::byte* buffer) {
   std::unique_lock lock(mutex_);
-  lent_.push_back(block);
-  const bool wake = should_wake_fillers();
+  lent_.push_back(buffer);
+  const bool wake = should_wake_workers();
   lock.unlock();
-  if (wake) filler_wakeup_.notify_all();
+  if (wake) worker_wakeup_.notify_all();
 }
 
 bool Prefetcher::is_ready() {
@@ -242,7 +242,7 @@ void Prefetcher::fill_meanwhile(std::chrono::steady_clock::time_point until) {
   const InterruptScope scope([] {});  // The caller's interruption is not a batch's error.
   std::unique_lock lock(mutex_);
   while (!ready() && can_fill() && std::chrono::steady_clock::now() < until) {
-    fill_next(callers_filler_, lock);
+    fill_next(callers_builder_, lock);
   }
 }
 
@@ -276,9 +276,9 @@ std::optional<Batch> Prefetcher::take() {
   }
   std::optional<Batch> batch = std::exchange(slot.batch, std::nullopt);
   ++taken_;
-  const bool wake = should_wake_fillers();
+  const bool wake = should_wake_workers();
   lock.unlock();
-  if (wake) filler_wakeup_.notify_all();
+  if (wake) worker_wakeup_.notify_all();
   // As late as this, one look at a file serves the whole queue.
   try {
     batch->evidence.verify();

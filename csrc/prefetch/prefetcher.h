@@ -10,8 +10,8 @@
 #include <thread>
 #include <vector>
 
-#include "fill/filler.h"
-#include "prefetch/block_pool.h"
+#include "fill/builder.h"
+#include "prefetch/buffer_pool.h"
 #include "stream/batcher.h"
 
 namespace tokenfeed {
@@ -19,11 +19,11 @@ namespace tokenfeed {
 struct PrefetchOptions {
   u64 num_threads = 1;
   u64 depth = 2;      ///< How many batches may be filled ahead.
-  bool lent = false;  ///< Blocks come from `lend`, not from a pool.
+  bool lent = false;  ///< Buffers come from `lend`, not from a pool.
 };
 
 struct Batch {
-  BlockPool::Block block;
+  BufferPool::Buffer buffer;
   Counts counts;
   Evidence evidence;
 };
@@ -39,8 +39,8 @@ class Prefetcher {
              const PrefetchOptions& options);
   ~Prefetcher() { stop(); }
 
-  /// The n-th batch is written to the n-th block lent, which must live until then or until `stop`.
-  void lend(std::byte* block);
+  /// The n-th batch is written to the n-th buffer lent, which must live until then or until `stop`.
+  void lend(std::byte* buffer);
 
   /// Whether `take` may be called.
   bool is_ready();
@@ -50,7 +50,7 @@ class Prefetcher {
   /// The next batch, or nothing at the end and after `stop`.
   std::optional<Batch> take();
 
-  /// Joins the threads. Nothing is written to a block afterwards.
+  /// Joins the threads. Nothing is written to a buffer afterwards.
   void stop();
 
  private:
@@ -67,22 +67,22 @@ class Prefetcher {
   void fill_meanwhile(std::chrono::steady_clock::time_point until);
 
   // These need the lock.
-  void fill_next(Filler& filler, std::unique_lock<std::mutex>& lock);
+  void fill_next(BatchBuilder& builder, std::unique_lock<std::mutex>& lock);
   bool ready() const;
   bool can_fill() const;
-  bool should_wake_fillers() const;
+  bool should_wake_workers() const;
   bool plans_exceed(u64 divisor) const;
 
   const std::vector<Corpus> corpora_;
   const FillSpec spec_;
   const PrefetchOptions options_;
   const u64 most_plans_;
-  const std::shared_ptr<BlockPool> pool_;
+  const std::shared_ptr<BufferPool> pool_;
   Batcher batcher_;  ///< The planning thread's alone.
 
   std::mutex mutex_;
   std::condition_variable planner_wakeup_;
-  std::condition_variable filler_wakeup_;
+  std::condition_variable worker_wakeup_;
   std::condition_variable consumer_wakeup_;
   std::deque<BatchPlan> plans_;
   u64 queued_pieces_ = 0;
@@ -99,7 +99,7 @@ class Prefetcher {
 
   const bool callers_fill_;
   std::mutex callers_mutex_;  ///< Held to fill on a caller's thread, and to join the others.
-  Filler callers_filler_;
+  BatchBuilder callers_builder_;
   std::vector<std::thread> threads_;
 };
 

@@ -47,10 +47,10 @@ class Dataset::EpochRows final : public RowSource {
 /// A source catches up only when one of its rows is taken, so other ranks' rows cost nothing.
 class Dataset::EndlessRows final : public RowSource {
  public:
-  EndlessRows(std::shared_ptr<const Dataset> dataset, Position position)
+  EndlessRows(std::shared_ptr<const Dataset> dataset, Place place)
       : dataset_(std::move(dataset)),
-        row_(position.rows),
-        cursors_(std::move(position.cursors)),
+        row_(place.rows),
+        cursors_(std::move(place.cursors)),
         passed_(dataset_->schedule_.counts(row_)),
         streams_(cursors_.size()) {
     for (const Source& source : dataset_->sources_) total_weight_ += source.weight;
@@ -94,23 +94,23 @@ Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless)
   for (const Source& source : sources_) streams_.push_back(make(source.corpus, order, source.name));
 }
 
-Position Dataset::advance(Position position, u64 count) const {
+Place Dataset::advance(Place place, u64 count) const {
   if (!endless_) {
-    position.rows += streams_[0]->clone()->skip(position.cursors.at(0), count);
-    return position;
+    place.rows += streams_[0]->clone()->skip(place.cursors.at(0), count);
+    return place;
   }
-  const std::vector<u64> before = schedule_.counts(position.rows);
-  const std::vector<u64> after = schedule_.counts(position.rows += count);
+  const std::vector<u64> before = schedule_.counts(place.rows);
+  const std::vector<u64> after = schedule_.counts(place.rows += count);
   for (u64 i = 0; i < sources_.size(); ++i) {
     if (after[i] == before[i]) continue;
-    skip_across_epochs(i, *streams_[i]->clone(), position.cursors.at(i), after[i] - before[i]);
+    skip_across_epochs(i, *streams_[i]->clone(), place.cursors.at(i), after[i] - before[i]);
   }
-  return position;
+  return place;
 }
 
-std::shared_ptr<RowSource> Dataset::rows_from(Position position) const {
-  if (endless_) return std::make_shared<EndlessRows>(shared_from_this(), std::move(position));
-  return std::make_shared<EpochRows>(shared_from_this(), position.cursors.at(0));
+std::shared_ptr<RowSource> Dataset::rows_from(Place place) const {
+  if (endless_) return std::make_shared<EndlessRows>(shared_from_this(), std::move(place));
+  return std::make_shared<EpochRows>(shared_from_this(), place.cursors.at(0));
 }
 
 std::optional<std::string> Dataset::first_loss() const {

@@ -17,7 +17,7 @@ struct Source {
 };
 
 /// A place in a dataset's rows.
-struct Position {
+struct Place {
   u64 rows = 0;                 ///< How many lie before it, in its epoch or in the endless stream.
   std::vector<Cursor> cursors;  ///< By source.
 };
@@ -29,9 +29,9 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
   Dataset(std::vector<Source> sources, const Order& order, bool endless);
 
   /// `count` rows further on, or the end of the epoch if that comes first.
-  Position advance(Position position, u64 count) const;
+  Place advance(Place place, u64 count) const;
 
-  std::shared_ptr<RowSource> rows_from(Position position) const;
+  std::shared_ptr<RowSource> rows_from(Place place) const;
 
   Tally audit(u64 source) const { return streams_.at(source)->clone()->audit(); }
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from tokenfeed._blend import Blend
-from tokenfeed._corpus import Corpus
-from tokenfeed._errors import ConfigError, ShardError, StateError, TokenfeedError
-from tokenfeed._masked_lm import MaskedLM
+from tokenfeed import _old_pickles  # noqa: F401
+from tokenfeed._base.errors import ConfigError, ShardError, StateError, TokenfeedError
+from tokenfeed._batches.masked_lm import MaskedLM
+from tokenfeed._corpus import Blend, Corpus
 from tokenfeed._write.writer import Writer
 
 if TYPE_CHECKING:

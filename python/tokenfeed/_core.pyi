@@ -1,12 +1,17 @@
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed._companions.shard_files import ShardFiles
+from tokenfeed._formats.format import ShardFiles
 
 _Cursor = tuple[int, int, int, int]
+
+# A batch's values, rows, tokens, seconds waited, width and bytes in use. The values are, in order:
+# each side's segments, max_seqlen, num_targets and num_labels; False, for use_cache; and each
+# side's tensors. Without `wrap`, the whole buffer comes in their place: the one lent, or an array.
+Taken: TypeAlias = tuple[list[Any], int, int, float, int, int]
 
 FIELDS: list[str]
 UNLIMITED: int
@@ -22,16 +27,16 @@ class Packing:
 class Overflow:
     __members__: ClassVar[dict[str, Overflow]]
 
-class Segments:
-    whole_row: ClassVar[Segments]
-    pieces: ClassVar[Segments]
-    documents: ClassVar[Segments]
+class Segmentation:
+    whole_row: ClassVar[Segmentation]
+    pieces: ClassVar[Segmentation]
+    documents: ClassVar[Segmentation]
 
 class Corpus:
     def __init__(
         self,
         shards: list[ShardFiles],
-        format: str | None,
+        parser: str | None,
         dtype: str | None,
         io: IoMode,
         eos_id: int | None,
@@ -53,9 +58,8 @@ class Corpus:
     def has_pairs(self) -> bool: ...
     @property
     def has_logps(self) -> bool: ...
-    def shards(self) -> list[tuple[str, str, int, str, bool]]:
-        """Each file's path, format, token count, warning and whether it stores boundaries, even
-        for those outside a slice."""
+    def shards(self) -> list[tuple[str, int, str, bool]]:
+        """Each file's format, token count and warning, and whether it stores boundaries."""
     def weights(self, start: int, stop: int, /) -> npt.NDArray[np.float32]: ...
     def pairs(self, start: int, stop: int, /) -> bytes:
         """The entries of the pairs that start in this range."""
@@ -75,6 +79,7 @@ class DocumentTable:
 class RowSource: ...
 
 class Slicing:
+    batch_size: int
     def __init__(
         self, batch_size: int, rank: int, world_size: int, drop_last: bool, max_batches: int, /
     ) -> None: ...
@@ -175,25 +180,25 @@ class FillSpec:
         wide_ids: bool,
         max_segments: int | None,
         pad_ids: Sequence[int],
-        segments: Segments,
+        segmentation: Segmentation,
         transform: MaskedLM | None,
         end_of_document: EndOfDocument | None,
         compact: str | None,
         /,
     ) -> None: ...
     @property
-    def block_bytes(self) -> int: ...
+    def buffer_bytes(self) -> int: ...
     @property
-    def fields_bytes(self) -> int:
-        """The same, unless blocks are compact."""
+    def side_bytes(self) -> int:
+        """What the fields of one side take."""
     def expansion(self) -> bytes: ...
     def regions(self) -> list[tuple[str, str, int, list[int]]]:
         """Each tensor's field, dtype, byte offset and shape."""
 
-def expand_on_host(layout: bytes, compact: int, block: int, segments: int, /) -> None:
+def expand_on_host(layout: bytes, compact: int, buffer: int, segments: int, /) -> None:
     """What the CUDA kernel does, for tests."""
 
-class Feed:
+class Run:
     def __init__(
         self,
         rows: RowSource,
@@ -208,8 +213,5 @@ class Feed:
     @property
     def is_inherited(self) -> bool: ...
     def lend(self, owner: object, address: int, /) -> None: ...
-    def next(self) -> tuple[list[Any], int, int, float, int, int] | None:
-        """Values, rows, tokens, seconds waited, width and bytes in use. The values are each side's
-        segments, max_seqlen, num_targets and num_labels; False; and each side's tensors or, without
-        `wrap`, the block: the owner lent, or else an array."""
+    def next(self) -> Taken | None: ...
     def stop(self) -> None: ...

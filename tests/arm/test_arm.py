@@ -10,7 +10,7 @@ import pytest
 from contract.test_golden import EPOCHS, large  # noqa: F401
 from support import model, shards
 from support.helpers import run
-from tokenfeed import _synthetic
+from tokenfeed._tools import synthetic
 
 PACKINGS = ["concat", "greedy", "best_fit", "single"]
 
@@ -48,7 +48,7 @@ def test_the_golden_epochs(order, large, packing, shuffle, seq_len, digest):  # 
 
 
 def test_scanning_with_neon_and_blending(order, tmp_path):
-    tokens = _synthetic.documents(50_000, mean_length=60, vocab_size=999).tolist()
+    tokens = synthetic.documents(50_000, mean_length=60, vocab_size=999).tolist()
     data = model.Data(tokens, [0, *(at + 1 for at, id in enumerate(tokens) if id == 2)])
     path, options = (
         shards.llmc(tmp_path / "a.bin", tokens),

@@ -8,7 +8,8 @@ import torch
 from support import shards
 from support.cases import ALL_FIELDS
 from support.helpers import firsts, plain, take
-from tokenfeed import Loader, _feed
+from tokenfeed import Loader
+from tokenfeed._torch import delivery
 from tokenfeed.compat import esm
 
 
@@ -36,11 +37,11 @@ def test_kept_batches_are_never_written_again_and_outlive_the_loader(make):
     assert [row.tolist() for row in slices] == [batch["targets"][1] for batch in expected]
 
 
-def test_blocks_are_used_again_once_their_tensors_are_gone(make):
+def test_buffers_are_used_again_once_their_tensors_are_gone(make):
     assert len({batch["input_ids"].data_ptr() for batch in make(repeat=True, num_batches=999)}) < 9
 
 
-def test_each_pinned_batch_shares_the_storage_of_a_fresh_block(make, lent):
+def test_each_pinned_batch_shares_the_storage_of_a_fresh_buffer(make, lent):
     batches = list(make(pin_memory=True, num_threads=2))
     assert [plain(batch) for batch in batches] == [plain(batch) for batch in make()]
     for batch, (address, _) in zip(batches, lent, strict=False):
@@ -48,7 +49,7 @@ def test_each_pinned_batch_shares_the_storage_of_a_fresh_block(make, lent):
         assert all(tensor.is_contiguous() for tensor in tensors(batch))
 
 
-def test_a_pinned_block_lives_as_long_as_any_of_its_fields(make, lent):
+def test_a_pinned_buffer_lives_as_long_as_any_of_its_fields(make, lent):
     with make(pin_memory=True) as loader:
         kept = take(loader, 5)[2]["labels"]
     assert [i for i, (_, storage) in enumerate(lent) if storage() is not None] == [2]
@@ -56,8 +57,8 @@ def test_a_pinned_block_lives_as_long_as_any_of_its_fields(make, lent):
     assert lent[2][1]() is None
 
 
-def test_no_blocks_pile_up_after_the_end_signal(tmp_path, lent, monkeypatch):
-    monkeypatch.setattr(esm.Delivery, "checked", lambda device: _feed.Delivery(None, True, 1, 2))
+def test_no_buffers_pile_up_after_the_end_signal(tmp_path, lent, monkeypatch):
+    monkeypatch.setattr(esm.Delivery, "checked", lambda device: delivery.Delivery(None, True, 1, 2))
     path = shards.llmc(tmp_path / "a.bin", [0, 5, 2], "uint8")
     loader = esm.DistributedPaddedDataLoader(path, 4, 0, 1, 0, 2, 1)
     assert [loader.next_batch().tolist() for _ in range(50)] == [[0, 5, 2, 1]] + [[]] * 49
@@ -77,7 +78,7 @@ def test_a_failed_allocation_loses_no_batch(make, lent, monkeypatch):
     loader = make(pin_memory=True)
     batches = take(loader, 2)
     with monkeypatch.context() as patch:
-        patch.setattr(_feed, "_pinned_block", lambda size: 1 / 0)
+        patch.setattr(delivery, "_pinned_buffer", lambda size: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             next(loader)
     assert firsts(batches + take(loader, 2)) == firsts(take(make(), 4))

@@ -15,21 +15,22 @@ from hypothesis import strategies as st
 from support import shards
 from support.cases import ALL_FIELDS, cases
 from support.helpers import plain, take, written
-from tokenfeed import Blend, ConfigError, Corpus, Loader, MaskedLM, ShardError, _core, _expand
+from tokenfeed import Blend, ConfigError, Corpus, Loader, MaskedLM, ShardError, _core
+from tokenfeed._torch import expand
 
 copied = []
 
 
-def on_host(layout, compact, block, segments):
+def on_host(layout, compact, buffer, segments):
     copied.append(len(compact))
-    block.fill_(0xAB)
-    _core.expand_on_host(layout, compact.data_ptr(), block.data_ptr(), segments)
+    buffer.fill_(0xAB)
+    _core.expand_on_host(layout, compact.data_ptr(), buffer.data_ptr(), segments)
 
 
 def expanded(make, count, **options):
     """The batches, and their dtypes, through a device that is really the host."""
     with (
-        mock.patch.object(_expand, "kernel_for", return_value=on_host),
+        mock.patch.object(expand, "kernel_for", return_value=on_host),
         mock.patch.object(torch.Tensor, "to", lambda tensor, *_, **__: tensor.clone()),
     ):
         return described(take(make(device="meta", cuda_expand=True, **options), count))
@@ -68,14 +69,14 @@ def test_expanded_batches_are_the_hosts(case, dtype, options):
         assert found == described(take(host, count))
 
 
-def test_little_more_than_the_tokens_cross_from_a_lent_block(tmp_path, lent):
+def test_little_more_than_the_tokens_cross_from_a_lent_buffer(tmp_path, lent):
     corpus = Corpus(shards.llmc(tmp_path / "a.bin", [200] * 9000, "uint8"))
 
     def make(**options):
         return Loader(corpus, seq_len=1000, batch_size=8, fields="transformers", **options)
 
     assert expanded(make, 1, pin_memory=True) == described(take(make(), 1))
-    assert (copied[-1], len(lent) > 0) == (8000 + 9 * 12 + 8 * 8, True)
+    assert (copied[-1], len(lent) > 0) == (8000 + 9 * 8 + 8 * 8, True)
 
 
 def test_ids_must_fit_32_bits(tmp_path):
@@ -101,10 +102,10 @@ def test_what_it_cannot_serve_is_refused(tmp_path):
 def test_a_missing_kernel_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenfeed._cuda", None)
     with pytest.raises(ConfigError, match="no working nvcc was found"):
-        _expand.kernel_for(torch.device("cuda"))
+        expand.kernel_for(torch.device("cuda"))
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 def test_the_kernel_is_built_where_nvcc_is_and_without_libtorch():
-    assert callable(_expand.kernel_for(torch.device("cuda")))
+    assert callable(expand.kernel_for(torch.device("cuda")))
     assert b"libtorch" not in Path(importlib.util.find_spec("tokenfeed._cuda").origin).read_bytes()

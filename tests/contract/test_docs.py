@@ -15,7 +15,7 @@ import tokenfeed
 from support import shards
 from support.helpers import cli
 from support.shards import ROOT
-from tokenfeed import _synthetic as synthetic
+from tokenfeed._tools import synthetic
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

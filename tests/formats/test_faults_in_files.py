@@ -17,7 +17,7 @@ import torch
 from support import shards
 from support.helpers import contents_of, in_child, rows
 from tokenfeed import Corpus, ShardError
-from tokenfeed._paths import find_files
+from tokenfeed._formats.finding import find_files
 from tokenfeed.compat import esm
 
 TOKENS = [5, 6, 7, 2] * 300

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from support import shards
-from tokenfeed import Corpus, Loader, _core, _synthetic
+from tokenfeed import Corpus, Loader, _core
+from tokenfeed._tools import synthetic
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 no_kernel = not (shutil.which("nvcc") or importlib.util.find_spec("tokenfeed._cuda"))
@@ -18,7 +19,7 @@ FIELDS = [field for field in _core.FIELDS if field != "reference_logps"]
 
 @pytest.fixture(params=["uint8", "uint16", "uint32"])
 def make(tmp_path, request):
-    tokens = _synthetic.documents(500_000, mean_length=150, vocab_size=250).astype(np.int64)
+    tokens = synthetic.documents(500_000, mean_length=150, vocab_size=250).astype(np.int64)
     corpus = Corpus(shards.llmc(tmp_path / "a.bin", tokens, request.param), eos_id=2)
     defaults = dict(seq_len=1000, batch_size=7, packing="best_fit", shuffle=True, fields=FIELDS)
     return lambda **options: Loader(corpus, **defaults | options)

@@ -15,6 +15,7 @@ import torch
 from support import shards
 from support.helpers import in_child, rows_of, run, run_python, take, written
 from tokenfeed import Blend, Corpus, Loader, ShardError, StateError
+from tokenfeed._order.position import position_of
 
 DOCUMENTS = [[10 + i % 1000] * 99 + [2] for i in range(2000)]
 
@@ -138,7 +139,9 @@ def test_a_blend_is_saved_though_a_source_that_only_other_ranks_have_read_fails(
     expected = rows_of(take(unbroken, 21))
     assert all(piece.path.stem == "a" for n in range(21) for piece in unbroken.explain(n)[0])
     loader = loader_of()
-    with mock.patch.object(loader._stream, "num_batches", 20):  # So that it plans no further.
+    with mock.patch.object(
+        position_of(loader).stream, "num_batches", 20
+    ):  # So that it plans no further.
         take(loader, 20)
     os.utime(tmp_path / "b.bin")
     state = loader.state_dict()

@@ -4,7 +4,8 @@ import pytest
 
 from support import shards
 from support.helpers import firsts, plain, rows_of, take
-from tokenfeed import Blend, ConfigError, Corpus, Loader, StateError, _slow
+from tokenfeed import Blend, ConfigError, Corpus, Loader, StateError
+from tokenfeed._base import slow
 
 
 @pytest.fixture
@@ -193,8 +194,8 @@ def test_batch_at_and_explain_lead_to_the_very_tokens(tmp_path, packing, blend):
 
 
 def test_a_slow_pass_is_logged(monkeypatch, caplog):
-    monkeypatch.setattr(_slow, "_PATIENCE_SECONDS", 0)
-    with _slow.logged_when_slow("len(loader)"):
+    monkeypatch.setattr(slow, "_PATIENCE_SECONDS", 0)
+    with slow.logged_when_slow("len(loader)"):
         while not caplog.records:
             pass
     assert "len(loader) takes one pass" in caplog.text

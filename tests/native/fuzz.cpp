@@ -1,26 +1,15 @@
 // libFuzzer's entry for the core's parsers. An input is a byte that says what the rest is: a shard
 // of some format, or an index, mask or list of pairs for a shard of 64 tokens.
 
-#include <unistd.h>
-
-#include <filesystem>
-#include <fstream>
-
 #include "base/error.h"
 #include "compat/megatron_order.h"
 #include "corpus/fingerprint.h"
-#include "fill/filler.h"
+#include "fill/builder.h"
 #include "stream/dataset.h"
 
 using namespace tokenfeed;
 
 namespace {
-
-struct Folder {
-  std::string path = std::filesystem::temp_directory_path() / "tokenfeed-fuzz-XXXXXX";
-  Folder() { std::ignore = mkdtemp(path.data()); }
-  ~Folder() { std::filesystem::remove_all(path); }
-};
 
 Bytes in_memory(std::string_view content) {
   const auto memory = std::make_shared<Memory>(content.size());
@@ -29,13 +18,10 @@ Bytes in_memory(std::string_view content) {
 }
 
 ShardSource source_of(u8 kind, std::string_view content) {
-  static const Folder folder;
   ShardSource source{in_memory(kind < 2 ? content : std::string(128, '\2'))};
-  if (kind == 1) source.format = "litdata";
-  if (kind == 2) {
-    source.tokens.path = folder.path + "/a.bin";
-    std::ofstream(folder.path + "/a.idx") << content;
-  }
+  if (kind == 1) source.parser = "litdata";
+  if (kind == 2) source.parser = "megatron";
+  if (kind == 2) source.index = in_memory(content);
   if (kind == 3 || kind == 6)
     source.ends = in_memory(kind == 3 ? content : std::string_view("@\0\0\0\0\0\0\0", 8));
   if (kind == 4) source.mask = in_memory(content);
@@ -54,20 +40,15 @@ void read_all(const Corpus& corpus) {
   const auto dataset =
       std::make_shared<Dataset>(std::vector<Source>{{"a", corpus, 1}}, order, false);
   const u64 sides = corpus.has_pairs() ? 2 : 1;
-  const FillSpec spec{
-      BlockLayout({kFieldNames.begin(), kFieldNames.end()}, {4, 7, true, {}, sides}),
-      std::vector<i64>(sides),
-      Segments::kPieces,
-      {},
-      {},
-      {}};
+  const FillSpec spec{BufferLayout(field_names(), {4, 7, true, {}, sides}), std::vector<i64>(sides),
+                      Segmentation::kPieces};
   const std::vector<Corpus> corpora{corpus};
-  Filler filler(spec, corpora);
+  BatchBuilder builder(spec, corpora);
   Batcher batcher(dataset->rows_from({0, {{}}}), {4}, false);
-  std::vector<std::byte> block(spec.block_bytes());
+  std::vector<std::byte> buffer(spec.buffer_bytes());
   const Tally tally = dataset->audit(0);
   u64 tokens = tally.truncated_tokens + tally.dropped_tokens;
-  while (const auto plan = batcher.next()) tokens += filler.fill(*plan, block.data()).tokens;
+  while (const auto plan = batcher.next()) tokens += builder.fill(*plan, buffer.data()).tokens;
   if (tokens != corpus.size()) throw std::logic_error("tokens were lost or repeated");
   std::vector<u32> lengths(sequences_of(corpus).size());
   sequences_of(corpus).read_lengths(lengths.data());
@@ -81,7 +62,7 @@ extern "C" int LLVMFuzzerTestOneInput(const u8* data, std::size_t size) {
   static const bool indexes = std::getenv("FUZZ_INDEXES") != nullptr;
   const auto kind = static_cast<u8>(indexes ? 2 + data[0] % 6 : data[0] % 2);
   ShardOptions options{
-      .format = {}, .type = {}, .vocabulary = {.eos_id = 2, .bos_id = {}, .size = {}}};
+      .parser = {}, .type = {}, .vocabulary = {.eos_id = 2, .bos_id = {}, .size = {}}};
   if (data[0] >= 128 || kind == 1 || kind > 2) options.type = TokenType{};
   try {
     read_all(

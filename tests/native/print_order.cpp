@@ -1,6 +1,7 @@
 // Prints epoch 1 of a corpus, or the start of a blend of it: a line for each row, with its source
 // and each piece's start and end. Arguments: path, packing, shuffle, seq_len, and the weights.
 
+#include <filesystem>
 #include <iostream>
 
 #include "stream/dataset.h"
@@ -9,7 +10,13 @@ using namespace tokenfeed;
 
 int main(int count, char** arguments) {
   const auto number = [&](int i) { return std::stoull(arguments[i]); };
-  const Corpus corpus({{{arguments[1]}}}, {.format = {}, .type = {}, .vocabulary = {.eos_id = 2}});
+  const std::string path = arguments[1];
+  ShardSource shard{{path}};
+  if (const auto index = std::filesystem::path(path).replace_extension(".idx"); exists(index)) {
+    shard.parser = "megatron";
+    shard.index = Bytes{index};
+  }
+  const Corpus corpus({shard}, {.parser = {}, .type = {}, .vocabulary = {.eos_id = 2}});
   std::vector<Source> sources;
   for (int i = 5; i < count; ++i) sources.push_back({std::to_string(i - 5), corpus, number(i)});
   const bool endless = !sources.empty();

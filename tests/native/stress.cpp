@@ -69,7 +69,7 @@ Maker dataset_maker(const Corpus& corpus, const Order& order) {
   const bool endless = up_to(1);
   if (endless) sources.push_back({"b", corpus.slice({corpus.size() / 2, corpus.size()}), 1});
   const auto dataset = std::make_shared<Dataset>(sources, order, endless);
-  const Position start = dataset->advance({0, std::vector<Cursor>(sources.size())}, up_to(9));
+  const Place start = dataset->advance({0, std::vector<Cursor>(sources.size())}, up_to(9));
   return [=] { return dataset->rows_from(start); };
 }
 
@@ -82,6 +82,7 @@ u64 run_case(const std::string& folder) {
     const std::string prefix = folder + "/" + std::to_string(left);
     write_shard(prefix);
     shards.push_back({{prefix + ".bin"}, kind == 0 || up_to(1) ? "megatron" : "raw"});
+    shards.back().index = Bytes{prefix + ".idx"};
     if (weighted) shards.back().mask = Bytes{prefix + ".loss"};
   }
   const Corpus corpus(shards,
@@ -100,32 +101,28 @@ u64 run_case(const std::string& folder) {
         })
                   : dataset_maker(corpus, order);
 
-  const std::vector<std::string> fields(kFieldNames.begin(), kFieldNames.end());
-  FillSpec spec{BlockLayout(fields, {slicing.batch_size, order.seq_len, up_to(1) == 0, {}}),
+  FillSpec spec{BufferLayout(field_names(), {slicing.batch_size, order.seq_len, up_to(1) == 0, {}}),
                 {0},
-                static_cast<Segments>(kind > 1 ? up_to(2) : 0),
-                {},
-                {},
-                {}};
+                static_cast<Segmentation>(kind > 1 ? up_to(2) : 0)};
   if (kind == 0) spec.end_of_document = {2, true, true};
   if (kind == 2 && !weighted) spec.compact = corpus.type();
   if (kind == 3)
     spec.transform.emplace(MaskedLM::Settings{1, {3, 9}, {2}, 0.3, 0.8, 0.1}, 0,
                            std::vector<std::string>{"a", "b"});
 
-  // Blocks start out as zeros, so that the bytes between fields are equal too.
+  // Buffers start out as zeros, so that the bytes between fields are equal too.
   std::deque<std::vector<std::byte>> expected, lent;
   Batcher batcher(rows(), slicing, true);
   const std::vector<Corpus> corpora = rows()->corpora();
-  Filler filler(spec, corpora);
+  BatchBuilder builder(spec, corpora);
   while (const std::optional<BatchPlan> plan = batcher.next()) {
-    std::byte* const block = expected.emplace_back(spec.block_bytes()).data();
-    const Counts counts = filler.fill(*plan, block);
+    std::byte* const buffer = expected.emplace_back(spec.buffer_bytes()).data();
+    const Counts counts = builder.fill(*plan, buffer);
     if (!spec.compact) continue;
-    std::vector<unsigned char> fields_block(spec.layout.block_bytes());
-    const Expander expander{spec.expansion(), reinterpret_cast<unsigned char*>(block),
-                            fields_block.data(), static_cast<i64>(counts.sides[0].segments)};
-    for (i64 i = 0; i < expander.size(); ++i) expander(i);
+    std::vector<unsigned char> fields_buffer(spec.layout.bytes());
+    const Expander expander{spec.expansion(), reinterpret_cast<unsigned char*>(buffer),
+                            fields_buffer.data(), counts.sides[0].segments};
+    for (u64 i = 0; i < expander.size(); ++i) expander(i);
   }
 
   const PrefetchOptions options{1 + up_to(3), 1 + up_to(8), up_to(1) == 0};
@@ -139,7 +136,7 @@ u64 run_case(const std::string& folder) {
   });
   for (u64 taken = 0;; ++taken) {
     while (options.lent && lent.size() < taken + options.depth) {
-      prefetcher.lend(lent.emplace_back(spec.block_bytes()).data());
+      prefetcher.lend(lent.emplace_back(spec.buffer_bytes()).data());
     }
     while (!prefetcher.wait_for(std::chrono::milliseconds(50))) continue;
     std::optional<Batch> batch;

@@ -13,8 +13,9 @@ import numpy as np
 
 from support import shards
 from support.helpers import cli, documents, written
-from tokenfeed import Blend, Corpus, Loader, TokenfeedError, _state
-from tokenfeed.compat import _alm
+from tokenfeed import Blend, Corpus, Loader, TokenfeedError
+from tokenfeed._order.state import seal, unseal
+from tokenfeed.compat._allamo import alm
 
 DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7] * 3)
 
@@ -46,11 +47,11 @@ class States(Target):
         self.originals = []
         for loader in (make() for make in self.makers):
             next(loader)
-            self.originals.append(json.dumps(_state.unseal(loader.state_dict())).encode())
+            self.originals.append(json.dumps(unseal(loader.state_dict())).encode())
 
     def run(self, kind, content):
         try:
-            state = _state.seal(json.loads(content))  # Or nothing would get past the checksum.
+            state = seal(json.loads(content))  # Or nothing would get past the checksum.
         except (LookupError, RecursionError, TypeError, ValueError):
             return
         with self.makers[kind]() as loader:
@@ -83,7 +84,7 @@ class Companions(Target):
         shutil.move(path, kept := path.with_name(".kept"))
         try:
             path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
-            _alm.load(str(path)) if path.suffix == ".alm" else documents(
+            alm.load(str(path)) if path.suffix == ".alm" else documents(
                 Corpus(path.parent, eos_id=2)
             )
         finally:

@@ -14,8 +14,9 @@ import torch
 from typer.testing import CliRunner
 
 from support.shards import ROOT
-from tokenfeed import Corpus, Loader, Writer, _stream
+from tokenfeed import Corpus, Loader, Writer
 from tokenfeed._cli import app
+from tokenfeed._order import stream
 
 TOKENFEED = Path(sys.executable).with_name("tokenfeed")
 
@@ -75,7 +76,7 @@ def take(loader, count):
 @contextlib.contextmanager
 def geometry(chunk_tokens, window_tokens):
     """Shrinks the chunks and windows of the loaders made inside."""
-    with mock.patch.object(_stream, "_GEOMETRY", (chunk_tokens, window_tokens, 1)):
+    with mock.patch.object(stream, "_GEOMETRY", (chunk_tokens, window_tokens, 1)):
         yield
 
 

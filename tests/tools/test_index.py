@@ -7,7 +7,7 @@ import pytest
 from support import shards
 from support.helpers import cli, contents_of, documents, geometry, plain, take
 from tokenfeed import ConfigError, Corpus, Loader
-from tokenfeed import _synthetic as synthetic
+from tokenfeed._tools import synthetic
 
 
 @pytest.fixture

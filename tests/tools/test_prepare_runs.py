@@ -11,7 +11,8 @@ import time
 import pytest
 
 from support.helpers import TOKENFEED, cli, contents_of, documents, run, weights
-from tokenfeed import Corpus, ShardError, _files
+from tokenfeed import Corpus, ShardError
+from tokenfeed._storage import disk
 
 
 @pytest.fixture
@@ -175,12 +176,12 @@ def test_a_changed_command_does_not_continue(inputs, tmp_path, monkeypatch):
 
 
 def test_a_second_run_at_the_same_time_is_refused(inputs, tmp_path, monkeypatch):
-    arguments, rivals, real = command(inputs, tmp_path / "out"), [], _files.sha256_of
+    arguments, rivals, real = command(inputs, tmp_path / "out"), [], disk.sha256_of
 
     def with_a_rival(path):
         rivals or rivals.append(run(TOKENFEED, *arguments))
         return real(path)
 
-    monkeypatch.setattr(_files, "sha256_of", with_a_rival)
+    monkeypatch.setattr(disk, "sha256_of", with_a_rival)
     cli(*arguments)
     assert "another `tokenfeed prepare` is writing here" in rivals[0].stderr

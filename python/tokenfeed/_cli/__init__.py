@@ -6,8 +6,8 @@ import warnings
 
 import typer
 
+from tokenfeed._base.errors import ConfigError, TokenfeedError
 from tokenfeed._cli import bench, convert, display, index, inspect, prepare, verify
-from tokenfeed._errors import ConfigError, TokenfeedError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (

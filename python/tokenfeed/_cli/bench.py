@@ -1,21 +1,12 @@
 """`tokenfeed bench`: how fast the loader delivers these files on this machine."""
 
 import json
-import tempfile
-import time
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-import tokenfeed
-from tokenfeed import _arguments as check
-from tokenfeed import _core
-from tokenfeed import _synthetic as synthetic
 from tokenfeed._cli import display, options
-from tokenfeed._corpus import Corpus
-
-_BUILT_IN_TOKENS = 64_000_000
+from tokenfeed._tools.bench import measure
 
 
 def bench(
@@ -45,83 +36,18 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Stream a corpus through the loader, and report tokens per second and row fill."""
-    seconds = check.amount("seconds", seconds)
-    make_loader = tokenfeed.Loader  # This imports torch, which is not to be timed.
-    with tempfile.TemporaryDirectory(prefix="tokenfeed-") as folder:
-        if not paths:
-            tokens = synthetic.documents(_BUILT_IN_TOKENS, mean_length=700, vocab_size=50257)
-            built_in = [str(synthetic.write_llmc(Path(folder, "built-in.bin"), tokens))]
-            if eos_id is None and bos_id is None:
-                eos_id = synthetic.EOS_ID
-
-        started = time.perf_counter()
-        corpus = Corpus(
-            paths or built_in,
-            format=format,
-            dtype=dtype,
-            eos_id=eos_id,
-            bos_id=bos_id,
-            io=io,
-            index_dir=index_dir,
-        )
-        packing = packing or _default_packing(corpus._native)
-        names = [name.strip() for name in fields.split(",")]
-        with make_loader(
-            corpus,
-            seq_len=seq_len,
-            batch_size=batch_size,
-            packing=packing,
-            shuffle=shuffle,
-            repeat=True,
-            fields=names,
-            rank=0,
-            world_size=1,
-            device=device,
-            num_threads=num_threads,
-        ) as loader:
-            figures = _measure(loader, started, seconds)
-
-    report = {
-        "data": " ".join(paths or ["built-in"]),
-        "shards": len(corpus.shards),
-        "corpus_tokens": corpus.num_tokens,
-        "dtype": corpus.dtype.name,
-        "packing": packing,
-        "shuffle": shuffle,
-        "seq_len": seq_len,
-        "batch_size": batch_size,
-        "fields": names,
-        "simd": _core.simd_path(),
-        **figures,
-    }
+    reading = dict(
+        format=format, dtype=dtype, eos_id=eos_id, bos_id=bos_id, io=io, index_dir=index_dir
+    )
+    batches: dict[str, Any] = dict(
+        packing=packing, shuffle=shuffle, seq_len=seq_len, batch_size=batch_size
+    )
+    batches["fields"] = [name.strip() for name in fields.split(",")]
+    report = measure(paths or [], reading, batches, seconds, device=device, num_threads=num_threads)
     if as_json:
         print(json.dumps(report))
     else:
         display.print_facts(_facts(report))
-
-
-def _default_packing(corpus: _core.Corpus) -> str:
-    if corpus.has_pairs:
-        return "single"
-    return "best_fit" if corpus.has_documents else "concat"
-
-
-def _measure(loader: "tokenfeed.Loader", started: float, seconds: float) -> dict[str, Any]:
-    """The rate counts tokens that are not padding, over all the time since `started`."""
-    batches = iter(loader)
-    next(batches)
-    first_batch = time.perf_counter() - started
-    while (elapsed := time.perf_counter() - started) < first_batch + seconds:
-        next(batches)
-    stats = loader.stats()
-    return {
-        "batches": stats["batches"],
-        "tokens": stats["tokens"],
-        "seconds": elapsed,
-        "first_batch_seconds": first_batch,
-        "tokens_per_second": stats["tokens"] / elapsed,
-        "row_fill": stats["tokens"] / (stats["tokens"] + stats["padding"]),
-    }
 
 
 def _facts(report: dict[str, Any]) -> dict[str, str]:

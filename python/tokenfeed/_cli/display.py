@@ -1,12 +1,13 @@
 """Prints text that may come from anyone's data, so never as markup or control codes."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
-from rich import progress
+import rich.progress
 from rich.console import Console
 from rich.text import Text
 
-from tokenfeed._manifest import Manifest
+from tokenfeed._formats.manifest import Manifest
 
 
 def escaped(text: str) -> str:
@@ -26,16 +27,21 @@ def complain(label: str, text: str) -> None:
     )
 
 
-def progress_bar() -> progress.Progress:
-    return progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
+@contextlib.contextmanager
+def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Shows a bar, and gives a function to call with how much of `total` is done."""
+    with rich.progress.Progress(
+        rich.progress.TextColumn(description),
+        rich.progress.BarColumn(),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TimeElapsedColumn(),
+        rich.progress.TimeRemainingColumn(),
         console=Console(stderr=True),
         refresh_per_second=4,
-    )
+    ) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.update(task, completed=done)
+        bar.update(task, total=1, completed=1)
 
 
 def dataset_facts(folder: str, manifest: Manifest) -> dict[str, str]:

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from tokenfeed._companions import FORMATS
+from tokenfeed._formats.registry import PARSERS
 
 Paths = Annotated[list[str], typer.Argument(help="Files, folders, globs or Megatron prefixes.")]
 EosId = Annotated[int | None, typer.Option(help="The id that ends a document.")]
 BosId = Annotated[int | None, typer.Option(help="The id that starts a document.")]
 Dtype = Annotated[str | None, typer.Option(help="The type of headerless tokens.")]
 VocabSize = Annotated[int | None, typer.Option(help="Every id must be below this.")]
-_FORMAT_HELP = f"{', '.join(FORMATS)}. Default: recognised from content."
+_FORMAT_HELP = f"{', '.join(PARSERS)}. Default: recognised from content."
 Format = Annotated[str | None, typer.Option(help=_FORMAT_HELP)]
 FromFormat = Annotated[str | None, typer.Option("--from", help=_FORMAT_HELP)]
 IndexDir = Annotated[str | None, typer.Option(help="The folder of the shards' indexes.")]

@@ -6,12 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenfeed import _arguments as check
-from tokenfeed import _files
-from tokenfeed._documents import Documents, Tokens
-from tokenfeed._errors import ConfigError, ShardError
-from tokenfeed._manifest import FORMATS, OWN_FILE, SUFFIXES, Manifest, ShardEntry, shard_name
-from tokenfeed._paths import SHARD_SUFFIXES
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._formats import registry
+from tokenfeed._formats.documents import Documents, Tokens
+from tokenfeed._formats.manifest import (
+    FORMATS,
+    OWN_FILE,
+    SUFFIXES,
+    Manifest,
+    ShardEntry,
+    shard_name,
+)
+from tokenfeed._storage import disk
 from tokenfeed._write.shard import ShardWriter
 
 DEFAULT_SHARD_TOKENS = 100_000_000
@@ -44,7 +51,7 @@ def misfit(tokens: Tokens, manifest: Manifest, first: int = 0) -> str | None:
 
 def refuse_data(folder: str, name: str) -> None:
     """Tokens that are already in a folder would be overwritten, or hidden by the manifest."""
-    if OWN_FILE.fullmatch(name) or name.endswith(SHARD_SUFFIXES):
+    if OWN_FILE.fullmatch(name) or name.endswith(registry.SUFFIXES):
         raise ShardError(
             f"{folder}: the folder already holds {name}, and tokenfeed never overwrites. Choose a "
             "new folder, or empty this one."
@@ -104,7 +111,7 @@ class NewDataset(Series):
     def __init__(self, folder: str, manifest: Manifest, shard_tokens: int) -> None:
         super().__init__(folder, manifest, shard_tokens)
         self._claim = os.path.join(folder, "tokenfeed.unfinished")
-        with _files.writing(folder):
+        with disk.writing(folder):
             os.makedirs(folder, exist_ok=True)
             for name in sorted(os.listdir(folder)):
                 refuse_data(folder, name)
@@ -115,7 +122,7 @@ class NewDataset(Series):
             self._finish_shard()
         manifest = replace(self._manifest, shards=self.finished)
         manifest.write(self._folder)
-        _files.discard(self._claim)
+        disk.discard(self._claim)
         return manifest
 
     def remove(self) -> None:
@@ -124,11 +131,11 @@ class NewDataset(Series):
             return
         for number in range(len(self.finished) + 1):
             for suffix in SUFFIXES:
-                _files.discard(os.path.join(self._folder, shard_name(0, number) + suffix))
+                disk.discard(os.path.join(self._folder, shard_name(0, number) + suffix))
         self.finished.clear()
         self.discard()
 
     def discard(self) -> None:
         super().discard()
         if not self.finished:
-            _files.discard(self._claim)
+            disk.discard(self._claim)

@@ -10,13 +10,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed import _files
-from tokenfeed._documents import Documents, Weights
-from tokenfeed._manifest import SUFFIXES, Manifest, ShardEntry
+from tokenfeed._formats.documents import Documents, Weights
+from tokenfeed._formats.manifest import SUFFIXES, Manifest, ShardEntry
+from tokenfeed._storage import disk
 
 _LLMC_HEADER_BYTES = 1024
 _MEGATRON_CODES = dict(uint8=1, int8=2, int16=3, int32=4, int64=5, uint16=8, uint32=9, uint64=10)
-_BLOCK = 1 << 20
+_STEP = 1 << 20
 
 
 class ShardWriter:
@@ -32,7 +32,7 @@ class ShardWriter:
         self._drafts: dict[str, BinaryIO] = {}
 
     def add(self, documents: Documents) -> None:
-        with _files.writing(self._path(".bin")):
+        with disk.writing(self._path(".bin")):
             self._add_boundaries(documents)
             self._add_weights(documents.weights, len(documents.tokens))
             self._append(".bin", documents.tokens.astype(self._dtype, copy=False))
@@ -42,7 +42,7 @@ class ShardWriter:
 
     def finish(self) -> ShardEntry:
         files = {}
-        with _files.writing(self._path(".bin")):
+        with disk.writing(self._path(".bin")):
             self._draft(".bin")
             if self._manifest.format == "megatron":
                 self._write_megatron_index()
@@ -52,10 +52,10 @@ class ShardWriter:
                 (file := self._drafts[suffix]).flush()
                 os.fsync(file.fileno())
                 size = file.seek(0, os.SEEK_END)
-                files[suffix] = {"bytes": size, "sha256": _files.sha256_of(file.name)}
+                files[suffix] = {"bytes": size, "sha256": disk.sha256_of(file.name)}
             for suffix in files:  # The tokens come last.
                 os.replace(self._drafts[suffix].name, self._path(suffix))
-        _files.sync_folder(self._folder)
+        disk.sync_folder(self._folder)
         self.discard()
         return ShardEntry(self._name, self.num_tokens, self._num_documents, files)
 
@@ -78,7 +78,7 @@ class ShardWriter:
         file = self._drafts.pop(suffix)
         with contextlib.suppress(OSError):
             file.close()
-        _files.discard(file.name)
+        disk.discard(file.name)
 
     def _append(self, suffix: str, values: npt.NDArray[Any]) -> None:
         self._draft(suffix).write(np.ascontiguousarray(values).view(np.uint8).data)
@@ -122,8 +122,8 @@ class ShardWriter:
     def _flags_so_far(self) -> Iterator[npt.NDArray[np.uint8]]:
         if (file := self._drafts.get(".loss")) is not None:
             file.seek(0)
-        for start in range(0, self.num_tokens, _BLOCK):
-            count = min(_BLOCK, self.num_tokens - start)
+        for start in range(0, self.num_tokens, _STEP):
+            count = min(_STEP, self.num_tokens - start)
             yield np.frombuffer(file.read(count) if file else b"\1" * count, np.uint8)
 
     def _write_llmc_header(self) -> None:

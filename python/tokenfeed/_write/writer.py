@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenfeed import _arguments as check
-from tokenfeed._documents import Documents, Tokens, Weights, pair_entry
-from tokenfeed._errors import ConfigError, ShardError
-from tokenfeed._manifest import Manifest
-from tokenfeed._paths import absolute, as_path
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._formats.documents import Documents, Tokens, Weights, pair_entry
+from tokenfeed._formats.manifest import Manifest
+from tokenfeed._storage.paths import absolute, as_path
 from tokenfeed._write import series
 
 _BUFFERED_TOKENS = 1 << 18

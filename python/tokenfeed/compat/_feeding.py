@@ -1,24 +1,25 @@
 """What the drop-ins share in handing their rows to the core."""
 
-import collections
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from tokenfeed import _core
-from tokenfeed._companions import Options
-from tokenfeed._companions.shard_files import Bytes, ShardFiles
-from tokenfeed._corpus import Corpus, open_native
-from tokenfeed._documents import Tokens
-from tokenfeed._errors import ShardError
-from tokenfeed._feed import Batch, Delivery, Feed
-from tokenfeed._fields import Contents
-from tokenfeed._paths import Paths
+from tokenfeed._base.ahead import map_ahead
+from tokenfeed._base.errors import ShardError, warn
+from tokenfeed._batches.fields import Contents
+from tokenfeed._batches.run import Run
+from tokenfeed._corpus import Corpus
+from tokenfeed._formats.documents import Tokens
+from tokenfeed._formats.format import Bytes, ShardFiles
+from tokenfeed._formats.opening import Options, open_native
+from tokenfeed._storage.paths import Paths
+from tokenfeed._torch.delivery import Delivery
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -34,12 +35,12 @@ def open_tokens(paths: Paths, dtype: Any = None, *, can_state_dtype: bool = True
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             corpus = Corpus(paths, dtype="uint16")
-    for path, _, count, doubt, _ in corpus._native.shards():
-        if doubt and count and can_state_dtype:
-            raise ShardError(f"{path}: {doubt} Pass it as dtype=.")
-        if doubt and count:
-            way_out = "`tokenfeed convert --format llmc` gives a file a header with its type."
-            warnings.warn(f"{path}: {doubt} {way_out}", stacklevel=2)
+    for files in corpus._files:
+        if files.warning and files.num_tokens:
+            doubt = f"{files.path}: {files.warning}"
+            if can_state_dtype:
+                raise ShardError(f"{doubt} Pass it as dtype=.")
+            warn(f"{doubt} `tokenfeed convert --format llmc` gives a file a header with its type.")
     return plain(corpus)
 
 
@@ -53,44 +54,24 @@ def plain(corpus: Corpus) -> Corpus:
 
 
 def in_memory(name: str, tokens: Tokens) -> _core.Corpus:
-    files = ShardFiles(Bytes(name, array=tokens), layout="raw", dtype=tokens.dtype.name)
+    files = ShardFiles(Bytes(name, array=tokens), parser="raw", dtype=tokens.dtype.name)
     return open_native([files], Options())
 
 
-def listed_feed(
+def listed_run(
     corpus: _core.Corpus,
     starts: npt.NDArray[Any],
     lengths: npt.ArrayLike,
     contents: Contents,
     batch_size: int,
     delivery: Delivery,
-) -> Feed:
+) -> Run:
     """Over rows of this rank. With several sides, a row has a piece for each; with one, its pieces
     are joined and their last token is only a target."""
     one_side = len(contents.sides) == 1
     rows = _core.listed_rows(corpus, starts, np.broadcast_to(lengths, starts.shape), one_side)
     slicing = _core.Slicing(batch_size, 0, 1, False, _core.UNLIMITED)
-    return Feed(rows, slicing, contents, batch_size, delivery)
-
-
-class Cursor:
-    """A position in some batches. Their feed starts afresh there after an error or a fork."""
-
-    def __init__(self, feed_from: Callable[[int], Feed], taken: int = 0) -> None:
-        self.taken = taken
-        self._feed_from = feed_from
-        self._feed: Feed | None = None
-
-    def next(self) -> Batch | None:
-        feed, self._feed = self._feed, None
-        if feed is None or feed.is_inherited:
-            feed = self._feed_from(self.taken)
-        filled = feed.next()
-        if filled is None:
-            return None
-        self._feed = feed
-        self.taken += 1
-        return filled[0]
+    return delivery.start(rows, slicing, contents)
 
 
 def is_from_transformers(thing: Any) -> bool:
@@ -106,25 +87,16 @@ def for_another_thread(tokenizer: Any) -> Any:
     )
 
 
-def ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+def ahead(
+    function: Callable[[_Item], _Result], items: Iterable[_Item]
+) -> Generator[_Result, None, None]:
     """Maps on another thread, for the steps that need a tokenizer, which the core can't call.
 
     `items` is read on the caller's thread. An error is raised in its place among the results.
     """
-    pending: collections.deque[Future[_Result]] = collections.deque()
     executor = ThreadPoolExecutor(1, "tokenfeed-text")
     try:
-        source, failure = iter(items), None
-        while True:
-            while failure is None and len(pending) < 3:
-                try:
-                    pending.append(executor.submit(function, next(source)))
-                except Exception as error:
-                    failure = error
-            if not pending:
-                break
-            yield pending.popleft().result()
-        if failure is not None and not isinstance(failure, StopIteration):
-            raise failure
+        for _, result in map_ahead(lambda item: executor.submit(function, item), items, 3):
+            yield result
     finally:
         executor.shutdown(wait=False, cancel_futures=True)

@@ -1,18 +1,18 @@
 """A drop-in for ALLaMo's data loader."""
 
 import os
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
-from tokenfeed import _arguments as check
-from tokenfeed._errors import ConfigError, ShardError
-from tokenfeed._feed import Batch, Delivery
-from tokenfeed._ranks import checked_ranks
-from tokenfeed.compat import _allamo_batches as batches
-from tokenfeed.compat import _allamo_files as files
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError, ShardError, warn
+from tokenfeed._batches.feed import Feed
+from tokenfeed._batches.run import Batch, Filled
+from tokenfeed._torch.delivery import Delivery
+from tokenfeed._torch.ranks import checked_ranks
+from tokenfeed.compat._allamo import batches, files
 
 __all__ = ["AllamoDataLoader"]
 
@@ -86,8 +86,7 @@ class _Split:
             if samples.count:
                 self._loaded.append(samples)
             else:
-                text = f"{path}: it is skipped, as it has less than one sample for each rank."
-                warnings.warn(text, stacklevel=2)
+                warn(f"{path}: it is skipped, as it has less than one sample for each rank.")
         return self.has_data()
 
     def _start_again(self) -> None:
@@ -160,7 +159,7 @@ class AllamoDataLoader:
         paths = _find_files(config, "validation")
         self.val_dataset = _Split(paths, self._settings, holds_all=True) if paths else None
         self.splits = ["train", "val"] if paths else ["train"]
-        self._run = batches.Run()
+        self._feed = Feed[Filled]()
 
     def load_datasets(self) -> None:
         """Opens the first training file that is not yet processed, and the validation files."""
@@ -215,7 +214,7 @@ class AllamoDataLoader:
             self._leave_finished_file()
             [samples] = self.train_dataset._loaded
             count = min(rows, samples.count - self.dataset_offset)
-            parts.append(self._run.take(samples, self.dataset_offset, count))
+            parts.append(batches.consecutive(self._feed, samples, self.dataset_offset, count))
             self.dataset_offset += count
             rows -= count
         return batches.joined(parts, self._settings)

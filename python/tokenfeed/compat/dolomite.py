@@ -10,14 +10,15 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 
-from tokenfeed import _arguments as check
-from tokenfeed._errors import ConfigError
-from tokenfeed._feed import Batch, Delivery
-from tokenfeed._fields import Contents
-from tokenfeed._ranks import Ranks
-from tokenfeed.compat import _megatron_order as order
-from tokenfeed.compat._fill_in_the_middle import FillInTheMiddle
-from tokenfeed.compat._sample_loader import Batching, SampleLoader
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError
+from tokenfeed._batches.fields import Contents
+from tokenfeed._batches.run import Batch
+from tokenfeed._torch.delivery import Delivery
+from tokenfeed._torch.ranks import Ranks
+from tokenfeed.compat._megatron import order
+from tokenfeed.compat._megatron.fill_in_the_middle import FillInTheMiddle
+from tokenfeed.compat._megatron.loader import Batching, SampleLoader
 
 __all__ = [
     "DatasetArgs",

@@ -2,19 +2,20 @@
 
 import math
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from tokenfeed import _arguments as check
-from tokenfeed import _core, _glob
+from tokenfeed import _core
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError, ShardError, warn
+from tokenfeed._batches.fields import Contents
+from tokenfeed._batches.run import Run
 from tokenfeed._corpus import Corpus
-from tokenfeed._errors import ConfigError, ShardError
-from tokenfeed._feed import Delivery, Device, Feed
-from tokenfeed._fields import Contents
-from tokenfeed._ranks import checked_ranks
+from tokenfeed._storage.paths import require_searchable
+from tokenfeed._torch.delivery import Delivery, Device
+from tokenfeed._torch.ranks import checked_ranks
 
 __all__ = ["DistributedDataLoader", "DistributedPaddedDataLoader"]
 
@@ -61,27 +62,27 @@ class DistributedDataLoader:
         corpus = _open(_sorted_matches(filename_pattern), self._eos_id, exact)
         self.files = [shard.path for shard in corpus.shards]
         self._corpus = corpus._native
-        self._feed: Feed | None = None
+        # Not a Feed, which starts again at any batch: these rows can only be planned from the top.
+        self._run: Run | None = None
         self._taken = 0
         self.reset()
 
     def reset(self) -> None:
         """Goes back to the first shard."""
-        running = self._feed is not None and not self._feed.is_inherited
-        if self._feed is not None:
-            self._feed.stop()
+        running = self._run is not None and not self._run.is_inherited
+        if self._run is not None:
+            self._run.close()
         contents = Contents(
             ({"input_ids": "input_ids"},), self.local_batch_size, False, (self._pad_id,)
         )
         slicing = _core.Slicing(1, self.rank, self.world_size, False, _core.UNLIMITED)
-        self._feed = Feed(self._restart_rows(running), slicing, contents, 1, self._delivery)
+        self._run = self._delivery.start(self._restart_rows(running), slicing, contents)
         self._taken = 0
 
     def next_batch(self) -> torch.Tensor:
         """This rank's next row. An empty one signals the end."""
-        assert self._feed is not None
-        filled = self._feed.next()
-        if filled is None:
+        assert self._run is not None
+        if (filled := next(self._run, None)) is None:
             return torch.empty(0, dtype=torch.int32, device=self._delivery.device or "cpu")
         batch, _, _, _, width = filled
         self._taken += 1
@@ -157,7 +158,7 @@ def _sorted_matches(pattern: str | os.PathLike[str]) -> list[Path]:
     root = Path(path.anchor) if path.is_absolute() else Path.cwd()
     if os.path.isfile(root / path):
         return [root / path]
-    _glob.require_searchable(str(path))
+    require_searchable(str(path))
     try:
         files = sorted(root.glob(str(path.relative_to(path.anchor))))
     except ValueError as error:
@@ -180,9 +181,8 @@ def _open(files: list[Path], eos_id: int | None, exact: bool) -> Corpus:
         try:
             corpus._native.require_documents("packing")
         except ShardError:
-            warnings.warn(
+            warn(
                 f"{files[0]}: eos_id={eos_id} does not occur, so all the tokens are one document. "
-                "Check that it is the id of the tokenizer that made the shards.",
-                stacklevel=4,
+                "Check that it is the id of the tokenizer that made the shards."
             )
     return corpus

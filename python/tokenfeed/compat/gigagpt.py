@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,15 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Sampler
 
-from tokenfeed import _arguments as check
-from tokenfeed._dataloader import ShardedDataLoader
-from tokenfeed._errors import ConfigError
-from tokenfeed._feed import Delivery, Feed
-from tokenfeed._fields import Contents
-from tokenfeed._ranks import Ranks
-from tokenfeed.compat._feeding import Cursor, listed_feed, open_tokens
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError
+from tokenfeed._batches.feed import Feed
+from tokenfeed._batches.fields import Contents
+from tokenfeed._batches.run import Filled, Run
+from tokenfeed._torch.dataloader import ShardedDataLoader
+from tokenfeed._torch.delivery import Delivery
+from tokenfeed._torch.ranks import Ranks
+from tokenfeed.compat._feeding import listed_run, open_tokens
 
 __all__ = ["NumpyMmapDataset", "Sharder", "get_dataloader"]
 
@@ -91,7 +93,7 @@ class _Loader(ShardedDataLoader):
             self._permutation()
         order = self._permutation()[: len(self) * world_size * self._rows]
         own = order.reshape(-1, world_size, self._rows)[:, self._sharder.task_id].ravel()
-        batches = self._epoch(Cursor(functools.partial(self._feed_from, own), first))
+        batches = self._epoch(functools.partial(self._run_from, own), first)
         return self._for_accelerate(batches, lambda count: first + count == len(self))
 
     def _require_a_batch(self, world_size: int) -> None:
@@ -106,16 +108,17 @@ class _Loader(ShardedDataLoader):
     def _permutation(self) -> npt.NDArray[np.int64]:
         return torch.randperm(len(self._samples), generator=self._random, device="cpu").numpy()
 
-    def _feed_from(self, samples: npt.NDArray[np.int64], batch: int) -> Feed:
+    def _run_from(self, samples: npt.NDArray[np.int64], batch: int) -> Run:
         length = self._contents.seq_len
         starts = samples[batch * self._rows :, None] * length + (0, 1)
-        corpus, delivery = self._samples._corpus._native, Delivery.checked(None)
-        return listed_feed(corpus, starts, length, self._contents, self._rows, delivery)
+        corpus = self._samples._corpus._native
+        return listed_run(corpus, starts, length, self._contents, self._rows, Delivery())
 
-    def _epoch(self, cursor: Cursor) -> Iterator[list[torch.Tensor]]:
-        last = len(self)
-        for batch in iter(cursor.next, None):
-            if cursor.taken == last:
+    def _epoch(self, start: Callable[[int], Run], first: int) -> Iterator[list[torch.Tensor]]:
+        feed, count = Feed[Filled](), len(self)
+        for number in range(first, count):
+            batch = feed.next(number, start)[0]
+            if number + 1 == count:
                 self._permutation()  # torch's sampler ends by drawing one that it doesn't use.
             yield [batch["inputs"], batch["labels"]]
 

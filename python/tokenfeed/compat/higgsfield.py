@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, default_collate
 
-from tokenfeed import _extras
-from tokenfeed._dataloader import ShardedDataLoader
-from tokenfeed._errors import ConfigError
-from tokenfeed._feed import Batch, Delivery
-from tokenfeed._fields import Contents
-from tokenfeed._ranks import Ranks
-from tokenfeed.compat._feeding import ahead, for_another_thread, in_memory, listed_feed
+from tokenfeed._base import extras
+from tokenfeed._base.errors import ConfigError
+from tokenfeed._batches.fields import Contents
+from tokenfeed._batches.run import Batch
+from tokenfeed._torch.dataloader import ShardedDataLoader
+from tokenfeed._torch.delivery import Delivery
+from tokenfeed._torch.ranks import Ranks
+from tokenfeed.compat._feeding import ahead, for_another_thread, in_memory, listed_run
 from tokenfeed.compat._higgsfield_datasets import (
     IGNORE,
     ChatCompletionDataset,
@@ -161,13 +162,13 @@ class LlamaLoader(ShardedDataLoader):
         columns = [column for example in dataset._examples(items) for column in example]
         lengths = np.array([len(column) for column in columns])
         tokens = np.fromiter(itertools.chain.from_iterable(columns), np.int64, lengths.sum())
-        feed = listed_feed(
+        run = listed_run(
             in_memory("the examples", tokens),
             (np.cumsum(lengths) - lengths).reshape(-1, 2),
             lengths.reshape(-1, 2),
             self._contents,
             self._rows,
-            Delivery.checked(None),
+            Delivery(),
         )
         return [
             {
@@ -175,12 +176,12 @@ class LlamaLoader(ShardedDataLoader):
                 "labels": batch["labels"][:rows],
                 "attention_mask": batch["attention_mask"][:rows].float(),
             }
-            for batch, rows, *_ in iter(feed.next, None)
+            for batch, rows, *_ in run
         ]
 
 
 def _default_tokenizer() -> Any:
-    transformers = _extras.require("transformers", "the default tokenizer")
+    transformers = extras.require("transformers", "the default tokenizer")
     try:
         return transformers.AutoTokenizer.from_pretrained(_DEFAULT_TOKENIZER)
     except OSError as error:

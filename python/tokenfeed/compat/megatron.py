@@ -6,14 +6,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from tokenfeed import _arguments as check
 from tokenfeed import _core
-from tokenfeed._errors import ConfigError
-from tokenfeed._feed import Delivery, Device
-from tokenfeed._fields import Contents
-from tokenfeed._ranks import Ranks
-from tokenfeed.compat import _megatron_order as order
-from tokenfeed.compat._sample_loader import Batching, SampleLoader
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError
+from tokenfeed._batches.fields import Contents
+from tokenfeed._torch.delivery import Delivery, Device
+from tokenfeed._torch.ranks import Ranks
+from tokenfeed.compat._megatron import order
+from tokenfeed.compat._megatron.loader import Batching, SampleLoader
 
 __all__ = ["build_loaders"]
 

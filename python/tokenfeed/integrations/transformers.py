@@ -9,10 +9,11 @@ import torch
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from tokenfeed import _core, _files
-from tokenfeed._errors import ConfigError, ShardError, StateError
-from tokenfeed._fields import TRANSFORMERS
-from tokenfeed._loader import Loader
+from tokenfeed._base.errors import ConfigError, ShardError, StateError
+from tokenfeed._batches.fields import TRANSFORMERS
+from tokenfeed._loader import Loader, contents_of
+from tokenfeed._order.position import position_of
+from tokenfeed._storage import disk
 
 __all__ = ["TrainerMixin"]
 
@@ -30,7 +31,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     _first_state: dict[str, Any] | None = None
     _evaluation: "_Evaluation | None" = None
-    _update: tuple[int, Callable[[], dict[str, Any]]] | None = None  # The latest, and its start.
+    # The number of the latest update, and a function that gives the loader's state at its start.
+    _update: tuple[int, Callable[[], dict[str, Any]]] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -51,7 +53,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         if isinstance(loader := self.train_dataset, Loader):
             self._check_for_training(loader)
-            # Training again, as a search does, starts where the first run did.
+            # A hyperparameter search trains several times, and each must start at the same row.
             self._first_state = self._first_state or loader.state_dict()
             loader.load_state_dict(self._first_state)
             self._update = None
@@ -59,16 +61,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder  # type: ignore[no-untyped-call]
             if folder and not self.args.ignore_data_skip:
                 self._restore(loader, os.path.join(folder, _STATE_FILE))
-            if not loader._stream.order.repeat:
-                # Trainer counts its way to the same place, in batches of today's size.
-                loader._move_to(loader._stream.top_of(0))
+            # Trainer will tell a finite loader its epoch and step, in batches of today's size.
+            position_of(loader).restart(epoch=0)
         return super().train(resume_from_checkpoint, *arguments, **options)
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(loader := self.train_dataset, Loader):
             return super().get_train_dataloader()
         return _Training(
-            loader, has_length=not loader._stream.order.repeat or self.args.max_steps <= 0
+            loader, has_length=not position_of(loader).is_endless or self.args.max_steps <= 0
         )
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -79,7 +80,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
         if isinstance(loader := self.train_dataset, Loader):
-            self._update = self.state.global_step, loader._deferred_state()
+            self._update = self.state.global_step, position_of(loader).save_later()
         return super().get_batch_samples(*arguments, **options)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -133,17 +134,18 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if isinstance(loader := self.train_dataset, Loader) and self.args.should_save:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
             os.makedirs(folder := os.path.join(self._get_output_dir(trial), name), exist_ok=True)
+            # A signal can make Trainer save in the middle of an update, which it will then repeat.
             step, state = self._update or (None, loader.state_dict)
-            if step != self.state.global_step:  # Or else a signal has come within an update.
+            if step != self.state.global_step:
                 state = loader.state_dict
             saved = {"version": _VERSION, **self._pace(loader), "loader": state()}
-            _files.write_json(os.path.join(folder, _STATE_FILE), saved)
+            disk.write_json(os.path.join(folder, _STATE_FILE), saved)
         return super()._save_checkpoint(model, trial, *arguments, **options)
 
     def _pace(self, loader: Loader) -> dict[str, int]:
-        """What Trainer counts its way through a finite loader by."""
+        """The numbers from which Trainer works out a finite loader's epoch and step at a resume."""
         accumulation = int(self.args.gradient_accumulation_steps)
-        batches = 0 if loader._stream.order.repeat else len(loader)
+        batches = 0 if position_of(loader).is_endless else len(loader)
         return {
             "rows_per_update": loader.batch_size * loader.world_size * accumulation,
             "updates_per_epoch": -(-batches // accumulation),
@@ -152,7 +154,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _restore(self, loader: Loader, path: str) -> None:
         pace = self._pace(loader)
         try:
-            with _files.json_in(path) as saved:
+            with disk.json_in(path) as saved:
                 if saved["version"] != _VERSION:
                     raise StateError(
                         f"{path}: it has version {saved['version']}. Upgrade tokenfeed."
@@ -163,7 +165,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 f"{error} To resume without the data's position, set ignore_data_skip=True."
             ) from None
         loader.load_state_dict(state)
-        if not loader._stream.order.repeat and old_pace != pace:
+        if not position_of(loader).is_endless and old_pace != pace:
             raise StateError(
                 "{}: an epoch was {:,} rows x {:,} updates and is now {:,} x {:,}, so Trainer "
                 "would lose its place. Keep batch_size, the ranks and gradient_accumulation_steps, "
@@ -175,7 +177,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._check(loader, needs_labels=True)
         if args.auto_find_batch_size:
             raise ConfigError("auto_find_batch_size can't change a Loader's. Set its batch_size.")
-        if loader._stream.order.repeat and args.max_steps <= 0 and args.num_train_epochs != 1:
+        if position_of(loader).is_endless and args.max_steps <= 0 and args.num_train_epochs != 1:
             raise ConfigError("an endless Loader has no epochs to count. Set max_steps.")
         self._train_batch_size = loader.batch_size
 
@@ -192,14 +194,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "data-parallel ranks. Leave its ranks out, or pass their process_group."
             )
         if type(self).compute_loss is not transformers.Trainer.compute_loss:
-            return  # That one may want any fields.
-        contents = loader._contents
+            return  # The user's own compute_loss may want any fields.
+        contents = contents_of(loader)
         keys = {key for side in contents.sides for key in side}
         needed = {"input_ids", "labels"} if needs_labels else {"input_ids"}
-        if (
-            contents.segments != _core.Segments.whole_row
-            and loader._stream.order.packing != "single"
-        ):
+        if contents.is_packed:
             needed |= TRANSFORMERS.keys()
         if not needed <= keys <= {*TRANSFORMERS, "attention_mask"}:
             raise ConfigError(
@@ -225,7 +224,8 @@ def _kept(gathered: Any, is_real: torch.Tensor) -> Any:
 
 
 class _Training:
-    """Trainer says which epoch and step come next. An endless loader knows better."""
+    """What Trainer iterates over. It tells a finite loader which epoch and step come next, while
+    an endless one goes by its own restored state."""
 
     def __init__(self, loader: Loader, *, has_length: bool) -> None:
         self.first_step = 0
@@ -243,7 +243,7 @@ class _Training:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.first_step and not self._loader._stream.order.repeat:
+        if self.first_step and not position_of(self._loader).is_endless:
             self._loader.seek(self.first_step)
         self.first_step = 0
         return iter(self._loader)
@@ -253,7 +253,7 @@ class _Evaluation:
     """One pass, and what is known of it so far."""
 
     def __init__(self, loader: Loader) -> None:
-        if loader._stream.order.repeat and loader._stream.num_batches is None:
+        if not position_of(loader).has_end:
             raise ConfigError(
                 "an endless Loader can't be evaluated to its end. Give it num_batches."
             )

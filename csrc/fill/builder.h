@@ -1,0 +1,50 @@
+#pragma once
+
+#include "fill/tokens.h"
+#include "stream/batcher.h"
+
+namespace tokenfeed {
+
+/// The fields that are plain numbers. Each is right only if it was chosen.
+struct Scalars {
+  u64 segments = 0;  ///< One less than the length of cu_seqlens.
+  u64 max_seqlen = 0;
+  u64 num_targets = 0;
+  u64 num_labels = 0;
+};
+
+/// What is known about a batch besides its tensors.
+struct Counts {
+  u64 rows = 0;
+  u64 tokens = 0;
+  u64 width = 0;  ///< The slots in a row: seq_len on each side, unless the row is ragged.
+  u64 used_bytes = 0;
+  std::array<Scalars, kMostSides> sides{};
+};
+
+/// Turns planned rows into fields, writing every element of each. Every thread has its own.
+class BatchBuilder {
+ public:
+  BatchBuilder(const FillSpec& spec, const std::vector<Corpus>& corpora)
+      : spec_(spec), layout_(spec.layout), cutter_(spec, corpora), copier_(spec, corpora) {}
+
+  Counts fill(const BatchPlan& plan, std::byte* buffer);
+
+ private:
+  void fill_side(const BatchPlan& plan, u64 side, std::byte* buffer, Counts& counts);
+  template <class Id>
+  void write_row(const CutRow& row, u64 index, Id pad_id, std::byte* buffer);
+  void write_compact_row(const CutRow& row, u64 index, std::byte* buffer);
+  void count_losses(const CutRow& row, Scalars& counts);
+  void finish_segments(std::byte* buffer, Scalars& counts) const;
+
+  const FillSpec& spec_;
+  const BufferLayout& layout_;
+  RowCutter cutter_;
+  TokenCopier copier_;
+  std::vector<CompactSegment> segments_;  ///< Those of the side's rows so far.
+  /// What the transform made of the latest row.
+  std::vector<i64> masked_ids_, masked_labels_;
+};
+
+}  // namespace tokenfeed

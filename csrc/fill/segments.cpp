@@ -1,0 +1,89 @@
+#include "fill/segments.h"
+
+#include "corpus/boundaries.h"
+
+namespace tokenfeed {
+
+const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
+  const BufferLayout& layout = spec_.layout;
+  const auto seq_len = static_cast<u32>(layout.shape().seq_len);
+  const bool is_filler = index >= rows.size();
+  const std::span<const Piece> planned = is_filler ? std::span<const Piece>() : rows.pieces(index);
+  row_.row = is_filler ? Row{} : rows.row(index);
+  row_.corpus = is_filler ? nullptr : &corpora_[static_cast<u64>(row_.row.source)];
+  // Other ranks' rows are only counted, so it doesn't matter where they are put.
+  row_.first = index < layout.shape().batch_size ? static_cast<u32>(index) * seq_len : 0;
+  row_.tokens = 0;
+  row_.logps = 0;
+  row_.pieces.clear();
+  row_.segments.clear();
+  row_.label_weights.clear();
+  row_.target_weights.clear();
+
+  const auto how = layout.needs(Needs::kSegments) ? spec_.segmentation : Segmentation::kWholeRow;
+  const bool has_sides = layout.shape().sides > 1 && !planned.empty();
+  for (const Piece& piece : has_sides ? planned.subspan(side, 1) : planned) {
+    how == Segmentation::kDocuments ? add_documents(piece)
+                                    : add_piece(piece, how == Segmentation::kPieces);
+  }
+  if (row_.tokens > seq_len) throw std::logic_error("a planned row is too long");
+  if (row_.row.last_target) row_.segments.back().kind = Segment::kContinued;
+  if (row_.tokens > 0 && (layout.needs(Needs::kWeights) || spec_.transform) &&
+      (row_.corpus->has_weights() || row_.corpus->has_pairs())) {
+    weigh(planned[0].start, side);
+  }
+  if (row_.tokens < seq_len) {
+    row_.segments.push_back({row_.first + row_.tokens, row_.first + seq_len, Segment::kPadding});
+  }
+  return row_;
+}
+
+/// Unless the piece starts a segment, it extends the last one.
+void RowCutter::add_piece(Piece piece, bool starts_segment) {
+  if (piece.length == 0) return;
+  if (starts_segment || row_.tokens == 0)
+    row_.segments.push_back({row_.first + row_.tokens, 0, {}});
+  row_.pieces.push_back(piece);
+  row_.tokens += piece.length;
+  row_.segments.back().end = row_.first + row_.tokens;
+  row_.segments.back().kind = piece.continues ? Segment::kContinued : Segment::kEnded;
+}
+
+/// Makes a segment of each document, or part of one, in the piece.
+void RowCutter::add_documents(const Piece& piece) {
+  find_edges(*row_.corpus, {piece.start + 1, piece.end() + 1}, scratch_, edges_);
+  u64 start = piece.start;
+  for (const u64 edge : edges_) {
+    add_piece({start, static_cast<u32>(edge - start), false}, true);
+    start = edge;
+  }
+  add_piece({start, static_cast<u32>(piece.end() - start), piece.continues}, true);
+}
+
+/// Reads the row's weights. If it is a side of a pair, the pair starts at token `start`.
+void RowCutter::weigh(u64 start, u64 side) {
+  u32 prompt_length = 0;
+  if (row_.corpus->has_pairs()) {
+    row_.corpus->find_pairs({start, start + 1}, pairs_);
+    prompt_length = pairs_.at(0).prompt_length;
+    row_.logps = pairs_[0].logps[side];
+  }
+  row_.label_weights.resize(row_.tokens + 1);
+  float* const weights = row_.label_weights.data();
+  const Piece* piece = row_.pieces.data();
+  for (const Segment& segment : row_.segments) {
+    const u32 begin = segment.begin - row_.first;
+    const u32 end = segment.end - row_.first;
+    // For now, the entry after the segment holds the weight of its last target, if it has one.
+    weights[end] = 0;
+    for (u32 at = begin; at < end; at += piece++->length) {
+      const Range read{piece->start, piece->end() + piece->continues};
+      row_.corpus->read_weights(read, scratch_, weights + at);
+    }
+    std::fill_n(weights, std::min(prompt_length, end), 0.0f);
+    row_.target_weights.insert(row_.target_weights.end(), weights + begin + 1, weights + end + 1);
+  }
+  row_.label_weights.pop_back();
+}
+
+}  // namespace tokenfeed

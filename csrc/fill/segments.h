@@ -1,0 +1,45 @@
+#pragma once
+
+#include "corpus/corpus.h"
+#include "fill/spec.h"
+
+namespace tokenfeed {
+
+/// One side of a planned row, cut into segments. Everything that writes or counts fields reads
+/// this.
+struct CutRow {
+  Row row;
+  u32 first = 0;   ///< Its first slot in the flattened batch.
+  u32 tokens = 0;  ///< How many of its slots hold tokens. The rest are padding.
+  const Corpus* corpus = nullptr;
+  std::vector<Piece> pieces;  ///< Each lies within one segment.
+  std::vector<Segment> segments;
+  /// For each token, the stored weight of predicting it, and of predicting its target. Both are
+  /// empty if the corpus stores no weights, or no field needs them.
+  std::vector<float> label_weights, target_weights;
+  float logps = 0;  ///< The stored log-probability of this side of a pair.
+};
+
+/// Cuts rows into segments, one at a time. Every thread has its own.
+class RowCutter {
+ public:
+  RowCutter(const FillSpec& spec, const std::vector<Corpus>& corpora)
+      : spec_(spec), corpora_(corpora) {}
+
+  /// Row `index` of `rows`, or filler if there are fewer. It is valid until the next call.
+  const CutRow& cut(const Rows& rows, u64 index, u64 side);
+
+ private:
+  void add_piece(Piece piece, bool starts_segment);
+  void add_documents(const Piece& piece);
+  void weigh(u64 start, u64 side);
+
+  const FillSpec& spec_;
+  const std::vector<Corpus>& corpora_;
+  CutRow row_;
+  Scratch scratch_;
+  std::vector<u64> edges_;
+  std::vector<Pair> pairs_;
+};
+
+}  // namespace tokenfeed

@@ -1,0 +1,26 @@
+#include "fill/spec.h"
+
+namespace tokenfeed {
+
+Expansion FillSpec::expansion() const {
+  const BatchShape& shape = layout.shape();
+  const u64 rows_offset = 8 * ceil_div(shape.batch_size * shape.seq_len * compact->width, 8);
+  const u64 segments_offset = rows_offset + (shape.batch_size + 1) * sizeof(CompactRow);
+  return {shape.batch_size, shape.seq_len, compact->width,     rows_offset,   segments_offset,
+          layout.offsets(), pad_ids[0],    compact->is_signed, shape.wide_ids};
+}
+
+u64 FillSpec::bytes_with(u64 segments) const {
+  if (compact) return expansion().segments_offset + segments * sizeof(CompactSegment);
+  if (!layout.has(kCuSeqlens)) return layout.bytes();
+  const u64 last_side = layout.bytes() - layout.side_bytes();
+  return last_side + layout.offsets().bytes[kCuSeqlens] +
+         4 * (layout.shape().max_segments.value_or(segments) + 1);
+}
+
+u64 FillSpec::buffer_bytes() const {
+  const BatchShape& shape = layout.shape();
+  return compact ? bytes_with(shape.batch_size * shape.seq_len) : layout.bytes();
+}
+
+}  // namespace tokenfeed

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "base/token_type.h"
+#include "fill/end_of_document.h"
+#include "fill/expand.h"
+#include "fill/fields.h"
+#include "fill/masked_lm.h"
+
+namespace tokenfeed {
+
+/// How the tokens of a row are divided into segments. Its padding is always one more.
+enum class Segmentation {
+  kWholeRow,   ///< They are all one segment.
+  kPieces,     ///< Each piece is a segment.
+  kDocuments,  ///< Each piece is first cut where documents end, and each part is a segment.
+};
+
+/// All that decides the bytes of a batch, apart from its rows.
+struct FillSpec {
+  BufferLayout layout;
+  std::vector<i64> pad_ids;  ///< One for each side.
+  Segmentation segmentation = Segmentation::kWholeRow;
+  std::optional<MaskedLM> transform = {};
+  std::optional<EndOfDocument> end_of_document = {};
+  /// If set, batches are made in the compact form of expand.h, with tokens of this type.
+  std::optional<TokenType> compact = {};
+
+  /// How large a buffer must be to hold any batch.
+  u64 buffer_bytes() const;
+  /// How much of its buffer a batch uses, if its last side has so many segments.
+  u64 bytes_with(u64 segments) const;
+  Expansion expansion() const;
+
+  /// Whether the other ranks' rows must be looked at too.
+  bool counts_global_batch() const { return layout.has(kNumTargets) || layout.has(kNumLabels); }
+};
+
+}  // namespace tokenfeed

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/numbers.h"
+#include "base/token_type.h"
+#include "io/file.h"
+
+namespace tokenfeed {
+
+struct Vocabulary {
+  std::optional<u64> eos_id;
+  std::optional<u64> bos_id;
+  std::optional<u64> size;
+};
+
+/// Document boundaries that are stored with a shard. Any thread may ask.
+class StoredBoundaries {
+ public:
+  virtual ~StoredBoundaries() = default;
+
+  /// Appends `base` plus each position in `tokens` at which a document starts, in order. A position
+  /// comes twice where a document is empty.
+  virtual void find_starts(Range tokens, u64 base, std::vector<u64>& starts) const = 0;
+};
+
+/// The sequences of a Megatron index, of which a document has any number.
+class Sequences : public StoredBoundaries {
+ public:
+  virtual u64 size() const = 0;
+  virtual Range tokens_of(u64 sequence) const = 0;
+  /// Checks all of them.
+  virtual void read_lengths(u32* out) const = 0;
+};
+
+/// Where the tokens lie in a file.
+struct Layout {
+  TokenType type;
+  u64 data_offset = 0;
+  u64 num_tokens = 0;
+  std::unique_ptr<const StoredBoundaries> boundaries = nullptr;
+  std::string warning = "";       ///< Something suspicious that is not proof of a fault.
+  std::string_view dialect = "";  ///< The format's name, if not the parser's: "fairseq".
+};
+
+/// A shard, as Python's registry of formats describes it: which files it has, and what the small
+/// ones among them say. The core reads these files, and never looks for others.
+struct ShardSource {
+  Bytes tokens;
+  /// The parser to use. If absent, the file's magic number decides.
+  std::optional<std::string> parser = {};
+  std::optional<TokenType> type = {};
+  std::optional<Bytes> index = {};    ///< A file that the parser reads, such as Megatron's .idx.
+  std::optional<Bytes> ends = {};     ///< The position at which each document ends.
+  std::optional<Bytes> mask = {};     ///< A byte for each token: 1 if it has loss.
+  std::optional<Bytes> weights = {};  ///< A float for each token.
+  std::optional<Bytes> pairs = {};
+  /// The positions of the corpus's delimiter, as `tokenfeed index` saved them. They are used only
+  /// if the shard has the `indexed_tokens` that it had then.
+  std::optional<Bytes> delimiters = {};
+  u64 indexed_tokens = 0;
+  bool ends_series = true;  ///< No file with the next number lies beside it.
+  /// What its name says that it is, if that is not bare tokens. It is refused unless it has a
+  /// header.
+  std::string foreign = "";
+};
+
+/// What a parser has to go on.
+struct Probe {
+  const ShardSource& source;
+  const File& file;
+  std::string_view head;  ///< The file's first 4,096 bytes, or all of it.
+  std::optional<TokenType> stated_type;
+  const Vocabulary& vocabulary;
+  IoMode io;
+};
+
+/// Validates one format's bytes. To add a parser, define a constant of this type in a new file of
+/// this folder; its constructor makes it known.
+struct Parser {
+  using Parse = Layout (*)(const Probe&);
+  using Recognise = bool (*)(const Probe&);
+  Parser(std::string_view parser_name, Parse parse_layout, Recognise has_magic = nullptr);
+
+  std::string_view name;
+  /// Checks the header against the file's size, and says where the tokens are.
+  Parse parse;
+  /// Whether the file starts as this format does. If so, any fault in it is an error. Null for a
+  /// format without a magic number, whose parser is used only when Python names it.
+  Recognise recognises;
+};
+
+/// The type for a dtype code of Megatron and its relatives, which `file` holds.
+TokenType type_of_code(const File& file, int code);
+
+/// Throws unless the file is exactly as long as `layout` says.
+void require_exact_size(const File& file, const Layout& layout);
+
+/// Throws if the file is of a known kind that is not a run of tokens.
+void refuse_foreign(const Probe& probe);
+
+}  // namespace tokenfeed

@@ -1,0 +1,1 @@
+"""What every other package uses: errors, checks of arguments, and help with threads and forks."""

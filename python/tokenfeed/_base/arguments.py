@@ -1,0 +1,82 @@
+"""Checks of single arguments, and the limits on them."""
+
+import contextlib
+import math
+import numbers
+import operator
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tokenfeed._base.errors import ConfigError
+
+MAX_SEQ_LEN = 2**24
+MAX_BATCH_TOKENS = 2**28
+MAX_WORLD_SIZE = 2**20
+MAX_COUNTED_ROWS = 2**22
+MAX_THREADS = 256
+MAX_PREFETCH = 1024
+MAX_ID = 2**63 - 1
+MAX_COUNT = 2**62
+MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+_T = TypeVar("_T")
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    """`value` as an int from `low` to `high`, both included."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= high:
+        span = f"at least {low:,}"
+        if high < MAX_COUNT or (number is not None and number > high):
+            span = f"from {low:,} to {high:,}"
+        raise ConfigError(f"{name} must be a whole number, {span}, not {value!r}.")
+    return number
+
+
+def optional_integer(name: str, value: Any, low: int, high: int) -> int | None:
+    return None if value is None else integer(name, value, low, high)
+
+
+def amount(name: str, value: Any, high: float = math.inf) -> float:
+    """`value` as a finite float from 0 to `high`."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            if math.isfinite(number := float(value)) and 0 <= number <= high:
+                return number
+    span = "at least 0" if high == math.inf else f"from 0 to {high:g}"
+    raise ConfigError(f"{name} must be a finite number, {span}, not {value!r}.")
+
+
+def flag(name: str, value: Any) -> bool:
+    """Refuses the likes of "false", which would count as true."""
+    if isinstance(value, int | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise ConfigError(f"{name} must be True or False, not {value!r}.")
+
+
+def choice(name: str, value: Any, options: Mapping[str, _T]) -> _T:
+    if isinstance(value, str) and value in options:
+        return options[value]
+    raise ConfigError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def dtype_name(value: Any) -> str | None:
+    """NumPy's name for a name, a NumPy dtype or a torch dtype, if it is one in this byte order."""
+    try:
+        dtype = np.dtype(value if isinstance(value, type) else str(value).removeprefix("torch."))
+    except (TypeError, ValueError, SyntaxError):
+        return None
+    return dtype.name if dtype.isnative else None
+
+
+def token_dtype(value: Any) -> str:
+    name = None if value is None else dtype_name(value)
+    if name is None or np.dtype(name).kind not in "iu":
+        raise ConfigError(f"dtype must be an integer type such as 'uint16', not {value!r}.")
+    return name

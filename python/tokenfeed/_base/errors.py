@@ -1,0 +1,40 @@
+"""The errors that tokenfeed raises, from Python and from the core, and its warnings."""
+
+import itertools
+import os
+import sys
+import traceback
+import warnings
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
+
+
+class TokenfeedError(Exception):
+    """The base of tokenfeed's errors."""
+
+    __module__ = "tokenfeed"
+
+
+class ShardError(TokenfeedError):
+    """A file is missing, unreadable, damaged, or not what it was said to be."""
+
+    __module__ = "tokenfeed"
+
+
+class ConfigError(TokenfeedError, ValueError):
+    """An argument makes no sense, alone or with the others."""
+
+    __module__ = "tokenfeed"
+
+
+class StateError(TokenfeedError):
+    """A saved position is damaged, or belongs to other data or settings."""
+
+    __module__ = "tokenfeed"
+
+
+def warn(text: str) -> None:
+    """Gives a warning that points at the user's call, however deep in tokenfeed it arises."""
+    callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = list(itertools.takewhile(lambda file: file.startswith(_PACKAGE), callers))
+    warnings.warn(text, stacklevel=len(ours) + 1)

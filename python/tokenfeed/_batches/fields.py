@@ -1,0 +1,175 @@
+"""Which fields a batch has, and how they are filled."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenfeed import _core
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError
+from tokenfeed._batches.masked_lm import MaskedLM
+from tokenfeed._order.stream import Stream
+
+# transformers' keyword arguments, and the fields that they are. use_cache is always False.
+TRANSFORMERS = {
+    "input_ids": "input_ids",
+    "labels": "labels",
+    "position_ids": "position_ids",
+    "cu_seq_lens_q": "cu_seqlens",
+    "cu_seq_lens_k": "cu_seqlens",
+    "max_length_q": "max_seqlen",
+    "max_length_k": "max_seqlen",
+    "use_cache": "use_cache",
+}
+_CHOICES = {name: {name: name} for name in _core.FIELDS if name != "reference_logps"}
+_CHOICES["transformers"] = TRANSFORMERS
+_NEXT_TOKEN_FIELDS = ("targets", "loss_weights", "num_targets")
+
+
+def _resolve(fields: str | Iterable[str], *, packed: bool, masked: bool) -> dict[str, str]:
+    """The batch's keys, each with the field that it holds.
+
+    `packed` says that a row may hold several isolated documents, and `masked` that MaskedLM is on.
+    """
+    names = (
+        list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields]
+    )
+    keys: dict[str, str] = {}
+    for name in names:
+        keys |= check.choice("each of fields", name, _CHOICES)
+    if not keys:
+        raise ConfigError("fields is empty. Name at least one, such as 'input_ids'.")
+    if packed and "transformers" in names and "attention_mask" in keys:
+        raise ConfigError(
+            "fields has both 'transformers' and 'attention_mask', but given a mask, transformers "
+            "lets packed documents see each other. Leave the mask out, or use packing='single'."
+        )
+    if masked and (refused := [name for name in _NEXT_TOKEN_FIELDS if name in keys]):
+        raise ConfigError(
+            f"fields has {refused[0]!r}, but with MaskedLM there is no next token to predict. "
+            "Use fields=('input_ids', 'labels')."
+        )
+    return keys
+
+
+def _sides(stream: Stream, keys: dict[str, str], *, masked: bool) -> tuple[dict[str, str], ...]:
+    """A corpus of preference pairs has every field twice."""
+    kinds = {
+        (corpus._native.has_pairs, corpus._native.has_logps): name
+        for name, corpus, _ in stream.sources
+        if corpus.num_tokens
+    }
+    if len(kinds) > 1:
+        raise ConfigError(
+            "sources {!r} and {!r} can't be blended: only one of them holds preference pairs, or "
+            "their log-probabilities. Give each its own loader.".format(*kinds.values())
+        )
+    [(has_pairs, has_logps)] = kinds
+    if not has_pairs:
+        return (keys,)
+    if stream.order.packing != "single" or masked:
+        raise ConfigError(
+            f"the corpus holds preference pairs, so each row is one pair. Pass packing='single', "
+            f"not {stream.order.packing!r}, and no transform."
+        )
+    return tuple(
+        {f"{side}_{key}": field for key, field in keys.items()}
+        | ({f"reference_{side}_logps": "reference_logps"} if has_logps else {})
+        for side in ("chosen", "rejected")
+    )
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that decides a batch's contents, apart from its rows and their number."""
+
+    # For each side, its keys and the field that each holds. A plain batch has one side. A batch of
+    # preference pairs has two, chosen and rejected, each with its own set of fields.
+    sides: tuple[dict[str, str], ...]
+    seq_len: int
+    wide_ids: bool  # int64 rather than int32.
+    pad_ids: tuple[int, ...]  # By side.
+    segmentation: _core.Segmentation = _core.Segmentation.whole_row
+    max_segments: int | None = None
+    transform: _core.MaskedLM | None = None
+    is_packed: bool = False  # Whether a row may hold several isolated documents.
+    end_of_document: _core.EndOfDocument | None = None
+    compact: str | None = None  # With cuda_expand, the type in which tokens are sent to the GPU.
+
+    def check_batch_size(self, batch_size: int) -> int:
+        batch_size = check.integer("batch_size", batch_size, 1, check.MAX_COUNT)
+        if batch_size * self.seq_len > check.MAX_BATCH_TOKENS:
+            raise ConfigError(
+                f"batch_size={batch_size} rows of seq_len={self.seq_len} are more than the limit "
+                f"of {check.MAX_BATCH_TOKENS:,} tokens. batch_size counts rows on one rank."
+            )
+        if self.max_segments is not None and self.max_segments < batch_size:
+            raise ConfigError(
+                f"max_segments is {self.max_segments}, but it counts the whole batch, and each of "
+                f"its {batch_size} rows has at least one segment. Raise max_segments."
+            )
+        return batch_size
+
+    def check_global_batch(self, rows: int) -> None:
+        counts = {"num_targets", "num_labels"} & set(self.sides[0].values())
+        if counts and rows > check.MAX_COUNTED_ROWS:
+            raise ConfigError(
+                f"{min(counts)} counts the global batch, but batch_size x world_size is "
+                f"{rows:,}, over the limit of {check.MAX_COUNTED_ROWS:,}. Leave it out."
+            )
+
+    def spec(self, batch_size: int) -> _core.FillSpec:
+        return _core.FillSpec(
+            list(self.sides[0].values()),
+            batch_size,
+            self.seq_len,
+            self.wide_ids,
+            self.max_segments,
+            self.pad_ids,
+            self.segmentation,
+            self.transform,
+            self.end_of_document,
+            self.compact,
+        )
+
+
+def contents_for(
+    stream: Stream,
+    fields: str | Iterable[str],
+    isolate: bool | None,
+    pad_id: int,
+    dtype: Any,
+    max_segments: int | None,
+    transform: MaskedLM | None,
+) -> Contents:
+    """Checks a loader's arguments of these names, against each other and against the data."""
+    order = stream.order
+    concat = order.packing == "concat"
+    isolate = not concat if isolate is None else check.flag("isolate", isolate)
+    if (dtype_name := check.dtype_name(dtype)) not in ("int64", "int32"):
+        raise ConfigError(
+            f"dtype must be torch.int64 or torch.int32, not {dtype!r}. It is the batch's type; "
+            "the files' type is an argument of Corpus."
+        )
+    highest_id = 2**63 - 1 if dtype_name == "int64" else 2**31 - 1
+    if transform is not None and not isinstance(transform, MaskedLM):
+        raise ConfigError(f"transform must be a tokenfeed.MaskedLM or None, not {transform!r}.")
+    is_packed = isolate and order.packing != "single"
+    keys = _resolve(fields, packed=is_packed, masked=transform is not None)
+    if isolate or not concat:
+        purpose = "isolate=True" if concat else f"packing={order.packing!r}"
+        for source in stream.sources:
+            source.corpus._native.require_documents(purpose)
+    segments = _core.Segmentation.documents if concat else _core.Segmentation.pieces
+    names = [source.name for source in stream.sources]
+    sides = _sides(stream, keys, masked=transform is not None)
+    return Contents(
+        sides,
+        order.seq_len,
+        dtype_name == "int64",
+        (check.integer("pad_id", pad_id, -highest_id - 1, highest_id),) * len(sides),
+        segments if isolate else _core.Segmentation.whole_row,
+        check.optional_integer("max_segments", max_segments, 1, check.MAX_BATCH_TOKENS),
+        None if transform is None else transform._bind(order.seed, names, highest_id),
+        is_packed,
+    )

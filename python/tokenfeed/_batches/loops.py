@@ -1,0 +1,139 @@
+"""Hands a loader's batches out, one loop at a time, and keeps count of them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokenfeed import _core
+from tokenfeed._base.errors import ConfigError, warn
+from tokenfeed._batches.feed import Feed
+from tokenfeed._batches.fields import Contents
+from tokenfeed._batches.run import Batch, Filled, Run
+from tokenfeed._order.position import Position
+from tokenfeed._order.stream import Stream
+
+# The overflows that lose tokens, and what each does to a document.
+_LOSSY = {"truncate": "truncated", "drop": "dropped"}
+
+
+class Loops:
+    """A loop is one `for` statement over a loader, or a series of calls to `next(loader)`.
+
+    Only the loop that began last gets batches. Any thread may ask for them.
+
+    Args:
+        ranks: Gives this process's rank, and the world size.
+        start: Starts a run of batches. If its last argument is true, only one batch is needed.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        contents: Contents,
+        batch_size: int,
+        ranks: Callable[[], tuple[int, int]],
+        start: Callable[[_core.RowSource, _core.Slicing, Contents, bool], Run],
+    ) -> None:
+        self._feed: Feed[Filled] = Feed()
+        self.position = Position(stream, batch_size, ranks, on_move=self._feed.stop)
+        self.current: object | None = None  # Stands for the loop under way.
+        self._contents, self._start = contents, start
+        self._closed = False
+        self._may_lose = stream.order.packing != "concat" and stream.order.overflow in _LOSSY
+        self._batches = self._rows = self._slots = self._tokens = 0
+        self._wait_seconds = 0.0
+
+    def begin(self) -> object:
+        """Starts a loop, which ends any earlier one. The position's lock must be held."""
+        position = self.position
+        if not (position.is_endless or position.is_restored):
+            position.restart(position.epoch)
+        self.current = object()
+        return self.current
+
+    def next_in(self, loop: object) -> Batch:
+        """The next batch of a loop that `begin` has started. The position's lock must be held."""
+        if loop is not self.current:
+            raise StopIteration
+        position = self.position
+        position.ranks()  # It raises if torch.distributed has since given us another rank.
+        try:
+            batch, rows, tokens, waited, width = self._feed.next(position.step, self._run_ahead)
+        except StopIteration:
+            self._end()
+            raise
+        if self._may_lose:
+            self._warn_of_loss()
+        # No call may come between here and the return, or Ctrl-C could lose a counted batch.
+        position.step += 1
+        position.is_restored = False
+        self._batches += 1
+        self._rows += rows
+        self._slots += position.batch_size * width
+        self._tokens += tokens
+        self._wait_seconds += waited
+        return batch
+
+    def batch_at(self, step: int) -> Batch:
+        return next(self._run(*self.position.rows_at(step), is_brief=True))[0]
+
+    def stats(self) -> dict[str, Any]:
+        with self.position.lock:
+            return {
+                "batches": self._batches,
+                "rows": self._rows,
+                "tokens": self._tokens,
+                "padding": self._slots - self._tokens,
+                "wait_seconds": self._wait_seconds,
+            }
+
+    def close(self) -> None:
+        self._closed = True
+        self._feed.stop()  # This wakes a thread that is waiting for a batch, and holds the lock.
+        with self.position.lock:
+            self._feed.stop()  # That thread may have been starting a run just then.
+
+    def _run_ahead(self, _: int) -> Run:
+        return self._run(*self.position.rows_ahead(), is_brief=False)
+
+    def _run(self, rows: _core.RowSource, slicing: _core.Slicing, is_brief: bool) -> Run:
+        if self._closed:
+            raise ConfigError("this loader is closed. Make a new one, and load this one's state.")
+        self._contents.check_global_batch(slicing.batch_size * self.position.ranks()[1])
+        return self._start(rows, slicing, self._contents, is_brief)
+
+    def _end(self) -> None:
+        """Moves on to the next epoch, or with `num_batches` back to the top of the same one."""
+        position, stream = self.position, self.position.stream
+        if position.step == 0:
+            raise stream.no_batches(position.batch_size * position.ranks()[1]) from None
+        if not position.is_endless:
+            position.restart(position.epoch + (stream.num_batches is None))
+        self.current = None
+
+    def _warn_of_loss(self) -> None:
+        stream = self.position.stream
+        if (loss := stream.first_loss()) is not None:
+            self._may_lose = False
+            fate, cure = _LOSSY[stream.order.overflow], "overflow='split'"
+            if len(self._contents.sides) > 1:
+                fate += ", or dropped if it can't be" * (fate == "truncated")
+                cure = "a larger seq_len"
+            warn(
+                f"{loss}, and is {fate}. loader.audit() counts all such tokens; {cure} keeps them."
+            )
+
+
+class Loop(Iterator[Batch]):
+    """What `iter(loader)` gives. A generator would end for good at an error, and would refuse a
+    second thread."""
+
+    def __init__(self, loops: Loops, loader: object) -> None:
+        self._loops, self._loader = loops, loader  # The loader lives as long as its loop.
+        self._loop: object | None = None
+
+    def __next__(self) -> Batch:
+        loops = self._loops
+        with loops.position.lock:
+            if self._loop is None:
+                self._loop = loops.begin()
+            return loops.next_in(self._loop)

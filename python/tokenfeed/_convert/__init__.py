@@ -1,1 +1,0 @@
-"""From other tools' tokens to a dataset of ours."""

@@ -1,0 +1,6 @@
+"""Shards as one stream of tokens, and blends of such streams."""
+
+from tokenfeed._corpus.blend import LONE_SOURCE, Blend, Source, sources_of
+from tokenfeed._corpus.corpus import Corpus, Shard
+
+__all__ = ["LONE_SOURCE", "Blend", "Corpus", "Shard", "Source", "sources_of"]

@@ -1,0 +1,218 @@
+"""Token files as one stream."""
+
+import copy
+import itertools
+import os
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenfeed import _core
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError, ShardError, warn
+from tokenfeed._base.slow import logged_when_slow
+from tokenfeed._formats.documents import Tokens
+from tokenfeed._formats.finding import find_shards
+from tokenfeed._formats.opening import Describer, Options, checked_options, open_native
+from tokenfeed._storage.paths import Paths
+
+
+class Shard(NamedTuple):
+    path: Path
+    format: str
+    num_tokens: int
+
+
+class Corpus:
+    """Token files, read in place as one stream. Every header is validated here.
+
+    Args:
+        paths: A file, folder, glob or Megatron prefix, or a list of these.
+        format: A name such as "megatron" or "raw"; recognised from content by default.
+        dtype: The tokens' type. Headerless files need it; for others it is a check.
+        eos_id: The id that ends a document, where no boundaries are stored.
+        bos_id: The id that starts a document, used if there is no `eos_id`.
+        vocab_size: If given, a batch with an id outside it raises.
+        io: "mmap", "pread", or "auto" for mmap except on network file systems.
+        label_masks: For each shard, a file with a byte for each token: 1 if it has loss.
+        index_dir: The folder to which `tokenfeed index` wrote, if not beside the shards.
+    """
+
+    __module__ = "tokenfeed"  # The name under which it is pickled.
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        format: str | None = None,
+        dtype: Any = None,
+        eos_id: int | None = None,
+        bos_id: int | None = None,
+        vocab_size: int | None = None,
+        io: str = "auto",
+        label_masks: Paths | None = None,
+        index_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._options = checked_options(
+            format, dtype, io, eos_id, bos_id, vocab_size, label_masks, index_dir
+        )
+        self._paths, masks = find_shards(paths)
+        unindexed = self._open()
+        self._narrow(0, self._whole.num_tokens)
+        for doubt in self._doubts(masks, unindexed):
+            warn(doubt)
+
+    @property
+    def num_tokens(self) -> int:
+        return self._native.num_tokens
+
+    @property
+    def num_documents(self) -> int:
+        """Counted by one pass over the boundaries, on first use."""
+        return len(self._documents())
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self._native.dtype)
+
+    @property
+    def shards(self) -> list[Shard]:
+        """The files in order. A part made by `split` lists those it touches, with its share."""
+        start, stop = self._range
+        shards, first = [], 0
+        for files in self._files:
+            share = min(first + files.num_tokens, stop) - max(first, start)
+            if share > 0 or self.num_tokens == self._whole.num_tokens:
+                shards.append(Shard(Path(files.path), files.format, share))
+            first += files.num_tokens
+        return shards
+
+    def tokens(self, start: int, stop: int) -> Tokens:
+        """A copy of the tokens from `start` up to `stop`."""
+        start = check.integer("start", start, 0, self.num_tokens)
+        return self._native.tokens(start, check.integer("stop", stop, start, self.num_tokens))
+
+    def document(self, i: int) -> Tokens:
+        """A copy of document `i`; a negative number counts from the end."""
+        count = self.num_documents
+        if not count:
+            raise ConfigError(f"there is no document {i!r}, as this corpus has no tokens.")
+        i = check.integer("i", i, -count, count - 1)
+        return self._native.tokens(*self._documents().document(i % count))
+
+    def split(self, *shares: float) -> tuple["Corpus", ...]:
+        """Corpora over consecutive shares of the tokens, cut at the nearest document edges."""
+        parts = [Fraction(check.amount("each share", share)) for share in shares]
+        if not any(parts):
+            raise ConfigError(f"split needs a share above zero, as in split(98, 1, 1): {shares}.")
+        total = sum(parts)
+        cuts = [
+            self._nearest_edge(round(self.num_tokens * reached / total))
+            for reached in itertools.accumulate(parts, initial=Fraction(0))
+        ]
+        corpora = []
+        for i, (start, stop) in enumerate(itertools.pairwise(cuts)):
+            if parts[i] and start == stop:
+                raise ConfigError(
+                    f"share {i} of split{shares} comes out empty: {self.num_tokens:,} tokens in "
+                    "whole documents can't be cut that finely. Make it larger, or zero."
+                )
+            corpora.append(copy.copy(self))
+            corpora[-1]._narrow(self._range[0] + start, self._range[0] + stop)
+        return tuple(corpora)
+
+    def __repr__(self) -> str:
+        return f"<Corpus of {self.num_tokens:,} {self.dtype} tokens in {len(self.shards):,} shards>"
+
+    def __copy__(self) -> "Corpus":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        options = vars(self._options)
+        return self._paths, options, self._range, self._whole.num_tokens, self._identity()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._paths, options, (start, stop), num_tokens, identity = state
+        self._options = Options(**options)
+        self._open()
+        if same_size := self._whole.num_tokens == num_tokens:
+            self._narrow(start, stop)
+        if not same_size or self._identity() != identity:
+            raise ShardError(
+                f"{self._paths[0]}: the corpus had {num_tokens:,} tokens when it was pickled, but "
+                f"has {self._whole.num_tokens:,} other ones now. Open it again from its paths."
+            )
+
+    def _open(self) -> set[str]:
+        """Returns the shards whose index is missing from `index_dir`, or unfit for use."""
+        describer = Describer(self._options)
+        self._files = describer.describe_all(self._paths)
+        self._whole = open_native(self._files, self._options)
+        return set(describer.indexes.unfit)
+
+    def _doubts(self, masks: list[str], unindexed: set[str]) -> Iterator[str]:
+        """The warnings about the shards. `masks` are the loss masks that were met among them."""
+        yield from (f"{files.path}: {files.warning}" for files in self._files if files.warning)
+        slow = [
+            files.path
+            for files in self._files
+            if files.path in unindexed and (files.table or not files.stores_boundaries)
+        ]
+        if slow:
+            yield (
+                f"{slow[0]}: the index of {len(slow):,} shard(s) is missing, damaged or out of "
+                "date, so their boundaries are found without it. Run `tokenfeed index` again."
+            )
+        unused = set(masks) - {files.mask.path for files in self._files if files.mask}
+        if unused and self._options.label_masks is None and self._options.format != "raw":
+            yield (
+                f"{min(unused)}: this looks like a loss mask, but its name fits no shard, so it is "
+                "not applied. To apply it, pass label_masks."
+            )
+        names = {
+            files.manifest.tokenizer["fingerprint"]: files.manifest.tokenizer["name"]
+            for files in self._files
+            if files.manifest and files.manifest.tokenizer
+        }
+        if len(names) > 1:
+            yield (
+                f"{self._paths[0]}: the shards were made with different tokenizers "
+                f"({', '.join(map(str, names.values()))}). Check that their ids agree."
+            )
+
+    def _narrow(self, start: int, stop: int) -> None:
+        """Makes this corpus those tokens of its files, as `split` needs."""
+        self._range = (start, stop)
+        self._native = self._whole.slice(start, stop)
+        self._table: _core.DocumentTable | None = None
+        self._fingerprint: int | None = None
+
+    def _documents(self) -> _core.DocumentTable:
+        if self._table is None:
+            self._native.require_documents("counting or reading documents")
+            with logged_when_slow("counting documents"):
+                self._table = _core.DocumentTable(self._native)
+        return self._table
+
+    def _nearest_edge(self, position: int) -> int:
+        if position in (0, self.num_tokens) or not self._native.has_documents:
+            return position
+        self._native.require_documents("split")
+        start, stop = self._native.document_at(position)
+        return start if position - start <= stop - position else stop
+
+    def _identity(self) -> dict[str, Any]:
+        """What a checkpoint or a pickle recognises the data by. The files are read only once."""
+        if self._fingerprint is None:
+            self._fingerprint = self._native.fingerprint()
+        return {
+            "num_tokens": self.num_tokens,
+            "range": list(self._range),
+            "boundaries": self._native.boundary_rule,
+            "sample_hash": f"{self._fingerprint:016x}",
+        }

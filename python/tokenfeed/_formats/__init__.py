@@ -1,0 +1,1 @@
+"""Which files are shards, and which other files belong to each. Start at registry.py."""

@@ -1,0 +1,47 @@
+"""datatrove's X.ds, with X.ds.index, X.ds.loss and X.ds.metadata, each of which is optional."""
+
+import os
+import re
+
+from tokenfeed._base.errors import ShardError
+from tokenfeed._formats.format import Bytes, Format, ShardFiles
+from tokenfeed._storage import disk
+
+
+class Datatrove(Format):
+    name, parser = "datatrove", "raw"
+    suffix, index_suffix = ".ds", ".ds.index"
+    companions = r".*\.(index|loss|metadata)"
+    widths = (2, 4)
+
+    def describe(self, files: ShardFiles) -> None:
+        index, loss, metadata = (f"{files.path}.{kind}" for kind in ("index", "loss", "metadata"))
+        if os.path.lexists(index):
+            files.ends = Bytes(index)
+        if os.path.lexists(loss):
+            files.mask = Bytes(loss)
+        if os.path.lexists(metadata):
+            width, count = _read_metadata(metadata)
+            self.read_as_bare(files, count, metadata, f"uint{8 * width}")
+        elif files.ends:
+            self.read_as_bare(files, _last_end(index), index, self.dtype)
+        elif files.mask:
+            self.read_as_bare(files, disk.size_of(loss), loss, self.dtype)
+
+
+def _read_metadata(path: str) -> tuple[int, int]:
+    """The tokens' width and count, from two lines such as "gpt2|2" and "1000"."""
+    # The tokenizer's name may hold bars too. The oldest files give no width, and mean 2.
+    found = re.match(rb"(?:.*\|([24])|[^|\n]*?)\r?\n(\d{1,19})\s", disk.head_of(path))
+    if found is None:
+        raise ShardError(
+            f"{path}: this should be a tokenizer's name, a bar and the width 2 or 4, and on the "
+            "next line the token count. Copy it again, or remove it."
+        )
+    return int(found[1] or 2), int(found[2])
+
+
+def _last_end(path: str) -> int:
+    with disk.reading(path) as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 8, 0))
+        return int.from_bytes(file.read(), "little")

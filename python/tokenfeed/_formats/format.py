@@ -1,0 +1,130 @@
+"""What a format's module provides, and the description of a shard that it fills in."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenfeed._base.errors import ShardError
+from tokenfeed._formats.documents import Documents
+from tokenfeed._formats.index import IndexFinder
+from tokenfeed._formats.manifest import Manifest
+from tokenfeed._formats.rows import Columns
+from tokenfeed._storage import disk
+
+# Reads some documents from their start, each time that it is called.
+Reader: TypeAlias = Callable[[], Iterator[Documents]]
+
+
+class Bytes(NamedTuple):
+    """A file from `offset` on. If `array` is given, it is read instead, and errors name `path`."""
+
+    path: str
+    offset: int = 0
+    array: npt.NDArray[Any] | None = None
+
+
+@dataclass
+class ShardFiles:
+    """One shard: the file of its tokens, and its companions, the files that belong to it."""
+
+    # The core reads these. ShardSource, in csrc/formats/parser.h, says what each means.
+    tokens: Bytes
+    parser: str | None = None
+    dtype: str | None = None
+    index: Bytes | None = None
+    ends: Bytes | None = None
+    mask: Bytes | None = None
+    weights: Bytes | None = None
+    pairs: Bytes | None = None
+    delimiters: Bytes | None = None
+    indexed_tokens: int = 0
+    ends_series: bool = True
+    foreign: str = ""
+
+    format: str = ""  # As users know it. By default it is the name of the parser that was used.
+    manifest: Manifest | None = None  # If tokenfeed wrote the shard.
+    table: str | None = None  # A text file of boundaries, which is slow to read until indexed.
+
+    # What the core found, once it has opened the shard.
+    num_tokens: int = 0
+    warning: str = ""
+    stores_boundaries: bool = False
+
+    @property
+    def path(self) -> str:
+        return self.tokens.path
+
+
+class Format:
+    """The base of the formats in registry.py. Each overrides only what applies to it.
+
+    A format says which files make up a shard. Checking and reading their bytes is left to one of
+    the core's parsers. An instance lasts while one corpus is opened, so it may cache what it reads.
+    """
+
+    name: ClassVar[str]
+    # The core's parser for a user who passes format=name. Empty if users can't pass that name.
+    parser: ClassVar[str] = ""
+    suffix: ClassVar[str] = ".bin"  # How the names of its shards end.
+    companions: ClassVar[str] = ""  # A regular expression for the names of its other files.
+    # Where a file ends in this, its shard must exist. So a lost shard is an error, and not a gap.
+    index_suffix: ClassVar[str] = ""
+    widths: ClassVar[tuple[int, ...]] = (1, 2, 4, 8)  # The bytes that a token may take.
+    # The JSON files by which its folders are known, each with keys that it has.
+    marks: ClassVar[dict[str, set[str]]] = {}
+
+    def __init__(self, stated: str | None, dtype: str | None, indexes: IndexFinder) -> None:
+        """`stated` and `dtype` are the user's `format` and `dtype`."""
+        self.stated, self.dtype, self.indexes = stated, dtype, indexes
+
+    def claims(self, path: str) -> bool:
+        """Whether the shard may be of this format, so that `describe` should be called."""
+        return path.endswith(self.suffix)
+
+    def describe(self, files: ShardFiles) -> None:
+        """Adds the shard's companions. Sets `files.parser` too, if they settle what it is."""
+
+    @classmethod
+    def owns(cls, folder: str) -> bool:
+        """Whether the folder has one of this format's `marks`."""
+        for name, keys in cls.marks.items():
+            if os.path.isfile(path := os.path.join(folder, name)):
+                with disk.json_in(path) as content:
+                    if isinstance(content, dict) and content.keys() >= keys:
+                        return True
+        return False
+
+    @classmethod
+    def shards_in(cls, folder: str, names: list[str]) -> list[str] | None:
+        """The shards in order, if the folder, which holds `names`, has this format's list."""
+        if cls.owns(folder):
+            raise ShardError(
+                f"{folder}: this {cls.name} dataset can't be read in place. Run `tokenfeed "
+                "convert` on it."
+            )
+        return None
+
+    @classmethod
+    def readers(cls, path: str, columns: Columns, dtype: str | None) -> list[Reader] | None:
+        """For `convert`, if `path` is of this format: readers of what can't be read in place."""
+        return None
+
+    def read_as_bare(self, files: ShardFiles, count: int, source: str, dtype: str | None) -> None:
+        """Describes a shard without a header, which the companion `source` says has `count` tokens.
+
+        Unless `dtype` is known, the one of `self.widths` that gives the file's size is the tokens'.
+        """
+        size = disk.size_of(files.path)
+        possible = self.widths if dtype is None else [np.dtype(dtype).itemsize]
+        if not (fitting := [width for width in possible if width * count == size]):
+            raise ShardError(
+                f"{files.path}: {source} promises {count:,} {dtype or self.name} tokens, which "
+                f"does not match the file's {size:,} bytes. It was cut short or left unfinished, "
+                "or dtype is wrong. Copy or make both files again."
+            )
+        files.format, files.parser = self.name, "raw"
+        files.dtype = dtype or ("int64" if fitting[0] == 8 else f"uint{8 * fitting[0]}")

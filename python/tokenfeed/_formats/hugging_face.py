@@ -1,0 +1,90 @@
+"""Hugging Face datasets: folders from save_to_disk, and Arrow or Parquet files."""
+
+import functools
+import glob
+import os
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tokenfeed._base.errors import ShardError
+from tokenfeed._formats.documents import Documents
+from tokenfeed._formats.format import Format, Reader
+from tokenfeed._formats.rows import Column, Columns
+from tokenfeed._storage import disk, tables
+from tokenfeed._storage.paths import glob_matches, natural_order
+
+
+class HuggingFace(Format):
+    """Only `convert` reads these."""
+
+    name = "Hugging Face"
+    marks: ClassVar = {
+        "state.json": {"_data_files", "_fingerprint"},
+        "dataset_dict.json": {"splits"},
+    }
+
+    @classmethod
+    def readers(cls, path: str, columns: Columns, dtype: str | None) -> list[Reader] | None:
+        found = cls.tables_in(path) if cls.owns(path) else filter(_is_table, files_at(path))
+        return [functools.partial(_read, table, columns) for table in found]
+
+    @staticmethod
+    def tables_in(folder: str) -> list[str]:
+        """Those that a saved dataset lists, and so not the ones that `map` cached beside them."""
+        if not os.path.exists(state := os.path.join(folder, "state.json")):
+            with disk.json_in(os.path.join(folder, "dataset_dict.json")) as content:
+                splits = ", ".join(os.path.join(folder, name) for name in content["splits"])
+            raise ShardError(f"{folder}: this holds several splits. Name one at a time: {splits}.")
+        with disk.json_in(state) as content:
+            return [os.path.join(folder, entry["filename"]) for entry in content["_data_files"]]
+
+
+def matches_of(entry: str) -> list[str]:
+    """What a path or a glob names, in natural order, without the tables that `map` has cached."""
+    matches = [entry] if os.path.lexists(entry) else glob_matches(entry)
+    return [path for path in sorted(matches, key=natural_order) if not _is_cached(path)]
+
+
+def files_at(path: str) -> list[str]:
+    """What a folder holds, or else the path itself."""
+    return matches_of(os.path.join(glob.escape(path), "*")) if os.path.isdir(path) else [path]
+
+
+def _is_cached(path: str) -> bool:
+    folder, name = os.path.split(path)
+    return name.startswith("cache-") and HuggingFace.owns(folder)
+
+
+def _is_table(path: str) -> bool:
+    """Its name is enough, so that a damaged table is an error and not a gap in the data."""
+    if path.endswith((".parquet", ".arrow")):
+        return True
+    return os.path.isfile(path) and disk.head_of(path, 6).startswith(tables.MAGICS[:2])
+
+
+def _read(path: str, columns: Columns) -> Iterator[Documents]:
+    first = 0
+    with disk.reading(path) as file:
+        for batch in tables.batches(path, file, ()):
+            columns.token_key(path, batch.schema.names)
+            break
+        for batch in tables.batches(path, file, columns.names):
+            found = {name: _column(path, first, name, batch[name]) for name in batch.schema.names}
+            yield columns.documents(path, first, found)
+            first += batch.num_rows
+
+
+def _column(path: str, first: int, name: str, array: Any) -> Column:
+    if "list" not in str(array.type).partition("<")[0]:
+        raise ShardError(
+            f"{path}: the column {name!r} holds {array.type}, but it must have an integer for each "
+            "token. Remove or rename it."
+        )
+    values = array.flatten()
+    if array.null_count or values.null_count:
+        row = next(i for i, row in enumerate(array.to_pylist()) if row is None or None in row)
+        raise ShardError(f"{path}: row {first + row + 1}: {name!r} has a null. Filter it out.")
+    lengths = array.value_lengths().to_numpy().astype(np.int64)
+    return Column(values.to_numpy(zero_copy_only=False), lengths)

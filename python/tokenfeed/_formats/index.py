@@ -1,0 +1,126 @@
+"""Boundary indexes: saved scans of a shard. docs/formats.md describes the format."""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenfeed._storage import disk
+
+SUFFIX = ".tfidx"
+HEADER_BYTES = 64
+_MAGIC = b"TFINDEX\0"
+_VERSION = 1
+_HEADER = struct.Struct("<8sIIqqQQQI")
+_NO_DELIMITER = -1
+_SAMPLE_BYTES = 1024
+
+
+class Stamp(NamedTuple):
+    """What an index recognises its shard by."""
+
+    sample_crc: int
+    modified_ns: int
+    size: int
+
+    @staticmethod
+    def of(path: str, table: str | None) -> "Stamp":
+        with disk.reading(path) as file:
+            status = os.fstat(file.fileno())
+            last = max(status.st_size - _SAMPLE_BYTES, 0)
+            sample = b"".join(
+                os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in (0, last // 2, last)
+            )
+        if table is not None:
+            with disk.reading(table) as file:  # A gzip file ends with its content's CRC.
+                sample += os.pread(file.fileno(), 8, max(file.seek(0, os.SEEK_END) - 8, 0))
+        return Stamp(zlib.crc32(sample), status.st_mtime_ns, status.st_size)
+
+    def fits(self, now: "Stamp") -> bool:
+        # Archives and some file systems keep only whole seconds.
+        return now in (self, self._replace(modified_ns=self.modified_ns // 10**9 * 10**9))
+
+
+class Index(NamedTuple):
+    """The positions of `delimiter` in a shard; or, if that is None, its documents' ends."""
+
+    path: str
+    stamp: Stamp
+    delimiter: int | None
+    num_tokens: int
+    entries_crc: int
+
+    @staticmethod
+    def read(path: str) -> "Index | None":
+        """None if it is damaged, or of a later version."""
+        head = disk.head_of(path, HEADER_BYTES)
+        if head[_HEADER.size :] != struct.pack("<I", zlib.crc32(head[: _HEADER.size])):
+            return None
+        magic, version, crc, delimiter, modified, size, tokens, count, entries_crc = (
+            _HEADER.unpack_from(head)
+        )
+        if (magic, version, len(head) + 8 * count) != (_MAGIC, _VERSION, disk.size_of(path)):
+            return None
+        delimiter = None if delimiter == _NO_DELIMITER else delimiter
+        return Index(path, Stamp(crc, modified, size), delimiter, tokens, entries_crc)
+
+    def is_intact(self) -> bool:
+        """Reads all of it."""
+        return disk.crc_of(self.path, HEADER_BYTES) == self.entries_crc
+
+
+def entries_of(positions: npt.NDArray[Any]) -> bytes:
+    return positions.astype(np.uint64).tobytes()
+
+
+def write(
+    path: str,
+    stamp: Stamp,
+    delimiter: int | None,
+    num_tokens: int,
+    positions: Iterable[npt.NDArray[Any]],
+) -> int:
+    """Returns the number of entries."""
+    with disk.replacing(path) as file:
+        file.seek(HEADER_BYTES)
+        count = crc = 0
+        for part in positions:
+            file.write(entries := entries_of(part))
+            count, crc = count + len(part), zlib.crc32(entries, crc)
+        id = _NO_DELIMITER if delimiter is None else delimiter
+        header = _HEADER.pack(
+            _MAGIC, _VERSION, stamp.sample_crc, id, *stamp[1:], num_tokens, count, crc
+        )
+        file.seek(0)
+        file.write(header + struct.pack("<I", zlib.crc32(header)))
+    return count
+
+
+def path_for(shard: str, stamp: Stamp, folder: str | None) -> str:
+    if folder is None:
+        return shard + SUFFIX
+    # Shards of many folders may share a name, and their paths differ from machine to machine.
+    return os.path.join(folder, f"{os.path.basename(shard)}.{stamp.sample_crc:08x}{SUFFIX}")
+
+
+class IndexFinder:
+    """Finds indexes that are fit for use, and notes the shards for which one was expected."""
+
+    def __init__(self, folder: str | None) -> None:
+        self.folder = folder
+        self.unfit: list[str] = []
+
+    def find(self, shard: str, delimiter: int | None, table: str | None = None) -> Index | None:
+        if self.folder is None and not os.path.exists(shard + SUFFIX):
+            return None
+        stamp = Stamp.of(shard, table)
+        path = path_for(shard, stamp, self.folder)
+        index = Index.read(path) if os.access(path, os.R_OK) else None
+        if index is None or not index.stamp.fits(stamp):
+            self.unfit.append(shard)
+            return None
+        return index if index.delimiter == delimiter else None

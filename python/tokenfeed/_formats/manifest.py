@@ -1,0 +1,103 @@
+"""The manifest of a dataset that tokenfeed wrote. docs/formats.md describes the format."""
+
+import functools
+import operator
+import os
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tokenfeed._base.arguments import dtype_name
+from tokenfeed._base.errors import ShardError
+from tokenfeed._storage import disk
+
+NAME = "tokenfeed.json"
+# What the shards of a dataset may be stored as.
+FORMATS = ("megatron", "llmc", "raw")
+# A shard with such a name and no manifest beside it is part of an unfinished dataset.
+SHARD_NAME = re.compile(r"tokenfeed-\d{5,}-\d{5,}")
+# Any file of a dataset, finished or not.
+OWN_FILE = re.compile(r"tokenfeed(-\d{5,}-\d{5,}\..*|\.json|\.unfinished|\.task-\d+\.json)")
+SUFFIXES = (".idx", ".ends", ".loss", ".weights", ".pairs", ".bin")
+_VERSION = 1
+
+
+def shard_name(task: int, number: int) -> str:
+    return f"tokenfeed-{task:05}-{number:05}"
+
+
+@dataclass(frozen=True)
+class ShardEntry:
+    name: str
+    num_tokens: int
+    num_documents: int
+    files: dict[str, dict[str, Any]]  # By suffix, "bytes" and "sha256".
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str
+    dtype: str
+    eos_id: int | None = None
+    vocab_size: int | None = None
+    has_documents: bool = True
+    tokenizer: dict[str, Any] | None = None
+    prepare: dict[str, Any] | None = None
+    shards: list[ShardEntry] = field(default_factory=list)
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, ShardEntry]:
+        return {shard.name: shard for shard in self.shards}
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {
+            "num_tokens": sum(shard.num_tokens for shard in self.shards),
+            "num_documents": sum(shard.num_documents for shard in self.shards),
+        }
+
+    def write(self, folder: str) -> None:
+        content = {"version": _VERSION, **self.counts, **asdict(self)}
+        disk.write_json(os.path.join(folder, NAME), content)
+
+    @staticmethod
+    def is_in(folder: str) -> bool:
+        return os.path.lexists(os.path.join(folder, NAME))
+
+    @staticmethod
+    def read(folder: str) -> "Manifest":
+        if not Manifest.is_in(folder):
+            raise ShardError(
+                f"{folder}: the dataset is unfinished, as it has no {NAME}. If `tokenfeed prepare` "
+                "was making it, run the same command again; if it was copied, copy the rest."
+            )
+        with disk.json_in(path := os.path.join(folder, NAME)) as content:
+            if (version := content.pop("version")) != _VERSION:
+                raise ShardError(
+                    f"{path}: the dataset has version {version}, but this tokenfeed reads "
+                    f"{_VERSION}. Upgrade tokenfeed."
+                )
+            counts = {key: content.pop(key) for key in ("num_tokens", "num_documents")}
+            shards = [ShardEntry(**shard) for shard in content.pop("shards")]
+            manifest = Manifest(**content, shards=shards)
+            if not (manifest.counts == counts and manifest._is_sound()):
+                raise ValueError("its entries don't agree")
+            return manifest
+
+    def _is_sound(self) -> bool:
+        return (
+            self.format in FORMATS
+            and dtype_name(self.dtype) == self.dtype
+            and np.dtype(self.dtype).kind in "iu"
+            and (self.vocab_size is None or 0 < operator.index(self.vocab_size) < 2**63)
+            and (self.tokenizer is None or {"name", "fingerprint"} <= self.tokenizer.keys())
+            and len(self.by_name) == len(self.shards) > 0
+            and all(
+                SHARD_NAME.fullmatch(shard.name)
+                and {".bin"} <= shard.files.keys() <= set(SUFFIXES)
+                and all({"bytes", "sha256"} <= file.keys() for file in shard.files.values())
+                for shard in self.shards
+            )
+        )

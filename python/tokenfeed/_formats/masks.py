@@ -1,0 +1,46 @@
+"""OLMo's label masks: separate files with a byte for each token, 1 where it has loss."""
+
+import os
+import re
+
+import numpy as np
+
+from tokenfeed._base.errors import ShardError
+from tokenfeed._formats.format import Bytes
+from tokenfeed._storage import disk
+
+NUMPY_MAGIC = b"\x93NUMPY"
+_TOKENS_WORD = re.compile("input_ids|token_ids")
+
+
+def beside(path: str) -> str | None:
+    """The mask of a .npy shard, if there is one under a usual name."""
+    folder, name = os.path.split(path)
+    names = [name.removesuffix(".npy") + ending for ending in ("_mask.npy", "_label_mask.npy")]
+    if _TOKENS_WORD.search(name):
+        names += [_TOKENS_WORD.sub(word, name) for word in ("label_mask", "labels_mask")]
+    return next(filter(os.path.lexists, (os.path.join(folder, name) for name in names)), None)
+
+
+def bytes_of(path: str) -> Bytes:
+    """Where a mask's bytes are: after the header, if it is a real NumPy file."""
+    if disk.head_of(path, 6) != NUMPY_MAGIC:
+        return Bytes(path)
+    try:
+        mask = np.load(path, mmap_mode="r")
+        if mask.itemsize != 1 or not mask.flags.c_contiguous:
+            raise ValueError(f"it holds {mask.dtype}, or is in Fortran order")
+    except Exception as error:  # NumPy lets through whatever Python's parser raises.
+        raise ShardError(
+            f"{path}: this is not a label mask ({error}). Save it again as an array of bool."
+        ) from None
+    return Bytes(path, mask.offset)
+
+
+def holds_only_flags(path: str) -> bool:
+    """Whether it starts with zeros and ones. A name alone can't tell a loss mask from, say, the
+    shards of a dataset for masked language models."""
+    head = disk.head_of(path) if os.path.isfile(path) and os.access(path, os.R_OK) else b""
+    if head.startswith(NUMPY_MAGIC):
+        head = head[10:].partition(b"\n")[2]
+    return bool(head) and set(head) <= {0, 1}

@@ -1,0 +1,174 @@
+"""Has the formats describe some shards, and the core open them."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tokenfeed import _core
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._base.slow import logged_when_slow
+from tokenfeed._formats import masks, registry
+from tokenfeed._formats.finding import find_files
+from tokenfeed._formats.format import Bytes, ShardFiles
+from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
+from tokenfeed._formats.written import Written
+from tokenfeed._storage import disk
+from tokenfeed._storage.paths import Paths, absolute, as_path
+
+
+@dataclass(frozen=True)
+class Options:
+    """A corpus's arguments, checked."""
+
+    format: str | None = None
+    dtype: str | None = None
+    io: str = "auto"
+    eos_id: int | None = None
+    bos_id: int | None = None
+    vocab_size: int | None = None
+    label_masks: list[str] | None = None
+    index_dir: str | None = None
+
+    @property
+    def delimiter(self) -> int | None:
+        """The id at which documents are told apart, where no boundaries are stored."""
+        return self.bos_id if self.eos_id is None else self.eos_id
+
+    def with_masks(self, paths: list[str]) -> list[tuple[str, str | None]]:
+        """Each shard's path, with that of the mask that the user gave for it."""
+        if self.label_masks is None:
+            return [(path, None) for path in paths]
+        if len(self.label_masks) != len(paths):
+            raise ConfigError(
+                f"label_masks names {len(self.label_masks):,} files, but paths names "
+                f"{len(paths):,}. Give one mask for each shard, in the same order."
+            )
+        return list(zip(paths, self.label_masks, strict=True))
+
+
+def checked_options(
+    format: str | None,
+    dtype: Any,
+    io: str,
+    eos_id: int | None,
+    bos_id: int | None,
+    vocab_size: int | None,
+    label_masks: Paths | None,
+    index_dir: str | os.PathLike[str] | None,
+) -> Options:
+    if format is not None:
+        check.choice("format", format, registry.PARSERS)
+    check.choice("io", io, _core.IoMode.__members__)
+    vocab_size = check.optional_integer("vocab_size", vocab_size, 1, check.MAX_ID)
+    highest = check.MAX_ID if vocab_size is None else vocab_size - 1
+    return Options(
+        format,
+        None if dtype is None else check.token_dtype(dtype),
+        io,
+        check.optional_integer("eos_id", eos_id, 0, highest),
+        check.optional_integer("bos_id", bos_id, 0, highest),
+        vocab_size,
+        None if label_masks is None else find_files("label_masks", label_masks),
+        None if index_dir is None else absolute(as_path("index_dir", index_dir)),
+    )
+
+
+class Describer:
+    """Finds the companions of shards. It reads each folder's manifest or index only once."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.indexes = IndexFinder(options.index_dir)
+        self._formats = [
+            format(options.format, options.dtype, self.indexes)
+            for format in registry.FORMATS
+            if format is Written or options.format in (None, format.name)
+        ]
+
+    def describe(self, path: str, mask: str | None = None) -> ShardFiles:
+        """`mask` is the loss mask that the user gave for this shard."""
+        stated, delimiter = self._options.format, self._options.delimiter
+        if mask is None and path.endswith(".npy") and stated != "raw":
+            mask = masks.beside(path)
+        chosen_mask = None if mask is None else masks.bytes_of(mask)
+        files = ShardFiles(Bytes(path), mask=chosen_mask)
+        for format in self._formats:
+            if files.parser is None and (format.name == stated or format.claims(path)):
+                format.describe(files)
+        if chosen_mask:  # It wins over any weights that the format has found.
+            files.mask, files.weights = chosen_mask, None
+        if (
+            delimiter is not None
+            and not files.ends
+            and (index := self.indexes.find(path, delimiter))
+        ):
+            files.delimiters = Bytes(index.path, HEADER_BYTES)
+            files.indexed_tokens = index.num_tokens
+        return files
+
+    def describe_all(self, paths: list[str]) -> list[ShardFiles]:
+        slow = logged_when_slow("reading dolma's .csv.gz files", "is slow until `tokenfeed index`")
+        with slow if paths[0].endswith(".npy") else contextlib.nullcontext():
+            shards = [self.describe(*pair) for pair in self._options.with_masks(paths)]
+        _check_no_mask_is_lost(shards)
+        return shards
+
+
+def open_native(shards: list[ShardFiles], options: Options) -> _core.Corpus:
+    """Has the core validate the shards, and notes in each of them what it found."""
+    sizes = {files.manifest.vocab_size if files.manifest else None for files in shards}
+    recorded = None if None in sizes else max(size or 0 for size in sizes)
+    corpus = _core.Corpus(
+        shards,
+        options.format and registry.PARSERS[options.format],
+        options.dtype,
+        _core.IoMode.__members__[options.io],
+        options.eos_id,
+        options.bos_id,
+        options.vocab_size or recorded,
+    )
+    for files, found in zip(shards, corpus.shards(), strict=True):
+        parser, files.num_tokens, files.warning, files.stores_boundaries = found
+        files.format = files.format or parser
+    if options.format is None:
+        _check_no_header_is_lost(shards)
+    return corpus
+
+
+def _series(files: ShardFiles) -> str:
+    """What numbered shards have in common: "a/train_.bin" for a/train_01.bin and a/train_02.bin."""
+    return re.sub(r"\d", "", files.path)
+
+
+def _check_no_mask_is_lost(shards: list[ShardFiles]) -> None:
+    """A shard that has lost its mask would silently get loss on every token."""
+    masked = {
+        os.path.dirname(files.path): files for files in shards if files.mask and not files.manifest
+    }
+    for files in shards if masked else ():
+        other = masked.get(os.path.dirname(files.path))
+        if other and not files.mask and _series(files) == _series(other):
+            raise ShardError(
+                f"{files.path}: it has no loss mask, but {other.path} has one. Restore the mask; "
+                'or to ignore all of them, pass format="raw" and dtype.'
+            )
+
+
+def _check_no_header_is_lost(shards: list[ShardFiles]) -> None:
+    """With dtype given, a shard that has lost its header or index would pass for bare tokens."""
+    bare = [f for f in shards if f.format == "raw" and f.parser is None and f.num_tokens]
+    known = {_series(f) for f in shards if f.format != "raw" or f.parser} if bare else ()
+    for files in bare if known else ():
+        if disk.head_of(files.path, 1024)[16:] == bytes(1008):
+            raise ShardError(
+                f"{files.path}: it starts with zeros where the other shards have a header or an "
+                "index, as an unfinished copy does. Copy or download it again."
+            )
+        if _series(files) in known:
+            files.warning = (
+                "it is read as bare tokens, though the shards named like it have a header or an "
+                "index. Check that it is whole."
+            )

@@ -1,0 +1,70 @@
+"""The list of formats. A new one is a subclass of Format in this package, and an entry here."""
+
+import os
+import re
+
+from tokenfeed._base.errors import ConfigError
+from tokenfeed._formats import (
+    datatrove,
+    dolma,
+    hugging_face,
+    litdata,
+    litpkds,
+    mds,
+    megatron,
+    plain,
+    written,
+)
+from tokenfeed._formats.format import Format, Reader
+from tokenfeed._formats.rows import Columns
+
+# Each question is put to them in this order, and the first that has an answer decides.
+FORMATS: tuple[type[Format], ...] = (
+    written.Written,
+    litdata.Litdata,
+    megatron.Megatron,
+    megatron.Fairseq,
+    plain.Llmc,
+    plain.Npy,
+    litpkds.Litpkds,
+    dolma.Dolma,
+    datatrove.Datatrove,
+    plain.Raw,
+    mds.Mds,
+    hugging_face.HuggingFace,
+)
+
+# The names that users may pass as `format`, each with the core's parser for it.
+PARSERS = {format.name: format.parser for format in FORMATS if format.parser}
+SUFFIXES = tuple({format.suffix for format in FORMATS})
+COMPANION = re.compile("|".join({format.companions for format in FORMATS} - {""}))
+_SHARD_SUFFIX_OF = {format.index_suffix: format.suffix for format in FORMATS if format.index_suffix}
+
+
+def shard_of(path: str) -> str:
+    """For a format's index, such as a.idx, the shard that it belongs to. Otherwise `path`."""
+    for index_suffix, suffix in _SHARD_SUFFIX_OF.items():
+        if path.endswith(index_suffix):
+            return path.removesuffix(index_suffix) + suffix
+    return path
+
+
+def shards_listed_in(folder: str, names: list[str]) -> list[str] | None:
+    """The shards in order, if the folder, which holds `names`, has a list of them."""
+    answers = (format.shards_in(folder, names) for format in FORMATS)
+    return next((shards for shards in answers if shards is not None), None)
+
+
+def readers_of(path: str, columns: Columns, dtype: str | None) -> list[Reader]:
+    """For `convert`: the readers of the data at `path`. There are none if it is read in place."""
+    for format in FORMATS:
+        if (readers := format.readers(path, columns, dtype)) is None:
+            continue
+        # Loose files, unlike a marked folder, may have shards among them, which would be lost.
+        loose = hugging_face.files_at(path) if readers and not format.owns(path) else []
+        if os.path.isdir(path) and (shards := [file for file in loose if file.endswith(SUFFIXES)]):
+            raise ConfigError(
+                f"{path} holds both tables and {shards[0]}. Name one kind, by a glob."
+            )
+        return readers
+    return []

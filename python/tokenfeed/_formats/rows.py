@@ -1,0 +1,106 @@
+"""Makes documents of rows that have named columns of integers."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenfeed._base.errors import ShardError
+from tokenfeed._formats.documents import Documents
+
+_TOKEN_KEYS = ("input_ids", "tokens")
+_MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks")
+_IGNORE = -100
+_ROWS = 256
+
+
+class Column(NamedTuple):
+    """Of several rows."""
+
+    values: npt.NDArray[Any]
+    lengths: npt.NDArray[np.int64]
+
+
+class Columns:
+    def __init__(self, key: str | None) -> None:
+        self._keys = (key,) if key else _TOKEN_KEYS
+        self.names = {*self._keys, *_MASK_KEYS, "labels", "attention_mask", "seq_lengths"}
+
+    def token_key(self, path: str, present: Collection[str]) -> str:
+        for key in self._keys:
+            if key in present:
+                return key
+        raise ShardError(
+            f"{path}: the columns are {', '.join(map(repr, present))}, but none is named "
+            f"{' or '.join(map(repr, self._keys))}. Name the tokens' column with --tokens-key; for "
+            "text, use `tokenfeed prepare`."
+        )
+
+    def documents(self, path: str, first_row: int, columns: Mapping[str, Column]) -> Documents:
+        tokens, lengths = columns[key := self.token_key(path, columns)]
+        ends = np.cumsum(lengths)
+
+        def refuse(row: Any, cause: str) -> ShardError:
+            return ShardError(f"{path}: row {first_row + int(row) + 1}: {cause}.")
+
+        for name, column in columns.items():
+            if (
+                column.values.dtype.kind not in ("iu" if name == key else "iub")
+                and column.values.size
+            ):
+                raise refuse(0, f"{name!r} holds {column.values.dtype}, not integers")
+            sizes = column.lengths
+            if name == "seq_lengths":
+                sizes = _sums(column.values, np.cumsum(column.lengths))
+            if (unequal := sizes != lengths).any():
+                raise refuse(unequal.argmax(), f"{name!r} is not as long as {key!r}")
+        masks = [columns[name].values != 0 for name in _MASK_KEYS if name in columns]
+        real = columns["attention_mask"].values != 0 if "attention_mask" in columns else None
+        if "labels" in columns:
+            labels = columns["labels"].values
+            masks.append(labels != _IGNORE)
+            if (wrong := masks[-1] & (labels != tokens) & (True if real is None else real)).any():
+                raise refuse(
+                    np.searchsorted(ends, wrong.argmax(), side="right"),
+                    f"a label is neither -100 nor the token of {key!r} at its place. Only "
+                    "unshifted labels can be stored; unshift them, or remove the column",
+                )
+        weights = np.logical_and.reduce(masks).astype(np.float32) if masks else None
+        if "seq_lengths" in columns:  # Rows that were packed already.
+            ends = np.union1d(ends, np.cumsum(columns["seq_lengths"].values, dtype=np.int64))
+        if real is not None and (numbers := columns["attention_mask"].values).max(initial=0) > 1:
+            ends = np.union1d(ends, np.flatnonzero(np.diff(numbers)) + 1)
+        lengths = np.diff(ends, prepend=0)
+        if real is not None and not real.all():
+            lengths = _sums(real, ends)
+            tokens, weights = tokens[real], None if weights is None else weights[real]
+        return Documents(
+            tokens if tokens.size else tokens.astype(np.uint8), lengths[lengths > 0], weights
+        )
+
+    def gathered(
+        self, path: str, rows: Iterable[dict[str, npt.NDArray[Any]]]
+    ) -> Iterator[Documents]:
+        """For formats that are read a row at a time."""
+        first, held = 0, []
+        for row in rows:
+            held.append(row)
+            if len(held) == _ROWS:
+                yield self.documents(path, first, _columns_of(held))
+                first, held = first + _ROWS, []
+        if held:
+            yield self.documents(path, first, _columns_of(held))
+
+
+def _sums(values: npt.NDArray[Any], ends: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    return np.diff(np.concatenate(([0], np.cumsum(values, dtype=np.int64)))[ends], prepend=0)
+
+
+def _columns_of(rows: list[dict[str, npt.NDArray[Any]]]) -> dict[str, Column]:
+    return {
+        name: Column(
+            np.concatenate([row[name] for row in rows]), np.array([len(row[name]) for row in rows])
+        )
+        for name in rows[0]
+    }

@@ -1,0 +1,54 @@
+"""The datasets that tokenfeed writes. Their manifest lists each shard's files."""
+
+import functools
+import os
+from typing import Any
+
+from tokenfeed._base.errors import ShardError
+from tokenfeed._formats.format import Bytes, Format, ShardFiles
+from tokenfeed._formats.manifest import NAME, OWN_FILE, SHARD_NAME, Manifest
+from tokenfeed._storage import disk
+
+
+class Written(Format):
+    name = "tokenfeed"
+    companions = r".*\.(idx|ends|loss|weights|pairs)"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._manifest_in = functools.cache(Manifest.read)
+
+    def claims(self, path: str) -> bool:
+        """Raises if the shard is named like ours but has no manifest, whatever format is stated."""
+        folder, _, name = path.rpartition("/")
+        is_ours = name.endswith(".bin") and SHARD_NAME.fullmatch(name[:-4]) is not None
+        return is_ours and self.stated in (None, self._manifest_in(folder).format)
+
+    def describe(self, files: ShardFiles) -> None:
+        stem = files.path.removesuffix(".bin")
+        folder, _, name = stem.rpartition("/")
+        files.manifest = manifest = self._manifest_in(folder)
+        if (entry := manifest.by_name.get(name)) is None:
+            raise ShardError(
+                f"{files.path}: the {NAME} beside it does not list this shard. Keep each dataset "
+                "in a folder of its own."
+            )
+        parts = {suffix: Bytes(stem + suffix) for suffix in entry.files}
+        for suffix, part in parts.items():
+            if (size := disk.size_of(part.path)) != (promised := entry.files[suffix]["bytes"]):
+                raise ShardError(
+                    f"{part.path}: {NAME} promises {promised} bytes, but the file has {size}. It "
+                    "was cut short or changed; copy or make it again."
+                )
+        files.format = files.parser = manifest.format
+        if manifest.format == "megatron" and not manifest.has_documents:
+            files.parser = "raw"  # Its index is there for Megatron, and marks no real documents.
+        files.dtype, files.index = manifest.dtype, Bytes(stem + ".idx")
+        files.ends, files.pairs = parts.get(".ends"), parts.get(".pairs")
+        files.mask, files.weights = parts.get(".loss"), parts.get(".weights")
+
+    @classmethod
+    def shards_in(cls, folder: str, names: list[str]) -> list[str] | None:
+        if not any(map(OWN_FILE.fullmatch, names)):
+            return None
+        return [os.path.join(folder, shard.name + ".bin") for shard in Manifest.read(folder).shards]

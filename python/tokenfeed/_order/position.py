@@ -1,0 +1,141 @@
+"""Where a loader is in its stream, and every way of asking about that or moving it."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from tokenfeed import _core
+from tokenfeed._base.errors import ShardError
+from tokenfeed._base.forks import Locked
+from tokenfeed._order.state import Checkpoints
+from tokenfeed._order.stream import Bookmark, Place, Stream
+
+
+class Position(Locked):
+    """The point after the last batch handed out. Any thread may use it.
+
+    Handing out a batch only adds 1 to `step`, with the lock held. Moving the cursors that far can
+    mean reading files, so it is put off until something needs them.
+
+    Args:
+        ranks: Gives this process's rank, and the world size.
+        on_move: Called before every jump, as the batches made ahead are then the wrong ones.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        batch_size: int,
+        ranks: Callable[[], tuple[int, int]],
+        on_move: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self.stream, self.batch_size, self.ranks = stream, batch_size, ranks
+        self.is_endless = stream.order.repeat
+        self.step = 0
+        # Whether it was loaded or sought since the last batch. If so, the next loop starts here,
+        # and not at the top of the epoch.
+        self.is_restored = False
+        self._mark = stream.top_of(0)  # At `step`, or before it.
+        self._on_move = on_move
+        self._checkpoints = Checkpoints(stream)
+
+    @property
+    def epoch(self) -> int:
+        with self.lock:
+            if not self.is_endless:
+                return self._mark.here.epoch
+            cursors = zip(self._bookmark().here.cursors, self.stream.sources, strict=True)
+            return min(cursor[0] for cursor, source in cursors if source.weight)
+
+    @property
+    def has_end(self) -> bool:
+        return not self.is_endless or self.stream.num_batches is not None
+
+    def length(self) -> int:
+        with self.lock:
+            return self.stream.length(self._anchored())
+
+    def is_at_end(self) -> bool:
+        """Whether the current loop has no batch left."""
+        with self.lock:
+            if self.is_endless:
+                return self.step == self.stream.num_batches
+            return self.stream.end_step(self._anchored(), self.step + 1) <= self.step
+
+    def rows_at(self, step: int) -> tuple[_core.RowSource, _core.Slicing]:
+        """The rows of that one step, and this rank's share of them. The position does not move."""
+        with self.lock:
+            here = self.stream.at_step(self._anchored(), step, needs_batch=True).here
+            return self._rows_from(here, 1)
+
+    def rows_ahead(self) -> tuple[_core.RowSource, _core.Slicing]:
+        """The rows from here to the end of the loop, and this rank's share of them."""
+        with self.lock:
+            self._mark = self._anchored()
+            return self._rows_from(self._mark.here, self.stream.steps_left(self._mark.here))
+
+    def restart(self, epoch: int) -> None:
+        """Moves to the top of that epoch. An endless stream has no top, and stays where it is."""
+        if not self.is_endless:
+            self._move_to(self.stream.top_of(epoch), is_restored=False)
+
+    def set_epoch(self, epoch: int) -> None:
+        with self.lock:
+            if not self.is_endless and epoch != self.epoch:
+                self.restart(epoch)
+
+    def seek(self, step: int) -> None:
+        with self.lock:
+            mark = self.stream.at_step(self._anchored(), step, needs_batch=False)
+            self._move_to(mark, is_restored=True)
+
+    def set_batch_size(self, batch_size: int) -> None:
+        with self.lock:
+            if batch_size != self.batch_size:
+                self._move_to(self._bookmark(), self.is_restored)
+                self.batch_size = batch_size
+
+    def save(self) -> dict[str, Any]:
+        with self.lock:
+            # Moving the cursors may need a file that only other ranks have read so far. If that
+            # file fails, the state records how many steps the cursors are behind.
+            with contextlib.suppress(ShardError):
+                self._bookmark()
+            return self._checkpoints.save(self._mark, self.step - self._mark.here.step)
+
+    def save_later(self) -> Callable[[], dict[str, Any]]:
+        """A function that gives the state as it is now. Until it is called, that costs nothing."""
+        mark, steps = self._mark, self.step - self._mark.here.step
+        return lambda: self._checkpoints.save(self.stream.after(mark, steps))
+
+    def load(self, state: Mapping[str, Any], is_restored: bool = True) -> None:
+        with self.lock:
+            self._move_to(self._checkpoints.restore(state), is_restored)
+
+    def _bookmark(self) -> Bookmark:
+        """Brings the cursors up to `step`."""
+        self._mark = self.stream.after(self._mark, self.step - self._mark.here.step)
+        return self._mark
+
+    def _anchored(self) -> Bookmark:
+        """The bookmark for counting steps from here with today's batch size and ranks."""
+        return self._bookmark().under(self.batch_size * self.ranks()[1])
+
+    def _rows_from(self, here: Place, steps: int) -> tuple[_core.RowSource, _core.Slicing]:
+        slicing = _core.Slicing(self.batch_size, *self.ranks(), self.stream.drop_last, steps)
+        return self.stream.rows_from(here), slicing
+
+    def _move_to(self, mark: Bookmark, is_restored: bool) -> None:
+        with self.lock:
+            self._on_move()
+            self._mark, self.step, self.is_restored = mark, mark.here.step, is_restored
+
+
+class HasPosition(Protocol):
+    _position: Position
+
+
+def position_of(loader: HasPosition) -> Position:
+    """For the adapters to frameworks, which need more than a Loader's public methods."""
+    return loader._position

@@ -1,0 +1,1 @@
+"""Paths and files, with no knowledge of what they hold."""

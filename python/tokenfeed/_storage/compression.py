@@ -1,0 +1,32 @@
+"""Reads files that may be compressed with gzip, zstd, xz or bzip2."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from xopen import xopen
+
+from tokenfeed._base.errors import ShardError, TokenfeedError
+
+_PZSTD = b"\x50\x2a\x4d\x18"  # pzstd starts its files with a frame that xopen doesn't know.
+
+
+@contextlib.contextmanager
+def decompressed(path: str, file: Any) -> Iterator[BinaryIO]:
+    """The content of an open file from its start. That is `file` itself if it isn't compressed."""
+    file.raw.name = ""  # xopen would trust the name, but downloads often keep a wrong ".gz".
+    file.seek(0)
+    format = "zst" if file.peek(4).startswith(_PZSTD) else None
+    if (content := xopen(file, "rb", threads=0, format=format)) is file:
+        yield file
+        return
+    try:
+        with content:
+            yield content
+    except (MemoryError, TokenfeedError):
+        raise
+    except Exception as error:  # Each of xopen's libraries has its own class for damaged data.
+        raise ShardError(
+            f"{path}: it can't be decompressed ({error}). It is cut short or damaged; copy or "
+            "download it again."
+        ) from None

@@ -1,0 +1,122 @@
+"""Small file operations whose failures are ShardErrors."""
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import secrets
+import stat
+import zlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from tokenfeed._base.errors import ShardError
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[BinaryIO]:
+    try:
+        # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+        with open(
+            path, "rb", opener=lambda name, mode: os.open(name, mode | os.O_NONBLOCK)
+        ) as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise ShardError(f"{path}: this is not a regular file. Save the data to one.")
+            yield file
+    except OSError as error:
+        raise ShardError(
+            f"{path}: cannot be read ({error.strerror or error}). Check that it exists, that it "
+            "is whole and that you may read it."
+        ) from None
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[None]:
+    """Explains a failure to write at or under `path`."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        way_out = "Make room, and try again." if full else "Choose a folder that you may write to."
+        raise ShardError(f"{path}: cannot be written ({error.strerror}). {way_out}") from None
+
+
+def size_of(path: str) -> int:
+    with reading(path) as file:
+        return os.fstat(file.fileno()).st_size
+
+
+def head_of(path: str, size: int = 4096) -> bytes:
+    with reading(path) as file:
+        return file.read(size)
+
+
+def sha256_of(path: str) -> str:
+    digest = hashlib.sha256()
+    with reading(path) as file:
+        while part := file.read(1 << 20):
+            digest.update(part)
+    return digest.hexdigest()
+
+
+def crc_of(path: str, offset: int = 0) -> int:
+    crc = 0
+    with reading(path) as file:
+        file.seek(offset)
+        while part := file.read(1 << 20):
+            crc = zlib.crc32(part, crc)
+    return crc
+
+
+@contextlib.contextmanager
+def json_in(path: str) -> Iterator[Any]:
+    """The file's value. Whatever shape the block expects of it and doesn't find is damage."""
+    with reading(path) as file:
+        text = file.read()
+    try:
+        yield json.loads(text)
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError) as error:
+        raise _damaged(path, f"{type(error).__name__}: {error}") from None
+    except ValueError as error:
+        raise _damaged(path, str(error)) from None
+
+
+def _damaged(path: str, cause: str) -> ShardError:
+    return ShardError(f"{path}: the file is damaged ({cause[:200]}). Copy or make it again.")
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """A file that appears at `path` whole, or not at all, even if the machine fails."""
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, f".{name[:200]}.{secrets.token_hex(4)}.tmp")
+    with writing(path):
+        try:
+            with open(draft, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, path)
+        finally:
+            discard(draft)
+        sync_folder(folder)
+
+
+def write_json(path: str, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def sync_folder(folder: str) -> None:
+    with contextlib.suppress(OSError):  # Some file systems can't, and don't need to.
+        descriptor = os.open(folder or ".", os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def discard(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.remove(path)

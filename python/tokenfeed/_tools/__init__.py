@@ -1,0 +1,1 @@
+"""What the commands do. They return their results, and _cli prints them."""

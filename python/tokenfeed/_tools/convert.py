@@ -1,0 +1,162 @@
+"""`tokenfeed convert`: from other tools' tokens to a dataset of ours."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._corpus import Corpus, scan
+from tokenfeed._formats import registry
+from tokenfeed._formats.documents import Documents
+from tokenfeed._formats.format import Reader
+from tokenfeed._formats.hugging_face import matches_of
+from tokenfeed._formats.manifest import Manifest
+from tokenfeed._formats.rows import Columns
+from tokenfeed._storage.paths import absolute, as_path
+from tokenfeed._write import series
+
+
+@dataclass(frozen=True)
+class Input:
+    """Documents that can be read more than once."""
+
+    name: str
+    read: Reader
+    has_documents: bool = True
+    dtype: str | None = None
+    num_tokens: int | None = None
+    manifest: Manifest | None = None  # If all shards are ours, and share one vocabulary.
+
+
+def _from_corpus(corpus: Corpus) -> Input:
+    native = corpus._native
+    scan.check_delimiter(native, "convert")
+    manifests = [files.manifest for files in corpus._files]
+    vocabularies = [m and (m.tokenizer, m.vocab_size, m.eos_id) for m in manifests]
+    shared = manifests[0] if vocabularies.count(vocabularies[0]) == len(manifests) else None
+    read = functools.partial(scan.documents, native)
+    return Input(
+        corpus._paths[0], read, native.has_documents, native.dtype, native.num_tokens, shared
+    )
+
+
+def _from_rows(paths: list[str], key: str | None, dtype: str | None) -> Input | None:
+    """For formats that can't be read in place; None if the paths are of one that can."""
+    entries = [as_path("each of paths", path) for path in paths]
+    matches = [match for entry in entries for match in matches_of(entry) or [entry]]
+    found = [registry.readers_of(match, Columns(key), dtype) for match in matches]
+    if not (readers := list(itertools.chain.from_iterable(found))):
+        return None
+    for match, own in zip(matches, found, strict=True):
+        if not own and not match.endswith((".json", ".md")):
+            raise ConfigError(
+                f"{match} is not a table or a folder of chunks, as other paths are. Leave it out, "
+                "or convert it on its own."
+            )
+    return Input(paths[0], lambda: (batch for read in readers for batch in read()))
+
+
+def open_input(
+    paths: list[str], template: Manifest, key: str | None, recut: bool, **options: Any
+) -> Input:
+    """`key` names a table's column of ids, and `options` are those of Corpus."""
+    eos_id, bos_id = template.eos_id, options["bos_id"]
+    dtype = options["dtype"] and check.token_dtype(options["dtype"])
+    is_in_place = options["format"] or options["label_masks"]
+    source = None if is_in_place else _from_rows(paths, key, dtype)
+    source = source or _from_corpus(Corpus(paths, eos_id=eos_id, **options))
+    if not recut:
+        return source
+    if (delimiter := bos_id if eos_id is None else eos_id) is None:
+        raise ConfigError("--recut needs --eos-id or --bos-id, at which to cut.")
+    read = functools.partial(_recut, source.read, delimiter, ends_document=eos_id is not None)
+    return replace(source, read=read, has_documents=True)
+
+
+def _recut(read: Reader, delimiter: int, *, ends_document: bool) -> Iterator[Documents]:
+    """Joins the rows, and cuts them again at each delimiter."""
+    held: list[Documents] = []  # What follows the last delimiter so far.
+
+    def joined() -> Documents:
+        return Documents.of([part.tokens for part in held], [part.weights for part in held])
+
+    def cut(whole: Documents, ends: npt.NDArray[np.int64]) -> Documents:
+        lengths = np.diff(ends, prepend=0, append=len(whole.tokens))
+        return Documents(whole.tokens, lengths, whole.weights)
+
+    for batch in read():
+        if batch.pairs is not None:
+            raise ConfigError("--recut would take preference pairs apart. Leave it out.")
+        held.append(batch)
+        if (batch.tokens == delimiter).any():
+            whole = joined()
+            ends = np.flatnonzero(whole.tokens == delimiter) + ends_document
+            parts = cut(whole, ends[ends > 0])
+            yield parts.part(0, len(parts) - 1)
+            held = [parts.part(len(parts) - 1, len(parts))]
+    if len((rest := joined()).tokens):
+        yield cut(rest, np.zeros(0, np.int64))
+
+
+def checked_template(
+    format: str, shard_tokens: int, eos_id: int | None, vocab_size: int | None
+) -> Manifest:
+    """What the user said of the new dataset. Its dtype is chosen later, from the tokens."""
+    series.checked_shard_tokens(shard_tokens, format, "uint16")
+    vocab_size = check.optional_integer("vocab_size", vocab_size, 1, 2**32)
+    eos_id = check.optional_integer("eos_id", eos_id, 0, (vocab_size or 2**32) - 1)
+    return Manifest(format, "uint16", eos_id, vocab_size)
+
+
+def convert(
+    source: Input, out: str, template: Manifest, shard_tokens: int, advance: Callable[[int], None]
+) -> Manifest:
+    """Writes the dataset, or nothing at all. `advance` is told how many tokens are done."""
+    if known := source.manifest:
+        eos_id = known.eos_id if template.eos_id is None else template.eos_id
+        vocab_size = template.vocab_size or known.vocab_size
+        template = replace(
+            template, eos_id=eos_id, vocab_size=vocab_size, tokenizer=known.tokenizer
+        )
+    manifest = replace(
+        template, dtype=_dtype_for(source, template), has_documents=source.has_documents
+    )
+    shard_tokens = series.checked_shard_tokens(shard_tokens, manifest.format, manifest.dtype)
+    dataset = series.NewDataset(absolute(as_path("--out", out)), manifest, shard_tokens)
+    done = 0
+    try:
+        for batch in source.read():
+            if cause := series.misfit(batch.tokens, manifest, done):
+                raise ShardError(f"{source.name}: {cause}. Check --dtype and --vocab-size.")
+            if batch.lengths.max(initial=0) > series.MAX_INT32:
+                raise ShardError(
+                    f"{source.name}: a document has 2^31 tokens or more. Pass --recut."
+                )
+            dataset.add(batch)
+            done += len(batch.tokens)
+            advance(done)
+        if not done:
+            raise ShardError(f"{source.name}: there are no tokens here. Check the paths.")
+        return dataset.publish()
+    except BaseException:
+        dataset.remove()
+        raise
+
+
+def _dtype_for(source: Input, template: Manifest) -> str:
+    """Never narrower than uint16 unless the source is, as other tools' readers expect that."""
+    if source.dtype in ("uint8", "uint16"):
+        return source.dtype
+    size = template.vocab_size
+    if size is None:
+        size = 1
+        for batch in source.read():
+            if (size := max(size, int(batch.tokens.max(initial=0)) + 1)) > 2**16:
+                return "uint32"
+    return series.narrowest_dtype(max(size, 2**16))

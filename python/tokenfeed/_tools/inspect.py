@@ -1,0 +1,146 @@
+"""`tokenfeed inspect`: what a corpus holds, and how it would pack."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tokenfeed import _core
+from tokenfeed._base.errors import ConfigError, warn
+from tokenfeed._corpus import Corpus, scan, sources_of
+from tokenfeed._formats.documents import Documents, Tokens
+from tokenfeed._order.stream import Order, Stream
+from tokenfeed._tools import tokenizers
+
+_TOKENS_SHOWN = 2048
+
+
+def report_on(
+    corpus: Corpus, seq_len: int | None, show: int, tokenizer: str | None
+) -> dict[str, Any]:
+    """What `--json` prints. `show` is how many documents to decode, with that tokenizer."""
+    native, manifest = corpus._native, corpus._files[0].manifest
+    scan.check_delimiter(native, "inspect")
+    own = manifest.tokenizer["name"] if manifest and manifest.tokenizer else None
+    report: dict[str, Any] = {
+        "format": ", ".join(dict.fromkeys(shard.format for shard in corpus.shards)),
+        "dtype": native.dtype,
+        "shards": len(corpus.shards),
+        "tokens": corpus.num_tokens,
+        "boundaries": native.boundary_rule,
+        "loss_weights": native.has_weights,
+        "pairs": native.has_pairs,
+        "tokenizer": own,
+        **(_lengths(native) if native.has_documents else {"documents": None}),
+    }
+    if seq_len is not None and corpus.num_tokens:
+        report["seq_len"] = seq_len
+        report["packings"] = list(_packings(corpus, seq_len))
+    if show:
+        report["shown"] = list(_shown(native, show, _decoder(tokenizer, own)))
+    return report
+
+
+def _lengths(corpus: _core.Corpus) -> dict[str, Any]:
+    """Bucket b holds the lengths above 2^(b - 1), up to 2^b."""
+    counts = np.zeros(64, np.int64)
+    extremes: list[int] = []
+    for edges in scan.document_edges(corpus):
+        lengths = np.diff(edges)
+        counts += np.bincount(np.frexp(lengths - 1)[1], minlength=len(counts))
+        extremes += int(lengths.min()), int(lengths.max())
+        extremes = [min(extremes), max(extremes)]
+    if not extremes:
+        return {"documents": 0}
+    first, *_, last = [*np.flatnonzero(counts).tolist()] * 2
+    return {
+        "documents": int(counts.sum()),
+        "shortest": extremes[0],
+        "longest": extremes[1],
+        "histogram": [
+            {"from": 2**b // 2 + 1, "to": 2**b, "documents": int(counts[b])}
+            for b in range(first, last + 1)
+        ],
+    }
+
+
+def _packings(corpus: Corpus, seq_len: int) -> Iterator[dict[str, Any]]:
+    native = corpus._native
+    choices = [("concat", "split")]
+    if native.has_pairs:
+        choices = [("single", "truncate"), ("single", "drop")]
+    elif native.has_documents:
+        packings, overflows = ("greedy", "best_fit", "single"), ("split", "truncate", "drop")
+        choices += [(packing, overflow) for packing in packings for overflow in overflows]
+    lossless = set()
+    for packing, overflow in choices:
+        if packing in lossless:  # No document is too long, so the overflow makes no difference.
+            continue
+        order = Order(seq_len, packing, overflow, shuffle=False, seed=0, repeat=False)
+        [tally] = Stream(sources_of(corpus), order, False, None).audit().values()
+        if overflow == "truncate" and tally["tokens"] == corpus.num_tokens:
+            lossless.add(packing)
+            if not native.has_pairs:
+                continue
+        fill = tally["tokens"] / max(tally["tokens"] + tally["padding"], 1)
+        yield {"packing": packing, "overflow": overflow, "fill": fill, **tally}
+
+
+def _decoder(named: str | None, own: str | None) -> Callable[[Tokens], str]:
+    tokenizer = None
+    try:
+        tokenizer = tokenizers.load(name) if (name := named or own) else None
+    except ConfigError as error:
+        if named:
+            raise
+        warn(f"ids are shown, as {error}")
+
+    def decode(ids: Tokens) -> str:
+        if tokenizer is None:
+            return " ".join(map(str, ids.tolist()))
+        if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < tokenizer.vocab_size:
+            raise ConfigError(
+                f"the ids run from {ids.min()} to {ids.max()}, but the tokenizer "
+                f"{tokenizer.name!r} has only {tokenizer.vocab_size}. Name the one that made them."
+            )
+        return tokenizer.decode(ids)
+
+    return decode
+
+
+def _shown(
+    corpus: _core.Corpus, count: int, decode: Callable[[Tokens], str]
+) -> Iterator[list[dict[str, Any]]]:
+    """Each document as its runs of tokens with and without loss."""
+    start = 0
+    for _ in range(count):
+        if start == corpus.num_tokens:
+            return
+        stop = min(start + 64, corpus.num_tokens)
+        if corpus.has_documents:
+            stop = corpus.document_at(start)[1]
+        shown = stop if corpus.has_pairs else min(stop, start + _TOKENS_SHOWN)
+        document = scan.documents_between(corpus, np.array([start, shown]))
+        parts = [
+            {"part": label, "tokens": len(ids), "text": decode(ids[:_TOKENS_SHOWN])}
+            for label, ids in _parts(document)
+        ]
+        if shown < stop:
+            parts.append({"part": "not shown", "tokens": stop - shown, "text": "..."})
+        yield parts
+        start = stop
+
+
+def _parts(document: Documents) -> Iterator[tuple[str, Tokens]]:
+    tokens = document.tokens
+    if document.pairs is not None:
+        prompt, middle = int(document.pairs["prompt"][0]), int(document.pairs["lengths"][0, 0])
+        yield "prompt", tokens[:prompt]
+        yield "chosen", tokens[prompt:middle]
+        yield "rejected", tokens[middle + prompt :]
+    elif document.weights is None:
+        yield "text", tokens
+    else:
+        cuts = np.flatnonzero(np.diff(document.weights > 0)) + 1
+        for first, ids in zip([0, *cuts], np.split(tokens, cuts), strict=True):
+            yield "loss" if document.weights[first] else "no loss", ids

@@ -1,0 +1,64 @@
+"""Runs a function over items in worker processes, in order and in bounded memory."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
+
+from tokenfeed._base.ahead import map_ahead
+from tokenfeed._base.errors import TokenfeedError
+
+_Item = TypeVar("_Item")
+
+_AHEAD = 4  # Items for each worker, so that one slow item doesn't leave the others idle.
+_function: Callable[[Any], Any]
+
+
+def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
+    global _function
+    _function = function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def follow_parent() -> None:
+        """Ends this worker if the main process is killed, which would leave it waiting for ever."""
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _call(item: Any) -> Any:
+    return _function(item)
+
+
+class Pool(ProcessPoolExecutor):
+    """Its workers are forked at once, so they inherit `function` and the tokenizer in it."""
+
+    def __init__(self, function: Callable[[Any], Any], workers: int) -> None:
+        context = multiprocessing.get_context("fork")
+        super().__init__(workers, context, _start_worker, (function, os.getpid()))
+        self._depth = _AHEAD * workers
+        self.submit(int)  # The first task is what makes an executor fork.
+
+    def results(
+        self, items: Iterable[_Item], argument: Callable[[_Item], Any]
+    ) -> Iterator[tuple[_Item, Any]]:
+        """Each item in turn, with `function(argument(item))`. Only the argument is pickled."""
+        try:
+            yield from map_ahead(
+                lambda item: self.submit(_call, argument(item)), items, self._depth
+            )
+        except BrokenProcessPool:
+            raise TokenfeedError(
+                "a worker process died, perhaps for lack of memory. Run the same command again, "
+                "with fewer --workers; it continues from the last finished shard."
+            ) from None
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown(cancel_futures=True)

@@ -1,0 +1,90 @@
+"""`tokenfeed verify`: reads everything, and reports all damage."""
+
+import os
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from tokenfeed import _core
+from tokenfeed._base.errors import ShardError
+from tokenfeed._corpus import Corpus, scan
+from tokenfeed._formats import index as indexes
+from tokenfeed._formats.finding import find_shards
+from tokenfeed._formats.format import ShardFiles
+from tokenfeed._formats.opening import Describer, Options, open_native
+from tokenfeed._storage import disk
+from tokenfeed._tools.index import expected_positions
+
+
+class Verification:
+    """Call `faults_of` with each of `shards`. If there are none, call `check_together`."""
+
+    def __init__(self, paths: list[str], options: Options) -> None:
+        self.shards = options.with_masks(find_shards(paths)[0])
+        self.ids: tuple[int, ...] = ()  # The lowest and the highest so far.
+        self.checksums = 0
+        self.lacks_vocabulary = False
+        self._paths, self._options, self._describer = paths, options, Describer(options)
+
+    def check_together(self) -> int:
+        """Raises if the shards don't fit together. Returns the number of their tokens."""
+        corpus = Corpus(self._paths, **vars(self._options))
+        scan.check_delimiter(corpus._native, "verify")
+        return corpus.num_tokens
+
+    def faults_of(self, path: str, mask: str | None) -> Iterator[str]:
+        try:
+            files = self._describer.describe(path, mask)
+            yield from self._checksums(files)
+            shard = open_native([files], self._options)
+            self._read(files, shard)
+            self._index(files, shard)
+        except ShardError as error:
+            yield str(error)
+
+    def _checksums(self, files: ShardFiles) -> Iterator[str]:
+        if files.manifest is None:
+            return
+        stem = files.path.removesuffix(".bin")
+        for suffix, recorded in files.manifest.by_name[os.path.basename(stem)].files.items():
+            self.checksums += 1
+            if disk.sha256_of(path := stem + suffix) != recorded["sha256"]:
+                yield f"{path}: its checksum is not the manifest's. Copy or make it again."
+
+    def _read(self, files: ShardFiles, shard: _core.Corpus) -> None:
+        """The core checks each entry of an index, a mask or a list of pairs as it reads it."""
+        vocab_size = self._options.vocab_size or (files.manifest and files.manifest.vocab_size)
+        self.lacks_vocabulary |= not vocab_size
+        limit = vocab_size or 2**63
+        for start, stop in scan.spans(shard):
+            tokens = shard.tokens(start, stop)
+            low, high = int(tokens.min()), int(tokens.max())
+            if low < 0 or high >= limit:
+                at = int(np.argmin(tokens) if low < 0 else np.argmax(tokens))
+                raise ShardError(
+                    f"{files.path}: token {start + at:,} has id {tokens[at]}, outside 0 to "
+                    f"{limit - 1}. Check --vocab-size and the dtype, or copy the file again."
+                )
+            self.ids = min((low, *self.ids)), max((high, *self.ids))
+            if shard.has_weights:
+                shard.weights(start, stop)
+            if shard.has_pairs:
+                shard.pairs(start, stop)
+        if files.stores_boundaries:
+            for _edges in scan.document_edges(shard):
+                pass
+
+    def _index(self, files: ShardFiles, shard: _core.Corpus) -> None:
+        stamp = indexes.Stamp.of(files.path, files.table)
+        if not os.path.exists(path := indexes.path_for(files.path, stamp, self._options.index_dir)):
+            return
+        index = indexes.Index.read(path)
+        crc = 0
+        for positions in expected_positions(shard, index.delimiter, files.table) if index else ():
+            crc = zlib.crc32(indexes.entries_of(positions), crc)
+        if not (index and index.is_intact() and crc == index.entries_crc):
+            raise ShardError(
+                f"{path}: the index is damaged, or is not that of the shard as it is now. Remove "
+                "it, and run `tokenfeed index` again."
+            )

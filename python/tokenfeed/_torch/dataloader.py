@@ -1,0 +1,148 @@
+"""Real DataLoaders over batches that are already divided among the ranks."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._order.position import HasPosition, position_of
+
+
+class _Loader(HasPosition, Protocol):
+    """What this module needs of a Loader, which imports it and so can't be imported here."""
+
+    @property
+    def epoch(self) -> int: ...
+    @property
+    def sampler(self) -> "Sampler": ...
+    def __iter__(self) -> Iterator[Any]: ...
+    def __len__(self) -> int: ...
+    def set_epoch(self, epoch: int) -> None: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+
+class ShardedDataLoader(DataLoader[Any]):
+    """A DataLoader whose batches are this rank's already.
+
+    Accelerator.prepare would wrap it and divide its batches among the ranks again, so it claims to
+    be prepared. It must then do the wrapper's other jobs: move batches to the device, and tell
+    Accelerate when the last one has come.
+    """
+
+    end_of_dataloader = False
+    remainder = -1
+    _moves_batches = False
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        self._moves_batches = True  # Accelerator.prepare sets this on all that it is given.
+
+    def _for_accelerate(self, batches: Iterator[Any], is_last: Callable[[int], bool]) -> Any:
+        """Wraps `batches` if Accelerate is in use. `is_last(n)` tells if the n-th is the last."""
+        accelerate = sys.modules.get("accelerate")
+        if accelerate is None or not accelerate.state.is_initialized():
+            return batches
+        return _Announced(self, accelerate, batches, is_last)
+
+
+class _Announced(Iterator[Any]):
+    """Tells Accelerate which loader is running. A generator would end for good at an error."""
+
+    _is_registered = False
+
+    def __init__(
+        self,
+        owner: ShardedDataLoader,
+        accelerate: Any,
+        batches: Iterator[Any],
+        is_last: Callable[[int], bool],
+    ) -> None:
+        self._owner, self._batches, self._is_last = owner, batches, is_last
+        self._state, self._device = (
+            accelerate.state.GradientState(),
+            accelerate.PartialState().device,
+        )
+        self._send = accelerate.utils.send_to_device
+        self._count = 0
+
+    def __next__(self) -> Any:
+        owner = self._owner
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._leave()
+            raise
+        if not self._is_registered:
+            self._state._add_dataloader(owner)
+            self._is_registered = True
+        self._count += 1
+        owner.end_of_dataloader = False
+        with contextlib.suppress(ShardError):  # The next batch will raise it, in its turn.
+            owner.end_of_dataloader = self._is_last(self._count)
+        moves = owner._moves_batches and self._device.type != "cpu"
+        return self._send(batch, self._device, True) if moves else batch
+
+    def _leave(self) -> None:
+        if self._is_registered and self._state.initialized:
+            self._state._remove_dataloader(self._owner)
+        self._is_registered = False
+
+    __del__ = _leave
+
+
+class Sampler:
+    """What frameworks call to say which epoch it is. It never moves back, because some of them say
+    0 after they have restored a later epoch."""
+
+    def __init__(self, loader: _Loader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch > self._loader.epoch:
+            self._loader.set_epoch(epoch)
+
+
+class Batches(IterableDataset[Any]):
+    def __init__(self, loader: _Loader) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        if get_worker_info() is not None:
+            raise ConfigError(
+                "a Loader has its own threads, and each worker process would repeat its batches. "
+                "Use loader.as_dataloader() as it is."
+            )
+        return iter(self.loader)
+
+
+class LoaderView(ShardedDataLoader):
+    use_stateful_dataloader = True  # So Accelerator.save_state and load_state include it.
+
+    def __init__(self, dataset: Batches, **_: Any) -> None:
+        """Lightning rebuilds a DataLoader for predicting, with more arguments."""
+        super().__init__(dataset, batch_size=None)
+        self._loader = loader = dataset.loader
+        # These must be in the instance's dict, as Fabric's wrapper copies nothing else.
+        self.__dict__["sampler"] = loader.sampler
+        self.set_epoch = loader.set_epoch
+        self.state_dict = loader.state_dict
+        self.load_state_dict = loader.load_state_dict
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Any:
+        # torch's own iterator would draw from the global random generator, and so change the run.
+        position = position_of(self._loader)
+        return self._for_accelerate(iter(self._loader), lambda _: position.is_at_end())

@@ -1,0 +1,143 @@
+"""Delivers batches as tensors: in plain memory, in pinned memory, or on a device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from tokenfeed import _core
+from tokenfeed._base import arguments as check
+from tokenfeed._base.errors import ConfigError, warn
+from tokenfeed._batches.fields import Contents
+from tokenfeed._batches.run import SCALARS, Run
+from tokenfeed._torch.expand import Kernel
+
+Device: TypeAlias = torch.device | str | int | None
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Where batches go, and how far ahead they are made."""
+
+    device: torch.device | None = None  # None for the CPU.
+    pinned: bool = False
+    num_threads: int = 1
+    prefetch: int | None = None
+    kernel: Kernel | None = None  # With cuda_expand, it writes the fields on the device.
+
+    @staticmethod
+    def checked(
+        device: Device,
+        pin_memory: bool | None = None,
+        num_threads: int | None = None,
+        prefetch: int | None = None,
+    ) -> "Delivery":
+        target = _usable_device(device)
+        if pin_memory is None:
+            pinned = target is not None and target.type == "cuda"
+        elif (pinned := check.flag("pin_memory", pin_memory)) and not torch.cuda.is_available():
+            warn("pin_memory needs CUDA; carrying on without pinning.")
+            pinned = False
+        threads = check.optional_integer("num_threads", num_threads, 1, check.MAX_THREADS)
+        prefetch = check.optional_integer("prefetch", prefetch, 1, check.MAX_PREFETCH)
+        return Delivery(target, pinned, threads or 1, prefetch)
+
+    def start(
+        self, rows: _core.RowSource, slicing: _core.Slicing, contents: Contents, brief: bool = False
+    ) -> Run:
+        """Starts making batches. If `brief`, only one is needed, so no more are made ahead."""
+        pace = (1, 1) if brief else (self.num_threads, self.prefetch)
+        if self.pinned or self.device is not None:
+            return _WholeBufferRun(rows, slicing, contents, *pace, self)
+        return Run(rows, slicing, contents, *pace, torch.from_numpy)
+
+
+def _usable_device(device: Device) -> torch.device | None:
+    """None for the CPU."""
+    if device is None:
+        return None
+    try:
+        target = torch.device(device)
+        if target.type != "cuda":  # For CUDA this test would make a context, maybe on a wrong GPU.
+            torch.empty(0, device=target)
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise ConfigError(f"device is {device!r}, which torch can't use here: {cause}") from None
+    if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(
+            f"device is {device!r}, but torch sees {torch.cuda.device_count()} CUDA devices. "
+            "Check the index and CUDA_VISIBLE_DEVICES, or leave device out."
+        )
+    return None if target.type == "cpu" else target
+
+
+def _pinned_buffer(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+class _WholeBufferRun(Run):
+    """Takes each batch as one buffer, so that it can be pinned, and go to a device in one copy."""
+
+    def __init__(
+        self,
+        rows: _core.RowSource,
+        slicing: _core.Slicing,
+        contents: Contents,
+        num_threads: int,
+        prefetch: int | None,
+        delivery: Delivery,
+    ) -> None:
+        super().__init__(rows, slicing, contents, num_threads, prefetch, None, delivery.pinned)
+        self._delivery, self._sides = delivery, contents.sides
+        self._regions = [
+            (field, tuple(shape), getattr(torch, dtype), offset)
+            for field, dtype, offset, shape in self._spec.regions()
+        ]
+        self._side_bytes = self._spec.side_bytes
+        self._expansion = self._spec.expansion() if delivery.kernel else b""
+        self._owed = self._depth if delivery.pinned else 0  # Buffers that the core is waiting for.
+        if delivery.pinned and delivery.device is not None:
+            # Pinning needs a CUDA context, and would otherwise make one on device 0.
+            torch.empty(1, device=delivery.device)
+        self._lend()
+
+    def _lend(self) -> None:
+        while self._owed:
+            # Always a new buffer, as only torch knows when a copy from an old one has finished.
+            buffer = _pinned_buffer(self._buffer_bytes)
+            self._native.lend(buffer, buffer.data_ptr())
+            self._owed -= 1
+
+    def _take(self) -> "_core.Taken | None":
+        self._lend()
+        if (taken := self._native.next()) is not None:
+            self._owed += self._delivery.pinned
+            values, *_, used_bytes = taken
+            buffer = self._on_device(values.pop(), used_bytes, segments=values[0])
+            for side in range(len(self._sides)):
+                segments = values[len(SCALARS) * side]
+                values += self._tensors(buffer, side * self._side_bytes, segments)
+        return taken
+
+    def _on_device(self, buffer: Any, used_bytes: int, segments: int) -> torch.Tensor:
+        device, pinned, kernel = self._delivery.device, self._delivery.pinned, self._delivery.kernel
+        host: torch.Tensor = buffer if pinned else torch.from_numpy(buffer)
+        copy = host if device is None else host[:used_bytes].to(device, non_blocking=pinned)
+        if kernel is None:
+            return copy
+        expanded = copy.new_empty(self._side_bytes)
+        kernel(
+            self._expansion, copy, expanded, segments * ("cu_seqlens" in self._sides[0].values())
+        )
+        return expanded
+
+    def _tensors(self, buffer: torch.Tensor, start: int, segments: int) -> Iterator[torch.Tensor]:
+        # Each field shares the buffer's storage, so torch keeps a pinned buffer until every copy
+        # from it has ended. Views would do that too, but autograd would take an in-place change to
+        # one of them for a change to all.
+        storage = buffer.untyped_storage()
+        for field, most, dtype, offset in self._regions:
+            shape = (segments + 1,) if field == "cu_seqlens" else most
+            first, strides = (start + offset) // dtype.itemsize, (*shape[1:], 1)
+            yield buffer.new_empty(0, dtype=dtype).set_(storage, first, shape, strides)

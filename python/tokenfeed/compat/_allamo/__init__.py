@@ -1,0 +1,1 @@
+"""The private parts of the ALLaMo drop-in."""

@@ -1,0 +1,85 @@
+"""Batches of Megatron's samples."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+
+from tokenfeed import _core
+from tokenfeed._base.errors import ConfigError
+from tokenfeed._batches.feed import Feed
+from tokenfeed._batches.fields import Contents
+from tokenfeed._batches.run import Batch, Filled
+from tokenfeed._torch.delivery import Delivery
+from tokenfeed.compat._feeding import ahead
+from tokenfeed.compat._megatron.order import Samples
+
+
+@dataclass(frozen=True)
+class Batching:
+    contents: Contents
+    batch_size: int
+    rank: int
+    world_size: int
+    delivery: Delivery
+
+
+class SampleLoader:
+    """An iterator that a new loop continues, or starts again once it has ended.
+
+    Args:
+        finish: Changes each batch in place. It also gets the number of the batch's first sample.
+        slowly: Whether `finish` takes so long that it should run ahead, on another thread.
+    """
+
+    def __init__(
+        self,
+        samples: Samples,
+        batching: Batching,
+        consumed_samples: int = 0,
+        finish: Callable[[Batch, int], None] = lambda batch, first: None,
+        *,
+        slowly: bool = False,
+    ) -> None:
+        if consumed_samples and consumed_samples >= samples.size:
+            raise ConfigError(
+                f"consumed_samples is {consumed_samples:,}, but the order has only "
+                f"{samples.size:,} samples. Check it, and the length of the run."
+            )
+        self._samples, self._batching, self._first = samples, batching, consumed_samples
+        self._global_batch = batching.batch_size * batching.world_size
+        self._finish, self._slowly = finish, slowly
+        self._taken = 0
+        self._feed: Feed[Batch] = Feed()
+
+    def __len__(self) -> int:
+        return (self._samples.size - self._first) // self._global_batch
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._taken == len(self):
+            self._taken = 0
+        return iter(self.__next__, None)
+
+    def __next__(self) -> Batch:
+        with self._feed.lock:
+            batch = self._feed.next(self._taken, self._batches_from)
+            self._taken += 1
+            return batch
+
+    def _batches_from(self, number: int) -> Generator[Batch, None, None]:
+        # The generator must not refer to `self`, or the threads would outlive the loader.
+        how, finish = self._batching, self._finish
+        first = self._first + number * self._global_batch
+        has_targets = "targets" in how.contents.sides[0].values()
+        rows = self._samples.rows_from(first, end_with_target=has_targets)
+        slicing = _core.Slicing(how.batch_size, how.rank, how.world_size, True, _core.UNLIMITED)
+        firsts = itertools.count(first + how.rank * how.batch_size, self._global_batch)
+        numbered = zip(how.delivery.start(rows, slicing, how.contents), firsts, strict=False)
+
+        def finished(item: tuple[Filled, int]) -> Batch:
+            finish(batch := item[0][0], item[1])
+            return batch
+
+        return ahead(finished, numbered) if self._slowly else (finished(item) for item in numbered)
