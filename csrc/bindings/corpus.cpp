@@ -10,16 +10,13 @@
 namespace tokenfeed {
 namespace {
 
-std::optional<TokenType> type_named(const std::optional<std::string>& dtype) {
-  return dtype ? TokenType::named(*dtype) : std::nullopt;
-}
-
-/// From a tuple of a path, an offset, and an array that is copied or None.
-Bytes bytes_from(py::handle described) {
-  const auto parts = py::reinterpret_borrow<py::tuple>(described);
-  Bytes bytes{parts[0].cast<std::filesystem::path>(), parts[1].cast<u64>()};
-  if (!parts[2].is_none()) {
-    const auto array = py::array::ensure(parts[2], py::array::c_style);
+/// From a `Bytes` of _formats/format.py, or None. Its array, if it has one, is copied.
+std::optional<Bytes> get_bytes(py::handle files, const char* name) {
+  const py::object described = files.attr(name);
+  if (described.is_none()) return std::nullopt;
+  Bytes bytes{get<std::filesystem::path>(described, "path"), get<u64>(described, "offset")};
+  if (const py::object given = described.attr("array"); !given.is_none()) {
+    const auto array = py::array::ensure(given, py::array::c_style);
     const auto copy = std::make_shared<Memory>(static_cast<u64>(array.nbytes()));
     std::copy_n(static_cast<const std::byte*>(array.data()), copy->size(), copy->data());
     bytes.memory = copy;
@@ -27,34 +24,22 @@ Bytes bytes_from(py::handle described) {
   return bytes;
 }
 
-/// From the `ShardFiles` of python/tokenfeed/_formats/format.py.
-ShardSource source_from(py::handle files) {
-  const auto column = [&](const char* name) -> std::optional<Bytes> {
-    const py::object described = files.attr(name);
-    return described.is_none() ? std::nullopt : std::optional(bytes_from(described));
-  };
+/// From a list of `ShardFiles`, and the `Options` of _formats/opening.py.
+Corpus open_corpus(const py::list& shards, py::handle options, std::optional<u64> vocab_size) {
   using Name = std::optional<std::string>;
-  return {*column("tokens"),
-          files.attr("parser").cast<Name>(),
-          type_named(files.attr("dtype").cast<Name>()),
-          column("index"),
-          column("ends"),
-          column("mask"),
-          column("weights"),
-          column("pairs"),
-          column("delimiters"),
-          files.attr("indexed_tokens").cast<u64>(),
-          files.attr("ends_series").cast<bool>(),
-          files.attr("foreign").cast<std::string>()};
-}
-
-Corpus open_corpus(const py::list& shards, std::optional<std::string> parser,
-                   std::optional<std::string> dtype, IoMode io, std::optional<u64> eos_id,
-                   std::optional<u64> bos_id, std::optional<u64> vocab_size) {
+  using Id = std::optional<u64>;
   std::vector<ShardSource> sources;
-  for (const py::handle files : shards) sources.push_back(source_from(files));
-  const ShardOptions options{parser, type_named(dtype), {eos_id, bos_id, vocab_size}, io};
-  return without_gil([&] { return Corpus(sources, options); });
+  for (const py::handle files : shards) {
+    const auto bytes = [&](const char* name) { return get_bytes(files, name); };
+    sources.push_back({*bytes("tokens"), get<Name>(files, "parser"), get_type(files, "dtype"),
+                       bytes("index"), bytes("ends"), bytes("mask"), bytes("weights"),
+                       bytes("pairs"), bytes("delimiters"), get<u64>(files, "indexed_tokens"),
+                       get<bool>(files, "ends_series"), get<std::string>(files, "foreign")});
+  }
+  const Vocabulary vocabulary{get<Id>(options, "eos_id"), get<Id>(options, "bos_id"), vocab_size};
+  const ShardOptions all{get<Name>(options, "parser"), get_type(options, "dtype"), vocabulary,
+                         get<IoMode>(options, "io", kIoModes)};
+  return without_gil([&] { return Corpus(sources, all); });
 }
 
 py::list list_shards(const Corpus& corpus) {
@@ -93,10 +78,10 @@ py::array_t<i64> edges_around(const Corpus& corpus, u64 start, u64 stop) {
   return py::array_t<i64>(std::ssize(edges), reinterpret_cast<const i64*>(edges.data()));
 }
 
-py::bytes read_pairs(const Corpus& corpus, u64 start, u64 stop) {
+py::array_t<Pair> read_pairs(const Corpus& corpus, u64 start, u64 stop) {
   std::vector<Pair> pairs;
   run_without_gil([&] { corpus.find_pairs({start, stop}, pairs); });
-  return {reinterpret_cast<const char*>(pairs.data()), pairs.size() * sizeof(Pair)};
+  return py::array_t<Pair>(std::ssize(pairs), pairs.data());
 }
 
 std::pair<u64, u64> as_pair(Range range) { return {range.begin, range.end}; }
@@ -104,11 +89,9 @@ std::pair<u64, u64> as_pair(Range range) { return {range.begin, range.end}; }
 }  // namespace
 
 void bind_corpus(py::module_& module) {
-  py::enum_<IoMode>(module, "IoMode")
-      .value("auto", IoMode::kAuto)
-      .value("mmap", IoMode::kMmap)
-      .value("pread", IoMode::kPread);
-
+  PYBIND11_NUMPY_DTYPE(Pair, start, lengths, prompt_length, unused, logps);
+  module.attr("PAIR") = py::dtype::of<Pair>();
+  module.attr("IO_MODES") = kIoModes;
   py::class_<Corpus>(module, "Corpus")
       .def(py::init(&open_corpus))
       .def_property_readonly("num_tokens", &Corpus::size)

@@ -41,5 +41,5 @@ PYBIND11_MODULE(_core, module) {
   bind_corpus(module);
   bind_rows(module);
   bind_compat(module);
-  bind_feed(module);
+  bind_run(module);
 }

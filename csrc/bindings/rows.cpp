@@ -7,32 +7,34 @@
 namespace tokenfeed {
 namespace {
 
-using Cursors = std::vector<std::tuple<u64, u64, u64, u64>>;
+// Python holds a cursor as its four numbers.
+using Cursors = std::vector<std::array<u64, 4>>;
 
 Place place_of(u64 rows, const Cursors& cursors) {
   Place place{rows, {}};
-  for (const auto& [epoch, row, window, window_row] : cursors) {
-    place.cursors.push_back({epoch, row, window, window_row});
-  }
+  for (const auto& numbers : cursors) place.cursors.push_back(std::bit_cast<Cursor>(numbers));
   return place;
 }
 
+/// From the `Order` of _order/stream.py.
 std::shared_ptr<Dataset> make_dataset(
-    const std::vector<std::tuple<std::string, Corpus, u64>>& named, u64 seq_len, Packing packing,
-    Overflow overflow, bool shuffle, u64 seed, bool endless,
+    const std::vector<std::tuple<std::string, Corpus, u64>>& named, py::handle given,
     std::optional<std::array<u64, 3>> geometry) {
   std::vector<Source> sources;
   for (const auto& [name, corpus, weight] : named) sources.push_back({name, corpus, weight});
-  Order order{seq_len, packing, overflow, shuffle, seed, {}};
-  if (geometry) order.geometry = {(*geometry)[0], (*geometry)[1], (*geometry)[2]};
-  return std::make_shared<Dataset>(std::move(sources), order, endless);
+  const Order order{get<u64>(given, "seq_len"),
+                    get<Packing>(given, "packing", kPackings),
+                    get<Overflow>(given, "overflow", kOverflows),
+                    get<bool>(given, "shuffle"),
+                    get<u64>(given, "seed"),
+                    geometry ? std::bit_cast<Geometry>(*geometry) : Geometry{}};
+  return std::make_shared<Dataset>(std::move(sources), order, get<bool>(given, "repeat"));
 }
 
 std::pair<u64, Cursors> advance(const Dataset& dataset, u64 rows, const Cursors& from, u64 count) {
   const Place to = without_gil([&] { return dataset.advance(place_of(rows, from), count); });
   Cursors cursors;
-  for (const Cursor& at : to.cursors)
-    cursors.emplace_back(at.epoch, at.row, at.window, at.window_row);
+  for (const Cursor& at : to.cursors) cursors.push_back(std::bit_cast<Cursors::value_type>(at));
   return {to.rows, cursors};
 }
 
@@ -56,18 +58,17 @@ py::list explain(std::shared_ptr<RowSource> source, const Slicing& slicing) {
   return explained;
 }
 
-void bind_dataset(py::module_& module) {
-  py::enum_<Packing>(module, "Packing")
-      .value("concat", Packing::kConcat)
-      .value("greedy", Packing::kGreedy)
-      .value("best_fit", Packing::kBestFit)
-      .value("single", Packing::kSingle);
-  py::enum_<Overflow>(module, "Overflow")
-      .value("split", Overflow::kSplit)
-      .value("truncate", Overflow::kTruncate)
-      .value("drop", Overflow::kDrop)
-      .value("error", Overflow::kError);
+}  // namespace
 
+void bind_rows(py::module_& module) {
+  module.attr("PACKINGS") = kPackings;
+  module.attr("OVERFLOWS") = kOverflows;
+  module.attr("UNLIMITED") = kUnlimited;
+  py::class_<RowSource, std::shared_ptr<RowSource>>(module, "RowSource");
+  py::class_<Slicing>(module, "Slicing")
+      .def(py::init<u64, u64, u64, bool, u64>())
+      .def_readonly("batch_size", &Slicing::batch_size);
+  module.def("explain", &explain);
   py::class_<Dataset, std::shared_ptr<Dataset>>(module, "Dataset")
       .def(py::init(&make_dataset))
       .def("advance", &advance)
@@ -85,18 +86,6 @@ void bind_dataset(py::module_& module) {
         const std::optional<std::string> loss = self.first_loss();
         return loss ? py::object(decode(*loss)) : py::none();
       });
-}
-
-}  // namespace
-
-void bind_rows(py::module_& module) {
-  py::class_<RowSource, std::shared_ptr<RowSource>>(module, "RowSource");
-  py::class_<Slicing>(module, "Slicing")
-      .def(py::init<u64, u64, u64, bool, u64>())
-      .def_readonly("batch_size", &Slicing::batch_size);
-  module.attr("UNLIMITED") = kUnlimited;
-  module.def("explain", &explain);
-  bind_dataset(module);
 }
 
 }  // namespace tokenfeed

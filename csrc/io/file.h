@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <string>
@@ -15,6 +16,7 @@
 namespace tokenfeed {
 
 enum class IoMode { kAuto, kMmap, kPread };
+inline constexpr std::array<std::string_view, 3> kIoModes{"auto", "mmap", "pread"};
 
 /// Room for bytes that can't be read in place. Each thread brings its own.
 class Scratch {

@@ -1,13 +1,18 @@
 #pragma once
 
-#include <string>
+#include <array>
+#include <string_view>
 
 #include "base/hash.h"
 
 namespace tokenfeed {
 
+// Each array has the names by which users know the values of the enum above it.
 enum class Packing { kConcat, kGreedy, kBestFit, kSingle };
+inline constexpr std::array<std::string_view, 4> kPackings{"concat", "greedy", "best_fit",
+                                                           "single"};
 enum class Overflow { kSplit, kTruncate, kDrop, kError };
+inline constexpr std::array<std::string_view, 4> kOverflows{"split", "truncate", "drop", "error"};
 
 /// These sizes fix the order. Only tests change them, to reach their edges with little data.
 struct Geometry {

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tokenfeed import _old_pickles  # noqa: F401
-from tokenfeed._base.errors import ConfigError, ShardError, StateError, TokenfeedError
+from tokenfeed._base import ConfigError, ShardError, StateError, TokenfeedError
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._corpus import Blend, Corpus
 from tokenfeed._write.writer import Writer

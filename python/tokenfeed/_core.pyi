@@ -1,67 +1,45 @@
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
+from tokenfeed._batches.fields import Contents
+from tokenfeed._batches.masked_lm import MaskedLM as _Settings
 from tokenfeed._formats.format import ShardFiles
+from tokenfeed._formats.opening import Options
+from tokenfeed._order.stream import Cursor, Order
 
-_Cursor = tuple[int, int, int, int]
-
-# A batch's values, rows, tokens, seconds waited, width and bytes in use. The values are, in order:
-# each side's segments, max_seqlen, num_targets and num_labels; False, for use_cache; and each
-# side's tensors. Without `wrap`, the whole buffer comes in their place: the one lent, or an array.
-Taken: TypeAlias = tuple[list[Any], int, int, float, int, int]
+# A batch as the core gives it: each side's fields by name, and "segments", one less than the
+# length of cu_seqlens; its rows; its tokens; the seconds waited; the slots in a row; what owns its
+# buffer; and how many of the buffer's bytes are in use. Without `wrap` the fields lack the tensors,
+# and the owner is the buffer itself: the one that was lent, or else an array.
+Taken: TypeAlias = tuple[list[dict[str, Any]], int, int, float, int, Any, int]
 
 FIELDS: list[str]
+IO_MODES: list[str]
+PACKINGS: list[str]
+OVERFLOWS: list[str]
 UNLIMITED: int
+PAIR: np.dtype[np.void]
 
 def simd_path() -> str: ...
 
-class IoMode:
-    __members__: ClassVar[dict[str, IoMode]]
-
-class Packing:
-    __members__: ClassVar[dict[str, Packing]]
-
-class Overflow:
-    __members__: ClassVar[dict[str, Overflow]]
-
-class Segmentation:
-    whole_row: ClassVar[Segmentation]
-    pieces: ClassVar[Segmentation]
-    documents: ClassVar[Segmentation]
-
 class Corpus:
+    num_tokens: Final[int]
+    dtype: Final[str]
+    has_documents: Final[bool]
+    boundary_rule: Final[str]
+    has_weights: Final[bool]
+    has_pairs: Final[bool]
+    has_logps: Final[bool]
     def __init__(
-        self,
-        shards: list[ShardFiles],
-        parser: str | None,
-        dtype: str | None,
-        io: IoMode,
-        eos_id: int | None,
-        bos_id: int | None,
-        vocab_size: int | None,
-        /,
+        self, shards: list[ShardFiles], options: Options, vocab_size: int | None, /
     ) -> None: ...
-    @property
-    def num_tokens(self) -> int: ...
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def has_documents(self) -> bool: ...
-    @property
-    def boundary_rule(self) -> str: ...
-    @property
-    def has_weights(self) -> bool: ...
-    @property
-    def has_pairs(self) -> bool: ...
-    @property
-    def has_logps(self) -> bool: ...
     def shards(self) -> list[tuple[str, int, str, bool]]:
         """Each file's format, token count and warning, and whether it stores boundaries."""
     def weights(self, start: int, stop: int, /) -> npt.NDArray[np.float32]: ...
-    def pairs(self, start: int, stop: int, /) -> bytes:
+    def pairs(self, start: int, stop: int, /) -> npt.NDArray[np.void]:
         """The entries of the pairs that start in this range."""
     def edges_around(self, start: int, stop: int, /) -> npt.NDArray[np.int64]:
         """The edges of the documents that hold some of this range, which is not empty."""
@@ -79,7 +57,7 @@ class DocumentTable:
 class RowSource: ...
 
 class Slicing:
-    batch_size: int
+    batch_size: Final[int]
     def __init__(
         self, batch_size: int, rank: int, world_size: int, drop_last: bool, max_batches: int, /
     ) -> None: ...
@@ -88,21 +66,12 @@ def explain(rows: RowSource, slicing: Slicing, /) -> list[list[tuple[str, int, i
 
 class Dataset:
     def __init__(
-        self,
-        sources: Sequence[tuple[str, Corpus, int]],
-        seq_len: int,
-        packing: Packing,
-        overflow: Overflow,
-        shuffle: bool,
-        seed: int,
-        endless: bool,
-        geometry: tuple[int, int, int] | None,
-        /,
+        self, sources: Sequence[tuple[str, Corpus, int]], order: Order, geometry: Any, /
     ) -> None: ...
     def advance(
-        self, rows: int, cursors: Sequence[_Cursor], count: int, /
-    ) -> tuple[int, list[_Cursor]]: ...
-    def rows_from(self, rows: int, cursors: Sequence[_Cursor], /) -> RowSource: ...
+        self, rows: int, cursors: Sequence[Cursor], count: int, /
+    ) -> tuple[int, list[Cursor]]: ...
+    def rows_from(self, rows: int, cursors: Sequence[Cursor], /) -> RowSource: ...
     def audit(self, source: int, /) -> tuple[int, int, int, int]:
         """One epoch's rows, tokens, truncated tokens and dropped tokens."""
     def first_loss(self) -> str | None: ...
@@ -127,8 +96,7 @@ class MegatronShape:
     def __init__(
         self, first: int, stop: int, seq_len: int, epochs: int, samples: int, early: int | None, /
     ) -> None: ...
-    @property
-    def order_bytes(self) -> int: ...
+    order_bytes: Final[int]
 
 class Memory:
     def __buffer__(self, flags: int, /) -> memoryview: ...
@@ -154,43 +122,15 @@ def megatron_rows(
 ) -> RowSource: ...
 
 class MaskedLM:
-    def __init__(
-        self,
-        mask_id: int,
-        low: int,
-        high: int,
-        special_ids: Sequence[int],
-        rate: float,
-        mask_share: float,
-        random_share: float,
-        seed: int,
-        source_names: Sequence[str],
-        /,
-    ) -> None: ...
+    def __init__(self, settings: _Settings, seed: int, source_names: Sequence[str], /) -> None: ...
 
 class EndOfDocument:
     def __init__(self, id: int, resets_positions: bool, masks_loss: bool, /) -> None: ...
 
 class FillSpec:
-    def __init__(
-        self,
-        fields: Sequence[str],
-        batch_size: int,
-        seq_len: int,
-        wide_ids: bool,
-        max_segments: int | None,
-        pad_ids: Sequence[int],
-        segmentation: Segmentation,
-        transform: MaskedLM | None,
-        end_of_document: EndOfDocument | None,
-        compact: str | None,
-        /,
-    ) -> None: ...
-    @property
-    def buffer_bytes(self) -> int: ...
-    @property
-    def side_bytes(self) -> int:
-        """What the fields of one side take."""
+    buffer_bytes: Final[int]
+    side_bytes: Final[int]  # What the fields of one side take.
+    def __init__(self, contents: Contents, fields: Sequence[str], batch_size: int, /) -> None: ...
     def expansion(self) -> bytes: ...
     def regions(self) -> list[tuple[str, str, int, list[int]]]:
         """Each tensor's field, dtype, byte offset and shape."""
@@ -210,8 +150,7 @@ class Run:
         wrap: Callable[[Any], Any] | None,
         /,
     ) -> None: ...
-    @property
-    def is_inherited(self) -> bool: ...
+    is_inherited: Final[bool]
     def lend(self, owner: object, address: int, /) -> None: ...
     def next(self) -> Taken | None: ...
     def stop(self) -> None: ...

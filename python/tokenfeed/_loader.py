@@ -8,17 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._batches.fields import Contents, contents_for
+from tokenfeed._base import check
+from tokenfeed._batches import Batch, Contents, contents_for
 from tokenfeed._batches.loops import Loop, Loops
 from tokenfeed._batches.masked_lm import MaskedLM
-from tokenfeed._batches.run import Batch
 from tokenfeed._corpus import Blend, Corpus, sources_of
 from tokenfeed._order.stream import Order, Stream
-from tokenfeed._torch import expand
+from tokenfeed._torch import Delivery, Device, Ranks, expand
 from tokenfeed._torch.dataloader import Batches, LoaderView, Sampler
-from tokenfeed._torch.delivery import Delivery, Device
-from tokenfeed._torch.ranks import Ranks
 
 
 class Piece(NamedTuple):
@@ -201,7 +198,8 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """What this object has handed out. Filler is not among `rows`, but is `padding`."""
-        return self._loops.stats()
+        with self._position.lock:
+            return dict(self._loops.stats)
 
     def audit(self) -> dict[str, dict[str, int]]:
         """By source, where the tokens of one epoch go. Takes one pass over the lengths."""

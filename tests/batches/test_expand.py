@@ -109,3 +109,12 @@ def test_a_missing_kernel_says_why(monkeypatch):
 def test_the_kernel_is_built_where_nvcc_is_and_without_libtorch():
     assert callable(expand.kernel_for(torch.device("cuda")))
     assert b"libtorch" not in Path(importlib.util.find_spec("tokenfeed._cuda").origin).read_bytes()
+
+
+def test_a_stored_id_of_minus_100_gets_the_weight_that_the_host_gives_it(tmp_path):
+    corpus = Corpus(shards.raw(tmp_path / "a.bin", [5, -100, 7, 8], "int16"), dtype="int16")
+
+    def make(**options):
+        return Loader(corpus, seq_len=4, batch_size=1, fields="loss_weights", **options)
+
+    assert expanded(make, 1) == described(take(make(), 1))

@@ -1,6 +1,7 @@
 import gzip
 import os
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import torch
 from support import shards
 from support.helpers import documents, rows
 from tokenfeed import Corpus, ShardError
+from tokenfeed._formats import registry
+from tokenfeed._formats.format import Format
 
 TOKENS = [5, 100, 2, 7, 2, 9]
 INTEGER_TYPES = list(shards.MEGATRON_CODES)
@@ -254,3 +257,27 @@ def test_a_shard_that_lost_its_header_does_not_pass_for_bare_tokens(tmp_path):
         Corpus(tmp_path, dtype="uint16")
     damaged.rename(tmp_path / "unrelated.bin")
     assert Corpus(tmp_path, dtype="uint16").num_tokens == 600
+
+
+def test_an_empty_file_casts_no_doubt_on_the_bare_shards_beside_it(tmp_path):
+    shards.raw(tmp_path / "s1.bin", [5, 6, 7])
+    (tmp_path / "s2.bin").touch()
+    with pytest.warns(UserWarning, match=r"s2\.bin: the file is empty") as caught:
+        assert Corpus(tmp_path, dtype="uint16").num_tokens == 3
+    assert len(caught) == 1
+
+
+def test_a_new_format_is_one_class_in_the_registry(tmp_path, monkeypatch):
+    class Counted(Format):
+        """Bare tokens in X.cnt, and their number in X.cnt.txt."""
+
+        name, parser, suffix = "counted", "raw", ".cnt"
+
+        def describe(self, files):
+            count = Path(source := files.path + ".txt").read_text()
+            self.read_as_bare(files, int(count), source, self.dtype)
+
+    monkeypatch.setattr(registry, "FORMATS", (*registry.FORMATS, Counted))
+    (tmp_path / "a.cnt.txt").write_text("3")
+    corpus = Corpus(shards.raw(tmp_path / "a.cnt", [5, 70000, 7], "uint32"))
+    assert (corpus.shards[0].format, corpus.tokens(0, 3).tolist()) == ("counted", [5, 70000, 7])

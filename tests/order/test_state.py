@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import pickle
 
@@ -6,7 +7,7 @@ import torch.distributed.checkpoint as dcp
 
 from support import shards
 from support.helpers import firsts, plain, run_python, take
-from tokenfeed import Blend, Corpus, Loader, MaskedLM, StateError
+from tokenfeed import Blend, Corpus, Loader, MaskedLM, StateError, _loader
 
 DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7] * 5)
 TOKENS = [token for document in DOCUMENTS for token in document]
@@ -120,3 +121,11 @@ def test_sources_may_come_and_go_under_torch_distributed_checkpoint(corpus, tmp_
         dcp.load({"loader": loaded}, checkpoint_id=folder)
         assert loaded.state_dict() == direct.state_dict()
         saver = loaded
+
+
+def test_a_new_setting_of_the_order_does_not_change_the_state(corpus, state, monkeypatch):
+    fields = [("lanes", int, 1024)]
+    later = dataclasses.make_dataclass("Order", fields, bases=(_loader.Order,), frozen=True)
+    monkeypatch.setattr(_loader, "Order", later)
+    (loader := make(corpus)).load_state_dict(state)
+    assert loader.state_dict() == state

@@ -62,6 +62,8 @@ SAVINGS = {
         gzip.compress(text.encode()[:9]) + gzip.compress(text.encode()[9:])
     ),
     "zstd in parts": lambda text: zstd(text.encode()[:9]) + zstd(text.encode()[9:]),
+    "pzstd": lambda text: b"P*M\x18\4\0\0\0\0\0\0\0" + zstd(text.encode()),
+    "gzip, padded": lambda text: gzip.compress(text.encode()) + bytes(512),
     "xz": lambda text: lzma.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
 }
@@ -90,6 +92,19 @@ def texts(corpus):
 @pytest.mark.parametrize("kind", FILES)
 def test_every_way_of_saving_gives_the_same_tokens(prepared, kind, saving):
     assert texts(prepared(SAVINGS[saving](FILES[kind]))) == TEXTS
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, lzma.compress])
+def test_content_and_not_the_name_says_how_a_file_is_compressed(prepared, compress):
+    assert texts(prepared(compress(FILES["jsonl"].encode()), name="a.jsonl.zst")) == TEXTS
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstd, lzma.compress, bz2.compress])
+def test_a_damaged_archive_is_an_error_that_names_the_file(prepared, compress):
+    whole = compress("".join(f'{{"text": "{i}"}}\n' for i in range(9999)).encode())
+    for damaged in (whole[:-9], whole[:20] + b"\xff" * 99 + whole[119:]):
+        with pytest.raises(ShardError, match="input: it can't be decompressed"):
+            prepared(damaged)
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, zstd])

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError
+from tokenfeed._base import ConfigError, check
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._order.stream import Stream
 
@@ -36,7 +35,7 @@ def _resolve(fields: str | Iterable[str], *, packed: bool, masked: bool) -> dict
     )
     keys: dict[str, str] = {}
     for name in names:
-        keys |= check.choice("each of fields", name, _CHOICES)
+        keys |= _CHOICES[check.choice("each of fields", name, _CHOICES)]
     if not keys:
         raise ConfigError("fields is empty. Name at least one, such as 'input_ids'.")
     if packed and "transformers" in names and "attention_mask" in keys:
@@ -89,7 +88,7 @@ class Contents:
     seq_len: int
     wide_ids: bool  # int64 rather than int32.
     pad_ids: tuple[int, ...]  # By side.
-    segmentation: _core.Segmentation = _core.Segmentation.whole_row
+    segmentation: str = "row"  # Or "pieces" or "documents"; see csrc/fill/spec.h.
     max_segments: int | None = None
     transform: _core.MaskedLM | None = None
     is_packed: bool = False  # Whether a row may hold several isolated documents.
@@ -117,20 +116,6 @@ class Contents:
                 f"{min(counts)} counts the global batch, but batch_size x world_size is "
                 f"{rows:,}, over the limit of {check.MAX_COUNTED_ROWS:,}. Leave it out."
             )
-
-    def spec(self, batch_size: int) -> _core.FillSpec:
-        return _core.FillSpec(
-            list(self.sides[0].values()),
-            batch_size,
-            self.seq_len,
-            self.wide_ids,
-            self.max_segments,
-            self.pad_ids,
-            self.segmentation,
-            self.transform,
-            self.end_of_document,
-            self.compact,
-        )
 
 
 def contents_for(
@@ -160,7 +145,6 @@ def contents_for(
         purpose = "isolate=True" if concat else f"packing={order.packing!r}"
         for source in stream.sources:
             source.corpus._native.require_documents(purpose)
-    segments = _core.Segmentation.documents if concat else _core.Segmentation.pieces
     names = [source.name for source in stream.sources]
     sides = _sides(stream, keys, masked=transform is not None)
     return Contents(
@@ -168,7 +152,7 @@ def contents_for(
         order.seq_len,
         dtype_name == "int64",
         (check.integer("pad_id", pad_id, -highest_id - 1, highest_id),) * len(sides),
-        segments if isolate else _core.Segmentation.whole_row,
+        ("documents" if concat else "pieces") if isolate else "row",
         check.optional_integer("max_segments", max_segments, 1, check.MAX_BATCH_TOKENS),
         None if transform is None else transform._bind(order.seed, names, highest_id),
         is_packed,

@@ -1,10 +1,9 @@
 """Hands a loader's batches out, one loop at a time, and keeps count of them."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from tokenfeed import _core
-from tokenfeed._base.errors import ConfigError, warn
+from tokenfeed._base import ConfigError, warn
 from tokenfeed._batches.feed import Feed
 from tokenfeed._batches.fields import Contents
 from tokenfeed._batches.run import Batch, Filled, Run
@@ -39,8 +38,7 @@ class Loops:
         self._contents, self._start = contents, start
         self._closed = False
         self._may_lose = stream.order.packing != "concat" and stream.order.overflow in _LOSSY
-        self._batches = self._rows = self._slots = self._tokens = 0
-        self._wait_seconds = 0.0
+        self.stats = dict(batches=0, rows=0, tokens=0, padding=0, wait_seconds=0.0)
 
     def begin(self) -> object:
         """Starts a loop, which ends any earlier one. The position's lock must be held."""
@@ -66,25 +64,15 @@ class Loops:
         # No call may come between here and the return, or Ctrl-C could lose a counted batch.
         position.step += 1
         position.is_restored = False
-        self._batches += 1
-        self._rows += rows
-        self._slots += position.batch_size * width
-        self._tokens += tokens
-        self._wait_seconds += waited
+        self.stats["batches"] += 1
+        self.stats["rows"] += rows
+        self.stats["tokens"] += tokens
+        self.stats["padding"] += position.batch_size * width - tokens
+        self.stats["wait_seconds"] += waited
         return batch
 
     def batch_at(self, step: int) -> Batch:
         return next(self._run(*self.position.rows_at(step), is_brief=True))[0]
-
-    def stats(self) -> dict[str, Any]:
-        with self.position.lock:
-            return {
-                "batches": self._batches,
-                "rows": self._rows,
-                "tokens": self._tokens,
-                "padding": self._slots - self._tokens,
-                "wait_seconds": self._wait_seconds,
-            }
 
     def close(self) -> None:
         self._closed = True

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError
+from tokenfeed._base import ConfigError, check
 
 
 class MaskedLM:
@@ -55,14 +54,4 @@ class MaskedLM:
     def _bind(self, seed: int, source_names: Sequence[str], highest_id: int) -> _core.MaskedLM:
         check.integer("mask_id, for the batch's dtype,", self._mask_id, 0, highest_id)
         check.integer("replace_range[1], for the batch's dtype,", self._high, 1, highest_id + 1)
-        return _core.MaskedLM(
-            self._mask_id,
-            self._low,
-            self._high,
-            self._special_ids,
-            self._rate,
-            self._mask_share,
-            self._random_share,
-            seed,
-            source_names,
-        )
+        return _core.MaskedLM(self, seed, source_names)

@@ -4,16 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError
+from tokenfeed._base import ConfigError, check
 from tokenfeed._batches.fields import Contents
 
 Batch: TypeAlias = dict[str, Any]
 # A batch; its rows and its tokens, without filler or padding; the seconds waited; a row's slots.
 Filled: TypeAlias = tuple[Batch, int, int, float, int]
 
-# The plain numbers with which the core's values start. They come once for each side.
-SCALARS = ("segments", "max_seqlen", "num_targets", "num_labels")
 _BYTES_AHEAD = 8 << 20
 
 
@@ -36,8 +33,12 @@ class Run(Iterator[Filled]):
         wrap: Callable[[Any], Any] | None,
         lent: bool = False,
     ) -> None:
-        self._spec = spec = contents.spec(slicing.batch_size)
-        self._keys = _index_of_each_key(contents.sides, [field for field, *_ in spec.regions()])
+        spec = self._spec = _core.FillSpec(
+            contents, list(contents.sides[0].values()), slicing.batch_size
+        )
+        self._keys = [
+            (key, i, field) for i, keys in enumerate(contents.sides) for key, field in keys.items()
+        ]
         self._buffer_bytes = max(spec.buffer_bytes, 1)
         by_size = min(_BYTES_AHEAD // self._buffer_bytes, 32)
         self._depth = depth = prefetch or max(by_size, 2 * num_threads, 3)
@@ -56,10 +57,14 @@ class Run(Iterator[Filled]):
     def __next__(self) -> Filled:
         if (taken := self._take()) is None:
             raise StopIteration
-        values, rows, tokens, waited, width, _ = taken
+        sides, rows, tokens, waited, width, _, _ = taken
         batch = {}
-        for key, index in self._keys:  # Before Python 3.12, a comprehension would cost a call.
-            batch[key] = values[index]
+        for (
+            key,
+            side,
+            field,
+        ) in self._keys:  # Before Python 3.12, a comprehension would cost a call.
+            batch[key] = False if field == "use_cache" else sides[side][field]
         return batch, rows, tokens, waited, width
 
     def close(self) -> None:
@@ -67,16 +72,3 @@ class Run(Iterator[Filled]):
 
     def _take(self) -> "_core.Taken | None":
         return self._native.next()
-
-
-def _index_of_each_key(
-    sides: tuple[dict[str, str], ...], tensors: list[str]
-) -> list[tuple[str, int]]:
-    """Where each key's value is in the core's list, which `Taken` in _core.pyi describes."""
-    order = [(side, field) for side in range(len(sides)) for field in SCALARS]
-    order += [(0, "use_cache"), *((side, field) for side in range(len(sides)) for field in tensors)]
-    return [
-        (key, order.index((0 if field == "use_cache" else side, field)))
-        for side, keys in enumerate(sides)
-        for key, field in keys.items()
-    ]

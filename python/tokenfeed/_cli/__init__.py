@@ -6,19 +6,16 @@ import warnings
 
 import typer
 
-from tokenfeed._base.errors import ConfigError, TokenfeedError
+from tokenfeed._base import ConfigError, TokenfeedError
 from tokenfeed._cli import bench, convert, display, index, inspect, prepare, verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (
-    prepare.prepare,
-    convert.convert,
-    index.index,
-    inspect.inspect,
-    verify.verify,
-    bench.bench,
-):
-    app.command()(command)
+app.command()(prepare.prepare)
+app.command()(convert.convert)
+app.command()(index.index)
+app.command()(inspect.inspect)
+app.command()(verify.verify)
+app.command()(bench.bench)
 
 
 @app.callback()

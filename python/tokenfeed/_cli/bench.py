@@ -52,14 +52,13 @@ def bench(
 
 def _facts(report: dict[str, Any]) -> dict[str, str]:
     order = "shuffled" if report["shuffle"] else "in order"
-    lines = {
-        "data": "{data}",
-        "corpus": "{corpus_tokens:,} {dtype} tokens in {shards:,} shard(s)",
-        "batches": f"{{batch_size}} x {{seq_len}}, {{packing}}, {order}: "
-        + ", ".join(report["fields"]),
-        "SIMD path": "{simd}",
+    shape = "{batch_size} x {seq_len}, {packing}".format(**report)
+    return {
+        "data": report["data"],
+        "corpus": "{corpus_tokens:,} {dtype} tokens in {shards:,} shard(s)".format(**report),
+        "batches": f"{shape}, {order}: {', '.join(report['fields'])}",
+        "SIMD path": report["simd"],
         "first batch": f"{report['first_batch_seconds'] * 1e3:,.1f} ms",
-        "row fill": "{row_fill:.2%}",
-        "speed": "{tokens_per_second:,.0f} tokens/s",
+        "row fill": f"{report['row_fill']:.2%}",
+        "speed": f"{report['tokens_per_second']:,.0f} tokens/s",
     }
-    return {label: template.format(**report) for label, template in lines.items()}

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 
-import rich.progress
 from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
 from rich.text import Text
 
 from tokenfeed._formats.manifest import Manifest
@@ -30,15 +30,8 @@ def complain(label: str, text: str) -> None:
 @contextlib.contextmanager
 def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Shows a bar, and gives a function to call with how much of `total` is done."""
-    with rich.progress.Progress(
-        rich.progress.TextColumn(description),
-        rich.progress.BarColumn(),
-        rich.progress.TaskProgressColumn(),
-        rich.progress.TimeElapsedColumn(),
-        rich.progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        refresh_per_second=4,
-    ) as bar:
+    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
         task = bar.add_task(description, total=total)
         yield lambda done: bar.update(task, completed=done)
         bar.update(task, total=1, completed=1)

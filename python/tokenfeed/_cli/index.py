@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tokenfeed._cli import display, options
-from tokenfeed._formats.opening import checked_options
+from tokenfeed._formats.opening import Options
 from tokenfeed._tools.index import Indexing
 
 
@@ -21,12 +21,10 @@ def index(
     ] = None,
 ) -> None:
     """Store where documents end, so that no rank has to scan for them. Batches stay the same."""
-    chosen = checked_options(format, dtype, "pread", eos_id, bos_id, None, None, index_dir)
+    chosen = Options(format, dtype, "pread", eos_id, bos_id, index_dir=index_dir)
     job = Indexing(paths, chosen)
     with display.progress("Indexing", len(job.shards)) as advance:
-        for done, path in enumerate(job.shards, 1):
-            job.add(path)
-            advance(done)
+        job.run(advance)
     facts = {"shards": ", ".join(f"{n:,} {outcome}" for outcome, n in job.outcomes.items() if n)}
     if job.outcomes["indexed"]:
         facts["boundaries"] = f"{job.entries:,} written"

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tokenfeed._base import arguments as check
+from tokenfeed._base import check
 from tokenfeed._cli import display, options
 from tokenfeed._corpus import Corpus
 from tokenfeed._tools.inspect import report_on
@@ -33,15 +33,8 @@ def inspect(
     """Show a corpus's format, size and document lengths, and what each packing would lose."""
     seq_len = check.optional_integer("--seq-len", seq_len, 1, check.MAX_SEQ_LEN)
     show = check.integer("--show", show, 0, check.MAX_COUNT)
-    corpus = Corpus(
-        paths,
-        format=format,
-        dtype=dtype,
-        eos_id=eos_id,
-        bos_id=bos_id,
-        label_masks=label_masks,
-        index_dir=index_dir,
-    )
+    reading: dict[str, Any] = dict(format=format, dtype=dtype, eos_id=eos_id, bos_id=bos_id)
+    corpus = Corpus(paths, label_masks=label_masks, index_dir=index_dir, **reading)
     report = report_on(corpus, seq_len, show, tokenizer)
     if as_json:
         print(json.dumps(report))

@@ -3,7 +3,7 @@
 import typer
 
 from tokenfeed._cli import display, options
-from tokenfeed._formats.opening import checked_options
+from tokenfeed._formats.opening import Options
 from tokenfeed._tools.verify import Verification
 
 
@@ -18,17 +18,13 @@ def verify(
     index_dir: options.IndexDir = None,
 ) -> None:
     """Read everything: check indexes, the range of ids and checksums. Exits with 1 on damage."""
-    chosen = checked_options(
-        format, dtype, "pread", eos_id, bos_id, vocab_size, label_masks, index_dir
-    )
+    chosen = Options(format, dtype, "pread", eos_id, bos_id, vocab_size, label_masks, index_dir)
     job = Verification(paths, chosen)
     faults, shards = 0, f"{len(job.shards):,} shard(s)"
     with display.progress("Verifying", len(job.shards)) as advance:
-        for done, (path, mask) in enumerate(job.shards, 1):
-            for fault in job.faults_of(path, mask):
-                display.complain("Damage", fault)
-                faults += 1
-            advance(done)
+        for fault in job.faults(advance):
+            display.complain("Damage", fault)
+            faults += 1
     if faults:
         display.print_facts({"result": f"{faults:,} fault(s) in {shards}"})
         raise typer.Exit(1)

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._corpus.corpus import Corpus
 
 LONE_SOURCE = "data"  # The name of the one source of a loader that has no blend.

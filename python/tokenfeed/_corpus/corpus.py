@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, ShardError, warn
-from tokenfeed._base.slow import logged_when_slow
+from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow, warn
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.finding import find_shards
-from tokenfeed._formats.opening import Describer, Options, checked_options, open_native
+from tokenfeed._formats.opening import Describer, Options, open_native
 from tokenfeed._storage.paths import Paths
 
 
@@ -56,7 +54,7 @@ class Corpus:
         label_masks: Paths | None = None,
         index_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._options = checked_options(
+        self._options = Options(
             format, dtype, io, eos_id, bos_id, vocab_size, label_masks, index_dir
         )
         self._paths, masks = find_shards(paths)

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenfeed import _core
-from tokenfeed._formats.documents import PAIR, Documents
+from tokenfeed._formats.documents import Documents
 
 _SPAN_TOKENS = 1 << 22
 
@@ -32,7 +32,7 @@ def documents_between(corpus: _core.Corpus, edges: npt.NDArray[np.int64]) -> Doc
         corpus.tokens(start, stop),
         np.diff(edges),
         corpus.weights(start, stop) if corpus.has_weights else None,
-        np.frombuffer(corpus.pairs(start, stop), PAIR) if corpus.has_pairs else None,
+        corpus.pairs(start, stop) if corpus.has_pairs else None,
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._storage import disk
 from tokenfeed._storage.compression import decompressed
 

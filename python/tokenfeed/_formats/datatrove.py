@@ -3,7 +3,7 @@
 import os
 import re
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._storage import disk
 

@@ -8,19 +8,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from tokenfeed import _core
+
 Tokens: TypeAlias = npt.NDArray[np.integer[Any]]
 Weights: TypeAlias = npt.NDArray[np.float32]
 
-# An entry of a .pairs file. A pair is one document: the chosen sequence, then the rejected one.
-PAIR = np.dtype(
-    [
-        ("start", "<u8"),
-        ("lengths", "<u4", 2),
-        ("prompt", "<u4"),
-        ("unused", "<u4"),
-        ("logps", "<f4", 2),
-    ]
-)
+# An entry of a .pairs file: the core's Pair, with the fields start, lengths, prompt_length, unused
+# and logps. A pair is one document: the chosen sequence, then the rejected one.
+PAIR = _core.PAIR
 
 
 def pair_entry(

@@ -3,7 +3,7 @@
 import os
 import re
 
-from tokenfeed._base.errors import ShardError, warn
+from tokenfeed._base import ShardError, warn
 from tokenfeed._formats import index, masks, registry
 from tokenfeed._formats.hugging_face import HuggingFace, matches_of
 from tokenfeed._storage.paths import (

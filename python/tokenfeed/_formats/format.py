@@ -1,5 +1,6 @@
 """What a format's module provides, and the description of a shard that it fills in."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.index import IndexFinder
 from tokenfeed._formats.manifest import Manifest
@@ -63,7 +64,7 @@ class Format:
     """The base of the formats in registry.py. Each overrides only what applies to it.
 
     A format says which files make up a shard. Checking and reading their bytes is left to one of
-    the core's parsers. An instance lasts while one corpus is opened, so it may cache what it reads.
+    the core's parsers. An instance lasts while one corpus is opened.
     """
 
     name: ClassVar[str]
@@ -80,6 +81,8 @@ class Format:
     def __init__(self, stated: str | None, dtype: str | None, indexes: IndexFinder) -> None:
         """`stated` and `dtype` are the user's `format` and `dtype`."""
         self.stated, self.dtype, self.indexes = stated, dtype, indexes
+        # `self.once(read, folder)` is `read(folder)`, called only once for all the folder's shards.
+        self.once: Callable[[Callable[[str], Any], str], Any] = functools.cache(lambda f, x: f(x))
 
     def claims(self, path: str) -> bool:
         """Whether the shard may be of this format, so that `describe` should be called."""

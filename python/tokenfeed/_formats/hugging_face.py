@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.rows import Column, Columns

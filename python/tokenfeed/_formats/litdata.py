@@ -4,11 +4,11 @@ import functools
 import json
 import os
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._formats.chunks import damage_in, fields_of, items_in
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader, ShardFiles
@@ -61,17 +61,13 @@ class Litdata(Format):
     name = parser = "litdata"
     marks: ClassVar = {INDEX: {"chunks", "config"}}
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._owns, self._chunks_in = functools.cache(self.owns), functools.cache(Chunks)
-
     def claims(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
-        return name.startswith("chunk-") and self._owns(folder)
+        return name.startswith("chunk-") and self.once(self.owns, folder)
 
     def describe(self, files: ShardFiles) -> None:
         folder, _, name = files.path.rpartition("/")
-        if (chunks := self._chunks_in(folder)).obstacle:
+        if (chunks := self.once(Chunks, folder)).obstacle:
             raise ShardError(
                 f"{chunks.path}: these litdata chunks {chunks.obstacle}, so they can't be read in "
                 "place. Run `tokenfeed convert` on the folder."

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenfeed._base.arguments import dtype_name
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
+from tokenfeed._base.check import dtype_name
 from tokenfeed._storage import disk
 
 NAME = "tokenfeed.json"
@@ -22,10 +22,6 @@ SHARD_NAME = re.compile(r"tokenfeed-\d{5,}-\d{5,}")
 OWN_FILE = re.compile(r"tokenfeed(-\d{5,}-\d{5,}\..*|\.json|\.unfinished|\.task-\d+\.json)")
 SUFFIXES = (".idx", ".ends", ".loss", ".weights", ".pairs", ".bin")
 _VERSION = 1
-
-
-def shard_name(task: int, number: int) -> str:
-    return f"tokenfeed-{task:05}-{number:05}"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._formats.format import Bytes
 from tokenfeed._storage import disk
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._formats.chunks import damage_in, fields_of, items_in
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader, ShardFiles

@@ -7,30 +7,47 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, ShardError
-from tokenfeed._base.slow import logged_when_slow
+from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow
 from tokenfeed._formats import masks, registry
 from tokenfeed._formats.finding import find_files
 from tokenfeed._formats.format import Bytes, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
 from tokenfeed._formats.written import Written
 from tokenfeed._storage import disk
-from tokenfeed._storage.paths import Paths, absolute, as_path
+from tokenfeed._storage.paths import absolute, as_path
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
-    """A corpus's arguments, checked."""
+    """The arguments of Corpus. Making it checks them, and puts each in one standard form."""
 
     format: str | None = None
-    dtype: str | None = None
+    dtype: Any = None  # Becomes NumPy's name.
     io: str = "auto"
     eos_id: int | None = None
     bos_id: int | None = None
     vocab_size: int | None = None
-    label_masks: list[str] | None = None
-    index_dir: str | None = None
+    label_masks: Any = None  # Becomes a list of absolute paths.
+    index_dir: Any = None  # Becomes an absolute path.
+
+    def __post_init__(self) -> None:
+        if self.format is not None:
+            check.choice("format", self.format, registry.PARSERS)
+        check.choice("io", self.io, _core.IO_MODES)
+        self.vocab_size = check.optional_integer("vocab_size", self.vocab_size, 1, check.MAX_ID)
+        highest = check.MAX_ID if self.vocab_size is None else self.vocab_size - 1
+        self.dtype = None if self.dtype is None else check.token_dtype(self.dtype)
+        self.eos_id = check.optional_integer("eos_id", self.eos_id, 0, highest)
+        self.bos_id = check.optional_integer("bos_id", self.bos_id, 0, highest)
+        if self.label_masks is not None:
+            self.label_masks = find_files("label_masks", self.label_masks)
+        if self.index_dir is not None:
+            self.index_dir = absolute(as_path("index_dir", self.index_dir))
+
+    @property
+    def parser(self) -> str | None:
+        """The core's parser for the format that the user stated."""
+        return self.format and registry.PARSERS[self.format]
 
     @property
     def delimiter(self) -> int | None:
@@ -47,33 +64,6 @@ class Options:
                 f"{len(paths):,}. Give one mask for each shard, in the same order."
             )
         return list(zip(paths, self.label_masks, strict=True))
-
-
-def checked_options(
-    format: str | None,
-    dtype: Any,
-    io: str,
-    eos_id: int | None,
-    bos_id: int | None,
-    vocab_size: int | None,
-    label_masks: Paths | None,
-    index_dir: str | os.PathLike[str] | None,
-) -> Options:
-    if format is not None:
-        check.choice("format", format, registry.PARSERS)
-    check.choice("io", io, _core.IoMode.__members__)
-    vocab_size = check.optional_integer("vocab_size", vocab_size, 1, check.MAX_ID)
-    highest = check.MAX_ID if vocab_size is None else vocab_size - 1
-    return Options(
-        format,
-        None if dtype is None else check.token_dtype(dtype),
-        io,
-        check.optional_integer("eos_id", eos_id, 0, highest),
-        check.optional_integer("bos_id", bos_id, 0, highest),
-        vocab_size,
-        None if label_masks is None else find_files("label_masks", label_masks),
-        None if index_dir is None else absolute(as_path("index_dir", index_dir)),
-    )
 
 
 class Describer:
@@ -121,15 +111,7 @@ def open_native(shards: list[ShardFiles], options: Options) -> _core.Corpus:
     """Has the core validate the shards, and notes in each of them what it found."""
     sizes = {files.manifest.vocab_size if files.manifest else None for files in shards}
     recorded = None if None in sizes else max(size or 0 for size in sizes)
-    corpus = _core.Corpus(
-        shards,
-        options.format and registry.PARSERS[options.format],
-        options.dtype,
-        _core.IoMode.__members__[options.io],
-        options.eos_id,
-        options.bos_id,
-        options.vocab_size or recorded,
-    )
+    corpus = _core.Corpus(shards, options, options.vocab_size or recorded)
     for files, found in zip(shards, corpus.shards(), strict=True):
         parser, files.num_tokens, files.warning, files.stores_boundaries = found
         files.format = files.format or parser

@@ -3,19 +3,10 @@
 import os
 import re
 
-from tokenfeed._base.errors import ConfigError
-from tokenfeed._formats import (
-    datatrove,
-    dolma,
-    hugging_face,
-    litdata,
-    litpkds,
-    mds,
-    megatron,
-    plain,
-    written,
-)
+from tokenfeed._base import ConfigError
+from tokenfeed._formats import datatrove, dolma, litdata, litpkds, mds, megatron, plain, written
 from tokenfeed._formats.format import Format, Reader
+from tokenfeed._formats.hugging_face import HuggingFace, files_at
 from tokenfeed._formats.rows import Columns
 
 # Each question is put to them in this order, and the first that has an answer decides.
@@ -31,7 +22,7 @@ FORMATS: tuple[type[Format], ...] = (
     datatrove.Datatrove,
     plain.Raw,
     mds.Mds,
-    hugging_face.HuggingFace,
+    HuggingFace,
 )
 
 # The names that users may pass as `format`, each with the core's parser for it.
@@ -61,7 +52,7 @@ def readers_of(path: str, columns: Columns, dtype: str | None) -> list[Reader]:
         if (readers := format.readers(path, columns, dtype)) is None:
             continue
         # Loose files, unlike a marked folder, may have shards among them, which would be lost.
-        loose = hugging_face.files_at(path) if readers and not format.owns(path) else []
+        loose = files_at(path) if readers and not format.owns(path) else []
         if os.path.isdir(path) and (shards := [file for file in loose if file.endswith(SUFFIXES)]):
             raise ConfigError(
                 f"{path} holds both tables and {shards[0]}. Name one kind, by a glob."

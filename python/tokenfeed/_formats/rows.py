@@ -1,12 +1,13 @@
 """Makes documents of rows that have named columns of integers."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._formats.documents import Documents
 
 _TOKEN_KEYS = ("input_ids", "tokens")
@@ -83,14 +84,10 @@ class Columns:
         self, path: str, rows: Iterable[dict[str, npt.NDArray[Any]]]
     ) -> Iterator[Documents]:
         """For formats that are read a row at a time."""
-        first, held = 0, []
-        for row in rows:
-            held.append(row)
-            if len(held) == _ROWS:
-                yield self.documents(path, first, _columns_of(held))
-                first, held = first + _ROWS, []
-        if held:
+        source, first = iter(rows), 0
+        while held := list(itertools.islice(source, _ROWS)):
             yield self.documents(path, first, _columns_of(held))
+            first += len(held)
 
 
 def _sums(values: npt.NDArray[Any], ends: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:

@@ -1,10 +1,8 @@
 """The datasets that tokenfeed writes. Their manifest lists each shard's files."""
 
-import functools
 import os
-from typing import Any
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.manifest import NAME, OWN_FILE, SHARD_NAME, Manifest
 from tokenfeed._storage import disk
@@ -14,20 +12,16 @@ class Written(Format):
     name = "tokenfeed"
     companions = r".*\.(idx|ends|loss|weights|pairs)"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._manifest_in = functools.cache(Manifest.read)
-
     def claims(self, path: str) -> bool:
         """Raises if the shard is named like ours but has no manifest, whatever format is stated."""
         folder, _, name = path.rpartition("/")
         is_ours = name.endswith(".bin") and SHARD_NAME.fullmatch(name[:-4]) is not None
-        return is_ours and self.stated in (None, self._manifest_in(folder).format)
+        return is_ours and self.stated in (None, self.once(Manifest.read, folder).format)
 
     def describe(self, files: ShardFiles) -> None:
         stem = files.path.removesuffix(".bin")
         folder, _, name = stem.rpartition("/")
-        files.manifest = manifest = self._manifest_in(folder)
+        files.manifest = manifest = self.once(Manifest.read, folder)
         if (entry := manifest.by_name.get(name)) is None:
             raise ShardError(
                 f"{files.path}: the {NAME} beside it does not list this shard. Keep each dataset "

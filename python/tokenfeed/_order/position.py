@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from tokenfeed import _core
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._base.forks import Locked
 from tokenfeed._order.state import Checkpoints
 from tokenfeed._order.stream import Bookmark, Place, Stream

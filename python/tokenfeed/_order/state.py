@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import StateError, warn
+from tokenfeed._base import StateError, check, warn
 from tokenfeed._corpus import LONE_SOURCE
 from tokenfeed._order.stream import Bookmark, Cursor, Place, Stream
 
@@ -84,11 +83,8 @@ class Checkpoints:
 
         def place(step: str, rows: str, cursor: str) -> Place:
             cursors = [tuple(saved[s.name][cursor]) if s.name in saved else _TOP for s in sources]
-            for number in (
-                state[step],
-                state[rows],
-                *(n for a, b, c, d in cursors for n in (a, b, c, d)),
-            ):
+            numbers = [number for a, b, c, d in cursors for number in (a, b, c, d)]
+            for number in (state[step], state[rows], *numbers):
                 check.integer("each count", number, 0, check.MAX_COUNT)
             return Place(state[step], state[rows], cursors)
 

@@ -1,18 +1,17 @@
 """A loader's stream of rows, and the arithmetic between steps and places in it."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, StateError
-from tokenfeed._base.slow import logged_when_slow
+from tokenfeed._base import ConfigError, StateError, check, logged_when_slow
 from tokenfeed._corpus import Source
 
 # How far one source has been read: its epoch, the rows taken from that epoch, the windows passed in
 # it, and the rows taken from the current window.
-Cursor: TypeAlias = tuple[int, int, int, int]
+Cursor: TypeAlias = Sequence[int]
 
 # Tests set this to shrink the chunks and windows, and so reach their edges with little data. Any
 # value but None changes the order of the rows.
@@ -74,16 +73,10 @@ class Stream:
         self.num_batches = num_batches
         self.drop_last = drop_last
         self._epoch_rows: int | None = None  # Known once an epoch's end has been found.
-        self._native = _core.Dataset(
-            [(name, corpus._native, weight) for name, corpus, weight in sources],
-            order.seq_len,
-            check.choice("packing", order.packing, _core.Packing.__members__),
-            check.choice("overflow", order.overflow, _core.Overflow.__members__),
-            order.shuffle,
-            order.seed,
-            order.repeat,
-            _GEOMETRY,
-        )
+        check.choice("packing", order.packing, _core.PACKINGS)
+        check.choice("overflow", order.overflow, _core.OVERFLOWS)
+        corpora = [(name, corpus._native, weight) for name, corpus, weight in sources]
+        self._native = _core.Dataset(corpora, order, _GEOMETRY)
 
     def top_of(self, epoch: int) -> Bookmark:
         top = Place(0, 0, [(epoch, 0, 0, 0)] * len(self.sources))

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from xopen import xopen
 
-from tokenfeed._base.errors import ShardError, TokenfeedError
+from tokenfeed._base import ShardError, TokenfeedError
 
 _PZSTD = b"\x50\x2a\x4d\x18"  # pzstd starts its files with a frame that xopen doesn't know.
 

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._base import ConfigError, ShardError
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

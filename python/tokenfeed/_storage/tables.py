@@ -3,8 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO
 
-from tokenfeed._base import extras
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError, extras
 
 MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _ROWS = 256

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
+from tokenfeed._base import check
 from tokenfeed._corpus import Corpus
 from tokenfeed._tools import synthetic
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._corpus import Corpus, scan
 from tokenfeed._formats import registry
 from tokenfeed._formats.documents import Documents

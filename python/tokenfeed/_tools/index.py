@@ -1,14 +1,14 @@
 """`tokenfeed index`: saves the scan for document boundaries."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from tokenfeed import _core
-from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._base import ConfigError, ShardError
 from tokenfeed._corpus import scan
 from tokenfeed._formats import dolma, index
 from tokenfeed._formats.finding import find_shards
@@ -17,7 +17,7 @@ from tokenfeed._storage import disk
 
 
 class Indexing:
-    """Call `add` with each of `shards`."""
+    """Finds the shards. `run` then indexes them."""
 
     def __init__(self, paths: list[str], options: Options) -> None:
         self.shards = list(dict.fromkeys(find_shards(paths)[0]))
@@ -29,8 +29,10 @@ class Indexing:
             with disk.writing(options.index_dir):
                 os.makedirs(options.index_dir, exist_ok=True)
 
-    def add(self, path: str) -> None:
-        self.outcomes[self._index(path)] += 1
+    def run(self, on_progress: Callable[[int], None]) -> None:
+        for done, path in enumerate(self.shards, 1):
+            self.outcomes[self._index(path)] += 1
+            on_progress(done)
 
     def _index(self, path: str) -> str:
         files = self._describer.describe(path)

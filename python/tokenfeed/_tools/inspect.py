@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tokenfeed import _core
-from tokenfeed._base.errors import ConfigError, warn
+from tokenfeed._base import ConfigError, warn
 from tokenfeed._corpus import Corpus, scan, sources_of
 from tokenfeed._formats.documents import Documents, Tokens
 from tokenfeed._order.stream import Order, Stream
@@ -134,7 +134,10 @@ def _shown(
 def _parts(document: Documents) -> Iterator[tuple[str, Tokens]]:
     tokens = document.tokens
     if document.pairs is not None:
-        prompt, middle = int(document.pairs["prompt"][0]), int(document.pairs["lengths"][0, 0])
+        prompt, middle = (
+            int(document.pairs["prompt_length"][0]),
+            int(document.pairs["lengths"][0, 0]),
+        )
         yield "prompt", tokens[:prompt]
         yield "chosen", tokens[prompt:middle]
         yield "rejected", tokens[middle + prompt :]

@@ -11,8 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed._base import extras
-from tokenfeed._base.errors import ConfigError
+from tokenfeed._base import ConfigError, extras
 from tokenfeed._formats.documents import Tokens
 
 Spans: TypeAlias = Sequence[tuple[int, int]]
@@ -71,15 +70,8 @@ class _Bytes(Tokenizer):
 
 
 class _Esm2(Tokenizer):
-    _TOKENS = (
-        "<cls>",
-        "<pad>",
-        "<eos>",
-        "<unk>",
-        *"LAGVSERTIDPKQNFYMHWCXBUZO.-",
-        "<null_1>",
-        "<mask>",
-    )
+    _MARKS = ("<cls>", "<pad>", "<eos>", "<unk>")
+    _TOKENS = (*_MARKS, *"LAGVSERTIDPKQNFYMHWCXBUZO.-", "<null_1>", "<mask>")
 
     def __init__(self) -> None:
         self.name = self.fingerprint = "esm2"

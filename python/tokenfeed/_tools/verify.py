@@ -2,12 +2,12 @@
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tokenfeed import _core
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._corpus import Corpus, scan
 from tokenfeed._formats import index as indexes
 from tokenfeed._formats.finding import find_shards
@@ -18,7 +18,7 @@ from tokenfeed._tools.index import expected_positions
 
 
 class Verification:
-    """Call `faults_of` with each of `shards`. If there are none, call `check_together`."""
+    """Finds the shards. Go through `faults`, and if there are none, call `check_together`."""
 
     def __init__(self, paths: list[str], options: Options) -> None:
         self.shards = options.with_masks(find_shards(paths)[0])
@@ -33,15 +33,17 @@ class Verification:
         scan.check_delimiter(corpus._native, "verify")
         return corpus.num_tokens
 
-    def faults_of(self, path: str, mask: str | None) -> Iterator[str]:
-        try:
-            files = self._describer.describe(path, mask)
-            yield from self._checksums(files)
-            shard = open_native([files], self._options)
-            self._read(files, shard)
-            self._index(files, shard)
-        except ShardError as error:
-            yield str(error)
+    def faults(self, on_progress: Callable[[int], None]) -> Iterator[str]:
+        """What is wrong with each shard by itself."""
+        for done, (path, mask) in enumerate(self.shards, 1):
+            try:
+                files = self._describer.describe(path, mask)
+                yield from self._checksums(files)
+                self._read(files, shard := open_native([files], self._options))
+                self._index(files, shard)
+            except ShardError as error:
+                yield str(error)
+            on_progress(done)
 
     def _checksums(self, files: ShardFiles) -> Iterator[str]:
         if files.manifest is None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._base import ConfigError, ShardError
 from tokenfeed._order.position import HasPosition, position_of
 
 
@@ -66,10 +66,8 @@ class _Announced(Iterator[Any]):
         is_last: Callable[[int], bool],
     ) -> None:
         self._owner, self._batches, self._is_last = owner, batches, is_last
-        self._state, self._device = (
-            accelerate.state.GradientState(),
-            accelerate.PartialState().device,
-        )
+        self._state = accelerate.state.GradientState()
+        self._device = accelerate.PartialState().device
         self._send = accelerate.utils.send_to_device
         self._count = 0
 

@@ -1,16 +1,13 @@
 """Delivers batches as tensors: in plain memory, in pinned memory, or on a device."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, warn
-from tokenfeed._batches.fields import Contents
-from tokenfeed._batches.run import SCALARS, Run
+from tokenfeed._base import ConfigError, check, warn
+from tokenfeed._batches import Contents, Run
 from tokenfeed._torch.expand import Kernel
 
 Device: TypeAlias = torch.device | str | int | None
@@ -47,10 +44,10 @@ class Delivery:
         self, rows: _core.RowSource, slicing: _core.Slicing, contents: Contents, brief: bool = False
     ) -> Run:
         """Starts making batches. If `brief`, only one is needed, so no more are made ahead."""
-        pace = (1, 1) if brief else (self.num_threads, self.prefetch)
-        if self.pinned or self.device is not None:
-            return _WholeBufferRun(rows, slicing, contents, *pace, self)
-        return Run(rows, slicing, contents, *pace, torch.from_numpy)
+        how = replace(self, num_threads=1, prefetch=1) if brief else self
+        if how.pinned or how.device is not None:
+            return _WholeBufferRun(rows, slicing, contents, how)
+        return Run(rows, slicing, contents, how.num_threads, how.prefetch, torch.from_numpy)
 
 
 def _usable_device(device: Device) -> torch.device | None:
@@ -80,26 +77,21 @@ class _WholeBufferRun(Run):
     """Takes each batch as one buffer, so that it can be pinned, and go to a device in one copy."""
 
     def __init__(
-        self,
-        rows: _core.RowSource,
-        slicing: _core.Slicing,
-        contents: Contents,
-        num_threads: int,
-        prefetch: int | None,
-        delivery: Delivery,
+        self, rows: _core.RowSource, slicing: _core.Slicing, contents: Contents, how: Delivery
     ) -> None:
-        super().__init__(rows, slicing, contents, num_threads, prefetch, None, delivery.pinned)
-        self._delivery, self._sides = delivery, contents.sides
+        super().__init__(rows, slicing, contents, how.num_threads, how.prefetch, None, how.pinned)
+        self._how = how
         self._regions = [
             (field, tuple(shape), getattr(torch, dtype), offset)
             for field, dtype, offset, shape in self._spec.regions()
         ]
         self._side_bytes = self._spec.side_bytes
-        self._expansion = self._spec.expansion() if delivery.kernel else b""
-        self._owed = self._depth if delivery.pinned else 0  # Buffers that the core is waiting for.
-        if delivery.pinned and delivery.device is not None:
+        self._expansion = self._spec.expansion() if how.kernel else b""
+        self._has_cu_seqlens = "cu_seqlens" in contents.sides[0].values()
+        self._owed = self._depth if how.pinned else 0  # Buffers that the core is waiting for.
+        if how.pinned and how.device is not None:
             # Pinning needs a CUDA context, and would otherwise make one on device 0.
-            torch.empty(1, device=delivery.device)
+            torch.empty(1, device=how.device)
         self._lend()
 
     def _lend(self) -> None:
@@ -110,34 +102,31 @@ class _WholeBufferRun(Run):
             self._owed -= 1
 
     def _take(self) -> "_core.Taken | None":
-        self._lend()
+        self._lend()  # Not after taking a batch, which a failed allocation would then lose.
         if (taken := self._native.next()) is not None:
-            self._owed += self._delivery.pinned
-            values, *_, used_bytes = taken
-            buffer = self._on_device(values.pop(), used_bytes, segments=values[0])
-            for side in range(len(self._sides)):
-                segments = values[len(SCALARS) * side]
-                values += self._tensors(buffer, side * self._side_bytes, segments)
+            self._owed += self._how.pinned
+            sides, *_, owner, used_bytes = taken
+            buffer = self._on_device(owner, used_bytes, sides[0]["segments"])
+            for side, fields in enumerate(sides):
+                self._add_tensors(fields, buffer, side * self._side_bytes)
         return taken
 
     def _on_device(self, buffer: Any, used_bytes: int, segments: int) -> torch.Tensor:
-        device, pinned, kernel = self._delivery.device, self._delivery.pinned, self._delivery.kernel
+        device, pinned, kernel = self._how.device, self._how.pinned, self._how.kernel
         host: torch.Tensor = buffer if pinned else torch.from_numpy(buffer)
         copy = host if device is None else host[:used_bytes].to(device, non_blocking=pinned)
         if kernel is None:
             return copy
         expanded = copy.new_empty(self._side_bytes)
-        kernel(
-            self._expansion, copy, expanded, segments * ("cu_seqlens" in self._sides[0].values())
-        )
+        kernel(self._expansion, copy, expanded, segments if self._has_cu_seqlens else 0)
         return expanded
 
-    def _tensors(self, buffer: torch.Tensor, start: int, segments: int) -> Iterator[torch.Tensor]:
+    def _add_tensors(self, fields: dict[str, Any], buffer: torch.Tensor, start: int) -> None:
         # Each field shares the buffer's storage, so torch keeps a pinned buffer until every copy
         # from it has ended. Views would do that too, but autograd would take an in-place change to
         # one of them for a change to all.
         storage = buffer.untyped_storage()
         for field, most, dtype, offset in self._regions:
-            shape = (segments + 1,) if field == "cu_seqlens" else most
+            shape = (fields["segments"] + 1,) if field == "cu_seqlens" else most
             first, strides = (start + offset) // dtype.itemsize, (*shape[1:], 1)
-            yield buffer.new_empty(0, dtype=dtype).set_(storage, first, shape, strides)
+            fields[field] = buffer.new_empty(0, dtype=dtype).set_(storage, first, shape, strides)

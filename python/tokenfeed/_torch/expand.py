@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 
-from tokenfeed._base.errors import ConfigError
+from tokenfeed._base import ConfigError
 from tokenfeed._corpus import Source
 
 # Takes the layout, the compact buffer, the buffer to write and the number of segments.

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError
+from tokenfeed._base import ConfigError, check
 
 
 def checked_ranks(rank: Any, world_size: Any, names: tuple[str, str]) -> tuple[int, int]:

@@ -6,18 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._formats import registry
 from tokenfeed._formats.documents import Documents, Tokens
-from tokenfeed._formats.manifest import (
-    FORMATS,
-    OWN_FILE,
-    SUFFIXES,
-    Manifest,
-    ShardEntry,
-    shard_name,
-)
+from tokenfeed._formats.manifest import FORMATS, OWN_FILE, SUFFIXES, Manifest, ShardEntry
 from tokenfeed._storage import disk
 from tokenfeed._write.shard import ShardWriter
 
@@ -26,9 +18,13 @@ DEFAULT_SHARD_TOKENS = 100_000_000
 MAX_INT32 = 2**31 - 1
 
 
+def _shard_name(task: int, number: int) -> str:
+    return f"tokenfeed-{task:05}-{number:05}"
+
+
 def checked_shard_tokens(shard_tokens: int, format: str, dtype: str) -> int:
     """Checks that the format holds this dtype, and lowers the limit to what it can count."""
-    check.choice("format", format, dict.fromkeys(FORMATS))
+    check.choice("format", format, FORMATS)
     if format == "llmc" and dtype not in ("uint8", "uint16", "uint32"):
         raise ConfigError(f"format 'llmc' holds uint8, uint16 or uint32 tokens, not {dtype}.")
     shard_tokens = check.integer("shard_tokens", shard_tokens, 1, check.MAX_COUNT)
@@ -97,7 +93,7 @@ class Series:
         self._shard.discard()
 
     def _next_shard(self) -> ShardWriter:
-        name = shard_name(self._task, len(self.finished))
+        name = _shard_name(self._task, len(self.finished))
         return ShardWriter(self._folder, name, self._manifest)
 
     def _finish_shard(self) -> None:
@@ -131,7 +127,7 @@ class NewDataset(Series):
             return
         for number in range(len(self.finished) + 1):
             for suffix in SUFFIXES:
-                disk.discard(os.path.join(self._folder, shard_name(0, number) + suffix))
+                disk.discard(os.path.join(self._folder, _shard_name(0, number) + suffix))
         self.finished.clear()
         self.discard()
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._formats.documents import Documents, Tokens, Weights, pair_entry
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._storage.paths import absolute, as_path

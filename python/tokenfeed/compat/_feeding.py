@@ -10,16 +10,15 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenfeed import _core
+from tokenfeed._base import ShardError, warn
 from tokenfeed._base.ahead import map_ahead
-from tokenfeed._base.errors import ShardError, warn
-from tokenfeed._batches.fields import Contents
-from tokenfeed._batches.run import Run
+from tokenfeed._batches import Contents, Run
 from tokenfeed._corpus import Corpus
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.format import Bytes, ShardFiles
 from tokenfeed._formats.opening import Options, open_native
 from tokenfeed._storage.paths import Paths
-from tokenfeed._torch.delivery import Delivery
+from tokenfeed._torch import Delivery
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.data import Dataset
 
-from tokenfeed._base import arguments as check
+from tokenfeed._base import check
 from tokenfeed.compat._feeding import is_from_transformers
 
 Example: TypeAlias = tuple[list[int], list[int]]  # Its ids and labels, cut but not padded.

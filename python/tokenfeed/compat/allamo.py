@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, ShardError, warn
-from tokenfeed._batches.feed import Feed
-from tokenfeed._batches.run import Batch, Filled
-from tokenfeed._torch.delivery import Delivery
-from tokenfeed._torch.ranks import checked_ranks
+from tokenfeed._base import ConfigError, ShardError, check, warn
+from tokenfeed._batches import Batch, Feed, Filled
+from tokenfeed._torch import Delivery, checked_ranks
 from tokenfeed.compat._allamo import batches, files
 
 __all__ = ["AllamoDataLoader"]
@@ -135,7 +132,7 @@ class AllamoDataLoader:
             self.dataset_offset = _integer(config, "dataset_seq_train_start", 0)
 
         training_type = _field(config, "training_type")
-        check.choice("training_type", training_type, dict.fromkeys(("pre", "sft", "dpo")))
+        check.choice("training_type", training_type, ("pre", "sft", "dpo"))
         self._settings = files.Settings(
             _integer(config, "block_size", 1, check.MAX_SEQ_LEN),
             _integer(config, "ignore_index", -(2**31), 2**31 - 1),

@@ -10,12 +10,9 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError
-from tokenfeed._batches.fields import Contents
-from tokenfeed._batches.run import Batch
-from tokenfeed._torch.delivery import Delivery
-from tokenfeed._torch.ranks import Ranks
+from tokenfeed._base import ConfigError, check
+from tokenfeed._batches import Batch, Contents
+from tokenfeed._torch import Delivery, Ranks
 from tokenfeed.compat._megatron import order
 from tokenfeed.compat._megatron.fill_in_the_middle import FillInTheMiddle
 from tokenfeed.compat._megatron.loader import Batching, SampleLoader

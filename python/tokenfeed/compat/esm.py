@@ -8,14 +8,11 @@ from pathlib import Path
 import torch
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, ShardError, warn
-from tokenfeed._batches.fields import Contents
-from tokenfeed._batches.run import Run
+from tokenfeed._base import ConfigError, ShardError, check, warn
+from tokenfeed._batches import Contents, Run
 from tokenfeed._corpus import Corpus
 from tokenfeed._storage.paths import require_searchable
-from tokenfeed._torch.delivery import Delivery, Device
-from tokenfeed._torch.ranks import checked_ranks
+from tokenfeed._torch import Delivery, Device, checked_ranks
 
 __all__ = ["DistributedDataLoader", "DistributedPaddedDataLoader"]
 

@@ -10,14 +10,9 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Sampler
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError
-from tokenfeed._batches.feed import Feed
-from tokenfeed._batches.fields import Contents
-from tokenfeed._batches.run import Filled, Run
-from tokenfeed._torch.dataloader import ShardedDataLoader
-from tokenfeed._torch.delivery import Delivery
-from tokenfeed._torch.ranks import Ranks
+from tokenfeed._base import ConfigError, check
+from tokenfeed._batches import Contents, Feed, Filled, Run
+from tokenfeed._torch import Delivery, Ranks, ShardedDataLoader
 from tokenfeed.compat._feeding import listed_run, open_tokens
 
 __all__ = ["NumpyMmapDataset", "Sharder", "get_dataloader"]

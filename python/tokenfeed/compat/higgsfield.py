@@ -10,13 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, default_collate
 
-from tokenfeed._base import extras
-from tokenfeed._base.errors import ConfigError
-from tokenfeed._batches.fields import Contents
-from tokenfeed._batches.run import Batch
-from tokenfeed._torch.dataloader import ShardedDataLoader
-from tokenfeed._torch.delivery import Delivery
-from tokenfeed._torch.ranks import Ranks
+from tokenfeed._base import ConfigError, extras
+from tokenfeed._batches import Batch, Contents
+from tokenfeed._torch import Delivery, Ranks, ShardedDataLoader
 from tokenfeed.compat._feeding import ahead, for_another_thread, in_memory, listed_run
 from tokenfeed.compat._higgsfield_datasets import (
     IGNORE,

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError
-from tokenfeed._batches.fields import Contents
-from tokenfeed._torch.delivery import Delivery, Device
-from tokenfeed._torch.ranks import Ranks
+from tokenfeed._base import ConfigError, check
+from tokenfeed._batches import Contents
+from tokenfeed._torch import Delivery, Device, Ranks
 from tokenfeed.compat._megatron import order
 from tokenfeed.compat._megatron.loader import Batching, SampleLoader
 

@@ -3,14 +3,14 @@
 import copy
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from tokenfeed._base.errors import ConfigError, ShardError, StateError
-from tokenfeed._batches.fields import TRANSFORMERS
+from tokenfeed._base import ConfigError, ShardError, StateError, extras
+from tokenfeed._batches import TRANSFORMERS
 from tokenfeed._loader import Loader, contents_of
 from tokenfeed._order.position import position_of
 from tokenfeed._storage import disk
@@ -20,10 +20,7 @@ __all__ = ["TrainerMixin"]
 _STATE_FILE = "tokenfeed_state.json"
 _VERSION = 1
 
-if TYPE_CHECKING:
-    _Base = Any
-else:
-    _Base = object
+_Base: Any = object  # For mypy, as the Trainer whose methods the mixin calls is not its base.
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
@@ -209,18 +206,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
 
 def _kept(gathered: Any, is_real: torch.Tensor) -> Any:
-    """Without the filler rows."""
-    if isinstance(gathered, torch.Tensor):
-        return (
-            gathered[is_real.to(gathered.device)]
-            if gathered.shape[:1] == is_real.shape
-            else gathered
-        )
-    if isinstance(gathered, dict):
-        return {key: _kept(value, is_real) for key, value in gathered.items()}
-    if isinstance(gathered, list | tuple):
-        return type(gathered)(_kept(value, is_real) for value in gathered)
-    return gathered
+    """Tensors, perhaps in lists and dicts, without their filler rows."""
+
+    def kept(rows: torch.Tensor) -> torch.Tensor:
+        return rows[is_real.to(rows.device)] if rows.shape[:1] == is_real.shape else rows
+
+    return extras.require("accelerate.utils", "Trainer").recursively_apply(kept, gathered)
 
 
 class _Training:

@@ -3,7 +3,7 @@
 import re
 from typing import Any, TypeAlias
 
-from tokenfeed._base.errors import ConfigError
+from tokenfeed._base import ConfigError
 from tokenfeed._tools.prepare.records import BadRecordError
 from tokenfeed._tools.tokenizers import Spans, Tokenizer
 

@@ -12,8 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, TextIO
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, ShardError
+from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._storage import disk, tables
 from tokenfeed._storage.compression import decompressed
 from tokenfeed._tools.prepare import syntax
@@ -39,7 +38,7 @@ class Reading:
             raise ConfigError("give either --text-key, or --prompt-key and --completion-key.")
         check.choice("--text-unit", self.text_unit, TEXT_UNITS)
         if self.format is not None:
-            check.choice("--from", self.format, dict.fromkeys(FORMATS))
+            check.choice("--from", self.format, FORMATS)
 
 
 class Input:

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError, check
 from tokenfeed._formats.finding import find_files
 from tokenfeed._formats.manifest import OWN_FILE, Manifest
 from tokenfeed._storage import disk

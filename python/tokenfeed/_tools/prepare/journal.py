@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 
-from tokenfeed._base.errors import ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._formats.manifest import Manifest, ShardEntry
 from tokenfeed._storage import disk
 from tokenfeed._tools.prepare.tasks import Task

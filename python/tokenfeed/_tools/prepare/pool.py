@@ -4,14 +4,13 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from tokenfeed._base import TokenfeedError
 from tokenfeed._base.ahead import map_ahead
-from tokenfeed._base.errors import TokenfeedError
 
 _Item = TypeVar("_Item")
 
@@ -19,15 +18,15 @@ _AHEAD = 4  # Items for each worker, so that one slow item doesn't leave the oth
 _function: Callable[[Any], Any]
 
 
-def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
+def _start_worker(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def follow_parent() -> None:
         """Ends this worker if the main process is killed, which would leave it waiting for ever."""
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        if parent := multiprocessing.parent_process():
+            parent.join()
         os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
@@ -42,7 +41,7 @@ class Pool(ProcessPoolExecutor):
 
     def __init__(self, function: Callable[[Any], Any], workers: int) -> None:
         context = multiprocessing.get_context("fork")
-        super().__init__(workers, context, _start_worker, (function, os.getpid()))
+        super().__init__(workers, context, _start_worker, (function,))
         self._depth = _AHEAD * workers
         self.submit(int)  # The first task is what makes an executor fork.
 

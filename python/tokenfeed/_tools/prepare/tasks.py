@@ -4,7 +4,7 @@ import itertools
 import os
 from typing import NamedTuple
 
-from tokenfeed._base.errors import ConfigError
+from tokenfeed._base import ConfigError
 
 
 class Task(NamedTuple):

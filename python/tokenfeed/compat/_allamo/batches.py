@@ -1,25 +1,18 @@
 """Makes ALLaMo's batches of the samples of one or more files."""
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
-from tokenfeed._base.errors import ShardError
-from tokenfeed._batches.feed import Feed
-from tokenfeed._batches.run import Batch, Filled, Run
-from tokenfeed.compat._allamo.files import (
-    LOGPS_KEYS,
-    NO_POSITION,
-    PAIR_KEYS,
-    Indices,
-    Samples,
-    Settings,
-)
+from tokenfeed._base import ShardError
+from tokenfeed._batches import Batch, Feed, Filled, Run
+from tokenfeed.compat._allamo.files import LOGPS_KEYS, NO_POSITION, PAIR_KEYS, Samples, Settings
 
 _KEYS = ("input_ids", "target_ids", "target_weights", "attn_mask", "input_pos")
 _ROWS_PLANNED = 1 << 16  # By one run. Listing all of a large file's rows would take much memory.
 
 
-def gathered(samples: Samples, indices: Indices) -> Batch:
+def gathered(samples: Samples, indices: npt.NDArray[np.int64]) -> Batch:
     return samples.finish(next(samples.run(indices, len(indices)))[0], indices)
 
 

@@ -10,10 +10,9 @@ import numpy.typing as npt
 import torch
 
 from tokenfeed import _core
-from tokenfeed._base.errors import ConfigError, ShardError
-from tokenfeed._batches.fields import Contents
-from tokenfeed._batches.run import Batch, Run
-from tokenfeed._torch.delivery import Delivery
+from tokenfeed._base import ConfigError, ShardError
+from tokenfeed._batches import Batch, Contents, Run
+from tokenfeed._torch import Delivery
 from tokenfeed.compat._allamo import alm
 from tokenfeed.compat._feeding import in_memory, listed_run, open_tokens
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenfeed._base.errors import ConfigError
+from tokenfeed._base import ConfigError
 from tokenfeed.compat._feeding import for_another_thread
 
 _SENTINELS = ("<fim_prefix>", "<fim_middle>", "<fim_suffix>", "<fim_pad>")

@@ -2,20 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenfeed import _core
-from tokenfeed._base.errors import ConfigError
-from tokenfeed._batches.feed import Feed
-from tokenfeed._batches.fields import Contents
-from tokenfeed._batches.run import Batch, Filled
-from tokenfeed._torch.delivery import Delivery
+from tokenfeed._base import ConfigError
+from tokenfeed._batches import Batch, Contents, Feed, Filled
+from tokenfeed._torch import Delivery
 from tokenfeed.compat._feeding import ahead
 from tokenfeed.compat._megatron.order import Samples
 
 
-@dataclass(frozen=True)
-class Batching:
+class Batching(NamedTuple):
     contents: Contents
     batch_size: int
     rank: int

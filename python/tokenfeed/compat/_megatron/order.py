@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from tokenfeed import _core
-from tokenfeed._base import arguments as check
-from tokenfeed._base.errors import ConfigError, ShardError, warn
+from tokenfeed._base import ConfigError, ShardError, check, warn
 from tokenfeed._corpus import Corpus
 from tokenfeed._storage import disk
 from tokenfeed._storage.paths import absolute, as_path

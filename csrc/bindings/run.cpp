@@ -11,7 +11,7 @@ namespace {
 /// A prefetcher, with the Python objects that own the memory lent to it.
 class Run {
  public:
-  /// If `wrap` is not None, it makes a tensor of each field's array. Otherwise buffers come whole.
+  /// `wrap` makes a tensor of a field's array. If it is None, Python makes them from the buffer.
   Run(std::shared_ptr<RowSource> source, const Slicing& slicing, const FillSpec& spec,
       u64 num_threads, u64 depth, bool lent, py::object wrap)
       : layout_(spec.layout),
@@ -19,7 +19,8 @@ class Run {
         wrap_(std::move(wrap)),
         prefetcher_(std::make_unique<Prefetcher>(std::move(source), slicing, spec,
                                                  PrefetchOptions{num_threads, depth, lent})) {
-    for (const Region& region : layout_.regions()) dtypes_.emplace_back(std::string(region.dtype));
+    for (const Region& at : layout_.regions())
+      tensors_.emplace_back(at.field, std::string(at.dtype));
   }
 
   ~Run() {
@@ -40,24 +41,17 @@ class Run {
     std::optional<Batch> batch = prefetcher().take();
     if (!batch) return py::none();
     const Counts& counts = batch->counts;
-    py::list values;
-    for (const Scalars& side : std::span(counts.sides).first(layout_.shape().sides)) {
-      for (const u64 value : {side.segments, side.max_seqlen, side.num_targets, side.num_labels}) {
-        values.append(value);
-      }
-    }
-    values.append(false);
     std::byte* const buffer = batch->buffer.get();
-    const py::object owner = owner_of(std::move(batch->buffer));
-    if (!wrap_.is_none()) {
-      append_tensors(buffer, owner, counts, values);
-    } else if (py::isinstance<py::capsule>(owner)) {
-      values.append(py::array_t<u8>(static_cast<py::ssize_t>(buffer_bytes_),
-                                    reinterpret_cast<u8*>(buffer), owner));
-    } else {
-      values.append(owner);
+    py::object owner = owner_of(std::move(batch->buffer));
+    py::list sides;
+    for (u64 side = 0; side < layout_.shape().sides; ++side) {
+      sides.append(fields_of(buffer + side * layout_.side_bytes(), owner, counts.sides[side]));
     }
-    return py::make_tuple(std::move(values), counts.rows, counts.tokens, waited, counts.width,
+    if (wrap_.is_none() && py::isinstance<py::capsule>(owner)) {
+      const auto size = static_cast<py::ssize_t>(buffer_bytes_);
+      owner = py::array_t<u8>(size, reinterpret_cast<u8*>(buffer), owner);
+    }
+    return py::make_tuple(sides, counts.rows, counts.tokens, waited, counts.width, owner,
                           counts.used_bytes);
   }
 
@@ -98,43 +92,48 @@ class Run {
                        [](void* kept) { delete static_cast<BufferPool::Buffer*>(kept); });
   }
 
-  // Here and not in Python, where it took as long as filling a small batch.
-  void append_tensors(std::byte* buffer, py::handle owner, const Counts& counts, py::list& values) {
-    for (u64 side = 0; side < layout_.shape().sides; ++side, buffer += layout_.side_bytes()) {
-      for (u64 i = 0; i < dtypes_.size(); ++i) {
-        const Region& region = layout_.regions()[i];
-        std::vector<py::ssize_t> shape(region.shape.begin(), region.shape.end());
-        if (region.field == "cu_seqlens")
-          shape[0] = static_cast<i64>(counts.sides[side].segments + 1);
-        const py::array array(dtypes_[i], std::move(shape), buffer + region.offset, owner);
-        PyObject* const tensor = PyObject_CallOneArg(wrap_.ptr(), array.ptr());
-        if (tensor == nullptr) throw py::error_already_set();
-        values.append(py::reinterpret_steal<py::object>(tensor));
-      }
+  /// One side's fields, by name. Making the tensors in Python took as long as filling them.
+  py::dict fields_of(std::byte* buffer, py::handle owner, const Scalars& scalars) const {
+    py::dict fields;
+    for (const auto& [name, member] : scalars_) fields[name] = scalars.*member;
+    for (u64 i = 0; i < tensors_.size() && !wrap_.is_none(); ++i) {
+      const Region& region = layout_.regions()[i];
+      std::vector<py::ssize_t> shape(region.shape.begin(), region.shape.end());
+      if (region.field == "cu_seqlens") shape[0] = static_cast<i64>(scalars.segments + 1);
+      const py::array array(tensors_[i].second, std::move(shape), buffer + region.offset, owner);
+      PyObject* const tensor = PyObject_CallOneArg(wrap_.ptr(), array.ptr());
+      if (tensor == nullptr) throw py::error_already_set();
+      fields[tensors_[i].first] = py::reinterpret_steal<py::object>(tensor);
     }
+    return fields;
   }
 
   ProcessMark process_;
   BufferLayout layout_;
   u64 buffer_bytes_;
   py::object wrap_;
-  std::vector<py::dtype> dtypes_;
+  // The names are made once, as making them for each batch would take longer than the rest.
+  std::vector<std::pair<py::str, py::dtype>> tensors_;
+  const std::pair<py::str, u64 Scalars::*> scalars_[4] = {{"segments", &Scalars::segments},
+                                                          {"max_seqlen", &Scalars::max_seqlen},
+                                                          {"num_targets", &Scalars::num_targets},
+                                                          {"num_labels", &Scalars::num_labels}};
   std::deque<py::object> owners_;  // Before the prefetcher, so that they outlive its threads.
   std::unique_ptr<Prefetcher> prefetcher_;
 };
 
-FillSpec make_spec(const std::vector<std::string>& fields, u64 batch_size, u64 seq_len,
-                   bool wide_ids, std::optional<u64> max_segments, std::vector<i64> pad_ids,
-                   Segmentation segmentation, std::optional<MaskedLM> transform,
-                   std::optional<EndOfDocument> end_of_document,
-                   const std::optional<std::string>& compact) {
+/// From the `Contents` of _batches/fields.py.
+FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, u64 batch_size) {
+  const auto pad_ids = get<std::vector<i64>>(contents, "pad_ids");
   if (pad_ids.empty() || pad_ids.size() > kMostSides) throw py::value_error("wrong sides");
-  return {BufferLayout(fields, {batch_size, seq_len, wide_ids, max_segments, pad_ids.size()}),
-          std::move(pad_ids),
-          segmentation,
-          std::move(transform),
-          end_of_document,
-          compact ? TokenType::named(*compact) : std::nullopt};
+  const BatchShape shape{batch_size, get<u64>(contents, "seq_len"), get<bool>(contents, "wide_ids"),
+                         get<std::optional<u64>>(contents, "max_segments"), pad_ids.size()};
+  return {BufferLayout(fields, shape),
+          pad_ids,
+          get<Segmentation>(contents, "segmentation", kSegmentations),
+          get<std::optional<MaskedLM>>(contents, "transform"),
+          get<std::optional<EndOfDocument>>(contents, "end_of_document"),
+          get_type(contents, "compact")};
 }
 
 py::list list_regions(const FillSpec& spec) {
@@ -145,21 +144,20 @@ py::list list_regions(const FillSpec& spec) {
   return regions;
 }
 
-MaskedLM make_masked_lm(i64 mask_id, u64 low, u64 high, std::vector<i64> special_ids, double rate,
-                        double mask_share, double random_share, u64 seed,
-                        const std::vector<std::string>& names) {
-  return {
-      {mask_id, {low, high}, std::move(special_ids), rate, mask_share, random_share}, seed, names};
+/// From a tokenfeed.MaskedLM.
+MaskedLM make_masked_lm(py::handle given, u64 seed, const std::vector<std::string>& names) {
+  const Range replacements{get<u64>(given, "_low"), get<u64>(given, "_high")};
+  return {{get<i64>(given, "_mask_id"), replacements, get<std::vector<i64>>(given, "_special_ids"),
+           get<double>(given, "_rate"), get<double>(given, "_mask_share"),
+           get<double>(given, "_random_share")},
+          seed,
+          names};
 }
 
 }  // namespace
 
-void bind_feed(py::module_& module) {
+void bind_run(py::module_& module) {
   module.attr("FIELDS") = field_names();
-  py::enum_<Segmentation>(module, "Segmentation")
-      .value("whole_row", Segmentation::kWholeRow)
-      .value("pieces", Segmentation::kPieces)
-      .value("documents", Segmentation::kDocuments);
   py::class_<MaskedLM>(module, "MaskedLM").def(py::init(&make_masked_lm));
   py::class_<EndOfDocument>(module, "EndOfDocument").def(py::init<u64, bool, bool>());
   py::class_<FillSpec>(module, "FillSpec")

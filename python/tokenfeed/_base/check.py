@@ -5,8 +5,8 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +21,6 @@ MAX_PREFETCH = 1024
 MAX_ID = 2**63 - 1
 MAX_COUNT = 2**62
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-_T = TypeVar("_T")
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
@@ -60,9 +58,9 @@ def flag(name: str, value: Any) -> bool:
     raise ConfigError(f"{name} must be True or False, not {value!r}.")
 
 
-def choice(name: str, value: Any, options: Mapping[str, _T]) -> _T:
+def choice(name: str, value: Any, options: Collection[str]) -> str:
     if isinstance(value, str) and value in options:
-        return options[value]
+        return value
     raise ConfigError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
 
 
