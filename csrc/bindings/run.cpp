@@ -21,6 +21,10 @@ class Run {
                                                  PrefetchOptions{num_threads, depth, lent})) {
     for (const Region& at : layout_.regions())
       tensors_.emplace_back(at.field, std::string(at.dtype));
+    if (wrap_.is_none()) scalars_.emplace_back("segments", &Scalars::segments);
+    if (layout_.has(kMaxSeqlen)) scalars_.emplace_back("max_seqlen", &Scalars::max_seqlen);
+    if (layout_.has(kNumTargets)) scalars_.emplace_back("num_targets", &Scalars::num_targets);
+    if (layout_.has(kNumLabels)) scalars_.emplace_back("num_labels", &Scalars::num_labels);
   }
 
   ~Run() {
@@ -114,10 +118,7 @@ class Run {
   py::object wrap_;
   // The names are made once, as making them for each batch would take longer than the rest.
   std::vector<std::pair<py::str, py::dtype>> tensors_;
-  const std::pair<py::str, u64 Scalars::*> scalars_[4] = {{"segments", &Scalars::segments},
-                                                          {"max_seqlen", &Scalars::max_seqlen},
-                                                          {"num_targets", &Scalars::num_targets},
-                                                          {"num_labels", &Scalars::num_labels}};
+  std::vector<std::pair<py::str, u64 Scalars::*>> scalars_;
   std::deque<py::object> owners_;  // Before the prefetcher, so that they outlive its threads.
   std::unique_ptr<Prefetcher> prefetcher_;
 };

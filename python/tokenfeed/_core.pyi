@@ -10,10 +10,10 @@ from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.opening import Options
 from tokenfeed._order.stream import Cursor, Order
 
-# A batch as the core gives it: each side's fields by name, and "segments", one less than the
-# length of cu_seqlens; its rows; its tokens; the seconds waited; the slots in a row; what owns its
-# buffer; and how many of the buffer's bytes are in use. Without `wrap` the fields lack the tensors,
-# and the owner is the buffer itself: the one that was lent, or else an array.
+# A batch as the core gives it: each side's fields by name; its rows; its tokens; the seconds
+# waited; the slots in a row; what owns its buffer; and how many of the buffer's bytes are in use.
+# Without `wrap`, the owner is the buffer itself: the one that was lent, or else an array. The
+# fields then lack the tensors, and have "segments", one less than the length of cu_seqlens.
 Taken: TypeAlias = tuple[list[dict[str, Any]], int, int, float, int, Any, int]
 
 FIELDS: list[str]

@@ -28,7 +28,7 @@ class Bytes(NamedTuple):
     array: npt.NDArray[Any] | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class ShardFiles:
     """One shard: the file of its tokens, and its companions, the files that belong to it."""
 

@@ -115,7 +115,7 @@ class IndexFinder:
         self.unfit: list[str] = []
 
     def find(self, shard: str, delimiter: int | None, table: str | None = None) -> Index | None:
-        if self.folder is None and not os.path.exists(shard + SUFFIX):
+        if self.folder is None and not os.access(shard + SUFFIX, os.F_OK):
             return None
         stamp = Stamp.of(shard, table)
         path = path_for(shard, stamp, self.folder)

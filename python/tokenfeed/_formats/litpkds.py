@@ -16,5 +16,5 @@ class Litpkds(Format):
         stem = files.path.removesuffix(".bin")
         series = stem.rstrip("0123456789")
         if stem != files.path and (number := stem[len(series) :]).strip("9"):
-            successor = f"{series}{int(number) + 1:0{len(number)}}.bin"
+            successor = series + str(int(number) + 1).zfill(len(number)) + ".bin"
             files.ends_series = not os.access(successor, os.F_OK)

@@ -10,7 +10,7 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow
 from tokenfeed._formats import masks, registry
 from tokenfeed._formats.finding import find_files
-from tokenfeed._formats.format import Bytes, ShardFiles
+from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
 from tokenfeed._formats.written import Written
 from tokenfeed._storage import disk
@@ -76,6 +76,7 @@ class Describer:
             format(options.format, options.dtype, self.indexes)
             for format in registry.FORMATS
             if format is Written or options.format in (None, format.name)
+            if format.describe is not Format.describe  # Asking the others would only cost time.
         ]
 
     def describe(self, path: str, mask: str | None = None) -> ShardFiles:

@@ -15,7 +15,7 @@ class Written(Format):
     def claims(self, path: str) -> bool:
         """Raises if the shard is named like ours but has no manifest, whatever format is stated."""
         folder, _, name = path.rpartition("/")
-        is_ours = name.endswith(".bin") and SHARD_NAME.fullmatch(name[:-4]) is not None
+        is_ours = SHARD_NAME.fullmatch(name[:-4]) is not None and name.endswith(".bin")
         return is_ours and self.stated in (None, self.once(Manifest.read, folder).format)
 
     def describe(self, files: ShardFiles) -> None:

@@ -10,6 +10,8 @@ from tokenfeed._base import ConfigError, ShardError
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_NUMBER = re.compile("([0-9]+)")
+
 
 def names_in(folder: str) -> list[str]:
     """Without the hidden ones."""
@@ -48,8 +50,9 @@ def as_path(name: str, entry: Any) -> str:
 
 def natural_order(path: str) -> tuple[list[int | str], str]:
     """A key for sorting that puts "shard_2" before "shard_10"."""
-    parts = re.split(r"([0-9]+)", path)
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
+    parts: list[Any] = _NUMBER.split(path)
+    parts[1::2] = map(int, parts[1::2])
+    return parts, path
 
 
 def glob_matches(pattern: str) -> list[str]:
