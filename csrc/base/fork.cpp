@@ -5,7 +5,8 @@
 namespace tokenfeed {
 namespace {
 
-// Written only by a new child, while it has one thread. Cheaper to read than getpid().
+// Goes up by one in each forked child, which has only one thread at that point, so it needs no
+// lock. Reading it is cheaper than calling getpid().
 u64 forks = 0;
 [[maybe_unused]] const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
 

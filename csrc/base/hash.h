@@ -4,7 +4,7 @@
 
 #include "base/numbers.h"
 
-// Every constant here fixes the order of rows, so none may ever change.
+// The order of rows depends on every constant here, so none of them may ever change.
 namespace tokenfeed {
 
 /// A bijection in which every input bit reaches every output bit (SplitMix64's finaliser).
@@ -17,7 +17,8 @@ constexpr u64 mix(u64 x) {
 /// Maps 64 random bits to [0, bound).
 constexpr u64 below(u64 bits, u64 bound) { return static_cast<u64>((u128{bits} * bound) >> 64); }
 
-/// Stateless randomness: a hash of everything that the key was derived from, in order.
+/// Random numbers without state. `Key().with(seed).with("rows").with(epoch)` hashes those three
+/// parts, in that order, and its `bits(0)`, `bits(1)` and so on are the random numbers.
 class Key {
  public:
   constexpr Key with(u64 part) const { return Key(mix(bits(part) + value_)); }
@@ -28,7 +29,7 @@ class Key {
     return key;
   }
 
-  /// The 64 random bits numbered `index`.
+  /// The key's `index`-th random number, of 64 bits.
   constexpr u64 bits(u64 index) const { return mix(value_ + (index + 1) * 0x9e3779b97f4a7c15); }
 
   constexpr Key() = default;

@@ -4,7 +4,8 @@
 
 namespace tokenfeed {
 
-/// While it lives, `check_interrupt()` on this thread calls `poll`, which throws to stop the work.
+/// While this object lives, `check_interrupt()` on the same thread calls `poll`. To stop the work,
+/// `poll` throws.
 class InterruptScope {
  public:
   explicit InterruptScope(std::function<void()> poll);

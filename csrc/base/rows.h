@@ -12,20 +12,22 @@ namespace tokenfeed {
 struct Piece {
   u64 start = 0;
   u32 length = 0;
-  /// Whether the corpus's next token is the target of this piece's last one, as it is at a cut.
+  /// Whether the target of the piece's last token is the next token of the corpus, as it is where a
+  /// document is cut in two.
   bool continues = false;
 
   u64 end() const { return start + length; }
 };
 
-/// Where a row comes from. Its pieces are kept by `Rows`.
+/// What is known about a planned row besides its pieces, which `Rows` keeps.
 struct Row {
   static constexpr i32 kFiller = -1;
 
-  i32 source = kFiller;  ///< Which of the row source's corpora holds the pieces.
-  u64 epoch = 0;         ///< With `number`, it keys the randomness of transforms.
+  i32 source = kFiller;  ///< Which of `RowSource::corpora()` holds the pieces.
+  u64 epoch = 0;  ///< `epoch` and `number` identify the row, and so seed its masking by `MaskedLM`.
   u64 number = 0;
-  /// The row ends with its last piece, without padding. Only for batches of one row.
+  /// Whether the row is handed out only as long as its tokens, and not padded to seq_len. Only a
+  /// batch of one row can do that.
   bool ragged = false;
   /// The target of the row's last token, if that is not the next token of the corpus.
   std::optional<u64> last_target = {};
@@ -42,7 +44,8 @@ class Rows {
     pieces_.insert(pieces_.end(), pieces.begin(), pieces.end());
   }
 
-  /// Takes the last token off the row added last, and makes it the target of the one before.
+  /// Makes the last token of the row added last a target only: a row of `5 6 7` becomes `5 6`, with
+  /// 7 as the target of 6.
   void end_with_target() {
     Piece& last = pieces_.back();
     last.continues = true;
@@ -70,7 +73,8 @@ class Rows {
   std::vector<Piece> pieces_;
 };
 
-/// Calls `fn(piece)` with pieces that follow one another in the corpus joined into one.
+/// Calls `fn(piece)` for each piece, after joining neighbours that also follow one another in the
+/// corpus: tokens 0-2 and then 3-6 make one call, with tokens 0-6.
 template <class Fn>
 void for_each_run(std::span<const Piece> pieces, Fn&& fn) {
   for (u64 first = 0, last = 0; first < pieces.size(); first = ++last) {

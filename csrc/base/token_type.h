@@ -30,7 +30,8 @@ struct TokenType {
   }
 };
 
-/// Calls `fn` with a zero of the C++ type that `type` stands for.
+/// Calls `fn` with a zero of the C++ type that `type` stands for, such as `u16{}`. A generic lambda
+/// takes the type from that argument.
 template <class Fn>
 auto with_token_type(TokenType type, Fn&& fn) {
   switch (type.width) {

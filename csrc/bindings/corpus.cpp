@@ -10,7 +10,8 @@
 namespace tokenfeed {
 namespace {
 
-/// From a `Bytes` of _formats/format.py, or None. Its array, if it has one, is copied.
+/// Reads `files.<name>`, which is None or a `Bytes` of _formats/format.py. If the `Bytes` has an
+/// array, the array is copied.
 std::optional<Bytes> get_bytes(py::handle files, const char* name) {
   const py::object described = files.attr(name);
   if (described.is_none()) return std::nullopt;
@@ -24,7 +25,7 @@ std::optional<Bytes> get_bytes(py::handle files, const char* name) {
   return bytes;
 }
 
-/// From a list of `ShardFiles`, and the `Options` of _formats/opening.py.
+/// Opens a corpus, given a list of `ShardFiles` and the `Options` of _formats/opening.py.
 Corpus open_corpus(const py::list& shards, py::handle options, std::optional<u64> vocab_size) {
   using Name = std::optional<std::string>;
   using Id = std::optional<u64>;

@@ -8,7 +8,8 @@
 
 namespace tokenfeed {
 
-/// From what Python passes to either module: an `Expansion` as bytes, and two addresses.
+/// Makes an `Expander` from what Python passes to `_cuda.expand` or `_core.expand_on_host`: the
+/// bytes of an `Expansion`, the addresses of the two buffers, and the number of segments.
 inline Expander expander_of(std::string_view layout, std::uintptr_t compact, std::uintptr_t buffer,
                             std::uint64_t segments) {
   if (layout.size() != sizeof(Expansion)) throw std::invalid_argument("this is not an expansion");

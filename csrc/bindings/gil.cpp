@@ -9,8 +9,9 @@
 namespace tokenfeed {
 namespace {
 
-/// While Python shuts down, it ends a daemon thread that asks for the GIL by unwinding its stack.
-/// That would abort the process, so such a thread sleeps here until the exit instead.
+/// Takes the GIL back. If a daemon thread asks for the GIL while Python shuts down, Python ends
+/// that thread by unwinding its stack, which would abort the process. So `Sleeper` halts the
+/// unwinding, and the thread sleeps until the process exits.
 void take_gil(PyThreadState* state) {
   struct Sleeper {
     bool unwinding = true;

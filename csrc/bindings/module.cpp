@@ -6,7 +6,8 @@ namespace tokenfeed {
 namespace {
 
 void raise(const char* name, const std::exception& error) {
-  // Replacing, so that the message can be printed whatever bytes a file or its name holds.
+  // Bytes that aren't UTF-8 are escaped, so that the message can be printed whatever a file or its
+  // name holds.
   const std::string_view text = error.what();
   const auto message = py::reinterpret_steal<py::object>(
       PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));

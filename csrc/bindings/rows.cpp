@@ -16,7 +16,7 @@ Place place_of(u64 rows, const Cursors& cursors) {
   return place;
 }
 
-/// From the `Order` of _order/stream.py.
+/// `named` has each source's name, corpus and weight. `given` is the `Order` of _order/stream.py.
 std::shared_ptr<Dataset> make_dataset(
     const std::vector<std::tuple<std::string, Corpus, u64>>& named, py::handle given,
     std::optional<std::array<u64, 3>> geometry) {

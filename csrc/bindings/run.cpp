@@ -11,7 +11,8 @@ namespace {
 /// A prefetcher, with the Python objects that own the memory lent to it.
 class Run {
  public:
-  /// `wrap` makes a tensor of a field's array. If it is None, Python makes them from the buffer.
+  /// `wrap` turns a field's NumPy array into a tensor. If it is None, `next` leaves the tensors
+  /// out, and Python makes them from the whole buffer.
   Run(std::shared_ptr<RowSource> source, const Slicing& slicing, const FillSpec& spec,
       u64 num_threads, u64 depth, bool lent, py::object wrap)
       : layout_(spec.layout),
@@ -28,7 +29,8 @@ class Run {
   }
 
   ~Run() {
-    // A forked child has no threads to join, and may find any of their locks held.
+    // A forked child leaks the prefetcher on purpose. It has none of the threads to join, and may
+    // find any of their locks held.
     if (is_inherited()) std::ignore = prefetcher_.release();
   }
 
@@ -76,7 +78,7 @@ class Run {
 
   double wait() {
     const auto start = std::chrono::steady_clock::now();
-    // Another thread may take the batch before this one has the GIL back.
+    // This is a loop because another thread may take the batch before this one has the GIL back.
     do {
       run_without_gil([this] {
         while (!prefetcher_->wait_for(std::chrono::milliseconds(50))) check_interrupt();
@@ -96,7 +98,8 @@ class Run {
                        [](void* kept) { delete static_cast<BufferPool::Buffer*>(kept); });
   }
 
-  /// One side's fields, by name. Making the tensors in Python took as long as filling them.
+  /// One side's fields, by name. The tensors are made here, as making them in Python takes as long
+  /// as filling them.
   py::dict fields_of(std::byte* buffer, py::handle owner, const Scalars& scalars) const {
     py::dict fields;
     for (const auto& [name, member] : scalars_) fields[name] = scalars.*member;
@@ -116,14 +119,17 @@ class Run {
   BufferLayout layout_;
   u64 buffer_bytes_;
   py::object wrap_;
-  // The names are made once, as making them for each batch would take longer than the rest.
+  // The fields' names and dtypes as Python objects. Making these for each batch would take longer
+  // than the rest of handing it over.
   std::vector<std::pair<py::str, py::dtype>> tensors_;
   std::vector<std::pair<py::str, u64 Scalars::*>> scalars_;
-  std::deque<py::object> owners_;  // Before the prefetcher, so that they outlive its threads.
+  // The owners of the lent buffers. They are declared before `prefetcher_`, so that they outlive
+  // its threads.
+  std::deque<py::object> owners_;
   std::unique_ptr<Prefetcher> prefetcher_;
 };
 
-/// From the `Contents` of _batches/fields.py.
+/// `contents` is the `Contents` of _batches/fields.py.
 FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, u64 batch_size) {
   const auto pad_ids = get<std::vector<i64>>(contents, "pad_ids");
   if (pad_ids.empty() || pad_ids.size() > kMostSides) throw py::value_error("wrong sides");
@@ -145,7 +151,7 @@ py::list list_regions(const FillSpec& spec) {
   return regions;
 }
 
-/// From a tokenfeed.MaskedLM.
+/// `given` is a tokenfeed.MaskedLM, and `names` are those of the sources.
 MaskedLM make_masked_lm(py::handle given, u64 seed, const std::vector<std::string>& names) {
   const Range replacements{get<u64>(given, "_low"), get<u64>(given, "_high")};
   return {{get<i64>(given, "_mask_id"), replacements, get<std::vector<i64>>(given, "_special_ids"),

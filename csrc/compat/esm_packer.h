@@ -12,15 +12,17 @@ struct EsmRow {
   bool ragged = false;
 };
 
-/// The row rule of the ESM2 speedrun's padded loader. A document joins the open row only if a slot
-/// would remain; one longer than a row is cut into even parts, each in a row of its own.
+/// Packs documents into rows as the ESM2 speedrun's padded loader does. A document joins the open
+/// row only if at least one slot would stay free. A document longer than a row is cut into even
+/// parts, each in a row of its own.
 class EsmPacker {
  public:
-  /// The original also closes the open row when it is empty, which gives a row of padding alone.
+  /// With `closes_empty_rows`, a document that doesn't fit closes the open row even if that is
+  /// empty, as in the original. That gives a row of nothing but padding.
   EsmPacker(u64 row_tokens, bool closes_empty_rows)
       : row_tokens_(row_tokens), closes_empty_rows_(closes_empty_rows) {}
 
-  /// A document is in several parts where it runs across shards.
+  /// Adds one document. It is given as several ranges if it runs across shards.
   void add(const std::vector<Range>& document);
 
   u64 open_tokens() const { return open_tokens_; }
@@ -28,7 +30,7 @@ class EsmPacker {
   /// Closes the open row, if it holds anything.
   void flush(bool ragged);
 
-  std::deque<EsmRow> rows;  ///< The closed ones, for the caller to consume.
+  std::deque<EsmRow> rows;  ///< The closed rows, for the caller to consume.
 
  private:
   void append(Range tokens);

@@ -30,7 +30,8 @@ EsmPaddedRows::EsmPaddedRows(Corpus corpus, const EsmShape& shape, u64 max_epoch
 
 u64 EsmPaddedRows::available(u64 wanted) {
   while (packer_.rows.size() < wanted && (shape_.exact ? plan_whole_shard() : plan_more())) {
-    check_interrupt();  // Only between steps, as after_reset() goes on from where this stops.
+    // Stop only here, never in the middle of planning: after_reset() carries on from this state.
+    check_interrupt();
   }
   return std::min<u64>(wanted, packer_.rows.size());
 }
@@ -86,7 +87,8 @@ bool EsmPaddedRows::plan_more() {
   return false;
 }
 
-/// Exact mode: how much of a shard is served depends on how long all of it is when packed.
+/// Exact mode's version of `plan_more`. It plans a whole shard at once, because how many of a
+/// shard's rows the original serves depends on the packed length of all of them.
 bool EsmPaddedRows::plan_whole_shard() {
   const bool finished = shards_opened_ / shards_.size() >= max_epochs_;
   if (finished && unfinished_.empty()) return false;
@@ -115,7 +117,8 @@ void EsmPaddedRows::open_next_shard() {
   }
 }
 
-/// Packs the documents that end in the next tokens of the shard, and returns how many there were.
+/// Scans up to `most_tokens` more of the current shard, packs the documents that end there, and
+/// returns how many there were.
 u64 EsmPaddedRows::scan(u64 most_tokens) {
   const auto extend = [this](Range tokens) {
     if (!unfinished_.empty() && unfinished_.back().end == tokens.begin) {

@@ -13,7 +13,7 @@ namespace tokenfeed {
 /// the first pass and reshuffled for each later one. An empty, ragged row is its end signal.
 class EsmPaddedRows final : public RowSource {
  public:
-  /// The corpus has an EOS id.
+  /// The corpus must have an EOS id.
   EsmPaddedRows(Corpus corpus, const EsmShape& shape, u64 max_epochs);
 
   std::vector<Corpus> corpora() const override { return {corpus_}; }
@@ -21,12 +21,14 @@ class EsmPaddedRows final : public RowSource {
   void skip(u64 count) override;
   void take(u64 count, Rows& out) override;
 
-  /// The rows that follow a reset() after `batches` batches. The original keeps its file order and
-  /// its unfinished document, and so does exact mode. No other thread may be using this source.
+  /// The rows that follow a reset() made after `batches` batches. Across a reset, the original
+  /// keeps its shuffled file order and its unfinished document, and so does exact mode. No other
+  /// thread may be using this source.
   std::shared_ptr<EsmPaddedRows> after_reset(u64 batches);
 
  private:
-  /// What the original would carry over a reset made once it has loaded a shard.
+  /// The original's state just after it has loaded a shard, whose rows start at `first_row`. A
+  /// reset during that shard would carry this state over.
   struct Load {
     u64 first_row;
     u64 reshuffles;
@@ -45,12 +47,12 @@ class EsmPaddedRows final : public RowSource {
 
   std::vector<u64> first_order_;
   std::vector<u64> order_;
-  std::vector<u64> reshuffle_seeds_;  ///< In exact mode, every one so far.
-  std::vector<Load> loads_;           ///< Likewise.
+  std::vector<u64> reshuffle_seeds_;  ///< In exact mode, the seed of each reshuffle so far.
+  std::vector<Load> loads_;           ///< In exact mode, one for each shard loaded so far.
   u64 shards_opened_ = 0;
   u64 current_ = 0;
   Range unscanned_;
-  std::vector<Range> unfinished_;  ///< What follows the last EOS.
+  std::vector<Range> unfinished_;  ///< The tokens scanned since the last EOS.
   u64 rows_passed_ = 0;
   EsmPacker packer_;
   Scratch scratch_;

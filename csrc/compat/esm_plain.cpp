@@ -3,7 +3,7 @@
 namespace tokenfeed {
 namespace {
 
-/// Rows run on across shards, and from the last token to the first.
+/// The default mode: rows run on across shards, and from the corpus's last token to its first.
 class CyclingRows final : public RowSource {
  public:
   CyclingRows(Corpus corpus, u64 row_tokens)
@@ -31,7 +31,8 @@ class CyclingRows final : public RowSource {
   u64 at_ = 0;
 };
 
-/// Each shard loses its end, and one shorter than a global batch gives short and empty rows.
+/// Exact mode: the end of each shard is skipped, and a shard shorter than a global batch gives
+/// short and empty rows.
 class ExactRows final : public RowSource {
  public:
   ExactRows(Corpus corpus, const EsmShape& shape) : corpus_(std::move(corpus)), shape_(shape) {}

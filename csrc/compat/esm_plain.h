@@ -9,9 +9,10 @@ namespace tokenfeed {
 struct EsmShape {
   u64 row_tokens;
   u64 world_size;
-  bool exact;  ///< Keep the original's defects wherever they shape its batches.
+  bool exact;  ///< Give the original's batches exactly, even where it has defects.
 
-  /// The original leaves a shard of `tokens` as soon as no more than one global batch remains.
+  /// How many rows the original serves from a shard of `tokens` tokens. It serves at least one
+  /// global batch, and moves to the next shard as soon as no more than one global batch remains.
   u64 rows_served_of(u64 tokens) const {
     const u64 batches = (tokens - (tokens > 0)) / (row_tokens * world_size);
     return std::max<u64>(batches, 1) * world_size;

@@ -26,14 +26,14 @@ void shuffle_in_two(NumpyRandom& random, std::span<u32> items, u64 cut) {
   random.shuffle(items.subspan(cut));
 }
 
-/// For each sample, the place of its first token's sequence in the upper half, and that token's
-/// offset in the lower.
+/// Finds where each sample starts. The upper 32 bits of a start are an index into `places`, the
+/// shuffled list of sequences, and the lower 32 are the offset in that sequence.
 void find_starts(std::span<const u32> places, std::span<const u32> lengths, u64 seq_len,
                  std::span<u64> starts) {
   constexpr u64 kAhead = 48;
   std::vector<u32> gathered(kStep);
   u64 sample = 0;
-  u64 offset = 0;  // Of that sample, from the start of the current sequence.
+  u64 offset = 0;  // Where `sample` starts, counted from the start of the current sequence.
   for (u64 first = 0; first < places.size(); first += kStep) {
     check_interrupt();
     const u64 count = std::min(kStep, places.size() - first);
@@ -41,7 +41,8 @@ void find_starts(std::span<const u32> places, std::span<const u32> lengths, u64 
       __builtin_prefetch(&lengths[places[std::min(first + i + kAhead, places.size() - 1)]]);
       gathered[i] = lengths[places[first + i]];
     }
-    // Whether a sample starts in a sequence is unpredictable, so this doesn't branch on it.
+    // If the sample starts `inside` this sequence, go to the next sample, and otherwise to the next
+    // sequence. The CPU can't predict which, so this uses bit masks instead of a branch.
     for (u64 i = 0; i < count && sample < starts.size();) {
       const u64 inside = offset < gathered[i];
       starts[sample] = (first + i) << 32 | offset;

@@ -8,22 +8,26 @@
 
 namespace tokenfeed {
 
-/// The sizes of one source's order. Samples are seq_len + 1 tokens, and overlap by one.
+/// The sizes of one source's order. Megatron lists the sequences once for each epoch, shuffles that
+/// list, cuts its tokens into samples, and shuffles the samples. A sample has seq_len + 1 tokens,
+/// and its last token is also the next sample's first.
 struct MegatronShape {
-  Range sequences;  ///< Of the shard, those in this split.
+  Range sequences;  ///< The shard's sequences that belong to this split.
   u64 seq_len = 0;
   u64 epochs = 0;
   u64 samples = 0;
   /// If the last epoch is shuffled on its own, how many samples come before it.
   std::optional<u64> early_samples;
 
+  /// The length of the shuffled list of sequences.
   u64 places() const { return sequences.size() * epochs; }
 
-  /// Where each sample starts, as uint64; then the shuffled samples and sequences, as uint32.
+  /// The size of the order's three arrays: where each sample starts (uint64), the shuffled numbers
+  /// of the samples (uint32), and the shuffled list of sequences (uint32).
   u64 order_bytes() const { return 12 * samples + 4 * places(); }
 };
 
-/// Megatron's three arrays, given the lengths of the split's sequences.
+/// Builds the three arrays that `order_bytes` describes, from the lengths of the split's sequences.
 std::shared_ptr<Memory> build_megatron_order(const MegatronShape& shape,
                                              std::span<const u32> lengths, u32 seed);
 
@@ -35,7 +39,7 @@ class MegatronOrder {
   const Corpus& corpus() const { return corpus_; }
   u64 size() const { return shape_.samples; }
 
-  /// Adds the pieces of an item to the last row.
+  /// Adds the pieces of the `item`-th sample, in shuffled order, to the last row of `out`.
   void append(u64 item, Rows& out) const;
 
  private:

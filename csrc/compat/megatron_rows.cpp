@@ -7,8 +7,9 @@
 namespace tokenfeed {
 namespace {
 
-/// Each turn goes to the source that is furthest behind its share. The rule is sequential, so it is
-/// replayed as rows are needed, and nothing is stored.
+/// Each row comes from the source that is furthest behind its share. That depends on all earlier
+/// rows, so the turns are replayed from the start as far as rows are needed. No list of them is
+/// stored.
 class MegatronRows final : public RowSource {
  public:
   MegatronRows(MegatronBlend blend, u64 first, bool end_with_target)
@@ -32,14 +33,15 @@ class MegatronRows final : public RowSource {
       while (counts_.size() > 1 && turns_ <= row_) turn = next_turn();
       const MegatronOrder& source = *blend_.sources[turn.first];
       out.add_row({.source = static_cast<i32>(turn.first)});
-      // Megatron fails where a small blend asks a source for more than it has.
+      // A small blend can ask a source for more samples than it has. Megatron fails there; here the
+      // source starts again.
       source.append(turn.second % source.size(), out);
       if (end_with_target_) out.end_with_target();
     }
   }
 
  private:
-  /// The source, and which of its items.
+  /// The source whose turn is next, and how many turns it has had before.
   std::pair<u64, u64> next_turn() {
     if (turns_ % 4096 == 0) check_interrupt();
     const auto time = static_cast<double>(std::max<u64>(turns_++, 1));

@@ -15,7 +15,8 @@ struct MegatronBlend {
   bool exhaustive = false;  ///< A source that is used up leaves the blend.
 };
 
-/// The blend's samples from `first` on. If `end_with_target`, the last token of each is only that.
+/// The blend's samples from number `first` on, one to a row. If `end_with_target`, a sample's last
+/// token is only a target; see `Rows::end_with_target`.
 std::shared_ptr<RowSource> megatron_rows(MegatronBlend blend, u64 first, bool end_with_target);
 
 }  // namespace tokenfeed

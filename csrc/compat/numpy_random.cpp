@@ -13,7 +13,7 @@ NumpyRandom::NumpyRandom(u32 seed) {
   }
 }
 
-/// A whole state's outputs at once, which vectorises where std::mt19937 doesn't.
+/// Makes the next `kWords` outputs at once. The compiler can vectorise this, unlike std::mt19937.
 void NumpyRandom::refill() {
   constexpr u64 kShift = 397;
   const auto twist = [this](u64 i, u64 next, u64 far) {
@@ -32,7 +32,8 @@ void NumpyRandom::refill() {
   used_ = 0;
 }
 
-// The draws don't depend on the items, so they are made ahead, and the cache misses overlap.
+// Each item is swapped with a random partner. The partners don't depend on the items, so many are
+// drawn ahead and prefetched, which lets their cache misses overlap.
 void NumpyRandom::shuffle(std::span<u32> items) {
   constexpr u64 kAhead = 48;
   std::array<u32, 8192 + kAhead> partners{};

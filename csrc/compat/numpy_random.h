@@ -12,7 +12,7 @@ class NumpyRandom {
  public:
   explicit NumpyRandom(u32 seed);
 
-  /// For up to 2^32 items.
+  /// What `RandomState.shuffle` does, for up to 2^32 items.
   void shuffle(std::span<u32> items);
 
  private:

@@ -5,7 +5,7 @@
 namespace tokenfeed {
 namespace {
 
-/// Seeds a Mersenne Twister from an array of words, by its authors' rule of 2002, as Python does.
+/// Seeds a Mersenne Twister as Python does: with `init_by_array` of the 2002 reference code.
 struct ArraySeed {
   using result_type = u32;
 

@@ -106,7 +106,7 @@ void will_find_edges(const Corpus& corpus, Range range) {
 void find_edges(const Corpus& corpus, Range range, Scratch& scratch, std::vector<u64>& edges) {
   edges.clear();
   if (range.begin == 0) edges.push_back(0);
-  // An edge may be caused by the token before it.
+  // The search starts one token early, as an EOS just before `range` makes an edge at its start.
   const Range causes{range.begin - (range.begin > 0), std::min(range.end, corpus.size())};
   corpus.for_each_extent(causes,
                          [&](const Extent& part) { append_edges(corpus, part, scratch, edges); });

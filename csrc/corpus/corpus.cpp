@@ -10,8 +10,8 @@ std::string_view contents_of(const Shard& shard) {
   return shard.pairs->has_logps() ? "preference pairs with log-probabilities" : "preference pairs";
 }
 
-/// A shard that all others agree with. Those without tokens have no say, as their header may not
-/// tell the width.
+/// The first shard that has tokens. Throws if another differs from it in type or contents. Empty
+/// shards are not compared, as their header may not tell the tokens' width.
 const Shard& typical_shard(const std::vector<Shard>& shards) {
   const Shard* first = nullptr;
   for (const Shard& shard : shards) {

@@ -16,9 +16,10 @@ namespace tokenfeed {
 struct Extent {
   const Shard& shard;
   Range tokens;  ///< Counted from the start of the shard.
-  u64 position;  ///< Of its first token in the corpus.
+  u64 position;  ///< Where its first token is in the corpus.
 
-  /// Turns a position in the shard into one in the corpus. In a slice it may wrap, and wraps back.
+  /// Add this to a position in the shard to get the position in the corpus. If a slice starts
+  /// inside the shard, the subtraction wraps around below zero, and that addition wraps it back.
   u64 base() const { return position - tokens.begin; }
 };
 
@@ -42,7 +43,7 @@ class Corpus {
   bool all_boundaries_stored() const { return files_->all_stored; }
   bool any_boundaries_stored() const { return files_->any_stored; }
 
-  /// Whether every shard that has tokens is read in place.
+  /// Whether every shard that has tokens is mapped or in memory, so that none needs pread.
   bool is_in_place() const { return files_->in_place; }
 
   bool has_weights() const { return files_->any_weights; }
@@ -63,7 +64,8 @@ class Corpus {
     }
   }
 
-  /// Calls `fn(const std::byte*)` with the tokens in one piece, in place where that is possible.
+  /// Calls `fn(const std::byte*)` once, with all the tokens. They are copied to `scratch` only if
+  /// they span shards or their file is not mapped.
   template <class Fn>
   void visit(Range tokens, Scratch& scratch, Fn&& fn) const {
     const Extent first = locate(tokens.begin);
@@ -82,7 +84,7 @@ class Corpus {
   /// The tokens' loss weights, which are 1 in shards that store none.
   void read_weights(Range tokens, Scratch& scratch, float* out) const;
 
-  /// Replaces `pairs` with those that start in `tokens`.
+  /// Replaces `pairs` with the preference pairs that start in `tokens`.
   void find_pairs(Range tokens, std::vector<Pair>& pairs) const;
 
   /// Where a token is, for prefetching only; null unless it can be read in place.

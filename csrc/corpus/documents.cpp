@@ -6,7 +6,9 @@
 namespace tokenfeed {
 namespace {
 
-constexpr u64 kMargin = 1024;  // Most documents end this near, which saves a second search.
+// `edges_around` looks this many tokens beyond both ends of its range. Most documents end within
+// that, which saves a second search.
+constexpr u64 kMargin = 1024;
 constexpr u64 kLargestStep = 1 << 20;
 constexpr u64 kLongDocument = 1 << 17;
 constexpr u64 kMostLongDocuments = 4096;
@@ -57,8 +59,9 @@ Range DocumentFinder::search(u64 position) {
   return document;
 }
 
-/// The first edge after `position`, or the last one that is not after it. A scan that has gone too
-/// far gives up and returns where it got to.
+/// If `forward`, the first edge after `position`; otherwise the last edge at or before it. A scan
+/// for the delimiter gives up after `kLongestScan` tokens, and returns the position that it
+/// reached.
 u64 DocumentFinder::search_edge(u64 position, bool forward) {
   const bool scanning = !corpus_.locate(position).shard.layout.boundaries;
   std::vector<u64> edges;

@@ -8,16 +8,17 @@
 
 namespace tokenfeed {
 
-/// Finds whole documents around any place in a corpus that has them. For one thread.
+/// Finds the whole documents around any position in a corpus that has documents. For one thread.
 class DocumentFinder {
  public:
   explicit DocumentFinder(Corpus corpus) : corpus_(std::move(corpus)) {}
 
-  /// The edges of all documents that hold some of `tokens`, from the first's start to the last's
-  /// end. `tokens` is not empty.
+  /// The edges of all documents that overlap `tokens`, which must not be empty.
+  /// With documents [0, 3), [3, 7) and [7, 9), the tokens [2, 5) give the edges 0, 3 and 7.
   std::vector<u64> edges_around(Range tokens);
 
-  /// Says that `edges_around` will be asked soon, so that the disk can work on many at once.
+  /// Asks the kernel to start reading what `edges_around(tokens)` will need, so that the disk can
+  /// work on many ranges at once.
   void expect(Range tokens) const;
 
   Range document_at(u64 position);
@@ -28,11 +29,14 @@ class DocumentFinder {
 
   Corpus corpus_;
   Scratch scratch_;
-  /// End to start of the long documents met so far. Each chunk of one would search all of it again.
+  /// The long documents met so far, as a map from each one's end to its start. Without it, every
+  /// chunk of such a document would search the whole document again.
   std::map<u64, u64> long_documents_;
 };
 
-/// Numbers the documents. Making it takes one pass, and it keeps a count per span of tokens.
+/// Finds a document by its number. The constructor makes one pass over the corpus, and keeps only
+/// how many documents start before each span of `kSpanTokens` tokens. A look-up then searches one
+/// span.
 class DocumentTable {
  public:
   explicit DocumentTable(Corpus corpus);

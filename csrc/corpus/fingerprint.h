@@ -4,8 +4,9 @@
 
 namespace tokenfeed {
 
-/// A hash of the tokens, and what is stored with them, at a few fixed places, whatever files hold
-/// them and however wide they are. Checkpoints keep it, so it may never change.
+/// A hash of a few samples of the corpus: their tokens, and any stored boundaries, weights and
+/// pairs. It does not depend on which files hold the tokens, or on how wide they are. Checkpoints
+/// keep this hash, so the way it is computed may never change.
 u64 fingerprint(const Corpus& corpus);
 
 }  // namespace tokenfeed

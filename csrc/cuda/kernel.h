@@ -4,7 +4,8 @@
 
 namespace tokenfeed {
 
-/// Queues the expansion on a cudaStream_t of the current device. Returns null, or why it failed.
+/// Queues the kernel on `stream`, a cudaStream_t of the current device. Returns null on success,
+/// and otherwise CUDA's error message.
 const char* launch_expansion(const Expander& expander, void* stream);
 
 }  // namespace tokenfeed

@@ -5,7 +5,7 @@
 namespace tokenfeed {
 namespace {
 
-/// How the host writes what `write_segment` asks for: a whole range of slots at a time.
+/// The `out` of `write_segment` on the host, which writes a whole range of slots at a time.
 struct AllSlots {
   const Offsets& fields;
   void* buffer;
@@ -72,8 +72,9 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
   finish_segments(buffer, scalars);
 }
 
-/// With a transform, the labels can be counted only by masking the row. `write_row` uses the
-/// result.
+/// Adds the row to `num_labels` and `num_targets`. With a transform, labels can be counted only by
+/// masking the row, so the masked row is kept in `masked_ids_` and `masked_labels_` for
+/// `write_row`.
 void BatchBuilder::count_losses(const CutRow& row, Scalars& counts) {
   if (spec_.transform) {
     masked_ids_.resize(row.tokens);
@@ -107,7 +108,8 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Id pad_id, std::byte*
   out.set(kSourceIds, index, index + 1, row.row.source);
   out.set(kReferenceLogps, index, index + 1, row.logps);
 
-  // The rest changes those values for options that the compact form doesn't have.
+  // Stored weights, `MaskedLM` and Megatron's rules change the values written above. The compact
+  // form supports none of them, so they are not part of `write_segment`.
   ignore_unweighted(labels, row.label_weights);
   ignore_unweighted(targets, row.target_weights);
   if (weights != nullptr) std::ranges::copy(row.target_weights, weights);

@@ -5,7 +5,7 @@
 
 namespace tokenfeed {
 
-/// The fields that are plain numbers. Each is right only if it was chosen.
+/// The fields that are plain numbers. A member's value means nothing unless its field was chosen.
 struct Scalars {
   u64 segments = 0;  ///< One less than the length of cu_seqlens.
   u64 max_seqlen = 0;
@@ -17,12 +17,14 @@ struct Scalars {
 struct Counts {
   u64 rows = 0;
   u64 tokens = 0;
-  u64 width = 0;  ///< The slots in a row: seq_len on each side, unless the row is ragged.
+  /// The slots in a row: seq_len times the number of sides. For a ragged row, its number of tokens.
+  u64 width = 0;
   u64 used_bytes = 0;
   std::array<Scalars, kMostSides> sides{};
 };
 
-/// Turns planned rows into fields, writing every element of each. Every thread has its own.
+/// Writes the fields of a planned batch into a buffer. It writes every element, so the buffer
+/// needn't be cleared first. Every thread has its own builder.
 class BatchBuilder {
  public:
   BatchBuilder(const FillSpec& spec, const std::vector<Corpus>& corpora)
@@ -42,8 +44,8 @@ class BatchBuilder {
   const BufferLayout& layout_;
   RowCutter cutter_;
   TokenCopier copier_;
-  std::vector<CompactSegment> segments_;  ///< Those of the side's rows so far.
-  /// What the transform made of the latest row.
+  std::vector<CompactSegment> segments_;  ///< The segments of the current side, so far.
+  /// The latest row's ids and labels, as `MaskedLM` made them.
   std::vector<i64> masked_ids_, masked_labels_;
 };
 

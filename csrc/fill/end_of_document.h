@@ -7,11 +7,12 @@
 
 namespace tokenfeed {
 
-/// Megatron's rules, which go by the ids in a row and not by where documents were stored.
+/// Megatron's reset_position_ids and eod_mask_loss. Both apply wherever the end-of-document `id`
+/// occurs in a row, whatever boundaries the shard stores.
 struct EndOfDocument {
   u64 id = 0;
-  bool resets_positions = false;  ///< The next slot has position 0.
-  bool masks_loss = false;        ///< Its own slot has weight 0, but keeps its target.
+  bool resets_positions = false;  ///< Positions start again at 0 in the slot after `id`.
+  bool masks_loss = false;        ///< The slot of `id` has loss weight 0, but keeps its target.
 
   template <class Id>
   void apply(std::span<const Id> ids, Id* positions, float* weights) const {

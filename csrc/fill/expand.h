@@ -2,11 +2,14 @@
 
 #include "fill/rules.h"
 
-// The compact form of a batch, which is sent to a GPU in place of its fields, and how the fields
-// are written from it. The host compiles this too, so that it can be tested without a GPU.
+// The compact form of a batch, which `cuda_expand` sends to the GPU instead of the fields, and the
+// code that writes the fields from it. The host compiles this too, so that it can be tested without
+// a GPU.
 //
-// A compact buffer holds three arrays: each slot's token, in the type that the files have; a
-// `CompactRow` for each row, and one more that ends the last; and the batch's `CompactSegment`s.
+// A compact buffer holds three arrays:
+// - each slot's token, in the type that the files have;
+// - a `CompactRow` for each row, and an extra one whose `first_segment` is the number of segments;
+// - the batch's `CompactSegment`s.
 namespace tokenfeed {
 
 struct CompactRow {
@@ -14,14 +17,16 @@ struct CompactRow {
   std::int32_t source;
 };
 
-/// A `Segment` that begins where the one before it ends. A batch has at most 2^28 slots.
+/// A `Segment` without its `begin`, which is the `end` of the segment before it. 30 bits are enough
+/// for `end`, as a batch has at most 2^28 slots.
 struct CompactSegment {
   std::uint32_t end : 30;
   Segment::Kind kind : 2;
   std::int32_t last_target;  ///< The id that follows its last token, if it is kContinued.
 };
 
-/// Entry `index` of cu_seqlens, for a batch of `count` segments. Beyond those it repeats the last.
+/// Entry `index` of cu_seqlens, for a batch of `count` segments. Entries beyond `count`, which
+/// max_segments can ask for, repeat the last one.
 TOKENFEED_HOST_DEVICE inline std::uint32_t segment_edge(const CompactSegment* segments,
                                                         std::uint64_t count, std::uint64_t index) {
   return index == 0 ? 0 : segments[(index < count ? index : count) - 1].end;
@@ -31,12 +36,13 @@ TOKENFEED_HOST_DEVICE inline std::uint32_t segment_edge(const CompactSegment* se
 struct Expansion {
   std::uint64_t batch_size, seq_len, token_width;
   std::uint64_t rows_offset, segments_offset;  ///< In the compact buffer.
-  Offsets fields;                              ///< In the expanded one.
+  Offsets fields;                              ///< In the buffer that the fields go to.
   std::int64_t pad_id;
   bool token_is_signed, wide_ids;
 };
 
-/// Writes only element `index` of each field, so that every GPU thread can apply the same rules.
+/// The `out` of `write_segment` on the GPU. Each thread runs the rules for its whole segment, but
+/// this writes only the thread's own element, `index`, of each field.
 struct OneSlot {
   const Offsets& fields;
   void* buffer;
@@ -55,12 +61,15 @@ struct OneSlot {
   }
 };
 
-/// Expands one batch, when it is called with each index below `size()`, in any order.
+/// Writes the fields of one batch from its compact form. Call it once with each index below
+/// `size()`, in any order; on the GPU, each call is one thread.
 struct Expander {
   Expansion layout;
   const unsigned char* compact;
   unsigned char* buffer;
-  std::uint64_t listed;  ///< The segments that cu_seqlens lists: with max_segments, that many.
+  /// How many segments cu_seqlens lists: max_segments if that is set, and otherwise the batch's own
+  /// number.
+  std::uint64_t listed;
 
   TOKENFEED_HOST_DEVICE std::uint64_t size() const {
     const std::uint64_t slots = layout.batch_size * layout.seq_len;

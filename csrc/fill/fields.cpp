@@ -12,7 +12,8 @@ std::vector<std::string> field_names() {
 
 BufferLayout::BufferLayout(const std::vector<std::string>& fields, const BatchShape& shape)
     : shape_(shape) {
-  // Generous, as GPU kernels take their vector paths only on aligned tensors.
+  // Each tensor starts at a multiple of this many bytes, as GPU kernels use their faster,
+  // vectorised code only on aligned tensors.
   constexpr u64 kAlignment = 256;
   const u64 slots = shape.batch_size * shape.seq_len;
   for (u64 i = 0; i < kNumFields; ++i) {

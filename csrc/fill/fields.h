@@ -13,8 +13,8 @@ namespace tokenfeed {
 /// What a field has one value for.
 enum class Per { kSlot, kRow, kSegmentEdge, kBatch };
 
-/// What must be found out about a row to write a field. Each includes those before it. The work is
-/// skipped if no chosen field needs it.
+/// What must be found out about a row to write a field. Each level includes those before it. Work
+/// that no chosen field needs is skipped.
 enum class Needs { kTokens, kSegments, kWeights };
 
 struct FieldInfo {
@@ -59,7 +59,7 @@ struct Region {
   std::string_view field;
   std::string_view dtype;
   u64 offset;
-  std::vector<u64> shape;  ///< For cu_seqlens, the most that it can be.
+  std::vector<u64> shape;  ///< For cu_seqlens, the largest shape that it can have.
 };
 
 /// The chosen fields of a batch, laid out one after the other in a single buffer.
@@ -71,7 +71,8 @@ class BufferLayout {
   u64 side_bytes() const { return side_bytes_; }
   u64 bytes() const { return side_bytes_ * shape_.sides; }
 
-  /// Both describe the first side. Each further side lies `side_bytes()` after the one before.
+  /// `regions` and `offsets` describe the first side. Each further side lies `side_bytes()` after
+  /// the one before.
   const std::vector<Region>& regions() const { return regions_; }
   const Offsets& offsets() const { return offsets_; }
 

@@ -9,7 +9,8 @@
 
 namespace tokenfeed {
 
-/// BERT's corruption, as a pure function of the seed and of which row it is.
+/// Masks tokens as BERT does. The random choices depend only on the seed and on the row's source,
+/// epoch and number.
 class MaskedLM {
  public:
   struct Settings {
@@ -23,13 +24,13 @@ class MaskedLM {
 
   MaskedLM(Settings settings, u64 seed, const std::vector<std::string>& source_names);
 
-  /// Corrupts a row's `ids`, writes as many `labels`, and returns how many places were selected.
-  /// Tokens with a weight of zero are left alone; `weights` may be empty.
+  /// Masks a row's `ids` in place, writes one of `labels` for each id, and returns how many tokens
+  /// were selected. Tokens with a weight of zero are never selected; `weights` may be empty.
   u64 apply(const Row& row, std::span<i64> ids, std::span<const float> weights, i64* labels) const;
 
  private:
   Settings settings_;
-  std::vector<Key> keys_;  ///< By source.
+  std::vector<Key> keys_;  ///< One for each source.
 };
 
 }  // namespace tokenfeed

@@ -12,8 +12,8 @@
 // compile this file, so it includes nothing else of ours.
 namespace tokenfeed {
 
-/// `kFields` in fields.h gives each one's name and type, in this order. cu_seqlens is the last of
-/// the tensors because its length varies, so a copy of the batch can stop where it ends.
+/// `kFields` in fields.h gives each field's name and type, in this order. cu_seqlens is the last of
+/// the tensors because its length varies: a copy of the buffer can then stop where cu_seqlens ends.
 enum Field {
   kInputIds,
   kTargets,
@@ -59,20 +59,23 @@ struct Segment {
   std::uint32_t end;
   Kind kind;
 
-  /// The slots from here on have labels. The first has none, as no token comes before it.
+  /// The segment's first slot that has a label. Its very first slot has none, as no token comes
+  /// before it to predict it from. Padding has no labels at all.
   TOKENFEED_HOST_DEVICE auto labels_begin() const { return kind == kPadding ? end : begin + 1; }
 
-  /// The slots before this one have targets.
+  /// The slot after the segment's last one that has a target. Padding has no targets at all.
   TOKENFEED_HOST_DEVICE auto targets_end() const {
     return kind == kPadding ? begin : end - (kind == kEnded);
   }
 };
 
-/// The rule for each field that has a value for every slot. `number` counts the segments of a row.
+/// Writes one segment's part of every field that has a value for each slot. `number` says which
+/// segment of its row this is, from 0.
 ///
 /// The caller has already copied each token to input_ids and labels, and the token that follows it
-/// to targets. `out` does the writing: the host's writes whole ranges, and the GPU's only the one
-/// slot of its thread. The type of each value must be the field's own.
+/// to targets. `out` does the writing: `AllSlots` on the host writes whole ranges, and `OneSlot` on
+/// the GPU only the slot of its thread. Each value must have its field's own type, as `out` takes
+/// the size of an element from it.
 template <class Id, class Out>
 TOKENFEED_HOST_DEVICE void write_segment(Segment segment, std::int32_t number, Id pad_id, Out out) {
   const auto [begin, end, kind] = segment;

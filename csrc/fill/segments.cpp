@@ -11,7 +11,8 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
   const std::span<const Piece> planned = is_filler ? std::span<const Piece>() : rows.pieces(index);
   row_.row = is_filler ? Row{} : rows.row(index);
   row_.corpus = is_filler ? nullptr : &corpora_[static_cast<u64>(row_.row.source)];
-  // Other ranks' rows are only counted, so it doesn't matter where they are put.
+  // An index beyond the batch is another rank's row. That is only counted and never written, so any
+  // `first` will do.
   row_.first = index < layout.shape().batch_size ? static_cast<u32>(index) * seq_len : 0;
   row_.tokens = 0;
   row_.logps = 0;
@@ -38,7 +39,7 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
   return row_;
 }
 
-/// Unless the piece starts a segment, it extends the last one.
+/// Adds a piece to the row: as a new segment if `starts_segment`, and otherwise to the last one.
 void RowCutter::add_piece(Piece piece, bool starts_segment) {
   if (piece.length == 0) return;
   if (starts_segment || row_.tokens == 0)
@@ -60,7 +61,8 @@ void RowCutter::add_documents(const Piece& piece) {
   add_piece({start, static_cast<u32>(piece.end() - start), piece.continues}, true);
 }
 
-/// Reads the row's weights. If it is a side of a pair, the pair starts at token `start`.
+/// Sets the row's `label_weights` and `target_weights`. If the row is one side of a preference
+/// pair, the pair starts at token `start`, and its prompt gets weight 0.
 void RowCutter::weigh(u64 start, u64 side) {
   u32 prompt_length = 0;
   if (row_.corpus->has_pairs()) {
@@ -74,7 +76,8 @@ void RowCutter::weigh(u64 start, u64 side) {
   for (const Segment& segment : row_.segments) {
     const u32 begin = segment.begin - row_.first;
     const u32 end = segment.end - row_.first;
-    // For now, the entry after the segment holds the weight of its last target, if it has one.
+    // `weights[end]` is borrowed for the weight of the segment's last target, which stays 0 if
+    // there is none. The next segment overwrites it, or `pop_back` below removes it.
     weights[end] = 0;
     for (u32 at = begin; at < end; at += piece++->length) {
       const Range read{piece->start, piece->end() + piece->continues};

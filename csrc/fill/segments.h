@@ -5,8 +5,8 @@
 
 namespace tokenfeed {
 
-/// One side of a planned row, cut into segments. Everything that writes or counts fields reads
-/// this.
+/// One side of a planned row, cut into segments. All code that writes or counts fields works from a
+/// `CutRow`.
 struct CutRow {
   Row row;
   u32 first = 0;   ///< Its first slot in the flattened batch.
@@ -14,8 +14,9 @@ struct CutRow {
   const Corpus* corpus = nullptr;
   std::vector<Piece> pieces;  ///< Each lies within one segment.
   std::vector<Segment> segments;
-  /// For each token, the stored weight of predicting it, and of predicting its target. Both are
-  /// empty if the corpus stores no weights, or no field needs them.
+  /// For each token, `label_weights` has the stored weight of predicting that token, and
+  /// `target_weights` that of predicting its target. Both are empty if the corpus stores neither
+  /// weights nor pairs, or if nothing needs them.
   std::vector<float> label_weights, target_weights;
   float logps = 0;  ///< The stored log-probability of this side of a pair.
 };
@@ -26,7 +27,8 @@ class RowCutter {
   RowCutter(const FillSpec& spec, const std::vector<Corpus>& corpora)
       : spec_(spec), corpora_(corpora) {}
 
-  /// Row `index` of `rows`, or filler if there are fewer. It is valid until the next call.
+  /// Cuts row `index` of `rows`, or gives filler if there is no such row. The result is valid until
+  /// the next call.
   const CutRow& cut(const Rows& rows, u64 index, u64 side);
 
  private:

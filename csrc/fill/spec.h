@@ -8,9 +8,10 @@
 
 namespace tokenfeed {
 
-/// How the tokens of a row are divided into segments. Its padding is always one more.
+/// How the tokens of a row are divided into segments. A row's padding is always a segment of its
+/// own.
 enum class Segmentation {
-  kWholeRow,   ///< They are all one segment.
+  kWholeRow,   ///< All the tokens are one segment.
   kPieces,     ///< Each piece is a segment.
   kDocuments,  ///< Each piece is first cut where documents end, and each part is a segment.
 };
@@ -32,7 +33,7 @@ struct FillSpec {
   u64 bytes_with(u64 segments) const;
   Expansion expansion() const;
 
-  /// Whether the other ranks' rows must be looked at too.
+  /// Whether a chosen field counts over the global batch, and so needs the other ranks' rows too.
   bool counts_global_batch() const { return layout.has(kNumTargets) || layout.has(kNumLabels); }
 };
 

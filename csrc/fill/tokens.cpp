@@ -11,7 +11,7 @@ void TokenCopier::expect(const Rows& rows, u64 index, bool after_another) {
   if (index >= rows.size()) return;
   const Corpus& corpus = corpora_[static_cast<u64>(rows.row(index).source)];
   const std::span<const Piece> pieces = rows.pieces(index);
-  // It is quickest to spread the loads over the copying of the row before, which `copy` does.
+  // For a row of one piece, it is quickest to let `copy` prefetch it while copying the row before.
   if (after_another && pieces.size() == 1 && pieces[0].length > 0) {
     next_row_ = corpus.address_of(pieces[0].start);
     return;
@@ -33,13 +33,14 @@ void TokenCopier::copy(const CutRow& row, Id* ids, i64* targets, i64* labels) {
   for_each_run(row.pieces, [&](const Piece& run) {
     const Range range{run.start, run.end() + (targets != nullptr && run.continues)};
     read(*row.corpus, range, [&](const std::byte* tokens) {
-      // A long run needs its own later tokens loaded, as the CPU doesn't look past a page's edge.
+      // Prefetch the next row, unless this `run` is long. Then prefetch its own later tokens, as
+      // the CPU's prefetcher stops at the edge of a page.
       const std::byte* ahead = next_row_ == nullptr ? nullptr : next_row_ + at * width;
       if (run.length * width > (ahead ? kPage : kPage / 2)) ahead = tokens + kPage / 2;
       if (ids != nullptr) kernels.widen(tokens, run.length, ids + at, ahead);
       if (labels != nullptr) kernels.widen(tokens, run.length, labels + at);
       if (targets == nullptr) return;
-      // A run that starts in the middle of a segment gives the run before it its last target.
+      // If this `run` starts inside a segment, its first token is the target of the slot before it.
       while (segment->end <= row.first + at) ++segment;
       if (segment->begin < row.first + at) kernels.widen(tokens, 1, targets + at - 1);
       kernels.widen(tokens + width, range.size() - 1, targets + at);

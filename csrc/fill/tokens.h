@@ -10,17 +10,18 @@ class TokenCopier {
   TokenCopier(const FillSpec& spec, const std::vector<Corpus>& corpora)
       : spec_(spec), corpora_(corpora) {}
 
-  /// Starts loading row `index` into the CPU's cache, as shuffled rows lie where the CPU can't
-  /// guess. `after_another` says that one other row will be copied first.
+  /// Starts loading row `index` into the CPU's cache, as the CPU can't guess where a shuffled row
+  /// lies. `after_another` says that one other row will be copied before this one.
   void expect(const Rows& rows, u64 index, bool after_another);
 
-  /// Writes each token to `ids` and `labels`, and the token that follows it to `targets`. Each
-  /// points to the row's first slot, or is null. `write_segment` then marks the slots without loss.
+  /// Writes each token to `ids` and `labels`, and the token that follows it to `targets`. Each of
+  /// the three points to the row's first slot, or is null if that field is not wanted.
+  /// `write_segment` then marks the slots without loss.
   template <class Id>
   void copy(const CutRow& row, Id* ids, i64* targets, i64* labels);
 
-  /// Writes the tokens to their slots of a compact batch, and the last target of each of the row's
-  /// segments, of which `segment` is the first.
+  /// Writes the row's tokens to their slots of a compact batch, and sets `last_target` in each of
+  /// the row's segments. `segment` points to the first of those.
   void copy_compact(const CutRow& row, std::byte* batch, CompactSegment* segment);
 
  private:
@@ -36,7 +37,8 @@ class TokenCopier {
 
   const FillSpec& spec_;
   const std::vector<Corpus>& corpora_;
-  const std::byte* next_row_ = nullptr;  ///< Loaded bit by bit during the next `copy`.
+  /// The tokens of the row after the one that is copied next. `copy` prefetches them as it goes.
+  const std::byte* next_row_ = nullptr;
   Scratch scratch_;
 };
 

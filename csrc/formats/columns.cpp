@@ -51,7 +51,7 @@ u64 PositionColumn::last() const {
 void PositionColumn::find(Range tokens, u64 base, std::vector<u64>& found) const {
   IndexArray<u64> positions(*file_, offset_, size_);
   const u64 first = positions.lower_bound(tokens.begin);
-  // From two entries before, as a damaged one there would have misled the search.
+  // The two entries before `first` are only checked: damage there would have misled the search.
   for (u64 i = first - std::min<u64>(first, 2); i < size_; ++i) {
     const u64 position = positions[i];
     const u64 next = i + 1 < size_ ? positions[i + 1] : num_tokens_;

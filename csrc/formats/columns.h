@@ -8,11 +8,11 @@
 #include "formats/parser.h"
 #include "io/file.h"
 
-// Arrays that go with a shard's tokens. Sizes are checked at open, and each entry when it is used.
-// Any thread may read them.
+// A column is an array that belongs to a shard's tokens, usually in a companion file. Its size is
+// checked when it is opened, and each entry when it is used. Any thread may read it.
 namespace tokenfeed {
 
-/// Token positions as uint64, in order.
+/// A sorted array of token positions as uint64, such as where documents end.
 class PositionColumn {
  public:
   PositionColumn(const Bytes& bytes, IoMode io, u64 num_tokens);
@@ -29,7 +29,7 @@ class PositionColumn {
   u64 num_tokens_;
 };
 
-/// Boundaries from the position at which each document of `data` ends.
+/// The boundaries of the shard `data`, from `ends`: the position at which each document ends.
 std::unique_ptr<const StoredBoundaries> boundaries_from_ends(const Bytes& ends, IoMode io,
                                                              const File& data, u64 num_tokens);
 
@@ -57,7 +57,8 @@ struct Pair {
   std::array<u32, 2> lengths{};
   u32 prompt_length = 0;
   u32 unused = 0;
-  std::array<float, 2> logps{};  ///< NaN if there are none.
+  /// The reference log-probability of each side, or NaN if none are stored.
+  std::array<float, 2> logps{};
 
   u64 size() const { return u64{lengths[0]} + lengths[1]; }
   bool has_logps() const { return !std::isnan(logps[0]); }
@@ -66,6 +67,7 @@ struct Pair {
 
 static_assert(sizeof(Pair) == 32);
 
+/// A shard's preference pairs, sorted by their starts.
 class PairColumn {
  public:
   PairColumn(const Bytes& bytes, IoMode io, u64 num_tokens);

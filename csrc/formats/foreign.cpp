@@ -1,4 +1,5 @@
-// Files that turn up under a shard's name, and that would read as plausible tokens.
+// Recognises files that are named like shards but hold something else, such as an archive or a web
+// page. Without these checks, their bytes would be read as plausible tokens.
 
 #include <algorithm>
 #include <set>
@@ -55,8 +56,9 @@ bool is_web_page(const Probe& probe) {
   return std::ranges::any_of(kTags, [&](std::string_view tag) { return start.starts_with(tag); });
 }
 
-/// Wider tokens are never all made of such bytes, as the commonest ids are small, unless they are
-/// a run of padding.
+/// Whether the file starts with nothing but printable ASCII. Tokens wider than a byte never look
+/// like that, as the commonest ids are small and so have unprintable bytes. A stretch of one
+/// padding id could, so text must also have at least 8 different characters.
 bool is_text(const Probe& probe) {
   const auto is_printable = [](char c) {
     return (' ' <= c && c <= '~') || ('\t' <= c && c <= '\r');
@@ -66,7 +68,7 @@ bool is_text(const Probe& probe) {
          std::set(probe.head.begin(), probe.head.end()).size() >= 8;
 }
 
-/// Eight bytes of length, then a JSON object.
+/// A safetensors file starts with eight bytes of length, and then a JSON object.
 bool is_safetensors(const Probe& probe) {
   return probe.head.size() > 10 && probe.head.substr(8, 2) == "{\"" &&
          field_at<u64>(probe.head, 0) <= probe.file.size() - 8 &&
@@ -74,7 +76,7 @@ bool is_safetensors(const Probe& probe) {
           probe.head.substr(10).starts_with("__metadata__"));
 }
 
-/// A count, then a table of that many offsets and one more, which is the file's size.
+/// A litdata chunk starts with a count, then that many offsets, then the file's size.
 bool has_offset_table(const Probe& probe) {
   if (probe.head.size() < 12) return false;
   const u64 table_end = 4 * (u64{field_at<u32>(probe.head, 0)} + 2);
@@ -83,7 +85,8 @@ bool has_offset_table(const Probe& probe) {
          field_at<u32>(probe.head, 4) == table_end;
 }
 
-/// A continuation marker, the length of the schema, and the offset of its root table.
+/// An Arrow stream starts with 0xffffffff, the length of its schema, and the offset of the schema's
+/// root table.
 bool is_arrow_stream(const Probe& probe) {
   if (probe.head.size() < 16 || !probe.head.starts_with("\xff\xff\xff\xff")) return false;
   const u64 length = field_at<u32>(probe.head, 4);

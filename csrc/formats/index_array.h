@@ -8,7 +8,8 @@
 
 namespace tokenfeed {
 
-/// One thread's view of an array in an index file: in place, or a few entries at a time.
+/// Reads an array of `T` in a file: straight from the mapping if there is one, and otherwise
+/// through a copy of a few entries at a time. For one thread.
 template <class T>
 class IndexArray {
  public:

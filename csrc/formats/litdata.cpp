@@ -1,5 +1,5 @@
-// litdata token chunks: a count of items, each item's byte offset and the end, then the tokens.
-// The type is in the folder's index.json.
+// litdata's token files, which it calls chunks: a count of items, the byte offset of each item and
+// of the file's end, then the tokens. The tokens' type is in the folder's index.json.
 
 #include "base/error.h"
 #include "formats/index_array.h"

@@ -14,6 +14,8 @@ constexpr u64 kSuspiciousRun = 1024;
 
 bool recognises(const Probe& probe) { return probe.head.starts_with(kMagic); }
 
+/// Shortens the layout by the copies of the delimiter that fill up the file. If that is an EOS, one
+/// copy stays, to end the last document.
 void leave_out_fill(const Probe& probe, Layout& layout) {
   const auto [id, run] = with_token_type(layout.type, [&]<class T>(T) {
     IndexArray<T> tokens(probe.file, kHeaderBytes, layout.num_tokens);

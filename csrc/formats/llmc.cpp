@@ -10,7 +10,8 @@ constexpr u64 kHeaderBytes = 1024;
 constexpr i32 kNarrowMagic = 20240520;  // uint16, or uint8 in the ESM2 speedrun
 constexpr i32 kWideMagic = 20240801;    // uint32
 
-/// Whether all but the magic looks like a header. Read as tokens, that would pass unnoticed.
+/// Whether the file looks like an llm.c shard apart from its magic number. Such a damaged shard
+/// must be an error, or its header would be read as bare tokens and nobody would notice.
 bool has_shape_of_header(const Probe& probe) {
   if (probe.file.size() <= kHeaderBytes) return false;
   const u64 count = field_at<u32>(probe.head, 8);

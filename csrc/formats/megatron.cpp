@@ -17,7 +17,8 @@ constexpr u64 kMegatronHeaderBytes = 34;
 constexpr u64 kFairseqHeaderBytes = 26;
 constexpr std::string_view kWayOut = "Copy or make the .bin and .idx pair again.";
 
-/// The constructor checks what takes constant time; each other entry is checked when it is used.
+/// A parsed .idx file. The constructor checks only what takes constant time: the header, the sizes,
+/// and the first and last entries. Every other entry is checked when it is used.
 class MegatronIndex final : public Sequences {
  public:
   MegatronIndex(const Bytes& index, const File& data, IoMode io)
@@ -33,7 +34,7 @@ class MegatronIndex final : public Sequences {
     Arrays arrays = open_arrays();
     u64 sequence = arrays.offsets.lower_bound(tokens.begin * type_.width);
     if (sequence > 0) check_sequence(arrays, sequence - 1);
-    // Usually each document is one sequence, which saves the search.
+    // Usually each document is one sequence, so documents[i] == i and no search is needed.
     const bool is_plain = 0 < sequence && sequence < num_entries_ &&
                           arrays.documents[sequence] == sequence &&
                           arrays.documents[sequence - 1] < sequence;
@@ -44,7 +45,8 @@ class MegatronIndex final : public Sequences {
       check_sequence(arrays, sequence);
       const u64 start = arrays.offsets[sequence] / type_.width;
       if (start >= tokens.end) break;
-      // Sequences that no document was closed on count as one document each.
+      // Sequences beyond the last entry of `documents` are in no finished document, so each of them
+      // counts as a document of its own.
       bool opens_document = entry == num_entries_;
       while (entry < num_entries_ && arrays.documents[entry] == sequence) {
         opens_document = true;
@@ -77,6 +79,8 @@ class MegatronIndex final : public Sequences {
       const u64 lengths = header_bytes_ + 4 * first;
       const u64 offsets = header_bytes_ + 4 * num_sequences_ + 8 * first;
       file_->read({lengths, lengths + 4 * count}, reinterpret_cast<std::byte*>(out + first));
+      // A quick test, without branches, for a wrong offset or a negative length. If it finds one,
+      // `check_sequence` below says which.
       u64 wrong = 0;
       file_->visit({offsets, offsets + 8 * count}, scratch, [&](const std::byte* stored) {
         for (u64 i = 0; i < count; ++i) {
@@ -90,7 +94,8 @@ class MegatronIndex final : public Sequences {
   }
 
  private:
-  // Read as unsigned, a negative offset or entry is simply too large.
+  // The file's offsets and document entries are signed. They are read as unsigned, so that a
+  // negative one fails the checks as too large.
   struct Arrays {
     IndexArray<i32> lengths;
     IndexArray<u64> offsets;

@@ -1,4 +1,5 @@
-// NumPy files: a magic, a version, the length of a Python dictionary literal, that, then the data.
+// NumPy files: a magic, a version, the header's length, the header, then the data. The header is a
+// Python dictionary literal.
 
 #include <charconv>
 
@@ -22,7 +23,7 @@ void skip_any(std::string_view& text, std::string_view characters) {
   text.remove_prefix(std::min(text.find_first_not_of(characters), text.size()));
 }
 
-/// The text from the value of `key` on.
+/// The rest of `dictionary`, starting at the value of `key`.
 std::string_view value_of(const File& file, std::string_view dictionary, std::string_view key) {
   for (const char* quote : {"'", "\""}) {
     if (const u64 at = dictionary.find(message(quote, key, quote)); at != dictionary.npos) {
@@ -50,7 +51,7 @@ TokenType parse_type(const File& file, std::string_view value) {
 
 struct Shape {
   u64 elements = 1;
-  u64 long_axes = 0;
+  u64 long_axes = 0;  ///< Axes longer than 1. With two or more, C and Fortran order differ.
 };
 
 Shape parse_shape(const File& file, std::string_view value) {

@@ -18,7 +18,7 @@ struct Vocabulary {
   std::optional<u64> size;
 };
 
-/// Document boundaries that are stored with a shard. Any thread may ask.
+/// Document boundaries that are stored with a shard. Any thread may read them.
 class StoredBoundaries {
  public:
   virtual ~StoredBoundaries() = default;
@@ -28,12 +28,12 @@ class StoredBoundaries {
   virtual void find_starts(Range tokens, u64 base, std::vector<u64>& starts) const = 0;
 };
 
-/// The sequences of a Megatron index, of which a document has any number.
+/// The sequences of a Megatron index. A document is made of any number of consecutive sequences.
 class Sequences : public StoredBoundaries {
  public:
   virtual u64 size() const = 0;
   virtual Range tokens_of(u64 sequence) const = 0;
-  /// Checks all of them.
+  /// Writes every sequence's length to `out`. Throws if any sequence's entry is damaged.
   virtual void read_lengths(u32* out) const = 0;
 };
 
@@ -43,12 +43,13 @@ struct Layout {
   u64 data_offset = 0;
   u64 num_tokens = 0;
   std::unique_ptr<const StoredBoundaries> boundaries = nullptr;
-  std::string warning = "";       ///< Something suspicious that is not proof of a fault.
-  std::string_view dialect = "";  ///< The format's name, if not the parser's: "fairseq".
+  std::string warning = "";  ///< Something suspicious that is not proof of a fault.
+  /// The format's name where it differs from the parser's, as "fairseq" does from "megatron".
+  std::string_view dialect = "";
 };
 
-/// A shard, as Python's registry of formats describes it: which files it has, and what the small
-/// ones among them say. The core reads these files, and never looks for others.
+/// One shard, as Python's registry of formats describes it: its files, and what Python has read in
+/// the small ones among them. The core reads these files, and never looks for others.
 struct ShardSource {
   Bytes tokens;
   /// The parser to use. If absent, the file's magic number decides.
@@ -57,19 +58,20 @@ struct ShardSource {
   std::optional<Bytes> index = {};    ///< A file that the parser reads, such as Megatron's .idx.
   std::optional<Bytes> ends = {};     ///< The position at which each document ends.
   std::optional<Bytes> mask = {};     ///< A byte for each token: 1 if it has loss.
-  std::optional<Bytes> weights = {};  ///< A float for each token.
-  std::optional<Bytes> pairs = {};
+  std::optional<Bytes> weights = {};  ///< A float for each token: its loss weight.
+  std::optional<Bytes> pairs = {};    ///< A `Pair` for each preference pair.
   /// The positions of the corpus's delimiter, as `tokenfeed index` saved them. They are used only
-  /// if the shard has the `indexed_tokens` that it had then.
+  /// if the shard still has `indexed_tokens` tokens, as it had when it was indexed.
   std::optional<Bytes> delimiters = {};
   u64 indexed_tokens = 0;
-  bool ends_series = true;  ///< No file with the next number lies beside it.
-  /// What its name says that it is, if that is not bare tokens. It is refused unless it has a
-  /// header.
+  /// Whether this is the last of a series of numbered files. Only the litpkds parser needs to know.
+  bool ends_series = true;
+  /// If the file's name shows that it is not bare tokens, this is the text for the error, such as
+  /// "an MDS shard, ...". The file is then refused, unless a parser recognises its header.
   std::string foreign = "";
 };
 
-/// What a parser has to go on.
+/// Everything that a parser is given about one shard.
 struct Probe {
   const ShardSource& source;
   const File& file;
@@ -80,7 +82,7 @@ struct Probe {
 };
 
 /// Validates one format's bytes. To add a parser, define a constant of this type in a new file of
-/// this folder; its constructor makes it known.
+/// this folder; its constructor registers it.
 struct Parser {
   using Parse = Layout (*)(const Probe&);
   using Recognise = bool (*)(const Probe&);
@@ -89,18 +91,20 @@ struct Parser {
   std::string_view name;
   /// Checks the header against the file's size, and says where the tokens are.
   Parse parse;
-  /// Whether the file starts as this format does. If so, any fault in it is an error. Null for a
-  /// format without a magic number, whose parser is used only when Python names it.
+  /// Whether the file starts with this format's magic number. If so, no other parser is tried, and
+  /// any fault in the file is an error. Null for a format without a magic number, whose parser is
+  /// used only when Python names it.
   Recognise recognises;
 };
 
-/// The type for a dtype code of Megatron and its relatives, which `file` holds.
+/// The token type for a dtype `code` in a Megatron, fairseq or litpkds header. An error names
+/// `file`.
 TokenType type_of_code(const File& file, int code);
 
 /// Throws unless the file is exactly as long as `layout` says.
 void require_exact_size(const File& file, const Layout& layout);
 
-/// Throws if the file is of a known kind that is not a run of tokens.
+/// Throws if the file is of a known kind that does not hold bare tokens, such as an archive.
 void refuse_foreign(const Probe& probe);
 
 }  // namespace tokenfeed

@@ -19,7 +19,9 @@ bool looks_like(const Probe& probe, u64 bound) {
   return any;
 }
 
-/// Real vocabularies fill the narrower types, but only a corner of the wider ones.
+/// Guesses the tokens' type from the start of the file. Read with the right type, ids are small.
+/// Read with too wide a type, they are far larger than any vocabulary. So the widest is tried
+/// first.
 TokenType likely_type(const Probe& probe) {
   constexpr u64 kLargestVocabulary = 1 << 19;
   if (looks_like<u64>(probe, kLargestVocabulary)) return {8, true};

@@ -9,7 +9,8 @@
 namespace tokenfeed {
 namespace {
 
-/// A function, so that the map exists before the first parser's constructor runs.
+/// All parsers, by name. The map is inside a function so that it exists before any parser's
+/// constructor runs, whichever file is initialised first.
 std::map<std::string_view, const Parser*>& parsers() {
   static std::map<std::string_view, const Parser*> by_name;
   return by_name;
@@ -33,7 +34,7 @@ std::unique_ptr<const File> open_with_head(const Bytes& bytes, IoMode io, std::s
   }
   const Descriptor opened(bytes.path);
   auto file = std::make_unique<const File>(opened, io);
-  // Not through the mapping, where a fault makes the kernel read far more than a header.
+  // The head is read with pread. A page fault in the mapping would make the kernel read far more.
   head.resize(std::min(file->size(), kHeadBytes));
   opened.read(0, head.size(), reinterpret_cast<std::byte*>(head.data()));
   return file;
@@ -55,7 +56,8 @@ Shard open_tokens(const ShardSource& source, const ShardOptions& options) {
   Layout layout = parser.parse(probe);
   const std::string_view name = layout.dialect.empty() ? parser.name : layout.dialect;
   if (source.type) {
-    // Megatron's index has no code for uint32 that Megatron reads, so only the width must agree.
+    // Only the width must agree. Megatron can't read an index that says uint32, so ours may say
+    // int32 for the same bytes, while the manifest has the true type.
     if (layout.num_tokens > 0 && layout.type.width != type->width) {
       throw ShardError(file->path(), "it holds ", layout.type.name(), " tokens, but the files ",
                        "beside it say ", type->name(), ". Check that they belong together.");
@@ -106,7 +108,8 @@ void require_exact_size(const File& file, const Layout& layout) {
 
 std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
                                const ShardOptions& options) {
-  Evidence unneeded;  // A change is noticed when tokens are read.
+  // This evidence is never verified: a changed file is noticed later, when its tokens are read.
+  Evidence unneeded;
   const Witness witness(unneeded);
   std::vector<Shard> shards;
   for (const ShardSource& source : sources) {

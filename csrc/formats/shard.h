@@ -12,10 +12,11 @@
 
 namespace tokenfeed {
 
-/// What the user says of all shards.
+/// The user's options, which apply to all the shards of a corpus.
 struct ShardOptions {
   std::optional<std::string> parser;  ///< For shards that name none of their own.
-  std::optional<TokenType> type;      ///< Needed without a header, and a check with one.
+  /// Needed for a shard without a header. If there is a header, it must agree.
+  std::optional<TokenType> type;
   Vocabulary vocabulary;
   IoMode io = IoMode::kAuto;
 };

@@ -36,10 +36,10 @@ FileIdentity identity_of(const struct stat& status) {
           status.st_mtim.tv_nsec};
 }
 
-/// Keeps the descriptors used last.
+/// Keeps the most recently used descriptors open, and lets go of the others.
 class DescriptorCache {
  public:
-  // Never destroyed, as a worker thread may still be reading when the process exits.
+  // The cache is never destroyed, as a worker may still be reading when the process exits.
   static DescriptorCache& instance() {
     static DescriptorCache* const cache = [] {
       const auto unlock = [] { instance().mutex_.unlock(); };

@@ -18,7 +18,7 @@ struct FileIdentity {
   bool operator==(const FileIdentity&) const = default;
 };
 
-/// Nothing if there is no such file.
+/// The identity of the file at `path`, or nothing if there is no such file.
 std::optional<FileIdentity> identity_at(const std::string& path);
 
 [[noreturn]] void throw_changed(const std::string& path);
@@ -44,8 +44,9 @@ class Descriptor {
   int number_;
 };
 
-/// An open descriptor for `owner`, from a cache that the whole process shares and that keeps well
-/// within the limit on open files. Throws if `path` is no longer the file with this identity.
+/// An open descriptor of `path`, cached under the address `owner`. The whole process shares the
+/// cache, which stays well within the limit on open files. Throws if the file has to be opened and
+/// no longer has this `identity`.
 std::shared_ptr<const Descriptor> cached_descriptor(const void* owner, const std::string& path,
                                                     const FileIdentity& identity);
 

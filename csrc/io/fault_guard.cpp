@@ -10,7 +10,8 @@
 #include <csignal>
 #include <utility>
 
-// No locks: a handler can't take one, and a forked child might find one held.
+// This file uses atomics and no mutex: a signal handler can't lock one, and a forked child might
+// find one locked for ever.
 namespace tokenfeed {
 namespace {
 
@@ -18,28 +19,35 @@ std::array<GuardedRange, kMaxMappings> ranges;
 std::atomic<u64> num_taken = 0;
 std::atomic<u64> next_range = 0;
 
-std::array<struct sigaction, 8> displaced;  // The latest last.
+std::array<struct sigaction, 8> displaced;  // The handlers that ours replaced, oldest first.
 std::atomic<u64> num_displaced = 0;
 
+/// If `address` is in one of our mappings, replaces that mapping with zeros and returns true.
 bool absorb(const std::byte* address) {
   for (GuardedRange& range : ranges) {
     std::byte* const begin = range.begin;
     if (begin == nullptr || address < begin || address >= begin + range.size) continue;
     range.faulted = true;
-    // Other threads may be reading; the flag voids what they read. ThreadSanitizer's wrapper of
-    // mmap would take that for a race, and no library's wrapper need be safe in a handler.
+    // Other threads may be reading this mapping; `faulted` tells them to discard what they read. We
+    // make the system call directly, because ThreadSanitizer's wrapper of mmap would report a race,
+    // and no library's wrapper has to be safe in a signal handler.
     constexpr long kFlags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS;
     return syscall(SYS_mmap, begin, u64{range.size}, long{PROT_READ}, kFlags, -1L, 0L) != -1;
   }
   return false;
 }
 
-/// A handler may hand the signal back to ours, which it takes for its predecessor; or return with
-/// nothing done, having been disabled since. Either way an earlier one is next, and last the
-/// default. Or it may recover by a jump and never return, so each fresh fault starts over.
+/// Passes a SIGBUS that is not ours to the handlers in `displaced`, latest first. After the last of
+/// them comes the default action, which ends the process. A displaced handler may:
+/// - hand the signal back to ours, which it had saved as the previous handler. `depth` counts these
+///   nested calls, so that each goes to the next older handler.
+/// - return with nothing done, because it has since been disabled. The same fault then comes again,
+///   and after `kPatience` such `repeats` the next older handler is tried.
+/// - recover with longjmp, and never return to us. So each fresh fault resets `depth`.
 void pass_on(int signal, siginfo_t* info, void* context) {
   constexpr u64 kPatience = 1000;
-  constexpr int kPassedOn = EFAULT;  // The kernel leaves si_errno at 0.
+  // Our mark in si_errno on a fault that we have already passed on. The kernel leaves it at 0.
+  constexpr int kPassedOn = EFAULT;
   static std::atomic<u64> depth = 0;
   static std::atomic<u64> repeats = 0;
   static std::atomic<void*> returned_from = nullptr;
@@ -97,6 +105,7 @@ void release_guard(GuardedRange* range) {
 void keep_guard_installed() {
   struct sigaction found;
   if (sigaction(SIGBUS, nullptr, &found) != 0 || is_ours(found)) return;
+  // A spin lock that holds the process id, so that a forked child doesn't wait for its parent.
   static std::atomic<pid_t> installer = 0;
   while (installer.exchange(getpid()) == getpid()) sched_yield();
   if (sigaction(SIGBUS, nullptr, &found) == 0 && !is_ours(found)) {

@@ -4,14 +4,17 @@
 
 #include "base/numbers.h"
 
-// Reading a mapped page that has been cut off the file, or that the disk can't deliver, raises
-// SIGBUS. Our handler puts zeros in the place of that mapping and marks it, so the read ends and
-// its caller can throw. Every other SIGBUS goes to the handler that ours displaced.
+// Turns a crash into an error. If a mapped file has been truncated, or the disk can't deliver a
+// page, reading that page raises SIGBUS. Our handler then replaces the whole mapping with zeros and
+// marks it as `faulted`. So the read runs to its end, and its caller sees the mark and throws. A
+// SIGBUS that is not about one of our mappings goes to the handler that ours replaced.
 namespace tokenfeed {
 
-/// Half of Linux's default limit; malloc and CUDA need mappings too.
+/// The most files that we map at once. It is half of Linux's default limit on a process's mappings,
+/// as malloc and CUDA need mappings too.
 inline constexpr u64 kMaxMappings = 32768;
 
+/// The addresses of one mapping that the handler looks after.
 struct GuardedRange {
   std::atomic<bool> taken = false;
   std::atomic<bool> faulted = false;
@@ -19,12 +22,13 @@ struct GuardedRange {
   std::atomic<u64> size = 0;
 };
 
-/// Null if there are too many already.
+/// A free `GuardedRange`, or null if all `kMaxMappings` of them are taken.
 GuardedRange* reserve_guard();
 void release_guard(GuardedRange* range);
 
-/// Installs the handler, unless it is in place. Others install theirs at any time, as faulthandler
-/// and PyTorch's workers do, so this is called before each stretch of reading.
+/// Installs our SIGBUS handler, unless it is the current one. Other code, such as faulthandler and
+/// PyTorch's worker processes, may install its own at any time. So this is called before each
+/// stretch of reading.
 void keep_guard_installed();
 
 }  // namespace tokenfeed

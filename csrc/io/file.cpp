@@ -44,7 +44,8 @@ void File::read(Range bytes, std::byte* out) const {
 }
 
 void File::require_unchanged() const {
-  // If the path now leads elsewhere or nowhere, the mapping still holds the original.
+  // A file that was deleted, or replaced by a rename, is no error: the mapping still holds the
+  // original. Only a change to the same inode shows through.
   const std::optional<FileIdentity> now = identity_at(path_);
   if (now && now->inode == identity_.inode && *now != identity_) throw_changed(path_);
   if (mapping_->has_faulted()) {
@@ -68,7 +69,7 @@ void File::will_need(Range bytes) const try {
                   POSIX_FADV_WILLNEED);
   }
 } catch (const ShardError&) {
-  // If the file still can't be opened when the bytes are read, that reports it.
+  // This was only a hint. If the file still can't be opened when it is read, `read` throws.
 }
 
 }  // namespace tokenfeed

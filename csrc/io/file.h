@@ -18,7 +18,8 @@ namespace tokenfeed {
 enum class IoMode { kAuto, kMmap, kPread };
 inline constexpr std::array<std::string_view, 3> kIoModes{"auto", "mmap", "pread"};
 
-/// Room for bytes that can't be read in place. Each thread brings its own.
+/// Reusable memory for a copy of bytes that can't be read straight from a mapping. Each thread has
+/// its own.
 class Scratch {
  public:
   std::byte* reserve(u64 size) {
@@ -30,7 +31,8 @@ class Scratch {
   std::vector<std::byte> bytes_;
 };
 
-/// Where some bytes are: in the file `path`, or in `memory`, which errors then call by that name.
+/// Where some bytes are: in the file `path`, from `offset` on. If `memory` is set, they are there
+/// instead, and `path` is only the name that errors give them.
 struct Bytes {
   std::string path;
   u64 offset = 0;
@@ -77,7 +79,8 @@ class File {
   /// The first `limit` bytes, or all of a shorter file.
   std::string head(u64 limit) const;
 
-  /// All of the bytes, or null unless they can be read in place. A fault shows in `Evidence`.
+  /// The address of the file's bytes, or null if it is read with pread. A failed read of a mapping
+  /// shows zeros, and is reported later, by `Evidence::verify`.
   const std::byte* in_place() const {
     if (mapping_ != nullptr) Witness::note(this);
     return data_;
@@ -92,14 +95,17 @@ class File {
  private:
   friend class Evidence;
 
-  /// For a mapped file.
+  /// Throws if the file has changed since it was opened, or a read of it has failed. Only for a
+  /// mapped file.
   void require_unchanged() const;
 
   std::string path_;
   FileIdentity identity_;
   std::unique_ptr<Mapping> mapping_;
   std::shared_ptr<const Memory> memory_;
-  const std::byte* data_ = nullptr;  ///< In either of those two; null if read with pread.
+  /// Points into `mapping_` or `memory_`. Null if the file is read with pread.
+  const std::byte* data_ = nullptr;
+  /// When the file was last seen to be unchanged, by the `ticks` of witness.cpp.
   mutable std::atomic<u64> verified_at_ = 0;
 };
 

@@ -20,7 +20,7 @@ class Mapping {
 
   const std::byte* data() const { return data_; }
 
-  /// Whether a read has failed, since when it shows only zeros.
+  /// Whether a read has raised SIGBUS. From then on the mapping shows only zeros.
   bool has_faulted() const { return guard_->faulted; }
 
   /// Asks the kernel to start reading these bytes.

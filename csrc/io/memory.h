@@ -4,8 +4,8 @@
 
 namespace tokenfeed {
 
-/// Uninitialised bytes. Many of them come in huge pages where the kernel allows, which makes random
-/// access several times as fast.
+/// Uninitialised bytes. A large allocation gets huge pages where the kernel allows, which makes
+/// random access several times as fast.
 class Memory {
  public:
   explicit Memory(u64 size);

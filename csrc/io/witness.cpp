@@ -11,11 +11,14 @@ namespace tokenfeed {
 namespace {
 
 thread_local Witness* current = nullptr;
+// A counter that serves as a clock. It tells whether a file was checked before or after some
+// `Evidence` was completed.
 std::atomic<u64> ticks = 0;
 
 }  // namespace
 
 void Evidence::append(const File* file) {
+  // A short list is searched for `file`. A long one drops its duplicates only when it is full.
   constexpr u64 kFew = 8;
   if (files_.size() <= kFew && std::ranges::count(files_, file) > 0) return;
   if (files_.size() == files_.capacity()) {

@@ -8,15 +8,17 @@ namespace tokenfeed {
 
 class File;
 
-/// The mapped files that some result was read from. A mapping shows every later write to its file,
-/// so the result may be used only once they are seen to be unchanged.
+/// The list of mapped files that were read to make some result, such as a batch. A mapping shows
+/// every later write to its file, so the result may be used only after `verify` has found those
+/// files unchanged.
 class Evidence {
  public:
   void add(const File* file) {
     if (files_.empty() || files_.back() != file) append(file);
   }
 
-  /// Throws if one has changed. One look at a file serves all evidence that was complete by then.
+  /// Throws if one of the files has changed. A file is not checked again if it has been checked
+  /// since this list was completed, so one `stat` serves many batches.
   void verify() const;
 
  private:
@@ -28,7 +30,7 @@ class Evidence {
   u64 completed_at_ = 0;
 };
 
-/// While it lives, it adds the files that this thread reads to `evidence`.
+/// While this object lives, each mapped file that this thread reads is added to `evidence`.
 class Witness {
  public:
   explicit Witness(Evidence& evidence);

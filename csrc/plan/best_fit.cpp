@@ -6,7 +6,9 @@
 namespace tokenfeed {
 namespace {
 
-/// A set of small numbers as a tree of 64-bit words, in which a bit marks a non-empty word below.
+/// A set of numbers below `bound` that quickly finds the next member. Level 0 has a bit for each
+/// number. Each higher level has a bit for each 64-bit word of the level below, which is set if
+/// that word is not zero.
 class SuccessorSet {
  public:
   explicit SuccessorSet(u64 bound) {
@@ -49,7 +51,8 @@ class SuccessorSet {
   std::vector<std::vector<u64>> levels_;
 };
 
-/// Rows by the room that they have left; of equals, the one touched last comes first.
+/// The rows so far, grouped by how much room they have left. Of several rows with equal room, the
+/// one that got a piece most recently is chosen.
 class OpenRows {
  public:
   explicit OpenRows(u64 seq_len) : seq_len_(seq_len), rooms_(seq_len), top_(seq_len, kNone) {}
@@ -80,11 +83,12 @@ class OpenRows {
 
   u64 seq_len_;
   SuccessorSet rooms_;
-  std::vector<u64> top_;    ///< By room: the top of a stack of rows.
-  std::vector<u64> under_;  ///< By row: the next one down in its stack.
+  std::vector<u64> top_;    ///< For each amount of room, the top of a stack of such rows.
+  std::vector<u64> under_;  ///< For each row, the next one down in its stack.
 };
 
-/// Stable counting sort by `bucket_of(index)`; each bucket comes out as a row.
+/// Sorts the pieces by `bucket_of(index)`, with a stable counting sort. Each bucket becomes one row
+/// of the result.
 template <class Fn>
 Packed group(const std::vector<Piece>& pieces, u64 buckets, Fn&& bucket_of) {
   Packed grouped{std::vector<Piece>(pieces.size()), std::vector<u64>(buckets)};

@@ -4,7 +4,8 @@
 namespace tokenfeed {
 namespace {
 
-/// Row i is the tokens from i * seq_len. Shuffling permutes all rows, so there is one window.
+/// Row i is the seq_len tokens from token i * seq_len on. Shuffling permutes all the rows at once,
+/// so to a cursor the whole corpus is one window.
 class ConcatStream final : public RowStream {
  public:
   ConcatStream(u64 num_tokens, u64 seq_len, std::optional<Key> shuffle_key)

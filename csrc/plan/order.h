@@ -14,14 +14,16 @@ inline constexpr std::array<std::string_view, 4> kPackings{"concat", "greedy", "
 enum class Overflow { kSplit, kTruncate, kDrop, kError };
 inline constexpr std::array<std::string_view, 4> kOverflows{"split", "truncate", "drop", "error"};
 
-/// These sizes fix the order. Only tests change them, to reach their edges with little data.
+/// The sizes of chunks and windows. The order of rows depends on them, so only tests change them,
+/// to get several chunks and windows from little data.
 struct Geometry {
   u64 chunk_tokens = 1 << 15;
   u64 window_tokens = 1 << 25;
-  u64 window_rows = 1024;  ///< A window is at least this many rows' worth of tokens.
+  /// If this many rows hold more than `window_tokens`, windows are that large instead.
+  u64 window_rows = 1024;
 };
 
-/// With the data, everything that a stream of rows depends on.
+/// The settings that, together with the data, decide the rows and their order.
 struct Order {
   u64 seq_len = 0;
   Packing packing = Packing::kConcat;
@@ -30,7 +32,7 @@ struct Order {
   u64 seed = 0;
   Geometry geometry;
 
-  /// The key for one use of randomness by the source of this name.
+  /// The random key for one source and one purpose, as in `key("web", "rows")`.
   Key key(std::string_view source, std::string_view use) const {
     return Key().with(seed).with(source).with(use);
   }

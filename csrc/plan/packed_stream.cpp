@@ -19,11 +19,14 @@ struct Shared {
   const Corpus corpus;
   const Order order;
   const std::string name;
-  std::vector<std::atomic<u64>> rows_plus_one;  ///< By window; 0 until it has been planned.
-  std::atomic<u64> first_loss = kUnlimited;     ///< The position of the document.
+  /// For each window, its number of rows plus one; or 0 if it has not been planned yet.
+  std::vector<std::atomic<u64>> rows_plus_one;
+  /// Where the first document that was truncated or dropped starts. kUnlimited while there is none.
+  std::atomic<u64> first_loss = kUnlimited;
 };
 
-/// Each epoch permutes the windows, and the rows in each.
+/// The rows of every packing but concat. With shuffling, each epoch permutes the windows, and the
+/// rows in each.
 class PackedStream final : public RowStream {
  public:
   PackedStream(std::shared_ptr<Shared> shared, u64 piece_budget)
@@ -100,7 +103,8 @@ class PackedStream final : public RowStream {
 
   Window plan(u64 window) {
     Window planned;
-    verified([&] { planned = planner_.plan(window); });  // Its row count is kept for good.
+    // The window's row count is cached for good, so check at once that its files are unchanged.
+    verified([&] { planned = planner_.plan(window); });
     const u64 before = shared_->rows_plus_one[window].exchange(planned.tally.rows + 1);
     if (before != 0 && before != planned.tally.rows + 1) {
       shared_->rows_plus_one[window] = before;
@@ -118,8 +122,9 @@ class PackedStream final : public RowStream {
     return shared_->rows_plus_one[window] - 1;
   }
 
-  /// Lays out the rows of a window from `first` on, in this epoch's order, as far as the budget
-  /// allows. In a blend of thousands that is less than a window, which is then planned again.
+  /// Puts a window's rows from `first` on into `held_rows_`, in this epoch's order, as far as
+  /// `piece_budget_` allows. In a blend of thousands of sources that is only part of a window, and
+  /// the window is planned again for the next part.
   void hold_from(const Cursor& first) {
     const u64 window = window_at(first);
     Packed packed;
@@ -136,7 +141,8 @@ class PackedStream final : public RowStream {
     if (shared_->order.shuffle) {
       shuffle(std::span(order), key("rows", first.epoch).with(window));
     } else if (shared_->order.packing == Packing::kBestFit) {
-      shuffle(std::span(order), Key().with(window));  // As packed, the longest would come first.
+      // Best fit leaves the rows with the longest pieces first, so mix them, in a fixed way.
+      shuffle(std::span(order), Key().with(window));
     }
 
     Packed rows;
@@ -156,8 +162,10 @@ class PackedStream final : public RowStream {
   u64 piece_budget_;
   std::optional<Permutation> window_order_;
   u64 ordered_epoch_ = 0;
-  std::optional<std::pair<u64, Packed>> counted_;  ///< The last window planned for its row count.
-  Cursor held_;
+  /// The last window that `rows_in` planned, with its number, so that `hold_from` needn't plan it
+  /// again.
+  std::optional<std::pair<u64, Packed>> counted_;
+  Cursor held_;  ///< The cursor just before the first of `held_rows_`.
   Packed held_rows_;
 };
 

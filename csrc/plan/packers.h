@@ -11,7 +11,7 @@ namespace tokenfeed {
 /// Pieces grouped into rows.
 struct Packed {
   std::vector<Piece> pieces;
-  std::vector<u64> row_starts;  ///< Each row's first piece.
+  std::vector<u64> row_starts;  ///< For each row, the index of its first piece.
 
   u64 num_rows() const { return row_starts.size(); }
 
@@ -21,7 +21,8 @@ struct Packed {
   }
 };
 
-/// Puts each piece in one row. No piece is empty or longer than `seq_len`.
+/// Groups the pieces into rows, without cutting any. No piece may be empty or longer than
+/// `seq_len`.
 Packed pack(Packing packing, std::vector<Piece> pieces, u64 seq_len);
 
 }  // namespace tokenfeed

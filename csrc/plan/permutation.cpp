@@ -19,7 +19,8 @@ Permutation::Permutation(u64 size, Key key) : size_(size), key_(key) {
 
 u64 Permutation::operator()(u64 index) const {
   if (size_ <= kLargestTable) return table_[index];
-  // Cycle walking: the cipher permutes the next power of two, less than twice the size.
+  // `encrypt` permutes the numbers below the next power of two, so a result may be too large. It is
+  // then encrypted again ("cycle walking"). More than half of those numbers are in range.
   do {
     index = encrypt(index);
   } while (index >= size_);

@@ -27,7 +27,9 @@ class Permutation {
 
   u64 size_;
   Key key_;
-  std::vector<u16> table_;  ///< For small sizes, on which a Feistel network is visibly uneven.
+  /// The whole permutation, if the size is small. A Feistel network shuffles few items visibly
+  /// unevenly.
+  std::vector<u16> table_;
 };
 
 }  // namespace tokenfeed

@@ -11,23 +11,27 @@
 
 namespace tokenfeed {
 
-/// A place in one corpus's rows. The last two members follow from the first two, but only by a pass
-/// over the data, which they save. Having passed a window's or an epoch's last row, a cursor stays
-/// at that end; so every way of getting to a row gives the same cursor.
+/// How far one source has been read. `window` and `window_row` follow from `epoch` and `row`, but
+/// working them out takes a pass over the data, so they are kept too.
+///
+/// After a window's last row, the cursor stays at the end of that window, and does not move to row
+/// 0 of the next. The same goes for an epoch. So every way of getting to a row gives the same
+/// cursor.
 struct Cursor {
   u64 epoch = 0;
   u64 row = 0;
-  u64 window = 0;  ///< How many of the epoch's windows lie behind it.
-  u64 window_row = 0;
+  u64 window = 0;      ///< How many of the epoch's windows come before the current one.
+  u64 window_row = 0;  ///< How many rows of the current window have been passed.
 };
 
-/// The rows of one corpus, epoch by epoch: a pure function of the data, the order and a name. For
-/// one thread; each other thread uses its own clone.
+/// The rows of one corpus, epoch by epoch. They depend only on the data, the `Order` and the
+/// source's name. A stream is for one thread; each other thread uses its own clone.
 class RowStream {
  public:
   virtual ~RowStream() = default;
 
-  /// Shares what this stream has learnt about the data, and keeps at most `piece_budget` pieces.
+  /// A stream of the same rows. It shares this one's row counts of windows, and holds at most
+  /// `piece_budget` planned pieces at a time.
   virtual std::unique_ptr<RowStream> clone(u64 piece_budget = kUnlimited) const = 0;
 
   /// Moves past up to `count` rows of the cursor's epoch, and returns how many there were.
@@ -36,6 +40,7 @@ class RowStream {
   /// Appends the row that the cursor has just moved past.
   virtual void append_last(const Cursor& cursor, i32 source, Rows& out) = 0;
 
+  /// Counts the rows and tokens of a whole epoch.
   virtual Tally audit() = 0;
 
   /// A description of the first document that any clone has truncated or dropped.
@@ -45,7 +50,7 @@ class RowStream {
 std::unique_ptr<RowStream> concat_stream(const Corpus& corpus, const Order& order,
                                          std::string_view name);
 
-/// For the packings that keep documents whole.
+/// For every packing but concat: those that pack documents, a window at a time.
 std::unique_ptr<RowStream> packed_stream(const Corpus& corpus, const Order& order,
                                          std::string_view name);
 

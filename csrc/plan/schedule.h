@@ -7,17 +7,19 @@
 
 namespace tokenfeed {
 
-/// Which source each row of a blend comes from, with random access and no state.
+/// Says which source each row of a blend comes from.
 ///
-/// The sources are the leaves of a Huffman tree over their weights. A node cuts the rows that reach
-/// it into strata, one for each row of its lighter child, and hands that child a keyed random row
-/// of each. So every node is less than one row off its share at every point, and the pattern can't
-/// fall in step with the ranks.
+/// With weights 1 and 3, the rows are cut into groups of four, called strata, and the light source
+/// gets one random row of each. So the source of any row can be computed directly, each source is
+/// always less than one row off its share, and no rank always draws the same source.
+///
+/// More sources are the leaves of a Huffman tree over their weights. Each node divides the rows
+/// that reach it between its two children in that way.
 class Schedule {
  public:
   struct Share {
     std::string name;
-    u64 weight;  ///< May be zero, but not for all. The sum is below 2^62.
+    u64 weight;  ///< Some may be zero, but not all. The sum is below 2^62.
   };
 
   struct Turn {
@@ -40,9 +42,10 @@ class Schedule {
     u64 heavy = 0;
   };
 
+  /// How a node divides the rows that reach it, as seen from one of those rows.
   struct Split {
-    u64 light_before;
-    bool is_light;
+    u64 light_before;  ///< How many of the earlier rows went to the light child.
+    bool is_light;     ///< Whether this row goes to the light child.
   };
 
   Split split(const Node& node, u64 row) const;

@@ -57,7 +57,9 @@ std::vector<Range> WindowPlanner::chunks_of(u64 window) const {
 template <class Item>
 std::vector<Item> WindowPlanner::gather(u64 window, Window& planned) {
   const std::vector<Range> chunks = chunks_of(window);
-  if (order_.shuffle) {  // Otherwise the kernel sees a sequential read coming.
+  // Shuffled chunks are scattered, so announce them. Consecutive ones the kernel reads ahead by
+  // itself.
+  if (order_.shuffle) {
     for (const Range& chunk : chunks) finder_.expect(chunk);
   }
   std::vector<Item> items;
@@ -72,7 +74,9 @@ void WindowPlanner::collect(Range chunk, std::vector<Piece>& pieces, Window& win
   const u64 seq_len = order_.seq_len;
   const auto add_piece = [&](u64 start, u64 document_end) {
     const u64 length = std::min(seq_len, document_end - start);
-    Piece& piece = pieces.emplace_back();  // In place: copying it would wait for its three stores.
+    // The piece is built inside the vector. Copying a local one would stall the CPU until the three
+    // writes to its members had finished.
+    Piece& piece = pieces.emplace_back();
     piece.start = start;
     piece.length = static_cast<u32>(length);
     piece.continues = start + length < document_end;
@@ -84,6 +88,7 @@ void WindowPlanner::collect(Range chunk, std::vector<Piece>& pieces, Window& win
     if (document.size() <= seq_len) {
       if (starts_here) add_piece(document.begin, document.end);
     } else if (order_.overflow == Overflow::kSplit) {
+      // Skip the document's pieces that start in earlier chunks.
       const u64 earlier = starts_here ? 0 : ceil_div(chunk.begin - document.begin, seq_len);
       for (u64 start = document.begin + earlier * seq_len;
            start < std::min(document.end, chunk.end); start += seq_len) {
@@ -123,7 +128,8 @@ void WindowPlanner::collect(Range chunk, std::vector<Sides>& pairs, Window& wind
                          "overflow to \"truncate\" or \"drop\".");
       }
       if (!window.first_loss) window.first_loss = whole;
-      // Stored log-probabilities are those of the whole completions.
+      // A pair is also dropped if truncating it would leave nothing to predict, or if it has stored
+      // log-probabilities, which hold only for the whole completions.
       if (order_.overflow == Overflow::kDrop || pair.has_logps() ||
           std::max(pair.prompt_length, 1u) >= seq_len) {
         window.tally.dropped_tokens += pair.size();

@@ -8,7 +8,7 @@
 
 namespace tokenfeed {
 
-/// Where the tokens of an epoch, or of part of one, go.
+/// Counts for an epoch or a window: its rows, the tokens in them, and the tokens left out.
 struct Tally {
   u64 rows = 0;
   u64 tokens = 0;
@@ -22,11 +22,12 @@ struct Window {
   std::optional<Range> first_loss;  ///< A document that was truncated or dropped.
 };
 
-/// Divides a corpus into windows and packs any one of them alone, the same way in every epoch.
+/// Divides a corpus into windows, and packs any one window by itself, the same way in every epoch.
 ///
 /// The corpus is cut into chunks by position, and a piece belongs to the chunk in which it starts.
-/// Without shuffling a window is a run of chunks. With it, each window gets one chunk of every run
-/// of `num_windows()` chunks, so that it samples the whole corpus. For one thread.
+/// Take 6 chunks and 2 windows. Without shuffling, the windows are chunks 0 to 2 and 3 to 5. With
+/// it, each window gets one of chunks 0 and 1, one of 2 and 3, and one of 4 and 5, so that it
+/// samples the whole corpus. A planner is for one thread.
 class WindowPlanner {
  public:
   WindowPlanner(const Corpus& corpus, const Order& order, std::string_view name);
@@ -34,11 +35,11 @@ class WindowPlanner {
   u64 num_windows() const { return num_windows_; }
   Window plan(u64 window);
 
-  /// "path: the document at token 7 has 9 tokens, more than seq_len=4".
+  /// Text such as "path: the document at token 7 has 9 tokens, more than seq_len=4".
   std::string describe_overflow(Range document) const;
 
  private:
-  using Sides = std::array<Piece, 2>;
+  using Sides = std::array<Piece, 2>;  ///< A preference pair: chosen, then rejected.
 
   std::vector<Range> chunks_of(u64 window) const;
   template <class Item>
@@ -53,7 +54,9 @@ class WindowPlanner {
   Key piece_key_;
   u64 num_chunks_;
   u64 num_windows_;
-  u64 last_items_ = 0;  ///< In the window planned last, which is like the next.
+  /// How many pieces or pairs the last window had. The next has about as many, so it guides
+  /// `reserve`.
+  u64 last_items_ = 0;
 };
 
 }  // namespace tokenfeed

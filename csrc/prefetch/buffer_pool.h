@@ -9,8 +9,9 @@
 
 namespace tokenfeed {
 
-/// Buffers of one size. Fresh memory costs a page fault every 4 KiB, more than filling it does, so
-/// buffers come back here when their owner lets go. A buffer may outlive everything else.
+/// Recycles buffers of one size. Fresh memory takes a page fault every 4 KiB, which costs more than
+/// filling it, so a buffer comes back here when its owner frees it. Each buffer keeps the pool
+/// alive, so it may outlive the loader.
 class BufferPool : public std::enable_shared_from_this<BufferPool> {
  public:
   struct Return {
@@ -25,7 +26,7 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
 
   Buffer take();
 
-  /// Frees the idle buffers, and from now on each one that comes back.
+  /// Frees the idle buffers. Any buffer that comes back later is freed too, instead of being kept.
   void close();
 
  private:

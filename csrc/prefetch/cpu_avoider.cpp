@@ -14,7 +14,9 @@ void CpuAvoider::avoid(int cpu) {
   cpu_set_t main_threads;
   if (sched_getaffinity(0, sizeof found, &found) != 0) return;
   if (sched_getaffinity(getpid(), sizeof main_threads, &main_threads) != 0) return;
-  // A set that all threads have was given to the process, even if it is the one that we chose.
+  // If this thread's CPUs are not those that we chose, someone else has set them, so they are the
+  // new `allowed_`. They also are if the main thread has the same ones: `taskset --all-tasks` may
+  // have given the whole process the very set that we chose.
   if (!CPU_EQUAL(&found, &narrowed_) || CPU_EQUAL(&found, &main_threads)) allowed_ = found;
   narrowed_ = allowed_;
   if (cpu >= 0 && CPU_COUNT(&allowed_) > 1) CPU_CLR(static_cast<std::size_t>(cpu), &narrowed_);

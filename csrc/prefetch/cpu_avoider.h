@@ -4,21 +4,21 @@
 
 namespace tokenfeed {
 
-/// Keeps a worker thread off one CPU, if it may use others.
+/// Keeps the calling thread off one CPU, if it is allowed to use others.
 ///
-/// Schedulers like to wake a thread on its waker's CPU. There a worker would hold up the training
-/// loop that it is meant to work beside.
+/// Linux tends to wake a thread on the CPU of the thread that woke it. A worker is woken by the
+/// training loop, so it would take turns with that loop on one CPU instead of running beside it.
 class CpuAvoider {
  public:
   bool avoids(int cpu) const { return cpu == asked_; }
 
-  /// Frees the CPU that was avoided until now. A negative one stands for none.
+  /// Keeps off `cpu` from here on, instead of the CPU avoided before. A negative `cpu` means none.
   void avoid(int cpu);
 
  private:
   int asked_ = -1;
-  cpu_set_t allowed_{};   ///< What the user, or the job's launcher, gave this thread.
-  cpu_set_t narrowed_{};  ///< What we made of that.
+  cpu_set_t allowed_{};   ///< The CPUs that the user or the job's launcher gave this thread.
+  cpu_set_t narrowed_{};  ///< `allowed_` without the avoided CPU.
 };
 
 }  // namespace tokenfeed

@@ -13,7 +13,9 @@
 namespace tokenfeed {
 namespace {
 
-// The planner is woken at half of these, which leaves it a whole window's time for the next.
+// The first three constants limit the queue of plans. The planning thread sleeps when the queue is
+// full, and is woken when it is half empty. Half of `kTokensPlannedAhead` is a whole window's
+// tokens, so the workers have that much to fill while the next window is planned.
 constexpr u64 kTokensPlannedAhead = u64{1} << 26;
 constexpr u64 kMostPlans = 4096;
 constexpr u64 kMostQueuedPieces = u64{1} << 18;
@@ -22,7 +24,8 @@ constexpr auto kPatience = std::chrono::microseconds(100);
 
 struct Stopped : std::exception {};
 
-/// Leaves the core to its other hardware thread, which may be the one that is waited for.
+/// A pause for a spinning loop. It leaves the core to its other hardware thread, which may be
+/// running the worker that we are waiting for.
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -35,8 +38,9 @@ u64 plans_ahead(const BatchShape& shape) {
   return std::clamp<u64>(kTokensPlannedAhead / (shape.batch_size * shape.seq_len), 4, kMostPlans);
 }
 
-/// Signal handlers wait for a fill on their thread, so it must be brief: of bounded size, and of
-/// mapped files, which by default are not on a network.
+/// Whether batches are quick enough to fill on the caller's thread, where Ctrl-C is not noticed
+/// until a batch is finished. They must be small, and come from mapped files, which by default are
+/// not on a network.
 bool is_brief(const FillSpec& spec, const Slicing& slicing, const std::vector<Corpus>& corpora) {
   const u64 ranks = spec.counts_global_batch() ? slicing.world_size : 1;
   const BatchShape& shape = spec.layout.shape();
@@ -48,7 +52,8 @@ u64 pieces_in(const BatchPlan& plan) {
   return plan.rows.num_pieces() + plan.other_ranks.num_pieces();
 }
 
-/// Threads made meanwhile inherit the mask, so that Ctrl-C reaches a thread that Python knows.
+/// Blocks most signals on this thread while it lives. Threads started meanwhile inherit that, so
+/// Ctrl-C goes to a thread that Python knows, and never to ours.
 class SignalsBlocked {
  public:
   SignalsBlocked() {
@@ -161,7 +166,7 @@ std::optional<BatchPlan> Prefetcher::next_plan() {
   if (plan) {
     plan->evidence = std::move(evidence);
   } else {
-    evidence.verify();  // Changed data may seem to end early.
+    evidence.verify();  // A changed file can make the rows seem to end early.
   }
   return plan;
 }
@@ -239,7 +244,8 @@ bool Prefetcher::is_ready() {
 void Prefetcher::fill_meanwhile(std::chrono::steady_clock::time_point until) {
   const std::unique_lock turn(callers_mutex_, std::try_to_lock);
   if (!turn) return;
-  const InterruptScope scope([] {});  // The caller's interruption is not a batch's error.
+  // Ctrl-C is not checked during these fills, as it would be stored as the batch's error.
+  const InterruptScope scope([] {});
   std::unique_lock lock(mutex_);
   while (!ready() && can_fill() && std::chrono::steady_clock::now() < until) {
     fill_next(callers_builder_, lock);
@@ -250,7 +256,8 @@ bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
   const auto until = std::chrono::steady_clock::now() + timeout;
   if (callers_fill_) fill_meanwhile(until);
 
-  // A small batch is filled in less time than it takes to fall asleep and be woken.
+  // Spin briefly before sleeping: a small batch is filled in less time than it takes to fall asleep
+  // and be woken.
   const u64 seen = filled_;
   if (is_ready()) return true;
   const auto give_up = std::chrono::steady_clock::now() + kPatience;
@@ -279,7 +286,8 @@ std::optional<Batch> Prefetcher::take() {
   const bool wake = should_wake_workers();
   lock.unlock();
   if (wake) worker_wakeup_.notify_all();
-  // As late as this, one look at a file serves the whole queue.
+  // The files are checked only here, at the hand-over, so that one `stat` of a file also covers
+  // every other batch that is already finished.
   try {
     batch->evidence.verify();
   } catch (const ShardError&) {

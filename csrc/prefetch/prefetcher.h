@@ -30,21 +30,26 @@ struct Batch {
 
 /// Plans and fills batches in the background, and hands them over in order.
 ///
-/// One thread plans, far ahead, since plans are small and a new window takes a while. The others
-/// fill: batch i goes in slot i modulo the depth, so their number can't affect the order. An error
-/// takes the place of its batch. Sleepers are woken at low-water marks, not for each batch.
+/// One thread plans. It runs far ahead, since plans are small and a new window takes a while. The
+/// workers fill: batch i goes to `slots_[i % depth]`, so the number of workers can't affect the
+/// order. If a batch fails, its error is thrown when that batch's turn comes.
+///
+/// The planning thread and the workers are not woken for each batch, but only when the queue that
+/// they fill is half empty.
 class Prefetcher {
  public:
   Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing, FillSpec spec,
              const PrefetchOptions& options);
   ~Prefetcher() { stop(); }
 
-  /// The n-th batch is written to the n-th buffer lent, which must live until then or until `stop`.
+  /// Lends a buffer: the n-th batch is written to the n-th buffer lent. The buffer must live until
+  /// that batch has been taken, or until `stop` has returned.
   void lend(std::byte* buffer);
 
   /// Whether `take` may be called.
   bool is_ready();
-  /// Rather than idle, it fills the batches that no thread has begun.
+  /// Waits until `is_ready()`, and returns false if the time runs out first. If batches are quick
+  /// to fill, the caller meanwhile fills those that no worker has begun.
   bool wait_for(std::chrono::milliseconds timeout);
 
   /// The next batch, or nothing at the end and after `stop`.
@@ -66,7 +71,7 @@ class Prefetcher {
   void fill_batches();
   void fill_meanwhile(std::chrono::steady_clock::time_point until);
 
-  // These need the lock.
+  // The caller of these five must hold `mutex_`.
   void fill_next(BatchBuilder& builder, std::unique_lock<std::mutex>& lock);
   bool ready() const;
   bool can_fill() const;
@@ -78,7 +83,7 @@ class Prefetcher {
   const PrefetchOptions options_;
   const u64 most_plans_;
   const std::shared_ptr<BufferPool> pool_;
-  Batcher batcher_;  ///< The planning thread's alone.
+  Batcher batcher_;  ///< Only the planning thread uses it.
 
   std::mutex mutex_;
   std::condition_variable planner_wakeup_;
@@ -88,17 +93,20 @@ class Prefetcher {
   u64 queued_pieces_ = 0;
   bool planning_done_ = false;
   std::exception_ptr planning_error_;
-  std::exception_ptr failure_;  ///< Of a batch that was taken, so none after it may be.
+  /// Set if `take` removed a batch from `slots_` and then found that its files had changed. Every
+  /// later `take` throws this too, as carrying on would skip that batch.
+  std::exception_ptr failure_;
   std::deque<std::byte*> lent_;
   std::vector<Slot> slots_;
-  u64 claimed_ = 0;
+  u64 claimed_ = 0;  ///< How many batches a thread has begun to fill.
   u64 taken_ = 0;
   std::atomic<u64> filled_ = 0;
   std::atomic<bool> stopping_ = false;
-  std::atomic<int> consumers_cpu_ = -1;
+  std::atomic<int> consumers_cpu_ = -1;  ///< The CPU on which `take` last ran.
 
-  const bool callers_fill_;
-  std::mutex callers_mutex_;  ///< Held to fill on a caller's thread, and to join the others.
+  const bool callers_fill_;  ///< Whether `wait_for` may fill batches on its caller's thread.
+  /// Held while a caller of `wait_for` fills batches, and while `stop` joins the threads.
+  std::mutex callers_mutex_;
   BatchBuilder callers_builder_;
   std::vector<std::thread> threads_;
 };

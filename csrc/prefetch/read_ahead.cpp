@@ -16,7 +16,8 @@ long blocks_read_by_thread() {
 
 }  // namespace
 
-// Files that aren't mapped may be on a network file system, not all of which count their reading.
+// Hints are left out only if `all_mapped_`. Other files may be on a network file system, and some
+// of those don't count their reads in `getrusage`, so their hints would seem needless.
 ReadAhead::ReadAhead(const std::vector<Corpus>& corpora)
     : corpora_(corpora), all_mapped_(std::ranges::all_of(corpora, &Corpus::is_in_place)) {}
 
@@ -32,8 +33,9 @@ void ReadAhead::announce(const Rows& rows) {
   if (needless_ > kPatience) to_skip_ = std::min(8 * (needless_ - kPatience), kLongestPause);
 }
 
-/// Whether the batch is one run that starts where the last batch ended. The kernel then reads
-/// ahead by itself, into large pages; hints would get small ones, at several times the cost.
+/// Whether the batch's tokens are consecutive, and start where the last batch ended. The kernel
+/// then reads ahead by itself, into large pages. Hints would make it use small pages, at several
+/// times the cost.
 bool ReadAhead::follows_on(const Rows& rows) {
   bool follows = true;
   for (u64 i = 0; i < rows.size(); ++i) {
@@ -46,12 +48,13 @@ bool ReadAhead::follows_on(const Rows& rows) {
   return follows;
 }
 
-/// Disks are quickest with large requests, so pieces that follow one another make one.
+/// Disks are quickest with large requests, so pieces that follow one another share one hint.
 void ReadAhead::hint(const Rows& rows) const {
   const Corpus* corpus = nullptr;
   Range run;
   const auto send = [&] {
-    // With the last token's target: a fault on its page would read hundreds of others.
+    // One more token is included, the last one's target. If its page were missing, the page fault
+    // would make the kernel read hundreds of other pages too.
     if (run.size() > 0) corpus->will_need({run.begin, std::min(run.end + 1, corpus->size())});
   };
   for (u64 i = 0; i < rows.size(); ++i) {

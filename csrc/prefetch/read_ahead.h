@@ -7,8 +7,9 @@
 
 namespace tokenfeed {
 
-/// Tells the kernel which pages planned rows will need. That costs a system call per run of tokens,
-/// as much as filling it, so while the hints cause no reading they are given ever more rarely.
+/// Tells the kernel which pages the planned rows will need. A hint is one system call for each
+/// stretch of consecutive tokens, which costs as much as copying them. So while hints cause no
+/// reading from disk, because the pages are cached, ever more batches go without them.
 class ReadAhead {
  public:
   explicit ReadAhead(const std::vector<Corpus>& corpora);
@@ -23,8 +24,8 @@ class ReadAhead {
   bool all_mapped_;
   i32 last_source_ = 0;
   u64 last_end_ = 0;
-  u64 needless_ = 0;  ///< Batches in a row whose hints caused no reading.
-  u64 to_skip_ = 0;
+  u64 needless_ = 0;  ///< How many consecutive batches' hints caused no reading.
+  u64 to_skip_ = 0;   ///< How many of the next batches get no hints.
 };
 
 }  // namespace tokenfeed

@@ -5,17 +5,19 @@
 #include "simd/kernels.h"
 #include "simd/scalar.h"
 
-// An attribute, not a compiler flag: with -mavx2 the linker could keep this file's copy of an
-// inline function and hand it to code that runs on older CPUs.
+// AVX2 is enabled for each function by an attribute, and not for the file by -mavx2. With that
+// flag, the linker could keep this file's AVX2 copy of a shared inline function, and code that runs
+// on older CPUs would call it.
 #define AVX2 [[gnu::target("avx2")]]
 
 namespace tokenfeed {
 namespace {
 
-// The CPU's own prefetcher stops at the edge of every page.
+// How far ahead `find` prefetches. The CPU's own prefetcher stops at the edge of every page.
 constexpr u64 kBytesAhead = 2048;
 
-/// One bit for each byte of the tokens, among the 32 bytes at `at`, that equal `id`.
+/// Compares the tokens in the 32 bytes at `at` with `id`. The result has one bit for each byte,
+/// which is set if that byte's token matches.
 template <class T>
 AVX2 u64 equal_bytes(const std::byte* at, u64 id) {
   const __m256i tokens = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
@@ -32,7 +34,7 @@ AVX2 u64 equal_bytes(const std::byte* at, u64 id) {
   return static_cast<u32>(_mm256_movemask_epi8(equal));
 }
 
-/// As many tokens from `at` as fill one vector of `Out`.
+/// Loads as many tokens from `at` as fill one vector of `Out`, and widens them to `Out`.
 template <class T, class Out>
 AVX2 __m256i extend(const std::byte* at) {
   constexpr u64 kBytes = 32 / sizeof(Out) * sizeof(T);
@@ -63,6 +65,7 @@ struct Avx2 {
   template <class T>
   AVX2 static u64 find(const std::byte* tokens, u64 count, u64 id, u32* found) {
     constexpr u64 kStep = 64 / sizeof(T);
+    // Keeps one bit for each token, that of its first byte: 0b...0101 for uint16.
     constexpr u64 kFirstBytes = kUnlimited / ((u64{1} << sizeof(T)) - 1);
     u64 hits = 0;
     u64 i = 0;
@@ -77,7 +80,7 @@ struct Avx2 {
     return hits + Scalar::find_from<T>(i, tokens, count, id, found + hits);
   }
 
-  // Inlined here, the plain loop is vectorised by the compiler.
+  // The scalar loop is inlined into this AVX2 function, where the compiler vectorises it.
   template <class T>
   AVX2 static u64 highest(const std::byte* tokens, u64 count) {
     return Scalar::highest<T>(tokens, count);

@@ -46,7 +46,8 @@ const SimdPath& simd_path() {
 
 namespace {
 
-/// Widening a table is quicker than the plain loop, which is compiled for the oldest CPUs.
+/// Writes 0, 1, 2 and so on by widening a table of those numbers with the SIMD kernel. That is
+/// quicker than a plain loop, which is compiled for the oldest CPUs.
 template <class Out>
 void widen_ramp(Out* out, u64 count) {
   static constexpr auto kRamp = [] {

@@ -11,14 +11,16 @@ namespace tokenfeed {
 
 /// The inner loops for one token type. Tokens may be unaligned; nothing past `count` is touched.
 struct Kernels {
-  /// Writes the index of each token equal to `id` to `found`, which has room for `count`.
+  /// Writes the index of each token equal to `id` to `found`, and returns how many there are.
+  /// `found` must have room for `count` entries.
   u64 (*find)(const std::byte* tokens, u64 count, u64 id, u32* found);
   /// The largest token when all are read as unsigned, so that negative ones rank highest.
   u64 (*highest)(const std::byte* tokens, u64 count);
   void (*to_int32)(const std::byte* tokens, u64 count, i32* out, const std::byte* ahead);
   void (*to_int64)(const std::byte* tokens, u64 count, i64* out, const std::byte* ahead);
 
-  /// Meanwhile it may prefetch as many bytes from `ahead` as it reads, which needn't be readable.
+  /// Copies `count` tokens to `out`, as int32 or int64. While copying, it may prefetch the same
+  /// number of bytes from `ahead`. That is only a hint, so `ahead` needn't be readable.
   template <class Out>
   void widen(const std::byte* tokens, u64 count, Out* out, const std::byte* ahead = nullptr) const {
     if constexpr (sizeof(Out) == 4) {
@@ -29,7 +31,7 @@ struct Kernels {
   }
 };
 
-/// One instruction set.
+/// The kernels of one instruction set: "avx2", "neon" or "scalar".
 struct SimdPath {
   std::string_view name;
   Kernels (*kernels)(TokenType);
@@ -48,7 +50,8 @@ void count_from_zero(i64* out, u64 count);
 Kernels avx2_kernels(TokenType type);
 Kernels neon_kernels(TokenType type);
 
-/// Builds the table from a class with the static templates `find`, `highest` and `widen`.
+/// Makes the `Kernels` for `type` from `Path`, a class with the static templates `find`, `highest`
+/// and `widen`.
 template <class Path>
 Kernels kernels_of(TokenType type) {
   return with_token_type(type, []<class T>(T) {

@@ -10,7 +10,8 @@ namespace {
 
 uint8x16_t load_vector(const std::byte* at) { return vld1q_u8(reinterpret_cast<const u8*>(at)); }
 
-/// Four bits for each byte of the tokens, among the 16 bytes at `at`, that equal `id`.
+/// Compares the tokens in the 16 bytes at `at` with `id`. The result has four bits for each byte,
+/// which are set if that byte's token matches.
 template <class T>
 u64 equal_nibbles(const std::byte* at, T id) {
   const uint8x16_t tokens = load_vector(at);
@@ -24,7 +25,7 @@ u64 equal_nibbles(const std::byte* at, T id) {
   } else {
     equal = vreinterpretq_u16_u64(vceqq_u64(vreinterpretq_u64_u8(tokens), vdupq_n_u64(id)));
   }
-  // NEON has no move-mask; a narrowing shift is the cheapest stand-in.
+  // NEON has no instruction like x86's movemask. A narrowing shift is the cheapest stand-in.
   return vget_lane_u64(vreinterpret_u64_u8(vshrn_n_u16(equal, 4)), 0);
 }
 
@@ -55,7 +56,8 @@ void store_widened(uint8x16_t values, Out* out) {
   }
 }
 
-// `highest` is inherited: NEON is the baseline here, so the compiler vectorises the plain loop.
+// `highest` is inherited from `Scalar`. Every aarch64 CPU has NEON, so the compiler already
+// vectorises that loop.
 struct Neon : Scalar {
   template <class T>
   static u64 find(const std::byte* tokens, u64 count, u64 id, u32* found) {

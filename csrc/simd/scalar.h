@@ -6,7 +6,8 @@
 
 namespace tokenfeed {
 
-/// The reference loops. The vector paths finish their tails with them.
+/// The kernels as plain loops. The AVX2 and NEON kernels use them too, for the last few tokens that
+/// don't fill a vector.
 struct Scalar {
   template <class T>
   static u64 find_from(u64 first, const std::byte* tokens, u64 count, u64 id, u32* found) {

@@ -8,7 +8,8 @@ std::optional<BatchPlan> Batcher::next() {
   const u64 rows = source_->available(full);
   if (rows == 0 || (rows < full && slicing_.drop_last)) return std::nullopt;
 
-  // An epoch's last rows are shared evenly, with the odd ones going to the lowest ranks.
+  // An epoch's last global batch may be short. Its rows are shared evenly, and the lowest ranks get
+  // those left over: 10 rows on 4 ranks are 3, 3, 2 and 2.
   const u64 each = rows / slicing_.world_size;
   const u64 odd = rows % slicing_.world_size;
   const u64 before = slicing_.rank * each + std::min(slicing_.rank, odd);

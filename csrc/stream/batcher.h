@@ -7,6 +7,7 @@
 
 namespace tokenfeed {
 
+/// How rows are grouped into global batches, and which rank's share of each is wanted.
 struct Slicing {
   u64 batch_size = 1;  ///< Rows on each rank.
   u64 rank = 0;
@@ -16,9 +17,9 @@ struct Slicing {
 };
 
 struct BatchPlan {
-  Rows rows;          ///< This rank's. Filler rows make up for any that are missing.
-  Rows other_ranks;   ///< The rest of the global batch, if it was asked for.
-  Evidence evidence;  ///< For whoever plans and fills it to keep.
+  Rows rows;          ///< This rank's rows. Filler makes up for any that are missing.
+  Rows other_ranks;   ///< The other ranks' rows, if the batcher was made `with_other_ranks`.
+  Evidence evidence;  ///< The mapped files that were read to plan and fill the batch.
 };
 
 /// Cuts rows into global batches and keeps one rank's slice of each.

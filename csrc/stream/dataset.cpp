@@ -5,7 +5,8 @@
 namespace tokenfeed {
 namespace {
 
-/// Planned pieces that the sources of a blend keep between them: 128 MiB, and their row numbers.
+/// How many planned pieces the sources of a blend may hold in all. They take 128 MiB, and the lists
+/// of where their rows start come on top.
 constexpr u64 kBlendPieces = u64{1} << 23;
 constexpr u64 kFewestPieces = 256;
 
@@ -44,7 +45,8 @@ class Dataset::EpochRows final : public RowSource {
   Cursor cursor_;
 };
 
-/// A source catches up only when one of its rows is taken, so other ranks' rows cost nothing.
+/// The rows of an endless stream. `skip` only counts, and a source's cursor catches up when one of
+/// its rows is next taken. So skipping other ranks' rows costs nothing.
 class Dataset::EndlessRows final : public RowSource {
  public:
   EndlessRows(std::shared_ptr<const Dataset> dataset, Place place)
@@ -83,7 +85,8 @@ class Dataset::EndlessRows final : public RowSource {
   std::shared_ptr<const Dataset> dataset_;
   u64 row_;
   std::vector<Cursor> cursors_;
-  std::vector<u64> passed_;  ///< By source: its turns in the schedule that lie behind its cursor.
+  /// For each source, how many of its turns in the schedule its cursor has moved past.
+  std::vector<u64> passed_;
   std::vector<std::unique_ptr<RowStream>> streams_;
   u64 total_weight_ = 0;
 };

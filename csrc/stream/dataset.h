@@ -18,17 +18,17 @@ struct Source {
 
 /// A place in a dataset's rows.
 struct Place {
-  u64 rows = 0;                 ///< How many lie before it, in its epoch or in the endless stream.
-  std::vector<Cursor> cursors;  ///< By source.
+  u64 rows = 0;                 ///< The rows before it, in its epoch or in the endless stream.
+  std::vector<Cursor> cursors;  ///< One for each source.
 };
 
-/// The rows of a Loader: one corpus an epoch at a time, or any number of them without end. It has
-/// no position of its own, and any thread may use it.
+/// The rows of a Loader: either one corpus, an epoch at a time, or an endless stream from one or
+/// more corpora. It has no position of its own, and any thread may use it.
 class Dataset : public std::enable_shared_from_this<Dataset> {
  public:
   Dataset(std::vector<Source> sources, const Order& order, bool endless);
 
-  /// `count` rows further on, or the end of the epoch if that comes first.
+  /// The place `count` rows further on. Unless the dataset is endless, it stops at the epoch's end.
   Place advance(Place place, u64 count) const;
 
   std::shared_ptr<RowSource> rows_from(Place place) const;
@@ -46,7 +46,9 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
   std::vector<Corpus> corpora() const;
 
   std::vector<Source> sources_;
-  std::vector<std::unique_ptr<const RowStream>> streams_;  ///< Only ever cloned.
+  /// One for each source. A stream is for one thread, so rows are only ever read from clones of
+  /// these.
+  std::vector<std::unique_ptr<const RowStream>> streams_;
   Schedule schedule_;
   bool endless_;
 };

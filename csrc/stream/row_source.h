@@ -7,14 +7,16 @@
 
 namespace tokenfeed {
 
-/// A cursor over planned rows: all that batching, filling and prefetching know of an order.
+/// Gives out planned rows in order. Batching, filling and prefetching see every order, the loader's
+/// and the drop-ins', only through this interface.
 ///
-/// One thread at a time uses it, and only forwards, so it needs no locks and may be sequential.
+/// One thread at a time uses it, and only forwards. So an implementation needs no locks, and may
+/// work out each row from those before it.
 class RowSource {
  public:
   virtual ~RowSource() = default;
 
-  /// What `Row::source` indexes.
+  /// The corpora that the rows come from. `Row::source` is an index into this list.
   virtual std::vector<Corpus> corpora() const = 0;
 
   /// How many of the next `wanted` rows exist. Only those may be skipped or taken.
