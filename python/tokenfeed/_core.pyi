@@ -10,10 +10,15 @@ from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.opening import Options
 from tokenfeed._order.stream import Cursor, Order
 
-# A batch as the core gives it: each side's fields by name; its rows; its tokens; the seconds
-# waited; the slots in a row; what owns its buffer; and how many of the buffer's bytes are in use.
-# Without `wrap`, the owner is the buffer itself: the one that was lent, or else an array. The
-# fields then lack the tensors, and have "segments", one less than the length of cu_seqlens.
+# A batch as the core gives it, in this order:
+# - for each side, its fields by name;
+# - the number of rows without filler, and then of tokens without padding;
+# - the seconds waited for it;
+# - the slots in a row;
+# - the object that owns its buffer;
+# - how many of the buffer's bytes are in use.
+# If the Run has no `wrap`, the owner is the buffer itself: the one that was lent, or else an array.
+# The fields then lack the tensors, and have "segments", one less than the length of cu_seqlens.
 Taken: TypeAlias = tuple[list[dict[str, Any]], int, int, float, int, Any, int]
 
 FIELDS: list[str]
@@ -129,7 +134,7 @@ class EndOfDocument:
 
 class FillSpec:
     buffer_bytes: Final[int]
-    side_bytes: Final[int]  # What the fields of one side take.
+    side_bytes: Final[int]  # The bytes that the fields of one side take.
     def __init__(self, contents: Contents, fields: Sequence[str], batch_size: int, /) -> None: ...
     def expansion(self) -> bytes: ...
     def regions(self) -> list[tuple[str, str, int, list[int]]]:

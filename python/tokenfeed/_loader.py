@@ -43,10 +43,11 @@ class Loader:
         dtype: torch.int64 or torch.int32, for `input_ids` and `position_ids`.
         max_segments: Gives `cu_seqlens` a fixed size, for this many segments in a batch.
         transform: A `MaskedLM`.
-        rank: With `world_size`; by default from `process_group`, torch.distributed or RANK.
+        rank: Give it together with `world_size`. By default both come from `process_group`,
+            torch.distributed, or the environment's RANK and WORLD_SIZE.
         device: Where batches are delivered.
         pin_memory: Whether batches are made in pinned memory. On by default for a CUDA device.
-        cuda_expand: Send only the narrow tokens to the GPU, where a kernel writes the fields.
+        cuda_expand: Send tokens to the GPU in their stored type, and write the fields there.
         num_threads: Threads that fill batches.
         prefetch: How many batches are filled ahead.
     """
@@ -83,7 +84,7 @@ class Loader:
     ) -> None:
         if isinstance(fields, Iterator):
             fields = list(fields)
-        # A pickle holds these, and is loaded by passing them to this constructor again.
+        # A pickle holds these arguments, and is loaded by passing them to this constructor again.
         self._arguments: dict[str, Any] = (
             dict(data=data, seq_len=seq_len, packing=packing, overflow=overflow, isolate=isolate)
             | dict(pad_id=pad_id, shuffle=shuffle, seed=seed, drop_last=drop_last, repeat=repeat)
@@ -120,7 +121,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """In an endless stream, the epoch that its slowest source has reached."""
+        """The current epoch. In an endless stream, the one that its slowest source has reached."""
         return self._position.epoch
 
     @property
@@ -146,7 +147,7 @@ class Loader:
 
     @property
     def sampler(self) -> Sampler:
-        """Its `set_epoch`, which frameworks call, only moves forward."""
+        """For frameworks that call `sampler.set_epoch`. That call only moves the loader forward."""
         return Sampler(self)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -189,7 +190,10 @@ class Loader:
         return [[Piece(Path(path), *place) for path, *place in row] for row in rows]
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out. JSON-safe; any rank's serves all."""
+        """The position after the last batch handed out.
+
+        It can be stored as JSON, and the state of any one rank can be loaded on all of them.
+        """
         return self._position.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -197,12 +201,15 @@ class Loader:
         self._position.load(state_dict)
 
     def stats(self) -> dict[str, Any]:
-        """What this object has handed out. Filler is not among `rows`, but is `padding`."""
+        """Counts of what this loader has handed out. Filler counts as `padding`, not as `rows`."""
         with self._position.lock:
             return dict(self._loops.stats)
 
     def audit(self) -> dict[str, dict[str, int]]:
-        """By source, where the tokens of one epoch go. Takes one pass over the lengths."""
+        """For each source, the rows and tokens of one epoch, its padding, and the tokens left out.
+
+        This takes one pass over the documents' lengths.
+        """
         return self._position.stream.audit()
 
     def as_dataloader(self) -> "torch.utils.data.DataLoader[Batch]":
@@ -235,5 +242,5 @@ class Loader:
 
 
 def contents_of(loader: Loader) -> Contents:
-    """For the adapters to frameworks, which must know what the batches hold."""
+    """What a Loader's batches hold, for the adapters to frameworks."""
     return loader._contents

@@ -1,7 +1,7 @@
-"""Keeps the first release's pickles loading. They name private modules that have since moved.
+"""Keeps the first release's pickles loading. They name private modules that no longer exist.
 
-Importing this module makes it answer to those modules' names. The two others that the pickles name
-still exist: tokenfeed._corpus and tokenfeed._loader.
+Importing this module registers it in sys.modules under those modules' names. The pickles also name
+tokenfeed._corpus and tokenfeed._loader, which do exist.
 """
 
 import sys
@@ -12,14 +12,14 @@ from tokenfeed._corpus import Blend as Blend
 
 
 class Source(tuple[Any, ...]):
-    """A blend's source, which is now a plain tuple."""
+    """Loads an old pickle's source of a blend as the plain tuple that Blend expects."""
 
     def __new__(cls, *parts: Any) -> Any:
         return parts
 
 
 class Options(dict[str, Any]):
-    """A corpus's arguments, which are now pickled as a plain dict."""
+    """Loads an old pickle's arguments of a corpus as the dict that Corpus expects."""
 
     __setstate__ = dict.update
 

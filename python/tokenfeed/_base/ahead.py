@@ -12,10 +12,10 @@ _Result = TypeVar("_Result")
 def map_ahead(
     submit: Callable[[_Item], Future[_Result]], items: Iterable[_Item], depth: int
 ) -> Iterator[tuple[_Item, _Result]]:
-    """Each item with its result, while up to `depth` items are being worked on.
+    """Yields each item with its result, in order, while up to `depth` items are being worked on.
 
     Executor.map would read all the items at once. Here they are read as needed, on the caller's
-    thread, and an error in reading one is raised only after the results of those before it.
+    thread. If reading an item raises, the results of the earlier items are still yielded first.
     """
     pending: collections.deque[tuple[_Item, Future[_Result]]] = collections.deque()
     source, failure = iter(items), None

@@ -52,7 +52,7 @@ def amount(name: str, value: Any, high: float = math.inf) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    """Refuses the likes of "false", which would count as true."""
+    """`value` as a bool. A string such as "false", which Python counts as true, is refused."""
     if isinstance(value, int | np.bool_) and value in (0, 1):
         return bool(value)
     raise ConfigError(f"{name} must be True or False, not {value!r}.")
@@ -65,7 +65,10 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 
 
 def dtype_name(value: Any) -> str | None:
-    """NumPy's name for a name, a NumPy dtype or a torch dtype, if it is one in this byte order."""
+    """NumPy's name, such as "uint16", for a string, a NumPy dtype or a torch dtype.
+
+    None if `value` is no dtype, or is not in this machine's byte order.
+    """
     try:
         dtype = np.dtype(value if isinstance(value, type) else str(value).removeprefix("torch."))
     except (TypeError, ValueError, SyntaxError):

@@ -1,4 +1,4 @@
-"""Imports the libraries of the optional extra."""
+"""Imports the optional libraries that come with tokenfeed[prepare]."""
 
 import importlib
 from typing import Any

@@ -6,7 +6,11 @@ import weakref
 
 
 class Locked:
-    """Has a `lock`. A forked child gets a new one, as a thread that it lacks may hold the old."""
+    """A base for objects that have a `lock`.
+
+    A forked child gets a new lock. The old one may be held by a thread that the child doesn't have,
+    and would then never be released.
+    """
 
     def __init__(self) -> None:
         self._renew()

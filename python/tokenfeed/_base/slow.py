@@ -1,4 +1,4 @@
-"""Says why a call takes long, if it does."""
+"""Logs a message when a call takes long, to say what it is doing."""
 
 import contextlib
 import logging

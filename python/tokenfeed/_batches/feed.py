@@ -1,4 +1,4 @@
-"""Keeps batches coming from wherever their reader is, across jumps, errors and forks."""
+"""Keeps a run of batches going, and starts a new one after a jump, an error or a fork."""
 
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
@@ -18,7 +18,7 @@ class Items(Protocol[_Item]):
 class Feed(Locked, Generic[_Item]):
     """Holds the current run of batches, and replaces it whenever it can't give the one asked for.
 
-    A run only goes forwards, and is of no use after an error or in a forked child. The reader need
+    A run only goes forwards, and is of no use after an error or in a forked child. The caller need
     not track any of that: it says which batch it wants, and how to start a run at that batch.
     """
 
@@ -28,10 +28,13 @@ class Feed(Locked, Generic[_Item]):
         self._upcoming: tuple[int, Any] | None = None
 
     def next(self, number: int, start: Callable[[int], Items[_Item]], series: Any = None) -> _Item:
-        """Batch `number`, or StopIteration. A reader of several series of batches names the one.
+        """Returns batch `number`, or raises StopIteration. `start(number)` starts a run there.
 
-        `start` is not kept, as it usually refers to the reader. With such a cycle, the threads
-        would outlive the reader until Python's garbage collector next ran.
+        A caller that reads several series of batches, such as one for each file, says which with
+        `series`. A change of series starts a new run.
+
+        `start` is not stored, as it usually refers to the feed's owner. With such a reference
+        cycle, the threads would outlive the owner until Python's garbage collector next ran.
         """
         try:
             if (number, series) != self._upcoming:

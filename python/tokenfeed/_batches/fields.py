@@ -9,7 +9,8 @@ from tokenfeed._base import ConfigError, check
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._order.stream import Stream
 
-# transformers' keyword arguments, and the fields that they are. use_cache is always False.
+# The keyword arguments of a transformers model, each with the field that it is given. use_cache is
+# not a real field, and is always False.
 TRANSFORMERS = {
     "input_ids": "input_ids",
     "labels": "labels",
@@ -52,7 +53,7 @@ def _resolve(fields: str | Iterable[str], *, packed: bool, masked: bool) -> dict
 
 
 def _sides(stream: Stream, keys: dict[str, str], *, masked: bool) -> tuple[dict[str, str], ...]:
-    """A corpus of preference pairs has every field twice."""
+    """The keys of each side. Preference pairs have every key twice, as chosen_* and rejected_*."""
     kinds = {
         (corpus._native.has_pairs, corpus._native.has_logps): name
         for name, corpus, _ in stream.sources
@@ -86,8 +87,8 @@ class Contents:
     # preference pairs has two, chosen and rejected, each with its own set of fields.
     sides: tuple[dict[str, str], ...]
     seq_len: int
-    wide_ids: bool  # int64 rather than int32.
-    pad_ids: tuple[int, ...]  # By side.
+    wide_ids: bool  # Whether input_ids and position_ids are int64 rather than int32.
+    pad_ids: tuple[int, ...]  # One for each side.
     segmentation: str = "row"  # Or "pieces" or "documents"; see csrc/fill/spec.h.
     max_segments: int | None = None
     transform: _core.MaskedLM | None = None
@@ -127,7 +128,7 @@ def contents_for(
     max_segments: int | None,
     transform: MaskedLM | None,
 ) -> Contents:
-    """Checks a loader's arguments of these names, against each other and against the data."""
+    """Makes the Contents from a Loader's arguments, checked against each other and the data."""
     order = stream.order
     concat = order.packing == "concat"
     isolate = not concat if isolate is None else check.flag("isolate", isolate)

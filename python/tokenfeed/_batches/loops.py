@@ -34,7 +34,7 @@ class Loops:
     ) -> None:
         self._feed: Feed[Filled] = Feed()
         self.position = Position(stream, batch_size, ranks, on_move=self._feed.stop)
-        self.current: object | None = None  # Stands for the loop under way.
+        self.current: object | None = None  # Identifies the loop under way, if there is one.
         self._contents, self._start = contents, start
         self._closed = False
         self._may_lose = stream.order.packing != "concat" and stream.order.overflow in _LOSSY
@@ -53,7 +53,8 @@ class Loops:
         if loop is not self.current:
             raise StopIteration
         position = self.position
-        position.ranks()  # It raises if torch.distributed has since given us another rank.
+        # Called only as a check: it raises if torch.distributed has since given us another rank.
+        position.ranks()
         try:
             batch, rows, tokens, waited, width = self._feed.next(position.step, self._run_ahead)
         except StopIteration:
@@ -61,7 +62,8 @@ class Loops:
             raise
         if self._may_lose:
             self._warn_of_loss()
-        # No call may come between here and the return, or Ctrl-C could lose a counted batch.
+        # Make no function call between here and the return. Ctrl-C can raise at any call, and the
+        # batch would then be counted but never handed out.
         position.step += 1
         position.is_restored = False
         self.stats["batches"] += 1
@@ -76,9 +78,10 @@ class Loops:
 
     def close(self) -> None:
         self._closed = True
-        self._feed.stop()  # This wakes a thread that is waiting for a batch, and holds the lock.
+        # Stop before taking the lock: a thread that is waiting for a batch holds it until woken.
+        self._feed.stop()
         with self.position.lock:
-            self._feed.stop()  # That thread may have been starting a run just then.
+            self._feed.stop()  # Stop again, as that thread may have been starting a run just then.
 
     def _run_ahead(self, _: int) -> Run:
         return self._run(*self.position.rows_ahead(), is_brief=False)
@@ -112,11 +115,14 @@ class Loops:
 
 
 class Loop(Iterator[Batch]):
-    """What `iter(loader)` gives. A generator would end for good at an error, and would refuse a
-    second thread."""
+    """What `iter(loader)` gives.
+
+    It is not a generator, which would end for good at an error, and would refuse a second thread.
+    """
 
     def __init__(self, loops: Loops, loader: object) -> None:
-        self._loops, self._loader = loops, loader  # The loader lives as long as its loop.
+        # `_loader` is never used. It keeps the loader alive for as long as this loop is.
+        self._loops, self._loader = loops, loader
         self._loop: object | None = None
 
     def __next__(self) -> Batch:

@@ -13,7 +13,7 @@ class MaskedLM:
         mask_id: The id of the mask token.
         replace_range: `(low, high)` or a `range`: random replacements are from `low` up to, but
             not including, `high`.
-        special_ids: Ids that are never selected. Padding never is.
+        special_ids: Ids that are never selected for masking. Nor is padding.
         rate: The chance that any other token is selected.
         mask_share: The share of selected tokens that become `mask_id`.
         random_share: The share that become a random id. The rest stay as they are.

@@ -1,4 +1,4 @@
-"""Runs the core's threads over some rows, and names what they make."""
+"""Runs the core's threads over some rows, and gives the fields of each batch their keys."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -8,7 +8,7 @@ from tokenfeed._base import ConfigError, check
 from tokenfeed._batches.fields import Contents
 
 Batch: TypeAlias = dict[str, Any]
-# A batch; its rows and its tokens, without filler or padding; the seconds waited; a row's slots.
+# (batch, rows without filler, tokens without padding, seconds waited for it, slots in a row)
 Filled: TypeAlias = tuple[Batch, int, int, float, int]
 
 _BYTES_AHEAD = 8 << 20

@@ -1,4 +1,7 @@
-"""Prints text that may come from anyone's data, so never as markup or control codes."""
+"""Prints for the commands. Text may come from anyone's data, so it is never taken as markup.
+
+Control codes in it are escaped too.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping

@@ -21,8 +21,8 @@ class Source(NamedTuple):
 class Blend:
     """An endless mix of corpora, given as `{name: (corpus, weight)}`.
 
-    Weights are shares of the rows, and a weight of zero pauses a source. A source's name keys its
-    order and finds its place in a checkpoint.
+    Weights are shares of the rows, and a weight of zero pauses a source. A source's name seeds its
+    shuffling and identifies it in a checkpoint, so keep the names the same when you resume.
     """
 
     __module__ = "tokenfeed"  # The name under which it is pickled.
@@ -61,7 +61,7 @@ def _as_integer(share: Fraction) -> int:
 
 
 def sources_of(data: Corpus | Blend) -> list[Source]:
-    """What a loader reads: a lone corpus is a blend of one."""
+    """The sources that a loader reads. A lone corpus counts as a blend of one."""
     if isinstance(data, Blend):
         sources = [Source(*entry) for entry in data._sources]
     elif isinstance(data, Corpus):

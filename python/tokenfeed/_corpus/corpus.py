@@ -30,7 +30,7 @@ class Corpus:
     Args:
         paths: A file, folder, glob or Megatron prefix, or a list of these.
         format: A name such as "megatron" or "raw"; recognised from content by default.
-        dtype: The tokens' type. Headerless files need it; for others it is a check.
+        dtype: The tokens' type. Headerless files need it; other files must agree with it.
         eos_id: The id that ends a document, where no boundaries are stored.
         bos_id: The id that starts a document, used if there is no `eos_id`.
         vocab_size: If given, a batch with an id outside it raises.
@@ -78,7 +78,11 @@ class Corpus:
 
     @property
     def shards(self) -> list[Shard]:
-        """The files in order. A part made by `split` lists those it touches, with its share."""
+        """The files in order.
+
+        A corpus made by `split` lists only the files that it overlaps, and counts only its own
+        tokens in each.
+        """
         start, stop = self._range
         shards, first = [], 0
         for files in self._files:
@@ -102,7 +106,10 @@ class Corpus:
         return self._native.tokens(*self._documents().document(i % count))
 
     def split(self, *shares: float) -> tuple["Corpus", ...]:
-        """Corpora over consecutive shares of the tokens, cut at the nearest document edges."""
+        """Cuts the corpus into consecutive parts, as `split(98, 1, 1)` does into 98%, 1% and 1%.
+
+        Each cut moves to the nearest edge of a document, if the corpus has documents.
+        """
         parts = [Fraction(check.amount("each share", share)) for share in shares]
         if not any(parts):
             raise ConfigError(f"split needs a share above zero, as in split(98, 1, 1): {shares}.")
@@ -147,14 +154,14 @@ class Corpus:
             )
 
     def _open(self) -> set[str]:
-        """Returns the shards whose index is missing from `index_dir`, or unfit for use."""
+        """Opens the files. Returns the shards whose index is unusable, or not in `index_dir`."""
         describer = Describer(self._options)
         self._files = describer.describe_all(self._paths)
         self._whole = open_native(self._files, self._options)
         return set(describer.indexes.unfit)
 
     def _doubts(self, masks: list[str], unindexed: set[str]) -> Iterator[str]:
-        """The warnings about the shards. `masks` are the loss masks that were met among them."""
+        """Yields warnings about the shards. `masks` are the loss masks that `paths` matched."""
         yield from (f"{files.path}: {files.warning}" for files in self._files if files.warning)
         slow = [
             files.path
@@ -184,7 +191,7 @@ class Corpus:
             )
 
     def _narrow(self, start: int, stop: int) -> None:
-        """Makes this corpus those tokens of its files, as `split` needs."""
+        """Limits this corpus to the tokens from `start` up to `stop` of all its files."""
         self._range = (start, stop)
         self._native = self._whole.slice(start, stop)
         self._table: _core.DocumentTable | None = None
@@ -205,7 +212,7 @@ class Corpus:
         return start if position - start <= stop - position else stop
 
     def _identity(self) -> dict[str, Any]:
-        """What a checkpoint or a pickle recognises the data by. The files are read only once."""
+        """What a checkpoint or a pickle stores to recognise this data. Its hash is cached."""
         if self._fingerprint is None:
             self._fingerprint = self._native.fingerprint()
         return {

@@ -18,7 +18,7 @@ def spans(corpus: _core.Corpus) -> Iterator[tuple[int, int]]:
 
 
 def document_edges(corpus: _core.Corpus) -> Iterator[npt.NDArray[np.int64]]:
-    """Arrays of edges, each starting where the last one ended."""
+    """Yields the edges of all documents in parts, such as [0, 3, 7] and then [7, 9, 12]."""
     start = 0
     while start < corpus.num_tokens:
         edges = corpus.edges_around(start, min(start + _SPAN_TOKENS, corpus.num_tokens))
@@ -37,7 +37,7 @@ def documents_between(corpus: _core.Corpus, edges: npt.NDArray[np.int64]) -> Doc
 
 
 def documents(corpus: _core.Corpus) -> Iterator[Documents]:
-    """Many documents at a time. If the corpus has none, each of its `spans` stands for one."""
+    """Yields all documents, many at a time. Without documents, each of `spans` counts as one."""
     found = document_edges(corpus) if corpus.has_documents else map(np.array, spans(corpus))
     return (documents_between(corpus, edges) for edges in found)
 

@@ -1,4 +1,4 @@
-"""What MDS and litdata share: files that hold a count, a table of offsets, and then the items."""
+"""Reads the files of MDS and litdata, which hold a count, a table of offsets, and then items."""
 
 import contextlib
 import itertools
@@ -14,6 +14,7 @@ from tokenfeed._storage.compression import decompressed
 
 @contextlib.contextmanager
 def damage_in(path: str) -> Iterator[None]:
+    """Turns a parsing error in the `with` body into a ShardError that calls `path` damaged."""
     try:
         yield
     except (LookupError, TypeError, ValueError, struct.error) as error:
@@ -37,7 +38,10 @@ def items_in(path: str, promised_bytes: int) -> Iterator[memoryview]:
 
 
 def fields_of(item: memoryview, sizes: list[int | None]) -> list[memoryview]:
-    """Cuts an item into its fields. Where a size is None, the item itself begins with that size."""
+    """Cuts an item into fields of these `sizes`, in bytes.
+
+    A size of None varies from item to item. The item begins with a uint32 for each such size.
+    """
     stated = iter(struct.unpack_from(f"<{sizes.count(None)}I", item))
     lengths = [next(stated) if size is None else size for size in sizes]
     edges = list(itertools.accumulate(lengths, initial=4 * sizes.count(None)))

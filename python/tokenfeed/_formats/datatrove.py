@@ -31,7 +31,7 @@ class Datatrove(Format):
 
 def _read_metadata(path: str) -> tuple[int, int]:
     """The tokens' width and count, from two lines such as "gpt2|2" and "1000"."""
-    # The tokenizer's name may hold bars too. The oldest files give no width, and mean 2.
+    # The tokenizer's name may itself contain "|". The oldest files give no width, which means 2.
     found = re.match(rb"(?:.*\|([24])|[^|\n]*?)\r?\n(\d{1,19})\s", disk.head_of(path))
     if found is None:
         raise ShardError(

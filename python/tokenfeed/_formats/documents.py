@@ -21,12 +21,14 @@ PAIR = _core.PAIR
 def pair_entry(
     chosen: int, rejected: int, prompt: int, logps: Sequence[float] = (np.nan, np.nan)
 ) -> tuple[Any, ...]:
-    """Its start is set when it is written."""
+    """One PAIR entry, from the lengths of its parts. ShardWriter sets its start later."""
     return 0, (chosen, rejected), prompt, 0, tuple(logps)
 
 
 @dataclass(frozen=True)
 class Documents:
+    """Documents joined in `tokens`, with their `lengths`. `weights` has a value for each token."""
+
     tokens: Tokens
     lengths: npt.NDArray[np.int64]
     weights: Weights | None = None
@@ -58,7 +60,7 @@ class Documents:
 
     @cached_property
     def edges(self) -> npt.NDArray[np.int64]:
-        """From 0 to the number of tokens."""
+        """Where each document starts, and then the end: lengths 3 and 4 give 0, 3 and 7."""
         return np.concatenate(([0], np.cumsum(self.lengths)))
 
     def part(self, first: int, stop: int) -> "Documents":

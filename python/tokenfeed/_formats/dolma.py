@@ -1,4 +1,4 @@
-"""dolma's and OLMo's X.npy: bare tokens despite the name, with their documents in X.csv.gz."""
+"""dolma's and OLMo's X.npy: bare tokens despite the name, with their boundaries in X.csv.gz."""
 
 import array
 import csv

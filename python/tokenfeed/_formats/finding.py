@@ -17,7 +17,7 @@ from tokenfeed._storage.paths import (
 
 # Files that people keep beside any kind of data.
 _CLUTTER = re.compile(r"(readme|licen[cs]e|manifest|md5sums?|sha\d+sums?|_success)(\.\w+)?")
-# Those, and the metadata, scripts and logs that lie beside shards.
+# That clutter, and also the metadata, scripts and logs that lie beside shards.
 _NOT_TOKENS = re.compile(
     rf"{_CLUTTER.pattern}|.*\{index.SUFFIX}"
     r"|.*\.(mask|jsonl?|ya?ml|toml|csv|md|txt|log|pkl|py|sh|model|lock|md5|sha\d+)"
@@ -25,7 +25,7 @@ _NOT_TOKENS = re.compile(
 
 
 def find_shards(paths: Paths) -> tuple[list[str], list[str]]:
-    """The absolute paths of the shards, in the order of reading, and of the loss masks met."""
+    """The shards in reading order, and the loss masks found among them, as absolute paths."""
     entries = entries_of("paths", paths)
     named = set(entries)
     found_masks: list[str] = []
@@ -38,7 +38,10 @@ def find_shards(paths: Paths) -> tuple[list[str], list[str]]:
 
 
 def find_files(name: str, paths: Paths) -> list[str]:
-    """The absolute paths of what the argument `name` lists: files, globs, and folders in depth."""
+    """The absolute paths of the files that `paths` names, as files, globs or whole folder trees.
+
+    Errors call the argument `name`.
+    """
     found: list[str] = []
     for entry in entries_of(name, paths):
         files = [path for match in matches_of(entry) for path in _files_under(match)]
@@ -63,10 +66,11 @@ def _files_under(path: str) -> list[str]:
 
 
 def _expand(entry: str, named: set[str], found_masks: list[str]) -> list[str]:
-    """The shards of one entry, tried as a file, a Megatron prefix, a folder and a glob.
+    """The shards of one entry of `paths`, tried as a file, a Megatron prefix, a folder and a glob.
 
-    `named` is all the entries. If a shell has expanded `*`, they may name one Megatron shard three
-    times: by its .bin, by its .idx, and by the folder of Megatron's cache, named like its prefix.
+    `named` is all the entries, so that no shard is listed twice. If a shell has expanded `*`, they
+    may name one Megatron shard three times: as X.bin, as X.idx, and as X, the folder in which
+    Megatron keeps its cache.
     """
     is_file = os.path.isfile(entry)
     is_folder = not is_file and os.path.isdir(entry)
@@ -100,7 +104,7 @@ def _is_companion(path: str, found_masks: list[str]) -> bool:
 
 
 def _choose_shards(entry: str, matches: list[str], found_masks: list[str]) -> set[str]:
-    """If any of the files is named like a shard, those that aren't are left out."""
+    """The shards among `matches`. If any has a shard's suffix, those without one are left out."""
     files = {
         path
         for path in set(map(registry.shard_of, matches))

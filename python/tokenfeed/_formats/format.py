@@ -16,7 +16,7 @@ from tokenfeed._formats.manifest import Manifest
 from tokenfeed._formats.rows import Columns
 from tokenfeed._storage import disk
 
-# Reads some documents from their start, each time that it is called.
+# A function that yields some documents. Each call starts again from the first of them.
 Reader: TypeAlias = Callable[[], Iterator[Documents]]
 
 
@@ -46,9 +46,10 @@ class ShardFiles:
     ends_series: bool = True
     foreign: str = ""
 
-    format: str = ""  # As users know it. By default it is the name of the parser that was used.
-    manifest: Manifest | None = None  # If tokenfeed wrote the shard.
-    table: str | None = None  # A text file of boundaries, which is slow to read until indexed.
+    # The format's name as users know it. By default it is that of the parser that was used.
+    format: str = ""
+    manifest: Manifest | None = None  # Its dataset's manifest, if tokenfeed wrote the shard.
+    table: str | None = None  # dolma's .csv.gz of boundaries, which is slow to read until indexed.
 
     # What the core found, once it has opened the shard.
     num_tokens: int = 0
@@ -72,10 +73,12 @@ class Format:
     parser: ClassVar[str] = ""
     suffix: ClassVar[str] = ".bin"  # How the names of its shards end.
     companions: ClassVar[str] = ""  # A regular expression for the names of its other files.
-    # Where a file ends in this, its shard must exist. So a lost shard is an error, and not a gap.
+    # How the name of a shard's index ends, such as ".idx". An index stands for its shard, so a
+    # shard that has gone missing is an error, and not a silent gap in the data.
     index_suffix: ClassVar[str] = ""
     widths: ClassVar[tuple[int, ...]] = (1, 2, 4, 8)  # The bytes that a token may take.
-    # The JSON files by which its folders are known, each with keys that it has.
+    # The JSON files that mark a folder as this format's: each file's name, and keys that it must
+    # have.
     marks: ClassVar[dict[str, set[str]]] = {}
 
     def __init__(self, stated: str | None, dtype: str | None, indexes: IndexFinder) -> None:
@@ -89,7 +92,7 @@ class Format:
         return path.endswith(self.suffix)
 
     def describe(self, files: ShardFiles) -> None:
-        """Adds the shard's companions. Sets `files.parser` too, if they settle what it is."""
+        """Adds the shard's companions to `files`, and its parser if they show the format."""
 
     @classmethod
     def owns(cls, folder: str) -> bool:
@@ -103,7 +106,11 @@ class Format:
 
     @classmethod
     def shards_in(cls, folder: str, names: list[str]) -> list[str] | None:
-        """The shards in order, if the folder, which holds `names`, has this format's list."""
+        """The folder's shards in order, if it has this format's list of them; otherwise None.
+
+        `names` are the files in the folder. A format that can't be read in place doesn't override
+        this, so naming its folder raises.
+        """
         if cls.owns(folder):
             raise ShardError(
                 f"{folder}: this {cls.name} dataset can't be read in place. Run `tokenfeed "
@@ -113,13 +120,17 @@ class Format:
 
     @classmethod
     def readers(cls, path: str, columns: Columns, dtype: str | None) -> list[Reader] | None:
-        """For `convert`, if `path` is of this format: readers of what can't be read in place."""
+        """For `convert`: readers of the data at `path`, or None if it is not of this format.
+
+        The list is empty if there is nothing at `path` that needs a reader.
+        """
         return None
 
     def read_as_bare(self, files: ShardFiles, count: int, source: str, dtype: str | None) -> None:
         """Describes a shard without a header, which the companion `source` says has `count` tokens.
 
-        Unless `dtype` is known, the one of `self.widths` that gives the file's size is the tokens'.
+        If `dtype` is None, the tokens' width is the one of `self.widths` that gives the file's
+        size.
         """
         size = disk.size_of(files.path)
         possible = self.widths if dtype is None else [np.dtype(dtype).itemsize]

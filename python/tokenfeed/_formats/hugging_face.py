@@ -17,7 +17,7 @@ from tokenfeed._storage.paths import glob_matches, natural_order
 
 
 class HuggingFace(Format):
-    """Only `convert` reads these."""
+    """These datasets can't be read in place, so only `convert` reads them."""
 
     name = "Hugging Face"
     marks: ClassVar = {
@@ -32,7 +32,7 @@ class HuggingFace(Format):
 
     @staticmethod
     def tables_in(folder: str) -> list[str]:
-        """Those that a saved dataset lists, and so not the ones that `map` cached beside them."""
+        """The tables that a saved dataset lists, without those that `Dataset.map` cached there."""
         if not os.path.exists(state := os.path.join(folder, "state.json")):
             with disk.json_in(os.path.join(folder, "dataset_dict.json")) as content:
                 splits = ", ".join(os.path.join(folder, name) for name in content["splits"])
@@ -42,13 +42,13 @@ class HuggingFace(Format):
 
 
 def matches_of(entry: str) -> list[str]:
-    """What a path or a glob names, in natural order, without the tables that `map` has cached."""
+    """What a path or a glob names, in natural order, without the caches of `Dataset.map`."""
     matches = [entry] if os.path.lexists(entry) else glob_matches(entry)
     return [path for path in sorted(matches, key=natural_order) if not _is_cached(path)]
 
 
 def files_at(path: str) -> list[str]:
-    """What a folder holds, or else the path itself."""
+    """The paths inside `path` if it is a folder, and otherwise just `path`."""
     return matches_of(os.path.join(glob.escape(path), "*")) if os.path.isdir(path) else [path]
 
 
@@ -58,7 +58,10 @@ def _is_cached(path: str) -> bool:
 
 
 def _is_table(path: str) -> bool:
-    """Its name is enough, so that a damaged table is an error and not a gap in the data."""
+    """Whether the file is an Arrow or Parquet table.
+
+    The suffix alone is enough, so that a damaged table is an error and not a gap in the data.
+    """
     if path.endswith((".parquet", ".arrow")):
         return True
     return os.path.isfile(path) and disk.head_of(path, 6).startswith(tables.MAGICS[:2])
@@ -67,6 +70,7 @@ def _is_table(path: str) -> bool:
 def _read(path: str, columns: Columns) -> Iterator[Documents]:
     first = 0
     with disk.reading(path) as file:
+        # Look at one batch with all its columns first, so that an error can list their names.
         for batch in tables.batches(path, file, ()):
             columns.token_key(path, batch.schema.names)
             break

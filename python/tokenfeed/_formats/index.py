@@ -21,7 +21,7 @@ _SAMPLE_BYTES = 1024
 
 
 class Stamp(NamedTuple):
-    """What an index recognises its shard by."""
+    """Tells whether a shard is still the file that was indexed."""
 
     sample_crc: int
     modified_ns: int
@@ -41,12 +41,16 @@ class Stamp(NamedTuple):
         return Stamp(zlib.crc32(sample), status.st_mtime_ns, status.st_size)
 
     def fits(self, now: "Stamp") -> bool:
-        # Archives and some file systems keep only whole seconds.
+        # Archives and some file systems keep only whole seconds, so the time may be rounded down.
         return now in (self, self._replace(modified_ns=self.modified_ns // 10**9 * 10**9))
 
 
 class Index(NamedTuple):
-    """The positions of `delimiter` in a shard; or, if that is None, its documents' ends."""
+    """The header of an index file.
+
+    The file lists the positions of `delimiter` in a shard. If `delimiter` is None, it lists the
+    ends of the shard's documents.
+    """
 
     path: str
     stamp: Stamp
@@ -56,7 +60,7 @@ class Index(NamedTuple):
 
     @staticmethod
     def read(path: str) -> "Index | None":
-        """None if it is damaged, or of a later version."""
+        """Reads the header. Returns None if the file is damaged, or of a later version."""
         head = disk.head_of(path, HEADER_BYTES)
         if head[_HEADER.size :] != struct.pack("<I", zlib.crc32(head[: _HEADER.size])):
             return None
@@ -69,7 +73,7 @@ class Index(NamedTuple):
         return Index(path, Stamp(crc, modified, size), delimiter, tokens, entries_crc)
 
     def is_intact(self) -> bool:
-        """Reads all of it."""
+        """Whether the entries match their checksum. This reads the whole file."""
         return disk.crc_of(self.path, HEADER_BYTES) == self.entries_crc
 
 
@@ -84,7 +88,7 @@ def write(
     num_tokens: int,
     positions: Iterable[npt.NDArray[Any]],
 ) -> int:
-    """Returns the number of entries."""
+    """Writes an index file, and returns its number of entries."""
     with disk.replacing(path) as file:
         file.seek(HEADER_BYTES)
         count = crc = 0
@@ -103,12 +107,16 @@ def write(
 def path_for(shard: str, stamp: Stamp, folder: str | None) -> str:
     if folder is None:
         return shard + SUFFIX
-    # Shards of many folders may share a name, and their paths differ from machine to machine.
+    # The CRC tells apart shards that have the same name in different folders. Their paths would not
+    # do, as those differ from machine to machine.
     return os.path.join(folder, f"{os.path.basename(shard)}.{stamp.sample_crc:08x}{SUFFIX}")
 
 
 class IndexFinder:
-    """Finds indexes that are fit for use, and notes the shards for which one was expected."""
+    """Finds a shard's index, if it is up to date.
+
+    `unfit` collects the shards whose index is damaged or out of date, or is missing from `folder`.
+    """
 
     def __init__(self, folder: str | None) -> None:
         self.folder = folder

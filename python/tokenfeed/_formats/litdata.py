@@ -17,7 +17,7 @@ from tokenfeed._storage import disk
 
 INDEX = "index.json"
 _NUMPY = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-# For each of litdata's codes for a torch dtype, that type's place in _NUMPY.
+# For each of litdata's codes for a torch dtype, that type's index in _NUMPY.
 _TENSOR = {11: 4, 12: 0, 13: 1, 14: 1, 15: 2, 16: 2, 17: 3, 18: 3, 20: 5}
 # The token type for each entry of the index's data_format.
 DTYPES = {f"no_header_numpy:{code}": name for code, name in enumerate(_NUMPY)} | {
@@ -38,7 +38,8 @@ class Chunks:
             self.compression = config.get("compression")
             self.is_encrypted = bool(config.get("encryption"))
             self.is_framed = bool(config.get("compression_level") or config.get("ipc_compression"))
-            # Older versions name no loader, and wrote a lone array bare.
+            # Older versions of litdata name no loader. They wrote an item of one array as bare
+            # tokens.
             loader = config.get("item_loader")
             self.is_bare = loader == "TokensLoader" or (
                 loader is None and any(chunk.get("dim") for chunk in index["chunks"])
@@ -117,7 +118,8 @@ def _read(chunks: Chunks, columns: Columns) -> Iterator[Documents]:
         if not os.path.exists(path) and os.path.exists(
             unpacked := path.replace(".zstd.bin", ".bin")
         ):
-            path = unpacked  # litdata decompresses the chunks that it reads, in their place.
+            # litdata replaces a compressed chunk with a decompressed one when it reads it.
+            path = unpacked
         items = (
             [item] if chunks.is_bare else fields_of(item, [None] * len(names))
             for item in items_in(path, size)

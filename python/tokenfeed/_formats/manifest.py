@@ -29,7 +29,7 @@ class ShardEntry:
     name: str
     num_tokens: int
     num_documents: int
-    files: dict[str, dict[str, Any]]  # By suffix, "bytes" and "sha256".
+    files: dict[str, dict[str, Any]]  # For each suffix, that file's "bytes" and "sha256".
 
 
 @dataclass(frozen=True)

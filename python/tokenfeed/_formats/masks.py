@@ -38,8 +38,10 @@ def bytes_of(path: str) -> Bytes:
 
 
 def holds_only_flags(path: str) -> bool:
-    """Whether it starts with zeros and ones. A name alone can't tell a loss mask from, say, the
-    shards of a dataset for masked language models."""
+    """Whether the file starts with only the bytes 0 and 1, as a loss mask does.
+
+    "mask" in its name is not enough: it could be a shard of a dataset for masked language models.
+    """
     head = disk.head_of(path) if os.path.isfile(path) and os.access(path, os.R_OK) else b""
     if head.startswith(NUMPY_MAGIC):
         head = head[10:].partition(b"\n")[2]

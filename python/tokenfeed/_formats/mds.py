@@ -1,4 +1,4 @@
-"""MosaicML's MDS. Tokens lie between other fields there, so only `convert` reads it."""
+"""MosaicML's MDS. Its tokens lie between other fields, so only `convert` can read it."""
 
 import functools
 import math
@@ -16,7 +16,8 @@ from tokenfeed._formats.format import Format, Reader, ShardFiles
 from tokenfeed._formats.rows import Columns
 from tokenfeed._storage import disk
 
-# By the code with which an array of no fixed type starts: 16 is uint16, and 17 is int16.
+# If a column's encoding names no type, each array starts with one of these codes for its own: 16 is
+# uint16, and 17 is int16.
 _DTYPES = {
     bits + signed: f"{'ui'[signed]}{bits // 8}" for bits in (8, 16, 32, 64) for signed in (0, 1)
 }

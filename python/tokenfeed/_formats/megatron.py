@@ -8,7 +8,7 @@ from tokenfeed._formats.format import Bytes, Format, ShardFiles
 class Megatron(Format):
     name = parser = "megatron"
     index_suffix = ".idx"
-    # The second and third are arrays that Megatron caches beside the data.
+    # The last two patterns match the arrays that Megatron caches beside the data.
     companions = r".*\.idx|.*_indexmap_.*_idx\.npy|.*-(gpt|blended)dataset-.*_index\.npy"
 
     def describe(self, files: ShardFiles) -> None:
@@ -18,7 +18,7 @@ class Megatron(Format):
 
 
 class Fairseq(Megatron):
-    """Only the index's header differs, and the one parser reads both."""
+    """Only lets users pass format="fairseq". Megatron's parser reads both kinds of index."""
 
     name = "fairseq"
 

@@ -1,4 +1,4 @@
-"""Has the formats describe some shards, and the core open them."""
+"""Opens shards: the formats find each one's companions, and then the core validates them."""
 
 import contextlib
 import os
@@ -55,7 +55,7 @@ class Options:
         return self.bos_id if self.eos_id is None else self.eos_id
 
     def with_masks(self, paths: list[str]) -> list[tuple[str, str | None]]:
-        """Each shard's path, with that of the mask that the user gave for it."""
+        """Pairs each shard's path with the path of the mask that the user gave for it, or None."""
         if self.label_masks is None:
             return [(path, None) for path in paths]
         if len(self.label_masks) != len(paths):
@@ -76,7 +76,8 @@ class Describer:
             format(options.format, options.dtype, self.indexes)
             for format in registry.FORMATS
             if format is Written or options.format in (None, format.name)
-            if format.describe is not Format.describe  # Asking the others would only cost time.
+            # Skip the formats that have no `describe` of their own, as asking them only costs time.
+            if format.describe is not Format.describe
         ]
 
     def describe(self, path: str, mask: str | None = None) -> ShardFiles:
@@ -89,7 +90,7 @@ class Describer:
         for format in self._formats:
             if files.parser is None and (format.name == stated or format.claims(path)):
                 format.describe(files)
-        if chosen_mask:  # It wins over any weights that the format has found.
+        if chosen_mask:  # This mask wins over any weights that the format has found.
             files.mask, files.weights = chosen_mask, None
         if (
             delimiter is not None
@@ -109,7 +110,7 @@ class Describer:
 
 
 def open_native(shards: list[ShardFiles], options: Options) -> _core.Corpus:
-    """Has the core validate the shards, and notes in each of them what it found."""
+    """Opens the shards in the core, and notes in each ShardFiles what the core found."""
     sizes = {files.manifest.vocab_size if files.manifest else None for files in shards}
     recorded = None if None in sizes else max(size or 0 for size in sizes)
     corpus = _core.Corpus(shards, options, options.vocab_size or recorded)
@@ -127,7 +128,10 @@ def _series(files: ShardFiles) -> str:
 
 
 def _check_no_mask_is_lost(shards: list[ShardFiles]) -> None:
-    """A shard that has lost its mask would silently get loss on every token."""
+    """Raises if a shard has no loss mask, but one named like it in the same folder has.
+
+    A shard that has lost its mask would otherwise silently get loss on every token.
+    """
     masked = {
         os.path.dirname(files.path): files for files in shards if files.mask and not files.manifest
     }
@@ -141,7 +145,10 @@ def _check_no_mask_is_lost(shards: list[ShardFiles]) -> None:
 
 
 def _check_no_header_is_lost(shards: list[ShardFiles]) -> None:
-    """With dtype given, a shard that has lost its header or index would pass for bare tokens."""
+    """Raises or sets a warning if a shard is read as bare tokens among shards that are not.
+
+    When the user gives dtype, a shard that has lost its header or index passes for bare tokens.
+    """
     bare = [f for f in shards if f.format == "raw" and f.parser is None and f.num_tokens]
     known = {_series(f) for f in shards if f.format != "raw" or f.parser} if bare else ()
     for files in bare if known else ():

@@ -9,7 +9,7 @@ from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.hugging_face import HuggingFace, files_at
 from tokenfeed._formats.rows import Columns
 
-# Each question is put to them in this order, and the first that has an answer decides.
+# The formats are asked about a file or folder in this order, and the first with an answer decides.
 FORMATS: tuple[type[Format], ...] = (
     written.Written,
     litdata.Litdata,
@@ -41,7 +41,7 @@ def shard_of(path: str) -> str:
 
 
 def shards_listed_in(folder: str, names: list[str]) -> list[str] | None:
-    """The shards in order, if the folder, which holds `names`, has a list of them."""
+    """The folder's shards in order, if a manifest or the like lists them. `names` are its files."""
     answers = (format.shards_in(folder, names) for format in FORMATS)
     return next((shards for shards in answers if shards is not None), None)
 
@@ -51,7 +51,8 @@ def readers_of(path: str, columns: Columns, dtype: str | None) -> list[Reader]:
     for format in FORMATS:
         if (readers := format.readers(path, columns, dtype)) is None:
             continue
-        # Loose files, unlike a marked folder, may have shards among them, which would be lost.
+        # A plain folder of tables, unlike one that the format `owns`, may hold shards too. The
+        # readers would silently leave those out.
         loose = files_at(path) if readers and not format.owns(path) else []
         if os.path.isdir(path) and (shards := [file for file in loose if file.endswith(SUFFIXES)]):
             raise ConfigError(

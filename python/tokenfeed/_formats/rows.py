@@ -1,4 +1,4 @@
-"""Makes documents of rows that have named columns of integers."""
+"""Turns the rows of a table, with columns such as input_ids and labels, into documents."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -17,13 +17,15 @@ _ROWS = 256
 
 
 class Column(NamedTuple):
-    """Of several rows."""
+    """One column of several rows: all their values joined, and how many each row has."""
 
     values: npt.NDArray[Any]
     lengths: npt.NDArray[np.int64]
 
 
 class Columns:
+    """Knows which columns hold tokens and masks. `key` names the tokens' column, if given."""
+
     def __init__(self, key: str | None) -> None:
         self._keys = (key,) if key else _TOKEN_KEYS
         self.names = {*self._keys, *_MASK_KEYS, "labels", "attention_mask", "seq_lengths"}
@@ -68,8 +70,9 @@ class Columns:
                     "unshifted labels can be stored; unshift them, or remove the column",
                 )
         weights = np.logical_and.reduce(masks).astype(np.float32) if masks else None
-        if "seq_lengths" in columns:  # Rows that were packed already.
+        if "seq_lengths" in columns:  # A packed row is cut into its documents again.
             ends = np.union1d(ends, np.cumsum(columns["seq_lengths"].values, dtype=np.int64))
+        # An attention_mask such as 1 1 2 2 2 0 numbers the documents of a packed row.
         if real is not None and (numbers := columns["attention_mask"].values).max(initial=0) > 1:
             ends = np.union1d(ends, np.flatnonzero(np.diff(numbers)) + 1)
         lengths = np.diff(ends, prepend=0)
@@ -83,7 +86,7 @@ class Columns:
     def gathered(
         self, path: str, rows: Iterable[dict[str, npt.NDArray[Any]]]
     ) -> Iterator[Documents]:
-        """For formats that are read a row at a time."""
+        """Collects single rows into Documents, for formats that are read a row at a time."""
         source, first = iter(rows), 0
         while held := list(itertools.islice(source, _ROWS)):
             yield self.documents(path, first, _columns_of(held))

@@ -13,7 +13,10 @@ class Written(Format):
     companions = r".*\.(idx|ends|loss|weights|pairs)"
 
     def claims(self, path: str) -> bool:
-        """Raises if the shard is named like ours but has no manifest, whatever format is stated."""
+        """Whether the shard is named like ours, and the user has stated no other format for it.
+
+        A shard named like ours that has no manifest raises, whatever format is stated.
+        """
         folder, _, name = path.rpartition("/")
         is_ours = SHARD_NAME.fullmatch(name[:-4]) is not None and name.endswith(".bin")
         return is_ours and self.stated in (None, self.once(Manifest.read, folder).format)
@@ -36,7 +39,8 @@ class Written(Format):
                 )
         files.format = files.parser = manifest.format
         if manifest.format == "megatron" and not manifest.has_documents:
-            files.parser = "raw"  # Its index is there for Megatron, and marks no real documents.
+            # The .idx exists only so that Megatron can read the shard. It marks no real documents.
+            files.parser = "raw"
         files.dtype, files.index = manifest.dtype, Bytes(stem + ".idx")
         files.ends, files.pairs = parts.get(".ends"), parts.get(".pairs")
         files.mask, files.weights = parts.get(".loss"), parts.get(".weights")

@@ -19,7 +19,7 @@ class Position(Locked):
 
     Args:
         ranks: Gives this process's rank, and the world size.
-        on_move: Called before every jump, as the batches made ahead are then the wrong ones.
+        on_move: Called before every jump, so that the batches made ahead can be dropped.
     """
 
     def __init__(
@@ -33,10 +33,10 @@ class Position(Locked):
         self.stream, self.batch_size, self.ranks = stream, batch_size, ranks
         self.is_endless = stream.order.repeat
         self.step = 0
-        # Whether it was loaded or sought since the last batch. If so, the next loop starts here,
-        # and not at the top of the epoch.
+        # Whether `load` or `seek` has set the position since the last batch. If so, the next loop
+        # starts here, and not at the top of the epoch.
         self.is_restored = False
-        self._mark = stream.top_of(0)  # At `step`, or before it.
+        self._mark = stream.top_of(0)  # The latest bookmark. It may lag behind `step`.
         self._on_move = on_move
         self._checkpoints = Checkpoints(stream)
 
@@ -105,7 +105,10 @@ class Position(Locked):
             return self._checkpoints.save(self._mark, self.step - self._mark.here.step)
 
     def save_later(self) -> Callable[[], dict[str, Any]]:
-        """A function that gives the state as it is now. Until it is called, that costs nothing."""
+        """Returns a function that gives the state as of this call, however far the loader moves.
+
+        The work of moving the cursors is done only if that function is called.
+        """
         mark, steps = self._mark, self.step - self._mark.here.step
         return lambda: self._checkpoints.save(self.stream.after(mark, steps))
 
@@ -119,7 +122,7 @@ class Position(Locked):
         return self._mark
 
     def _anchored(self) -> Bookmark:
-        """The bookmark for counting steps from here with today's batch size and ranks."""
+        """The current bookmark, with a new anchor here if the global batch size has changed."""
         return self._bookmark().under(self.batch_size * self.ranks()[1])
 
     def _rows_from(self, here: Place, steps: int) -> tuple[_core.RowSource, _core.Slicing]:

@@ -1,4 +1,4 @@
-"""Bookmarks as checkpoints. docs/formats.md describes the format."""
+"""Turns a bookmark into a saved state, and back. docs/formats.md describes the format."""
 
 import json
 import zlib
@@ -11,8 +11,8 @@ from tokenfeed._corpus import LONE_SOURCE
 from tokenfeed._order.stream import Bookmark, Cursor, Place, Stream
 
 _VERSIONS = {"version": 1, "order_version": 1}
-# The keys of "order" in state version 1. A checkpoint of torch.distributed can't load a state with
-# a key that it lacks, so never add to these: what is new goes inside "position".
+# The keys of "order" in state version 1. Never add to them: torch.distributed.checkpoint can't load
+# an old checkpoint into a state that has more keys. Anything new goes inside "position".
 _ORDER_KEYS = ("seq_len", "packing", "overflow", "shuffle", "seed", "repeat")
 _IN_POSITION = ("rows", "steps_behind", "sources")
 _TOP: Cursor = (0, 0, 0, 0)
@@ -30,9 +30,10 @@ class Checkpoints:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._order = {key: getattr(stream.order, key) for key in _ORDER_KEYS}
-        # Read now, so that a state can still be saved after the files have failed.
+        # Read at once, so that a state can still be saved if the files fail later.
         self._data = [source.corpus._identity() for source in stream.sources]
-        # Sources that have left the blend are carried along, in case they return.
+        # The saved entries of sources that have left the blend. They are saved again each time, so
+        # that a source that returns continues where it was.
         self._absent: list[dict[str, Any]] = []
 
     def save(self, mark: Bookmark, steps: int = 0) -> dict[str, Any]:
@@ -160,11 +161,12 @@ class Checkpoints:
 
 
 def seal(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds a checksum, and packs it with the cursors into one text, under the key "position".
+    """Makes the state: the cursors and a checksum go into one JSON string, under "position".
 
-    torch.distributed.checkpoint takes each value of a state from any rank, and a failing file can
-    leave ranks with different cursors; one text can't be mixed from two ranks. It also flattens
-    lists into keys, so a plain list of sources would not load into a blend of another size.
+    They are one string for the sake of torch.distributed.checkpoint, for two reasons:
+    - It takes each value of a state from any rank, and a failing file can leave ranks with
+      different cursors. One string can't be mixed from two ranks.
+    - It flattens lists into keys, so a list of sources would not load into a blend of another size.
     """
     position = {key: content[key] for key in _IN_POSITION} | {"checksum": _checksum(content)}
     plain = {key: value for key, value in content.items() if key not in _IN_POSITION}
@@ -176,7 +178,7 @@ def _checksum(content: Mapping[str, Any]) -> str:
 
 
 def unseal(state: Any) -> dict[str, Any]:
-    """The reverse of `seal`, for a state whose version and checksum are right."""
+    """The reverse of `seal`. Raises if the state's version is too new or its checksum is wrong."""
     if not isinstance(state, Mapping) or not _VERSIONS.keys() <= state.keys():
         raise StateError(
             f"this {type(state).__name__} is not a loader's state. Pass what state_dict() returned."

@@ -13,7 +13,7 @@ from tokenfeed._corpus import Source
 # it, and the rows taken from the current window.
 Cursor: TypeAlias = Sequence[int]
 
-# Tests set this to shrink the chunks and windows, and so reach their edges with little data. Any
+# Tests set this to shrink the chunks and windows, and so get several of each from little data. Any
 # value but None changes the order of the rows.
 _GEOMETRY: tuple[int, int, int] | None = None
 
@@ -56,14 +56,14 @@ class Bookmark:
     global_batch: int = 0
 
     def under(self, global_batch: int) -> "Bookmark":
-        """This place with that batch size from now on. A new size makes the place the anchor."""
+        """This bookmark, for steps of `global_batch` rows. A new size makes `here` the anchor."""
         if global_batch == self.global_batch:
             return self
         return Bookmark(self.here, self.here, global_batch)
 
 
 class Stream:
-    """Does the arithmetic on bookmarks. It has no position of its own."""
+    """A loader's rows. It computes bookmarks from one another, and has no position of its own."""
 
     def __init__(
         self, sources: list[Source], order: Order, drop_last: bool, num_batches: int | None
@@ -90,7 +90,10 @@ class Stream:
         return replace(mark, here=Place(here.step + steps, rows, cursors))
 
     def at_step(self, mark: Bookmark, step: int, *, needs_batch: bool) -> Bookmark:
-        """The bookmark just before `step`. Unless `needs_batch`, that may be the loop's end."""
+        """The bookmark just before `step`.
+
+        If `needs_batch`, that step must have a batch. Otherwise it may also be the end of the loop.
+        """
         step = check.integer("step", step, 0, check.MAX_COUNT // mark.global_batch)
         if step < mark.anchor.step:
             raise StateError(

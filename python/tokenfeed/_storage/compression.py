@@ -8,13 +8,15 @@ from xopen import xopen
 
 from tokenfeed._base import ShardError, TokenfeedError
 
-_PZSTD = b"\x50\x2a\x4d\x18"  # pzstd starts its files with a frame that xopen doesn't know.
+# pzstd starts its files with these bytes, which xopen doesn't recognise as zstd.
+_PZSTD = b"\x50\x2a\x4d\x18"
 
 
 @contextlib.contextmanager
 def decompressed(path: str, file: Any) -> Iterator[BinaryIO]:
-    """The content of an open file from its start. That is `file` itself if it isn't compressed."""
-    file.raw.name = ""  # xopen would trust the name, but downloads often keep a wrong ".gz".
+    """Gives the decompressed content of `file` from its start, or `file` itself if it is plain."""
+    # Hide the name, so that xopen goes by the content. Downloads often keep a wrong ".gz".
+    file.raw.name = ""
     file.seek(0)
     format = "zst" if file.peek(4).startswith(_PZSTD) else None
     if (content := xopen(file, "rb", threads=0, format=format)) is file:

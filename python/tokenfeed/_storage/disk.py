@@ -33,7 +33,7 @@ def reading(path: str) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[None]:
-    """Explains a failure to write at or under `path`."""
+    """Turns an OSError in the `with` body into a ShardError that says `path` can't be written."""
     try:
         yield
     except OSError as error:
@@ -71,7 +71,11 @@ def crc_of(path: str, offset: int = 0) -> int:
 
 @contextlib.contextmanager
 def json_in(path: str) -> Iterator[Any]:
-    """The file's value. Whatever shape the block expects of it and doesn't find is damage."""
+    """Gives the file's parsed JSON.
+
+    If the `with` body raises a KeyError, a TypeError or the like, the content lacks the expected
+    shape. That is reported as a damaged file, so callers needn't check the shape themselves.
+    """
     with reading(path) as file:
         text = file.read()
     try:
@@ -109,7 +113,7 @@ def write_json(path: str, value: Any) -> None:
 
 
 def sync_folder(folder: str) -> None:
-    with contextlib.suppress(OSError):  # Some file systems can't, and don't need to.
+    with contextlib.suppress(OSError):  # Some file systems can't sync a folder, and don't need to.
         descriptor = os.open(folder or ".", os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -14,7 +14,7 @@ _NUMBER = re.compile("([0-9]+)")
 
 
 def names_in(folder: str) -> list[str]:
-    """Without the hidden ones."""
+    """The names in a folder, except those that start with a dot."""
     try:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
     except OSError as error:
@@ -24,12 +24,12 @@ def names_in(folder: str) -> list[str]:
 
 
 def absolute(path: str) -> str:
-    # Not abspath, which would resolve ".." after a link to the wrong folder.
+    # os.path.abspath would shorten "link/../a" to "a", which is wrong if `link` is a symlink.
     return path if path.startswith("/") else os.path.join(os.getcwd(), path)
 
 
 def entries_of(name: str, paths: Paths) -> list[str]:
-    """The argument `name`, which is one path or several, as a list."""
+    """`paths`, which is one path or several, as a list. Errors call the argument `name`."""
     if isinstance(paths, str | bytes | os.PathLike):
         return [as_path(name, paths)]
     if not isinstance(paths, Iterable) or isinstance(paths, set | frozenset | dict):
@@ -62,7 +62,7 @@ def glob_matches(pattern: str) -> list[str]:
 
 
 def require_searchable(pattern: str) -> None:
-    """Raises if a match might lie in a folder that is closed to us, or behind a dead link."""
+    """Raises if a match of the glob might lie in an unreadable folder, or behind a dead link."""
     parts = pattern.split("/")
     parts += ["*"] * (parts[-1] == "**")
     for count in range(1, len(parts)):

@@ -11,7 +11,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def batches(path: str, file: BinaryIO, wanted: Collection[str]) -> Iterator[Any]:
-    """Record batches with those of the wanted columns that exist, or all if none does."""
+    """Yields record batches of the `wanted` columns. If the table has none, of all its columns."""
     pyarrow = extras.require("pyarrow", f"{path} is an Arrow or Parquet table; reading it")
     file.seek(max(file.seek(0, 2) - len(_END_OF_STREAM), 0))
     tail = file.read()
@@ -34,7 +34,8 @@ def batches(path: str, file: BinaryIO, wanted: Collection[str]) -> Iterator[Any]
             found = map(reader.get_batch, range(reader.num_record_batches))
         elif tail == _END_OF_STREAM:
             found = pyarrow.ipc.open_stream(file)
-        else:  # Cut between two batches, it would read without an error.
+        else:
+            # A stream that was cut off between two batches would otherwise read without an error.
             raise OSError("the mark that ends an Arrow stream is missing")
         for batch in found:
             batch = batch.select(chosen(batch.schema.names))

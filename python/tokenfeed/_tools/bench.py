@@ -16,15 +16,18 @@ _BUILT_IN_TOKENS = 64_000_000
 def measure(
     paths: list[str], reading: dict[str, Any], batches: dict[str, Any], seconds: float, **rest: Any
 ) -> dict[str, Any]:
-    """What `--json` prints. The rate leaves out padding, and includes the time to open the files.
+    """Runs the benchmark, and returns the report that `--json` prints.
+
+    The rate leaves out padding, and includes the time to open the files.
 
     Args:
         paths: If empty, a corpus is generated.
         reading: The arguments of Corpus.
-        batches: The arguments of Loader that the report repeats. `rest` are its others.
+        batches: The arguments of Loader that the report repeats. `rest` has its other arguments.
     """
     seconds = check.amount("seconds", seconds)
-    from tokenfeed._loader import Loader  # Here, so that the other commands don't wait for torch.
+    # Imported late, so that the other commands don't wait for torch to load.
+    from tokenfeed._loader import Loader
 
     with tempfile.TemporaryDirectory(prefix="tokenfeed-") as folder:
         if not paths:

@@ -30,7 +30,7 @@ class Input:
     has_documents: bool = True
     dtype: str | None = None
     num_tokens: int | None = None
-    manifest: Manifest | None = None  # If all shards are ours, and share one vocabulary.
+    manifest: Manifest | None = None  # Set if tokenfeed wrote all the shards, with one vocabulary.
 
 
 def _from_corpus(corpus: Corpus) -> Input:
@@ -46,7 +46,7 @@ def _from_corpus(corpus: Corpus) -> Input:
 
 
 def _from_rows(paths: list[str], key: str | None, dtype: str | None) -> Input | None:
-    """For formats that can't be read in place; None if the paths are of one that can."""
+    """The input for tables, MDS and the like. None if the paths can be read in place instead."""
     entries = [as_path("each of paths", path) for path in paths]
     matches = [match for entry in entries for match in matches_of(entry) or [entry]]
     found = [registry.readers_of(match, Columns(key), dtype) for match in matches]
@@ -64,7 +64,7 @@ def _from_rows(paths: list[str], key: str | None, dtype: str | None) -> Input | 
 def open_input(
     paths: list[str], template: Manifest, key: str | None, recut: bool, **options: Any
 ) -> Input:
-    """`key` names a table's column of ids, and `options` are those of Corpus."""
+    """Opens the data to convert. `key` names a table's column of ids; `options` go to Corpus."""
     eos_id, bos_id = template.eos_id, options["bos_id"]
     dtype = options["dtype"] and check.token_dtype(options["dtype"])
     is_in_place = options["format"] or options["label_masks"]
@@ -106,7 +106,7 @@ def _recut(read: Reader, delimiter: int, *, ends_document: bool) -> Iterator[Doc
 def checked_template(
     format: str, shard_tokens: int, eos_id: int | None, vocab_size: int | None
 ) -> Manifest:
-    """What the user said of the new dataset. Its dtype is chosen later, from the tokens."""
+    """A manifest of the user's options. Its dtype is a placeholder, which `convert` replaces."""
     series.checked_shard_tokens(shard_tokens, format, "uint16")
     vocab_size = check.optional_integer("vocab_size", vocab_size, 1, 2**32)
     eos_id = check.optional_integer("eos_id", eos_id, 0, (vocab_size or 2**32) - 1)
@@ -149,7 +149,10 @@ def convert(
 
 
 def _dtype_for(source: Input, template: Manifest) -> str:
-    """Never narrower than uint16 unless the source is, as other tools' readers expect that."""
+    """The new dataset's dtype.
+
+    It is uint8 only if the source is, because other tools' readers expect at least uint16.
+    """
     if source.dtype in ("uint8", "uint16"):
         return source.dtype
     size = template.vocab_size

@@ -64,7 +64,7 @@ class Indexing:
 def expected_positions(
     shard: _core.Corpus, delimiter: int | None, table: str | None
 ) -> Iterator[npt.NDArray[Any]]:
-    """What a shard's index should hold, found without it."""
+    """The positions that a shard's index should hold, worked out without using that index."""
     if table is not None:
         yield dolma.read_ends(table)
         return

@@ -18,7 +18,7 @@ _TOKENS_SHOWN = 2048
 def report_on(
     corpus: Corpus, seq_len: int | None, show: int, tokenizer: str | None
 ) -> dict[str, Any]:
-    """What `--json` prints. `show` is how many documents to decode, with that tokenizer."""
+    """The report that `--json` prints. `show` is how many documents to decode with `tokenizer`."""
     native, manifest = corpus._native, corpus._files[0].manifest
     scan.check_delimiter(native, "inspect")
     own = manifest.tokenizer["name"] if manifest and manifest.tokenizer else None
@@ -42,7 +42,10 @@ def report_on(
 
 
 def _lengths(corpus: _core.Corpus) -> dict[str, Any]:
-    """Bucket b holds the lengths above 2^(b - 1), up to 2^b."""
+    """The number of documents, the shortest and longest, and a histogram of their lengths.
+
+    The buckets are 1, 2, 3 to 4, 5 to 8 and so on: bucket b ends at 2^b.
+    """
     counts = np.zeros(64, np.int64)
     extremes: list[int] = []
     for edges in scan.document_edges(corpus):
@@ -111,7 +114,7 @@ def _decoder(named: str | None, own: str | None) -> Callable[[Tokens], str]:
 def _shown(
     corpus: _core.Corpus, count: int, decode: Callable[[Tokens], str]
 ) -> Iterator[list[dict[str, Any]]]:
-    """Each document as its runs of tokens with and without loss."""
+    """Yields the first `count` documents, each as labelled parts such as "loss" and "no loss"."""
     start = 0
     for _ in range(count):
         if start == corpus.num_tokens:

@@ -12,7 +12,7 @@ EOS_ID = 2
 def documents(
     num_tokens: int, *, mean_length: float, vocab_size: int, sigma: float = 1.0, seed: int = 0
 ) -> npt.NDArray[np.unsignedinteger[Any]]:
-    """Random ids in documents of log-normal length, each from id 0 to `EOS_ID`."""
+    """Random ids in documents of log-normal length. Each starts with 0 and ends with `EOS_ID`."""
     random = np.random.default_rng(seed)
     dtype = np.min_scalar_type(vocab_size - 1)
     tokens: npt.NDArray[Any] = random.integers(4, vocab_size, num_tokens, dtype=dtype)
@@ -36,6 +36,9 @@ def write_llmc(path: Path, tokens: npt.NDArray[Any]) -> Path:
 
 
 def write_in_parts(file: BinaryIO, tokens: npt.NDArray[Any]) -> None:
-    """As a download does. One huge write gets huge pages, which flatter mmap."""
+    """Writes the tokens in small parts, as a download does.
+
+    One huge write would put the file in huge pages, and make mmap look faster than it usually is.
+    """
     for start in range(0, len(tokens), 2**16):
         file.write(tokens[start : start + 2**16].tobytes())

@@ -22,21 +22,21 @@ class Tokenizer(ABC):
     name: str
     vocab_size: int
     special_ids: dict[str, int]
-    fingerprint: str  # Of the vocabulary.
+    fingerprint: str  # Identifies the vocabulary.
     settings: str = ""  # A hash of whatever else decides the ids.
-    head: list[int]  # What goes before a document,
-    tail: list[int]  # and after it.
+    head: list[int]  # The ids that go before each document.
+    tail: list[int]  # The ids that go after each document.
     chat: Any = None  # The transformers tokenizer, if it has a chat template.
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """Without special tokens around them. Raises ValueError for text that it can't encode."""
+        """Each text's ids, without `head` and `tail`. Raises ValueError for unencodable text."""
 
     @abstractmethod
     def decode(self, ids: Tokens) -> str: ...
 
     def encode_marking(self, text: str, spans: Spans) -> tuple[Tokens, Flags]:
-        """The ids, and which of them hold a character of one of the spans."""
+        """The text's ids, and which of those tokens overlap one of the `spans` of characters."""
         [ids] = self.encode([text])
         marked = np.zeros(len(ids), bool)
         for span in spans:
@@ -45,7 +45,7 @@ class Tokenizer(ABC):
         return ids, marked
 
     def _tokens_before(self, text: str, at: int, ids: Tokens) -> tuple[int, bool]:
-        """How many lie wholly before a character, and whether the next one spans it."""
+        """How many of `ids` lie wholly before character `at`, and whether the next straddles it."""
         [before] = self.encode([text[:at]])
         count = min(len(before), len(ids))
         shared = int(np.argmin(np.append(before[:count] == ids[:count], False)))
@@ -56,7 +56,7 @@ class Tokenizer(ABC):
 
 
 class _Bytes(Tokenizer):
-    """UTF-8, which never uses the byte 255."""
+    """Each byte of UTF-8 is a token. The byte 255, which UTF-8 never uses, is the EOS."""
 
     def __init__(self) -> None:
         self.name = self.fingerprint = "bytes"
@@ -105,6 +105,7 @@ class _HuggingFace(Tokenizer):
         self.special_ids = {role: id for role, id in ids.items() if id is not None}
         self.chat = loaded if loaded.chat_template else None
 
+        # Encode one letter, to see which special tokens the tokenizer puts around a text.
         probe = loaded("A", return_special_tokens_mask=True)
         added = probe["special_tokens_mask"]
         self.head = probe["input_ids"][: added.index(0)]
@@ -114,8 +115,10 @@ class _HuggingFace(Tokenizer):
 
         self._backend = getattr(loaded, "backend_tokenizer", None)
         rules = None
-        if self._backend is not None:  # The call above has turned truncation and padding off.
-            self._backend.post_processor = None  # Some trim the space from a token's offsets.
+        if self._backend is not None:
+            # Truncation and padding are already off, as encoding `probe` turned them off.
+            # Post-processing goes too: some kinds trim the space from a token's offsets.
+            self._backend.post_processor = None
             rules = self._backend.to_str()
         self.settings = _hash([rules, loaded.chat_template, self.head, self.tail])
 
@@ -157,7 +160,7 @@ def load(name: str) -> Tokenizer:
         if len(loaded) <= len(set(loaded.all_special_ids)):
             raise ValueError("it has no vocabulary files")
         return _HuggingFace(name, loaded)
-    except Exception as error:  # The libraries raise many kinds, the bare one among them.
+    except Exception as error:  # The libraries raise many kinds, even plain Exception.
         cause = " ".join(str(error).split())[:400]
         raise ConfigError(
             f"the tokenizer {name!r} can't be loaded ({cause}). Name a Hugging Face model, a "

@@ -22,7 +22,7 @@ class Verification:
 
     def __init__(self, paths: list[str], options: Options) -> None:
         self.shards = options.with_masks(find_shards(paths)[0])
-        self.ids: tuple[int, ...] = ()  # The lowest and the highest so far.
+        self.ids: tuple[int, ...] = ()  # The lowest and the highest id seen so far.
         self.checksums = 0
         self.lacks_vocabulary = False
         self._paths, self._options, self._describer = paths, options, Describer(options)
@@ -55,7 +55,10 @@ class Verification:
                 yield f"{path}: its checksum is not the manifest's. Copy or make it again."
 
     def _read(self, files: ShardFiles, shard: _core.Corpus) -> None:
-        """The core checks each entry of an index, a mask or a list of pairs as it reads it."""
+        """Reads the whole shard, and checks the range of its ids.
+
+        Its boundaries, weights and pairs are read only because the core checks them as it reads.
+        """
         vocab_size = self._options.vocab_size or (files.manifest and files.manifest.vocab_size)
         self.lacks_vocabulary |= not vocab_size
         limit = vocab_size or 2**63

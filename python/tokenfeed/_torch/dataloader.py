@@ -26,11 +26,11 @@ class _Loader(HasPosition, Protocol):
 
 
 class ShardedDataLoader(DataLoader[Any]):
-    """A DataLoader whose batches are this rank's already.
+    """A DataLoader whose batches are already this rank's share.
 
     Accelerator.prepare would wrap it and divide its batches among the ranks again, so it claims to
-    be prepared. It must then do the wrapper's other jobs: move batches to the device, and tell
-    Accelerate when the last one has come.
+    be prepared already. It must then do that wrapper's other jobs itself: move batches to the
+    device, and tell Accelerate when the last batch has come.
     """
 
     end_of_dataloader = False
@@ -43,7 +43,9 @@ class ShardedDataLoader(DataLoader[Any]):
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
-        self._moves_batches = True  # Accelerator.prepare sets this on all that it is given.
+        # Accelerator.prepare sets the attribute on every object that it is given. So we know that
+        # the user has called it, and expects batches on the device.
+        self._moves_batches = True
 
     def _for_accelerate(self, batches: Iterator[Any], is_last: Callable[[int], bool]) -> Any:
         """Wraps `batches` if Accelerate is in use. `is_last(n)` tells if the n-th is the last."""
@@ -54,7 +56,10 @@ class ShardedDataLoader(DataLoader[Any]):
 
 
 class _Announced(Iterator[Any]):
-    """Tells Accelerate which loader is running. A generator would end for good at an error."""
+    """Passes batches on, and tells Accelerate which loader is running and when it ends.
+
+    It is not a generator, which would end for good at an error.
+    """
 
     _is_registered = False
 
@@ -83,7 +88,8 @@ class _Announced(Iterator[Any]):
             self._is_registered = True
         self._count += 1
         owner.end_of_dataloader = False
-        with contextlib.suppress(ShardError):  # The next batch will raise it, in its turn.
+        # If looking ahead meets a damaged file, the batch that needs that file will raise.
+        with contextlib.suppress(ShardError):
             owner.end_of_dataloader = self._is_last(self._count)
         moves = owner._moves_batches and self._device.type != "cpu"
         return self._send(batch, self._device, True) if moves else batch
@@ -97,8 +103,10 @@ class _Announced(Iterator[Any]):
 
 
 class Sampler:
-    """What frameworks call to say which epoch it is. It never moves back, because some of them say
-    0 after they have restored a later epoch."""
+    """The `loader.sampler` whose `set_epoch` frameworks call.
+
+    It never moves back, because some frameworks say epoch 0 after they have restored a later one.
+    """
 
     def __init__(self, loader: _Loader) -> None:
         self._loader = loader
@@ -125,7 +133,7 @@ class LoaderView(ShardedDataLoader):
     use_stateful_dataloader = True  # So Accelerator.save_state and load_state include it.
 
     def __init__(self, dataset: Batches, **_: Any) -> None:
-        """Lightning rebuilds a DataLoader for predicting, with more arguments."""
+        """Ignores other arguments, which Lightning passes when it rebuilds this to predict."""
         super().__init__(dataset, batch_size=None)
         self._loader = loader = dataset.loader
         # These must be in the instance's dict, as Fabric's wrapper copies nothing else.

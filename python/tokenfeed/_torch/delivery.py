@@ -51,12 +51,13 @@ class Delivery:
 
 
 def _usable_device(device: Device) -> torch.device | None:
-    """None for the CPU."""
+    """Checks that torch can use the device, and returns it. The CPU is returned as None."""
     if device is None:
         return None
     try:
         target = torch.device(device)
-        if target.type != "cuda":  # For CUDA this test would make a context, maybe on a wrong GPU.
+        # Try the device out, unless it is CUDA: that would make a context, maybe on a wrong GPU.
+        if target.type != "cuda":
             torch.empty(0, device=target)
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         cause = str(error).partition("\n")[0][:200]
@@ -88,7 +89,8 @@ class _WholeBufferRun(Run):
         self._side_bytes = self._spec.side_bytes
         self._expansion = self._spec.expansion() if how.kernel else b""
         self._has_cu_seqlens = "cu_seqlens" in contents.sides[0].values()
-        self._owed = self._depth if how.pinned else 0  # Buffers that the core is waiting for.
+        # How many buffers the core is waiting to be lent.
+        self._owed = self._depth if how.pinned else 0
         if how.pinned and how.device is not None:
             # Pinning needs a CUDA context, and would otherwise make one on device 0.
             torch.empty(1, device=how.device)
@@ -102,7 +104,8 @@ class _WholeBufferRun(Run):
             self._owed -= 1
 
     def _take(self) -> "_core.Taken | None":
-        self._lend()  # Not after taking a batch, which a failed allocation would then lose.
+        # Lend first: if an allocation failed after a batch was taken, that batch would be lost.
+        self._lend()
         if (taken := self._native.next()) is not None:
             self._owed += self._how.pinned
             sides, *_, owner, used_bytes = taken
@@ -123,8 +126,8 @@ class _WholeBufferRun(Run):
 
     def _add_tensors(self, fields: dict[str, Any], buffer: torch.Tensor, start: int) -> None:
         # Each field shares the buffer's storage, so torch keeps a pinned buffer until every copy
-        # from it has ended. Views would do that too, but autograd would take an in-place change to
-        # one of them for a change to all.
+        # from it has ended. Views of the buffer would share it too, but autograd would treat an
+        # in-place change to one field as a change to all of them. So `set_` is used instead.
         storage = buffer.untyped_storage()
         for field, most, dtype, offset in self._regions:
             shape = (fields["segments"] + 1,) if field == "cu_seqlens" else most

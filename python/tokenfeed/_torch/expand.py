@@ -1,4 +1,4 @@
-"""Writes a batch's fields on the GPU, from its narrow tokens and its segments."""
+"""`cuda_expand`: writes a batch's fields on the GPU, from its stored tokens and its segments."""
 
 import importlib
 from collections.abc import Callable
@@ -45,7 +45,8 @@ def kernel_for(device: torch.device | None) -> Kernel:
         ) from None
 
     def kernel(layout: bytes, compact: torch.Tensor, buffer: torch.Tensor, segments: int) -> None:
-        # Both buffers were allocated for this stream, so torch won't reuse them before it is done.
+        # Both buffers were allocated on the current stream, so torch won't reuse their memory
+        # before the kernel has finished.
         with torch.cuda.device(buffer.device):
             stream = torch.cuda.current_stream().cuda_stream
             try:

@@ -1,4 +1,4 @@
-"""Which of how many data-parallel processes this is."""
+"""Finds this process's rank and the world size, for data parallelism."""
 
 import os
 from typing import Any
@@ -14,12 +14,16 @@ def checked_ranks(rank: Any, world_size: Any, names: tuple[str, str]) -> tuple[i
 
 
 class Ranks:
-    """Resolved at first use, as a loader is often made before the process group."""
+    """The rank and world size.
+
+    They are found at first use, as a loader is often made before the process group.
+    """
 
     def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
         self._group = group
         self._resolved: tuple[int, int] | None = None
-        self._is_guess = False  # Taken from the environment, so a process group may yet differ.
+        # Whether the ranks came from the environment. A process group made later may disagree.
+        self._is_guess = False
         if (rank is None) != (world_size is None):
             raise ConfigError(
                 f"rank is {rank} and world_size is {world_size}. Give both, or neither to take "

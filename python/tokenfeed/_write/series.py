@@ -23,7 +23,7 @@ def _shard_name(task: int, number: int) -> str:
 
 
 def checked_shard_tokens(shard_tokens: int, format: str, dtype: str) -> int:
-    """Checks that the format holds this dtype, and lowers the limit to what it can count."""
+    """Checks the format and dtype. Returns `shard_tokens`, capped at what the format can count."""
     check.choice("format", format, FORMATS)
     if format == "llmc" and dtype not in ("uint8", "uint16", "uint32"):
         raise ConfigError(f"format 'llmc' holds uint8, uint16 or uint32 tokens, not {dtype}.")
@@ -36,7 +36,7 @@ def narrowest_dtype(vocab_size: int) -> str:
 
 
 def misfit(tokens: Tokens, manifest: Manifest, first: int = 0) -> str | None:
-    """Describes the first id that the dataset can't hold."""
+    """Describes the first id that the dataset can't hold, if any. Tokens count from `first`."""
     limit = min(manifest.vocab_size or check.MAX_ID, int(np.iinfo(manifest.dtype).max) + 1)
     if not tokens.size or 0 <= int(tokens.min()) <= int(tokens.max()) < limit:
         return None
@@ -46,7 +46,10 @@ def misfit(tokens: Tokens, manifest: Manifest, first: int = 0) -> str | None:
 
 
 def refuse_data(folder: str, name: str) -> None:
-    """Tokens that are already in a folder would be overwritten, or hidden by the manifest."""
+    """Raises if the file `name` is a shard, or part of a dataset of ours.
+
+    A new dataset in that folder would overwrite such a file, or hide it behind its manifest.
+    """
     if OWN_FILE.fullmatch(name) or name.endswith(registry.SUFFIXES):
         raise ShardError(
             f"{folder}: the folder already holds {name}, and tokenfeed never overwrites. Choose a "
@@ -55,7 +58,10 @@ def refuse_data(folder: str, name: str) -> None:
 
 
 class Series:
-    """A shard holds whole documents, and ends before one that would take it past the limit."""
+    """Writes documents to numbered shards.
+
+    A shard holds whole documents, and ends before one that would take it past `shard_tokens`.
+    """
 
     def __init__(
         self,
@@ -70,7 +76,7 @@ class Series:
         self._shard = self._next_shard()
 
     def add(self, documents: Documents, on_cut: Callable[[int], None] = lambda at: None) -> None:
-        """Calls `on_cut(i)` when a shard has been finished just before document i."""
+        """Adds documents. Calls `on_cut(i)` whenever a shard is finished just before document i."""
         first, edges = 0, documents.edges
         while first < len(documents):
             room = self._limit - self._shard.num_tokens
@@ -122,7 +128,7 @@ class NewDataset(Series):
         return manifest
 
     def remove(self) -> None:
-        """The finished shards too."""
+        """Removes all the shards, finished or not, unless the manifest has been written."""
         if Manifest.is_in(self._folder):
             return
         for number in range(len(self.finished) + 1):

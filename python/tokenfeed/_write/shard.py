@@ -20,7 +20,7 @@ _STEP = 1 << 20
 
 
 class ShardWriter:
-    """Every array goes straight to a file, so memory doesn't grow with the shard."""
+    """Writes one shard. Every array goes straight to a file, so memory doesn't grow with it."""
 
     def __init__(self, folder: str, name: str, manifest: Manifest) -> None:
         self.num_tokens = 0
@@ -53,7 +53,7 @@ class ShardWriter:
                 os.fsync(file.fileno())
                 size = file.seek(0, os.SEEK_END)
                 files[suffix] = {"bytes": size, "sha256": disk.sha256_of(file.name)}
-            for suffix in files:  # The tokens come last.
+            for suffix in files:  # The .bin comes last, so it never lacks its companions.
                 os.replace(self._drafts[suffix].name, self._path(suffix))
         disk.sync_folder(self._folder)
         self.discard()
@@ -102,7 +102,12 @@ class ShardWriter:
             self._append(".ends", edges[1:])
 
     def _add_weights(self, weights: Weights | None, count: int) -> None:
-        """Weights take no room while all are 1, and a byte each while all are 0 or 1."""
+        """Stores the weights of `count` more tokens, in the smallest form that holds all so far.
+
+        While all are 1 there is no file. While all are 0 or 1, .loss has a byte for each token.
+        After that, .weights has a float. At each change of form, the earlier tokens' weights are
+        rewritten.
+        """
         if weights is None:
             weights = np.broadcast_to(np.float32(1), count)
         if ".weights" not in self._drafts and ((weights != 0) & (weights != 1)).any():
@@ -133,7 +138,8 @@ class ShardWriter:
 
     def _write_megatron_index(self) -> None:
         dtype = self._dtype
-        # Of the wider types Megatron reads only the signed ones, which have the same bytes.
+        # Megatron can't read uint32 or uint64. If every id fits the signed type, the bytes are the
+        # same, so the index names that type.
         if dtype.itemsize > 2 and self._highest < 2 ** (8 * dtype.itemsize - 1):
             dtype = np.dtype(f"i{dtype.itemsize}")
         self._append(".firsts", np.array([self._num_sequences], np.int64))

@@ -21,15 +21,16 @@ _BUFFERED_DOCUMENTS = 4096
 class Writer:
     """Writes documents or preference pairs to a new dataset, which `Corpus(folder)` opens.
 
-    The dataset exists once the `with` block has ended without an error, or `close()` has returned.
+    The dataset exists once the `with` statement has ended without an error, or `close()` has
+    returned.
 
     Args:
         folder: Made if need be. It must hold no token files.
         dtype: The tokens' type. An id that doesn't fit raises.
         format: "megatron", "llmc" or "raw".
         shard_tokens: A shard ends before the document that would take it past this many.
-        eos_id: Only recorded; documents are stored as they are given.
-        vocab_size: Recorded, and every id must be below it.
+        eos_id: Recorded in the manifest. It is not added to the documents.
+        vocab_size: Recorded in the manifest. Every id must be below it.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Writer:
         self._open, self._failed = True, False
 
     def add(self, tokens: Any, loss_weights: Any = None) -> None:
-        """Stores one document. Weight i is that of predicting token i."""
+        """Stores one document. `loss_weights[i]` is the weight of predicting token i."""
         ids = self._ids("tokens", tokens)
         weights = None if loss_weights is None else _checked_weights(loss_weights, len(ids))
         self._expect("documents")
@@ -74,7 +75,7 @@ class Writer:
         prompt_length: int,
         reference_logps: Sequence[float] | None = None,
     ) -> None:
-        """Stores two sequences, each of which starts with the prompt."""
+        """Stores a preference pair. `chosen` and `rejected` each start with the prompt."""
         sides = self._ids("chosen", chosen), self._ids("rejected", rejected)
         lengths = len(sides[0]), len(sides[1])
         prompt_length = check.integer("prompt_length", prompt_length, 0, check.MAX_COUNT)

@@ -25,7 +25,11 @@ _Result = TypeVar("_Result")
 
 
 def open_tokens(paths: Paths, dtype: Any = None, *, can_state_dtype: bool = True) -> Corpus:
-    """For originals that take every file to be bare uint16. One that shows otherwise is not."""
+    """Opens files for a drop-in whose original reads every file as bare uint16.
+
+    A file with a header or an index is read as that says. Others are read as `dtype`, or else as
+    uint16. If they then look wider than uint16, this raises if `can_state_dtype`, and warns if not.
+    """
     if dtype is not None:
         return plain(Corpus(paths, dtype=dtype))
     try:
@@ -44,6 +48,7 @@ def open_tokens(paths: Paths, dtype: Any = None, *, can_state_dtype: bool = True
 
 
 def plain(corpus: Corpus) -> Corpus:
+    """Returns the corpus, unless it has loss weights or pairs, which the drop-ins would ignore."""
     if corpus._native.has_weights or corpus._native.has_pairs:
         raise ShardError(
             f"{corpus._paths[0]}: the dataset has loss weights or preference pairs, which this "
@@ -65,8 +70,12 @@ def listed_run(
     batch_size: int,
     delivery: Delivery,
 ) -> Run:
-    """Over rows of this rank. With several sides, a row has a piece for each; with one, its pieces
-    are joined and their last token is only a target."""
+    """Starts a run over rows that were planned in Python, and are already this rank's share.
+
+    `starts` and `lengths` have a line for each row, and a column for each of its pieces. If
+    `contents` has several sides, each piece is one side. If it has one, a row's pieces are joined,
+    and their last token is only a target.
+    """
     one_side = len(contents.sides) == 1
     rows = _core.listed_rows(corpus, starts, np.broadcast_to(lengths, starts.shape), one_side)
     slicing = _core.Slicing(batch_size, 0, 1, False, _core.UNLIMITED)
@@ -78,7 +87,10 @@ def is_from_transformers(thing: Any) -> bool:
 
 
 def for_another_thread(tokenizer: Any) -> Any:
-    """A call to one of transformers' sets its truncation, for all threads."""
+    """The tokenizer, or a copy if it is one of transformers'.
+
+    Calling one of those changes its settings for truncation, which other threads would see.
+    """
     return (
         copy.deepcopy(tokenizer)
         if any(map(is_from_transformers, type(tokenizer).__mro__))
@@ -89,9 +101,10 @@ def for_another_thread(tokenizer: Any) -> Any:
 def ahead(
     function: Callable[[_Item], _Result], items: Iterable[_Item]
 ) -> Generator[_Result, None, None]:
-    """Maps on another thread, for the steps that need a tokenizer, which the core can't call.
+    """Like `map`, but runs ahead on another thread.
 
-    `items` is read on the caller's thread. An error is raised in its place among the results.
+    It is for the steps that need a tokenizer, which the core can't call. `items` is read on the
+    caller's thread. An item's error is raised only after the results of the items before it.
     """
     executor = ThreadPoolExecutor(1, "tokenfeed-text")
     try:

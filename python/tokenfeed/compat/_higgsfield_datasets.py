@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from tokenfeed._base import check
 from tokenfeed.compat._feeding import is_from_transformers
 
-Example: TypeAlias = tuple[list[int], list[int]]  # Its ids and labels, cut but not padded.
+Example: TypeAlias = tuple[list[int], list[int]]  # (ids, labels), truncated but not padded.
 Chat: TypeAlias = Sequence[Mapping[str, Any]]
 
 IGNORE = -100
@@ -69,7 +69,7 @@ class Tokenised(Dataset[dict[str, torch.Tensor]]):
         return self._padded(*self._examples([self._fetch(idx)])[0])
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, torch.Tensor]]:
-        """What torch's own loaders call, with a batch."""
+        """Several items at once. torch's DataLoader calls this with the indices of a batch."""
         if self._is_customised:
             return [self[i] for i in indices]
         return [
@@ -81,7 +81,7 @@ class Tokenised(Dataset[dict[str, torch.Tensor]]):
         return type(self).__getitem__ is not Tokenised.__getitem__
 
     def _fetch(self, idx: int) -> Any:
-        """The item's text, which stays as it is even if the dataset reuses its containers."""
+        """The item's text. It stays valid even if the dataset reuses one dict or list for all."""
         return self.dataset[idx]
 
     def _examples(self, items: list[Any]) -> list[Example]:
@@ -127,7 +127,8 @@ class TorchMultiTurnDataset(Tokenised):
             ids, labels = [], []
             for _ in item:
                 prompt, whole = next(encoded), [*next(encoded), self.tokenizer.eos_token_id]
-                # A token that spans the join differs from the prompt's last, and keeps its label.
+                # Mask the tokens that `whole` shares with `prompt`. A token that spans the end of
+                # the prompt and the start of the completion is not shared, so it keeps its label.
                 masked = min(len(prompt), len(whole) - 1)
                 if whole[:masked] != prompt[:masked]:
                     masked = next(i for i in range(masked) if whole[i] != prompt[i])
@@ -137,7 +138,7 @@ class TorchMultiTurnDataset(Tokenised):
         return examples
 
     def _cut(self, ids: list[int], labels: list[int]) -> Example:
-        """On the right, unless that would leave no label."""
+        """Truncates on the right. If that would leave no label, the prompt's start is cut too."""
         length = self.max_sequence_length
         masked = next((i for i, label in enumerate(labels) if label != IGNORE), 0)
         if masked >= length > 1:

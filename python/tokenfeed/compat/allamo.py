@@ -174,7 +174,11 @@ class AllamoDataLoader:
         return len(self.train_dataset.processed_files)
 
     def get_batch(self, split: str = "train", random_samples: bool = False) -> Batch:
-        """The next training batch; or samples drawn with torch's global generator."""
+        """The next training batch.
+
+        For validation, with `random_samples`, or if `dataset_seq_train` is off, the samples are
+        drawn at random, with torch's global generator.
+        """
         rows = check.integer(
             "batch_size", self.batch_size, 1, check.MAX_BATCH_TOKENS // self._settings.block_size
         )

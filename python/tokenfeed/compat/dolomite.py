@@ -29,12 +29,13 @@ __all__ = [
 _PREFIXES = ("train", "val", "test")
 _MARGIN = 1.005
 
-# The sequences that each source gives a split, and the sources' weights if they are blended.
+# What one loader reads: each source with the start and stop of its sequences, and the sources'
+# weights if they are blended.
 _Group: TypeAlias = tuple[list[tuple[order.Source, int, int]], list[float] | None]
 
 
 class _Arguments(SimpleNamespace):
-    """Takes any of the original's keywords, and has the defaults of those that matter here."""
+    """Accepts any keyword. It has the original's defaults for those that this module reads."""
 
     _DEFAULTS: ClassVar[dict[str, Any]] = {}
 
@@ -82,8 +83,8 @@ def get_megatron_gpt_dataloaders(
     Args:
         args: Has `datasets`, `training_parameters`, `random_args` and `distributed_args`.
         tokenizer: Used only for fill-in-the-middle.
-        consumed_samples: Training samples that all ranks together have had.
-        rank: With `world_size`, among the data-parallel ranks; by default from torch.distributed.
+        consumed_samples: How many training samples all ranks together have already had.
+        rank: The data-parallel rank, given with `world_size`; by default from torch.distributed.
     """
     datasets = _attribute(args, "datasets")
     options = getattr(datasets[0], "class_args", None) if len(datasets) == 1 else None
@@ -148,7 +149,10 @@ def _parameter(args: Any, name: str, default: int | None = None) -> int:
 def _data_parallel_ranks(
     args: Any, rank: int | None, world_size: int | None
 ) -> tuple[int, int, bool]:
-    """And whether this rank loads data: only the first of a tensor-parallel group does."""
+    """The data-parallel rank and world size, and whether this process loads data.
+
+    Only the first rank of each tensor-parallel group does.
+    """
     given = rank is not None
     rank, world_size = Ranks(rank, world_size, None).get()
     group = getattr(getattr(args, "distributed_args", None), "tensor_parallel_size", 1)
@@ -162,7 +166,7 @@ def _data_parallel_ranks(
 
 
 def _sizes(args: Any, options: Mapping[str, Any], rows: int) -> tuple[int, int, int]:
-    """The samples that each split must have."""
+    """How many samples the training, validation and test splits need. `rows` is a global batch."""
     steps = _parameter(args, "num_training_steps")
     step = rows * _parameter(args, "gradient_accumulation_steps", 1)
     evaluation = step * check.integer("eval_steps", options.get("eval_steps") or 0, 0, 2**40)
@@ -213,7 +217,10 @@ def _blend(
 
 
 def _split_edges(fractions: list[float], count: int) -> list[int]:
-    """Each share is rounded on its own, and the training split makes up the difference."""
+    """Where the splits start and end among `count` sequences.
+
+    Each split's size is rounded on its own, and the training split makes up the difference.
+    """
     ends = list(itertools.accumulate(round(fraction * count) for fraction in fractions))
     return [0, *(max(end - (ends[-1] - count), 0) for end in ends)]
 

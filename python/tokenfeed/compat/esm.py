@@ -59,7 +59,8 @@ class DistributedDataLoader:
         corpus = _open(_sorted_matches(filename_pattern), self._eos_id, exact)
         self.files = [shard.path for shard in corpus.shards]
         self._corpus = corpus._native
-        # Not a Feed, which starts again at any batch: these rows can only be planned from the top.
+        # A Feed would restart its run at any batch, but these rows can only be planned from the
+        # first one. So this class holds the run itself.
         self._run: Run | None = None
         self._taken = 0
         self.reset()
@@ -148,7 +149,7 @@ class DistributedPaddedDataLoader(DistributedDataLoader):
 
 
 def _sorted_matches(pattern: str | os.PathLike[str]) -> list[Path]:
-    """As the original finds them, and for absolute patterns too."""
+    """The files that match, in the original's order. Unlike there, a pattern may be absolute."""
     if not isinstance(pattern, str | os.PathLike) or not Path(pattern).name:
         raise ConfigError(f"filename_pattern must be a glob of shards, not {pattern!r}.")
     path = Path(pattern).expanduser()

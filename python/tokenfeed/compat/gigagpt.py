@@ -21,7 +21,7 @@ _Sample = tuple[npt.NDArray[np.int32], npt.NDArray[np.int32]]
 
 
 class NumpyMmapDataset(Dataset[_Sample]):
-    """Windows of `sequence_length` tokens, each with the same window one token later."""
+    """Each sample is `sequence_length` tokens, and as labels the same span one token later."""
 
     def __init__(
         self, data_path: str | os.PathLike[str], sequence_length: int, *, dtype: Any = None
@@ -66,7 +66,11 @@ class Sharder(Sampler[Any]):
 
 
 class _Loader(ShardedDataLoader):
-    """Its samplers describe the order, which it makes in bulk."""
+    """gigaGPT's DataLoader.
+
+    It has the original's samplers, but doesn't iterate them: `__iter__` computes the same order for
+    a whole epoch at once.
+    """
 
     def __init__(self, dataset: NumpyMmapDataset, batch_size: int, seed: int, start: int) -> None:
         self._random = torch.Generator().manual_seed(seed)
@@ -84,6 +88,7 @@ class _Loader(ShardedDataLoader):
         self._require_a_batch(world_size)
         epochs, first = divmod(self._start, len(self))
         self._start = 0
+        # Bring the generator to this epoch. Each earlier one drew two permutations; see `_epoch`.
         for _ in range(2 * epochs):
             self._permutation()
         order = self._permutation()[: len(self) * world_size * self._rows]
@@ -114,7 +119,8 @@ class _Loader(ShardedDataLoader):
         for number in range(first, count):
             batch = feed.next(number, start)[0]
             if number + 1 == count:
-                self._permutation()  # torch's sampler ends by drawing one that it doesn't use.
+                # torch's RandomSampler ends an epoch by drawing a permutation that it doesn't use.
+                self._permutation()
             yield [batch["inputs"], batch["labels"]]
 
 

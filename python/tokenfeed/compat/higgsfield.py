@@ -63,7 +63,8 @@ class HiggsfieldSampler(DistributedSampler[int]):
             yield index
 
     def _begin_epoch(self) -> list[int]:
-        # Not at every start: a rank that only peeks at a batch would fall out of step.
+        # Move on only if the last epoch was finished. If every start did, a rank that only peeks at
+        # a batch would get an epoch ahead of the others.
         self.set_epoch(self.epoch + self._finished)
         return list(super().__iter__())
 
@@ -136,7 +137,10 @@ class LlamaLoader(ShardedDataLoader):
         return self._for_accelerate(self._counted(batches), lambda count: count == len(self))
 
     def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """An epoch ends when its last batch is handed out, not when the sampler is read ahead."""
+        """Passes batches on, and marks the epoch as finished when its last one is handed out.
+
+        The sampler is read ahead, so by itself it would mark the epoch too early.
+        """
         for number, batch in enumerate(batches, 1):
             self._order._finished = number == len(self)
             yield batch
@@ -151,7 +155,7 @@ class LlamaLoader(ShardedDataLoader):
         pinned = self.pin_memory and torch.cuda.is_available()
         for batches in ahead(functools.partial(self._batches, twin), items):
             for batch in batches:
-                # Not on the other thread, whose current CUDA device would be the first.
+                # Pin here: on the tokenising thread, the current CUDA device would be GPU 0.
                 yield {key: value.pin_memory() for key, value in batch.items()} if pinned else batch
 
     def _batches(self, dataset: Tokenised, items: list[Any]) -> list[Batch]:

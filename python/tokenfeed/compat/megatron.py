@@ -48,9 +48,9 @@ def build_loaders(
         batch_size: The micro batch, on this rank.
         num_samples: For each split, how many are wanted over all ranks; None for one epoch.
         split: Shares of each source's sequences, such as "969,30,1".
-        consumed_samples: Training samples that all ranks together have had.
+        consumed_samples: How many training samples all ranks together have already had.
         eod_id: Needed for `reset_position_ids` and `eod_mask_loss`.
-        rank: With `world_size`, among the data-parallel ranks; by default from torch.distributed.
+        rank: The data-parallel rank, given with `world_size`; by default from torch.distributed.
         cache_dir: Where built orders are kept. By default nothing is written.
     """
     seq_len = check.integer("seq_len", seq_len, 1, check.MAX_SEQ_LEN)

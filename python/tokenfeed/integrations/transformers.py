@@ -20,11 +20,12 @@ __all__ = ["TrainerMixin"]
 _STATE_FILE = "tokenfeed_state.json"
 _VERSION = 1
 
-_Base: Any = object  # For mypy, as the Trainer whose methods the mixin calls is not its base.
+# A base of type Any, so that mypy accepts the mixin's calls to Trainer's methods.
+_Base: Any = object
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
-    """Goes before Trainer among a class's bases. Any of its datasets may then be a `Loader`."""
+    """Lets a `Loader` be any of Trainer's datasets. Write `class Mine(TrainerMixin, Trainer)`."""
 
     _first_state: dict[str, Any] | None = None
     _evaluation: "_Evaluation | None" = None
@@ -58,7 +59,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder  # type: ignore[no-untyped-call]
             if folder and not self.args.ignore_data_skip:
                 self._restore(loader, os.path.join(folder, _STATE_FILE))
-            # Trainer will tell a finite loader its epoch and step, in batches of today's size.
+            # Trainer will itself move a finite loader to the right epoch and step, counted in
+            # batches of the current size. So start it from the top. An endless loader stays where
+            # it is.
             position_of(loader).restart(epoch=0)
         return super().train(resume_from_checkpoint, *arguments, **options)
 
@@ -100,7 +103,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         args, gather = self.args, self.gather_function
         before = args.per_device_eval_batch_size, args.average_tokens_across_devices
         args.per_device_eval_batch_size = dataloader.loader.batch_size
-        args.average_tokens_across_devices = False  # So every model gives this rank's own mean.
+        # With this off, every model returns the mean loss of this rank's own tokens.
+        args.average_tokens_across_devices = False
         self._evaluation = dataloader
         self.gather_function: Any = lambda rows: _kept(gather(rows), dataloader.is_real)
         try:
@@ -131,7 +135,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if isinstance(loader := self.train_dataset, Loader) and self.args.should_save:
             name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
             os.makedirs(folder := os.path.join(self._get_output_dir(trial), name), exist_ok=True)
-            # A signal can make Trainer save in the middle of an update, which it will then repeat.
+            # A signal can make Trainer save in the middle of an update, which it repeats after a
+            # resume. In that case, save the loader's state from the start of the update.
             step, state = self._update or (None, loader.state_dict)
             if step != self.state.global_step:
                 state = loader.state_dict
@@ -215,8 +220,11 @@ def _kept(gathered: Any, is_real: torch.Tensor) -> Any:
 
 
 class _Training:
-    """What Trainer iterates over. It tells a finite loader which epoch and step come next, while
-    an endless one goes by its own restored state."""
+    """What Trainer iterates over in training.
+
+    Trainer tells a finite loader which epoch and step come next, through `set_epoch` and
+    `first_step`. An endless loader ignores both, and goes by its own restored state.
+    """
 
     def __init__(self, loader: Loader, *, has_length: bool) -> None:
         self.first_step = 0
@@ -225,7 +233,7 @@ class _Training:
 
     @property
     def dataset(self) -> range:
-        """Trainer counts examples by its length."""
+        """A stand-in, as Trainer counts examples with `len(dataloader.dataset)`."""
         return range(len(self) * self._loader.batch_size * self._loader.world_size)
 
     def __len__(self) -> int:
@@ -241,7 +249,7 @@ class _Training:
 
 
 class _Evaluation:
-    """One pass, and what is known of it so far."""
+    """What Trainer iterates over in one pass of evaluation, with that pass's running totals."""
 
     def __init__(self, loader: Loader) -> None:
         if not position_of(loader).has_end:
@@ -249,8 +257,9 @@ class _Evaluation:
                 "an endless Loader can't be evaluated to its end. Give it num_batches."
             )
         self.loader = loader
-        self.rows = 0  # On this rank, in the latest batch.
-        self.is_real = torch.zeros(0, dtype=torch.bool)  # The latest batch's rows, of all ranks.
+        self.rows = 0  # The rows of this rank's latest batch, without filler.
+        # For each row of the latest global batch, whether it is not filler.
+        self.is_real = torch.zeros(0, dtype=torch.bool)
         self.rows_seen = 0
         self.totals = torch.zeros(2)  # The summed loss, and its number of tokens.
 

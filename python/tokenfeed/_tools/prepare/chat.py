@@ -9,7 +9,9 @@ from tokenfeed._tools.tokenizers import Spans, Tokenizer
 
 Messages: TypeAlias = list[dict[str, Any]]
 
-_STAND_IN = "\U000f0000"  # From a private-use plane, so that no message starts or ends with it.
+# Replaces a message's content, to find where the template puts it. It is a private-use character,
+# so that no real message starts or ends with it.
+_STAND_IN = "\U000f0000"
 
 
 def checked_messages(key: str, value: Any) -> Messages:
@@ -20,7 +22,7 @@ def checked_messages(key: str, value: Any) -> Messages:
             raise BadRecordError(f"{key!r} holds {repr(message)[:60]}, which has no 'role'")
         if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
             raise BadRecordError(f"a message of {key!r} has no text as its 'content'")
-    # A table gives every message the keys of all the others.
+    # In Parquet and Arrow, each message has the keys of all the others, set to None. Drop those.
     return [{name: part for name, part in m.items() if part is not None} for m in value]
 
 
@@ -39,7 +41,10 @@ class Chat:
         self.text = self._render(messages)
 
     def assistant_spans(self, first: int = 0) -> Spans:
-        """Of the messages from `first` on: what follows each header, end-of-turn mark included."""
+        """Where the assistant's turns are in `text`, for the messages from `first` on.
+
+        A span starts after the turn's header, and includes the mark that ends the turn.
+        """
         turns = [i for i, message in enumerate(self._messages) if message["role"] == "assistant"]
         if not turns or turns[-1] < first:
             roles = ", ".join(sorted({repr(m["role"]) for m in self._messages[first:]}))
@@ -62,7 +67,7 @@ class Chat:
         return text
 
     def _marked_spans(self) -> Spans | None:
-        """Those that the template marks itself."""
+        """The spans that the template itself marks with {% generation %}, or None."""
         template = self._tokenizer.get_chat_template(tools=self._tools)
         if not re.search(r"\{%-?\s*generation\s*-?%\}", template):
             return None
@@ -79,6 +84,7 @@ class Chat:
         return list(spans[0]) if texts == [self.text] else None
 
     def _span_of(self, i: int) -> tuple[int, int]:
+        """Where message `i` is in `text`, found by rendering the chat up to it and through it."""
         before = self._render(self._messages[:i], prompt=True) if i else None
         through = (
             self._render(self._messages[: i + 1]) if i + 1 < len(self._messages) else self.text
@@ -94,7 +100,10 @@ class Chat:
         return start, stop
 
     def _content_span(self, i: int) -> tuple[int, int]:
-        """For templates that write a turn differently once others follow it."""
+        """Where message `i` is in `text`, found by swapping in _STAND_IN and seeing what differs.
+
+        This is for templates that write a turn differently once other turns follow it.
+        """
         messages = list(self._messages)
         messages[i] = {"role": "assistant", "content": _STAND_IN}
         other = self._render(messages)

@@ -21,10 +21,10 @@ class Example(NamedTuple):
 
 @dataclass
 class Encoded:
-    """What became of some records. Each is known by its place among them."""
+    """The result of encoding a list of records. Each record is known by its index in that list."""
 
     documents: Documents
-    origins: list[int]
+    origins: list[int]  # For each document, the record that it came from.
     empty: list[int] = field(default_factory=list)
     bad: dict[int, str] = field(default_factory=dict)
 
@@ -134,10 +134,13 @@ class Encoder:
         if prompt is None:
             raise BadRecordError(f"the pair has no {key!r}; name its key with --prompt-key")
         sides = [self._reply(prompt, reply, values) for reply in replies]
-        # A token may span the join on one side only. Both are scored from the same place.
+        # A token may span the end of the prompt and the start of one reply, but not of the other.
+        # Both sides must have the same prompt length, so take the shorter.
         prompt_length = min(int(marked.argmax()) for _, marked in sides)
         entry = pair_entry(len(sides[0][0]), len(sides[1][0]), prompt_length)
-        for _, marked in sides:  # The prompt needs no mask, but a user's turn within a reply does.
+        # `prompt_length` already keeps loss off the prompt, so it needs no weights of zero. Only a
+        # user's turn within a reply does.
+        for _, marked in sides:
             marked[: marked.argmax()] = True
         ids, marked = (np.concatenate(both) for both in zip(*sides, strict=True))
         return Example(ids, None if marked.all() else marked.astype(np.float32), entry)
@@ -145,7 +148,7 @@ class Encoder:
     def _reply(
         self, prompt: str | Messages, reply: str | Messages, values: dict[str, Any]
     ) -> tuple[Tokens, Flags]:
-        """The ids of both, and which have loss."""
+        """The ids of the prompt followed by the reply, and which of them have loss."""
         if isinstance(prompt, str) and isinstance(reply, str):
             text = prompt + reply
             ids, marked = self._encode(text, [(len(prompt), len(text))])
@@ -175,7 +178,7 @@ class Encoder:
 
 def _content(values: dict[str, Any], key: str, *, is_chat: bool = False) -> str | Messages:
     value = values[key]
-    if is_chat and isinstance(value, str):  # As a CSV file has it.
+    if is_chat and isinstance(value, str):  # A CSV file holds the messages as JSON text.
         value = _parsed(value)
     if is_chat or isinstance(value, list):
         return checked_messages(key, value)
@@ -187,7 +190,10 @@ def _as_messages(value: str | Messages, role: str) -> Messages:
 
 
 def _repeats(messages: Messages, prompt: str | Messages) -> bool:
-    """Whether they hold the prompt already: no reply starts with a system or a user message."""
+    """Whether `messages` already begin with the prompt.
+
+    The sign of that is a system or user message at their start, where a reply alone has none.
+    """
     return (
         bool(prompt and messages)
         and messages[0]["role"] in ("system", "user")

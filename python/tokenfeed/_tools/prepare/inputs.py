@@ -67,7 +67,8 @@ class Input:
 
     def _rows(self, content: BinaryIO) -> Iterator[Record]:
         with contextlib.ExitStack() as stack:
-            if content is not self._file:  # A table is read from its end.
+            if content is not self._file:
+                # Reading a table needs seeking, so a compressed one is unpacked to a file first.
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(content, copy)
                 content = copy
@@ -85,7 +86,7 @@ class Input:
                     yield Record(row := row + 1, batch.nbytes // len(values), value)
 
     def _text(self, content: BinaryIO, head: bytes) -> Iterator[Record]:
-        # Bytes that aren't UTF-8 stay in the text, so that the record which has them is named.
+        # Bytes that aren't UTF-8 are kept in the text, so that the error can name their record.
         encoding = json.detect_encoding(head)
         errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
         start = head.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
@@ -118,7 +119,10 @@ class Input:
         )
 
     def _recognise(self, start: str) -> str:
-        """Content decides. The name only settles what would otherwise pass for plain text."""
+        """The file's format, judged from `start`, the beginning of its text.
+
+        The file's name only settles what would otherwise pass for plain text.
+        """
         if len(_BINARY.findall(start)) > max(len(start) // 8, 2):
             raise ShardError(
                 f"{self.path}: this is not UTF-8 or UTF-16 text, nor Parquet. Leave it out, or "

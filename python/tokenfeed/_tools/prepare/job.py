@@ -34,8 +34,8 @@ class _Bundle(NamedTuple):
 
     records: list[Record]
     source: Input
-    file: int  # Its number among the inputs.
-    first: int  # The number of the first record in that file.
+    file: int  # The file's index among the inputs.
+    first: int  # The index, in that file, of the bundle's first record.
     bytes_done: int
 
 
@@ -53,7 +53,8 @@ class Job:
         skip_bad: bool,
         workers: int | None,
     ) -> None:
-        series.checked_shard_tokens(shard_tokens, format, "uint16")  # Before anything slow.
+        # Check the options before anything slow. The real dtype is checked below.
+        series.checked_shard_tokens(shard_tokens, format, "uint16")
         self.task = Task.from_environment()
         self._out = absolute(as_path("--out", out))
         self._inputs = _inputs_outside(self._out, inputs)
@@ -67,7 +68,8 @@ class Job:
         self.formats: collections.Counter[str] = collections.Counter()
         pairs = self._holds_pairs()
 
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # There is a process for each core instead.
+        # There is a worker process for each core, so the tokenizer needs no threads of its own.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
         tokenizer = tokenizers.load(tokenizer_name)
         dtype = series.narrowest_dtype(tokenizer.vocab_size)
         self._shard_tokens = series.checked_shard_tokens(shard_tokens, format, dtype)
@@ -79,7 +81,8 @@ class Job:
         files = [
             _identity(path, size) for path, size in zip(self._inputs, self._sizes, strict=True)
         ]
-        # A killed run is continued only if none of this has changed. Errors name these keys.
+        # A killed run is continued only if none of this has changed. The keys are worded for the
+        # error, which lists those that have.
         recipe = {
             "the input files": files,
             "the tokenizer": (tokenizer.fingerprint, tokenizer.settings),
@@ -181,13 +184,18 @@ class Job:
                     yield _Bundle(records, source, file, number, bytes_done + source.bytes_read)
                     number += len(records)
                     if _is_bad(records[-1]) and not self._skip_bad:
-                        return  # The run will stop here, and a huge record's end may be far off.
+                        # This bad record will end the job, so read no further: if it is huge, its
+                        # end may be far off.
+                        return
                 self.formats[source.format] += 1
             bytes_done += self._sizes[file]
 
 
 def _inputs_outside(folder: str, inputs: list[str]) -> list[str]:
-    """The output may lie among the inputs, and must not become one when the command is repeated."""
+    """The input files, without the files of the dataset in `folder`.
+
+    That folder may lie among the inputs, and a repeated command must not read its own output.
+    """
     real = os.path.realpath(folder)
     paths = [
         path

@@ -14,16 +14,18 @@ from tokenfeed._storage import disk
 from tokenfeed._tools.prepare.tasks import Task
 from tokenfeed._write import series
 
+# A page of the journal is the file that holds one task's Progress.
 _PAGE = re.compile(r"tokenfeed\.task-(\d+)\.json")
 _SHARD = re.compile(r"\.?(tokenfeed-(\d+)-\d+)\..*")
 
 
 @dataclass
 class Progress:
-    recipe: dict[str, str]  # What decides the output, by the words in which an error names it.
+    # A hash of each thing that decides the output, under the name that an error gives it.
+    recipe: dict[str, str]
     tasks: int
     shards: list[ShardEntry] = field(default_factory=list)
-    file: int = 0  # With `record`, what follows the last of those shards.
+    file: int = 0  # `file` and `record` say where in the inputs the next shard starts.
     record: int = 0
     skipped: int = 0
     empty: int = 0
@@ -36,7 +38,7 @@ class Journal:
         self._path = os.path.join(folder, f"tokenfeed.task-{task.number:05}.json")
 
     def published(self) -> Manifest | None:
-        """The dataset, if this very command has made it."""
+        """The finished dataset's manifest, or None. Raises if other inputs or options made it."""
         if not Manifest.is_in(self._folder):
             return None
         manifest = Manifest.read(self._folder)
@@ -53,7 +55,7 @@ class Journal:
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[Progress]:
-        """Where this task had got to. Meanwhile no other process can be this task."""
+        """Gives this task's progress so far, and holds a lock so that no other process runs it."""
         with self._locked():
             names = self._names()
             pages = self._pages()
@@ -85,7 +87,7 @@ class Journal:
         disk.write_json(self._path, asdict(progress))
 
     def publish(self, template: Manifest) -> Manifest | None:
-        """Writes the manifest if every task is done. Any number of them may try."""
+        """Writes the manifest if every task is done. Several tasks may safely do so at once."""
         try:
             pages = self._pages()
             found = [pages.get(number) for number in range(self._task.total)]
@@ -118,9 +120,11 @@ class Journal:
             lock = open(path, "ab")  # noqa: SIM115
         with lock:
             try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Workers don't inherit this kind.
+                # Unlike a lock from flock, one from lockf is not inherited by forked workers.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):  # Else there are no locks here.
+                # Any other error means that this file system has no locks, so go on without one.
+                if error.errno in (errno.EACCES, errno.EAGAIN):
                     raise ShardError(
                         f"{self._folder}: another `tokenfeed prepare` is writing here. Let it "
                         "finish, or choose another folder."
@@ -142,7 +146,8 @@ class Journal:
                     shards = [ShardEntry(**shard) for shard in content.pop("shards")]
                     pages[int(found[1])] = Progress(**content, shards=shards)
             except ShardError:
-                if os.path.exists(path):  # Or else another task has just removed it.
+                # A page that has vanished is no error: another task has just removed it.
+                if os.path.exists(path):
                     raise
         return pages
 
@@ -170,7 +175,7 @@ class Journal:
                     )
 
     def _remove_all_but(self, shards: list[ShardEntry]) -> None:
-        """Of this task's shards, whole or not."""
+        """Removes this task's shard files, finished or not, except those of `shards`."""
         kept = {shard.name for shard in shards}
         for found in filter(None, map(_SHARD.fullmatch, self._names())):
             if int(found[2]) == self._task.number and found[1] not in kept:

@@ -14,7 +14,7 @@ from tokenfeed._base.ahead import map_ahead
 
 _Item = TypeVar("_Item")
 
-_AHEAD = 4  # Items for each worker, so that one slow item doesn't leave the others idle.
+_AHEAD = 4  # Items queued for each worker, so that one slow item doesn't leave the others idle.
 _function: Callable[[Any], Any]
 
 
@@ -37,13 +37,16 @@ def _call(item: Any) -> Any:
 
 
 class Pool(ProcessPoolExecutor):
-    """Its workers are forked at once, so they inherit `function` and the tokenizer in it."""
+    """Worker processes that run `function`.
+
+    They are forked at once, and so inherit `function` and the tokenizer in it.
+    """
 
     def __init__(self, function: Callable[[Any], Any], workers: int) -> None:
         context = multiprocessing.get_context("fork")
         super().__init__(workers, context, _start_worker, (function,))
         self._depth = _AHEAD * workers
-        self.submit(int)  # The first task is what makes an executor fork.
+        self.submit(int)  # A dummy task, as an executor forks only when it gets its first.
 
     def results(
         self, items: Iterable[_Item], argument: Callable[[_Item], Any]

@@ -8,7 +8,7 @@ MAX_CHARACTERS = 1 << 24
 
 
 class BadRecordError(Exception):
-    """Says what is wrong with one record. A reader may give it in the record's place."""
+    """Says what is wrong with one record. It may be put in Record.value instead of raised."""
 
 
 def too_long() -> BadRecordError:
@@ -18,7 +18,7 @@ def too_long() -> BadRecordError:
 
 
 class Record(NamedTuple):
-    line: int  # In a table, the row.
+    line: int  # Its line number; in an Arrow or Parquet table, its row number.
     size: int  # Roughly, in characters.
     value: Any  # Text, a dict, a BadRecordError, or a line of JSON.
     is_json: bool = False

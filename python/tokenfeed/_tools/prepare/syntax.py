@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from tokenfeed._tools.prepare.records import MAX_CHARACTERS, BadRecordError, Keys, Record, too_long
 
 SEPARATORS = ",\t;|"
-SEPARATOR_HINT = re.compile(r'"?sep=."?\n?')  # Excel's.
+SEPARATOR_HINT = re.compile(r'"?sep=."?\n?')  # Excel's first line, such as "sep=;".
 _STEP = 1 << 18
 _NOT_A_RESIDUE = re.compile(r"[^A-Z*.-]")
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -22,13 +22,14 @@ class LostTrackError(Exception):
 
 
 def _lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
-    """Numbered lines with their ends; None for one that is too long."""
+    """Yields each line's number and its text, newline included. The text is None if too long."""
     for number in itertools.count(1):
         line = text.readline(MAX_CHARACTERS + 1)
         if not line:
             return
         if len(line) <= MAX_CHARACTERS or line.endswith("\n"):
-            yield number, line.removeprefix("\ufeff")  # Joining files leaves these anywhere.
+            # Concatenated files can have a byte order mark at the start of any line.
+            yield number, line.removeprefix("\ufeff")
             continue
         yield number, None
         while line and not line.endswith("\n"):
@@ -44,7 +45,7 @@ def lines(text: TextIO, *, is_json: bool = False) -> Iterator[Record]:
 
 
 def _joined(first: int, parts: Iterable[str | None]) -> Iterator[Record]:
-    """One record, given as soon as it is known to be too long."""
+    """Yields one record of all the parts, or an error as soon as they prove too long."""
     kept, size = [], 0
     for part in parts:
         if part is None or (size := size + len(part)) > MAX_CHARACTERS:
@@ -143,7 +144,7 @@ def table(text: TextIO, keys: Keys, *, quoted: bool) -> Iterator[Record]:
         bounded_lines(),
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        # If the header is spaced out, so are the rows.
+        # If the header has a space after every separator, expect the same in the rows.
         skipinitialspace=0 < line.count(separator) == line.count(separator + " "),
         strict=True,
     )
@@ -174,7 +175,7 @@ def table(text: TextIO, keys: Keys, *, quoted: bool) -> Iterator[Record]:
 
 
 def _messages_in(cell: str) -> Any:
-    """A cell can hold a list of messages only as JSON."""
+    """The list of messages that a cell holds as JSON, if it does; otherwise the cell's text."""
     if re.match(r'\s*\[\s*\{\s*"(role|content)"', cell):
         with contextlib.suppress(RecursionError, ValueError):
             return json.loads(cell)
@@ -239,7 +240,10 @@ class _JsonStream:
             return record
 
     def _read(self) -> bool:
-        """Doubles what is held, so that a long value is parsed only a few times."""
+        """Reads more text, and returns whether there was any.
+
+        A value is parsed again after each read. Doubling the text held keeps that to a few times.
+        """
         held = len(self._held) - self._at
         if more := self._text.read(max(_STEP, min(held, MAX_CHARACTERS - held))):
             self._held, self._at = self._held[self._at :] + more, 0

@@ -14,7 +14,7 @@ class Task(NamedTuple):
     @staticmethod
     def from_environment() -> "Task":
         names = [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
-        # A batch script has these too, though it runs only once.
+        # A Slurm batch script has SLURM_PROCID and SLURM_NTASKS too, though it runs only once.
         if os.environ.get("ENVIRONMENT") != "BATCH":
             names.append(("SLURM_PROCID", "SLURM_NTASKS"))
         for pair in names:
@@ -30,7 +30,11 @@ class Task(NamedTuple):
         return Task(0, 1)
 
     def share(self, sizes: list[int]) -> list[int]:
-        """A run of files, so that the tasks' shards in turn keep the order of the inputs."""
+        """The indices of this task's files, given the `sizes` of all the inputs.
+
+        Each task gets consecutive files, so the shards of task 0, task 1 and so on keep the inputs'
+        order.
+        """
         if len(sizes) <= self.total:
             return [self.number] if self.number < len(sizes) else []
         whole = sum(sizes) + 1
@@ -43,7 +47,7 @@ class Task(NamedTuple):
 
 
 def default_workers() -> int:
-    """The cores that this process may use, shared with torchrun's others on this machine."""
+    """The cores that this process may use, divided among torchrun's processes on this machine."""
     neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(
         len(os.sched_getaffinity(0)) // max(int(neighbours) if neighbours.isdecimal() else 1, 1), 1

@@ -1,4 +1,4 @@
-"""Reads ALLaMo's .alm files, which joblib pickles, without running anything that they name."""
+"""Reads ALLaMo's .alm files, which are joblib's pickles, without running code that they name."""
 
 import io
 import math
@@ -16,11 +16,14 @@ from tokenfeed._storage.compression import decompressed
 
 
 class _RefusedError(Exception):
-    """Says what the file tries to build."""
+    """Raised for an object that is not allowed. Its text says what the file tries to build."""
 
 
 class _Dtype:
-    """Stands in for numpy.dtype, whose state could make a number's bytes pass for a pointer."""
+    """Stands in for numpy.dtype.
+
+    A crafted state for the real class could make NumPy take an array's bytes for pointers.
+    """
 
     def __init__(self, code: Any, *_: Any) -> None:
         if not (isinstance(code, str) and re.fullmatch(r"[biuf][1248]", code)):
@@ -59,7 +62,11 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 
 
 class _Unpickler(pickle._Unpickler):
-    """The pure Python one, as joblib puts each array's bytes in the middle of the pickle."""
+    """Builds only what _ALLOWED lists.
+
+    It extends the pure Python unpickler, as joblib puts each array's bytes in the middle of the
+    pickle, where `_load_build` has to read them itself.
+    """
 
     stack: list[Any]
     memo: dict[int, Any]
@@ -86,7 +93,8 @@ class _Unpickler(pickle._Unpickler):
         elif type(target) is _Array:
             _, shape, dtype, fortran, data = state
             self.stack[-1] = dtype.array(data, shape, fortran)
-            # The file may refer to it again. Only the few entries of its state have come since.
+            # The pickle may refer to this array again, so replace the stand-in in the memo too. It
+            # is near the end: only the few entries of its state have been added since.
             for key in range(max(len(self.memo) - 32, 0), len(self.memo)):
                 if self.memo.get(key) is target:
                     self.memo[key] = self.stack[-1]
@@ -107,7 +115,7 @@ def load(path: str) -> Any:
     with disk.reading(path) as file, decompressed(path, file) as content:
         data = content.read()
         try:
-            is_zlib = data.startswith(b"x")  # As joblib compresses by default.
+            is_zlib = data.startswith(b"x")  # A zlib stream, joblib's default compression.
             return _Unpickler(io.BytesIO(zlib.decompress(data) if is_zlib else data)).load()
         except _RefusedError as error:
             raise ShardError(

@@ -9,7 +9,8 @@ from tokenfeed._batches import Batch, Feed, Filled, Run
 from tokenfeed.compat._allamo.files import LOGPS_KEYS, NO_POSITION, PAIR_KEYS, Samples, Settings
 
 _KEYS = ("input_ids", "target_ids", "target_weights", "attn_mask", "input_pos")
-_ROWS_PLANNED = 1 << 16  # By one run. Listing all of a large file's rows would take much memory.
+# The most rows in one run. Listing all of a large file's rows at once would take much memory.
+_ROWS_PLANNED = 1 << 16
 
 
 def gathered(samples: Samples, indices: npt.NDArray[np.int64]) -> Batch:
@@ -45,7 +46,7 @@ def joined(parts: list[Batch], settings: Settings) -> Batch:
 
 
 def _column(part: Batch, key: str, settings: Settings) -> torch.Tensor:
-    """Its usual value, if only the samples of other files have it."""
+    """`part[key]`, or a default for it if only the samples of other files have that key."""
     column: torch.Tensor
     if key in part:
         column = part[key]
@@ -60,7 +61,7 @@ def _column(part: Batch, key: str, settings: Settings) -> torch.Tensor:
 
 
 def completed(batch: Batch, settings: Settings, path: str) -> Batch:
-    """With all of the original's keys, None where they are unused."""
+    """The batch with all of the original's keys. Those that are unused are None."""
     if settings.training_type == "dpo":
         for key in filter(batch.__contains__, LOGPS_KEYS):
             if batch[key].isnan().any():
@@ -71,6 +72,8 @@ def completed(batch: Batch, settings: Settings, path: str) -> Batch:
             batch[key] = batch[key].to(batch[PAIR_KEYS[0]].device, non_blocking=True)
         return {key: batch.get(key) for key in (*PAIR_KEYS, *LOGPS_KEYS)}
     if (positions := batch.get("input_pos")) is not None:
+        # `firsts` is where each slot's sequence starts. A slot attends from there up to itself, and
+        # a slot of padding only to itself.
         slots = torch.arange(positions.shape[1], device=positions.device)
         is_padding = positions == NO_POSITION
         firsts = (slots - positions).masked_fill(is_padding, 0).cummax(1).values

@@ -44,18 +44,24 @@ class Settings:
 
 
 class Samples(ABC):
-    count: int  # On this rank. Zero if the file hasn't one for each rank.
+    count: int  # The samples on this rank. Zero if the file has fewer samples than there are ranks.
 
     @abstractmethod
     def run(self, indices: Indices, batch_size: int) -> Run: ...
 
     def finish(self, batch: Batch, indices: Indices) -> Batch:
-        """The keys that these samples have. `input_pos` is NO_POSITION on padding."""
+        """Turns a batch from `run` into one with just the keys that these samples have.
+
+        On padding, its `input_pos` is NO_POSITION.
+        """
         return batch
 
 
 class _Windows(Samples):
-    """Disjoint windows of flat tokens, the last of which run on into the file's start."""
+    """Flat tokens, cut into samples of block_size + 1 that don't overlap.
+
+    Every rank gets as many samples, so the last ones wrap around to the start of the file.
+    """
 
     def __init__(self, corpus: _core.Corpus, settings: Settings) -> None:
         self._corpus, self._settings = corpus, settings
@@ -79,13 +85,18 @@ class _Windows(Samples):
 
 
 class _Listed(Samples):
-    """Samples whose columns are the sides of a row. Weights travel as their bits."""
+    """A list of samples, each with columns such as input_ids and target_ids.
+
+    All the columns are joined into one int32 corpus in memory, and the core pads each as one side
+    of a row. Float weights go through the core as the int32 with the same bits.
+    """
 
     def __init__(self, path: str, items: list[Any], settings: Settings) -> None:
         self._settings = settings
         world_size = settings.world_size
         self.count = -(-len(items) // world_size) if len(items) >= world_size else 0
-        # Every rank checks all of them, so that none goes on alone and waits for the others.
+        # Every rank checks all the samples, so that a bad one fails on every rank. Otherwise the
+        # others would go on, and wait for the rank that failed.
         checked = [
             _checked_columns(path, number, item, settings) for number, item in enumerate(items)
         ]
@@ -134,7 +145,7 @@ class _Listed(Samples):
 
 
 def _column(sample: _Columns, key: str, settings: Settings) -> npt.NDArray[np.int32]:
-    """A sample gets the usual value of a column that only others have."""
+    """One column of a sample, as int32. A column that only other samples have gets its default."""
     if key == "target_weights":
         weights = sample.get(key, sample["target_ids"] != settings.ignore_index)
         return weights.astype(np.float32).view(np.int32)

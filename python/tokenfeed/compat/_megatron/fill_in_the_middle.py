@@ -24,8 +24,9 @@ class FillInTheMiddle:
         self._tokenizer = for_another_thread(tokenizer)
 
     def __call__(self, row: "np.ndarray[Any, Any]", key: tuple[int, ...]) -> None:
-        """Rewrites the row in place, as `key` decides."""
-        random = np.random.RandomState([self._seed, *key])  # Its numbers are frozen for good.
+        """Rewrites the row in place. The random choices depend only on the seed and `key`."""
+        # NumPy promises that RandomState's numbers never change, so neither do the rows.
+        random = np.random.RandomState([self._seed, *key])
         result: list[Any] = []
         start = 0
         for end in np.flatnonzero(row == self._eod).tolist():

@@ -21,7 +21,7 @@ class Batching(NamedTuple):
 
 
 class SampleLoader:
-    """An iterator that a new loop continues, or starts again once it has ended.
+    """An iterator of batches. A new loop continues it, or starts it again if it has ended.
 
     Args:
         finish: Changes each batch in place. It also gets the number of the batch's first sample.

@@ -23,7 +23,10 @@ _CACHE_VERSION = 1
 
 
 def normalised(weights: Sequence[float]) -> list[float]:
-    """With NumPy's sum, whose rounding differs from a loop's."""
+    """Scales the weights to sum to 1.
+
+    The sum must be NumPy's, as in Megatron, because a plain loop rounds differently.
+    """
     array = np.array(weights, np.float64)
     return [float(weight) for weight in array / array.sum()]
 
@@ -39,7 +42,7 @@ def parse_split(split: Any) -> list[float]:
 
 
 def parse_blend(name: str, entries: Any) -> tuple[list[str], list[float] | None]:
-    """The prefixes, and their weights if each follows one."""
+    """The prefixes and weights of a list like [0.3, "web", 0.7, "code"]. Weights may be None."""
     entries = list(entries) if isinstance(entries, list | tuple) else [entries]
     numbers = [_as_number(entry) for entry in entries]
     weights = None
@@ -72,7 +75,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Share:
-    """The sequences of a source that a split has, and how many samples it wants of them."""
+    """A split's share of a source: sequences `first` up to `stop`, and the samples `wanted`."""
 
     source: Source
     first: int
@@ -111,7 +114,7 @@ class Builder:
     def samples(
         self, split: str, shares: list[Share], weights: list[float] | None, size: int | None
     ) -> Samples | None:
-        """Without `weights`, sources weigh as much as they are long."""
+        """Builds one split's samples. Without `weights`, each source is weighted by its length."""
         for share in shares:
             if not share.source.lengths[share.first : share.stop].any():
                 cause = f"{share.source.prefix}: its share of the {split} split has no tokens"
@@ -135,7 +138,8 @@ class Builder:
         shape = _core.MegatronShape(share.first, share.stop, self.seq_len, *sizes)
         path = None
         if self._cache is not None:
-            # The order depends on nothing else, so regenerated data can't meet a stale one.
+            # The file is named for everything that the order depends on, so data that has been made
+            # again never gets a stale order.
             digest = hashlib.sha256(repr((self.seq_len, self._seed, sizes)).encode())
             digest.update(lengths.data)
             path = os.path.join(self._cache, f"{digest.hexdigest()[:32]}.order{_CACHE_VERSION}")
@@ -147,12 +151,17 @@ class Builder:
             )
         memory = _core.build_megatron_order(shape, lengths, self._seed)
         if path is not None and _saved(path, memoryview(memory)):
-            # Mapped, it is shared by all the ranks on this machine.
+            # Read the saved file instead of `memory`: all the ranks on this machine share its
+            # pages.
             return _core.MegatronOrder(share.source.corpus, shape, os.fsencode(path), None)
         return _core.MegatronOrder(share.source.corpus, shape, b"the order in memory", memory)
 
     def _sizes(self, share: Share, tokens: int) -> tuple[int, int, int | None]:
-        """Epochs, samples, and the samples before the last epoch if that is shuffled apart."""
+        """The `epochs`, `samples` and `early_samples` of a MegatronShape, by Megatron's rules.
+
+        If less than 80% of the last of several epochs is wanted, Megatron shuffles that epoch
+        separately. `early_samples` is then the number of samples before it, and otherwise None.
+        """
         wanted = share.wanted or 0
         epochs = -(-(wanted * self.seq_len + 1) // tokens)
         samples = (epochs * tokens - 1) // self.seq_len
@@ -171,7 +180,7 @@ def _too_large(share: Share, cause: str) -> ConfigError:
 
 
 def _is_whole(path: str, size: int) -> bool:
-    """A cached order is followed by its CRC."""
+    """Whether the cached order is complete: `size` bytes, followed by their CRC."""
     try:
         return disk.size_of(path) == size + 4 and disk.crc_of(path) == _CRC_OF_WHOLE
     except ShardError:
