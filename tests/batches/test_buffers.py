@@ -44,7 +44,7 @@ def test_buffers_are_used_again_once_their_tensors_are_gone(make):
 def test_each_pinned_batch_shares_the_storage_of_a_fresh_buffer(make, lent):
     batches = list(make(pin_memory=True, num_threads=2))
     assert [plain(batch) for batch in batches] == [plain(batch) for batch in make()]
-    for batch, (address, _) in zip(batches, lent, strict=False):
+    for batch, (address, _) in zip(batches, lent[: len(batches)], strict=True):
         assert {tensor.untyped_storage().data_ptr() for tensor in tensors(batch)} == {address}
         assert all(tensor.is_contiguous() for tensor in tensors(batch))
 

@@ -29,11 +29,14 @@ def on_host(layout, compact, buffer, segments):
 
 def expanded(make, count, **options):
     """The batches, and their dtypes, through a device that is really the host."""
+    copied.clear()
     with (
         mock.patch.object(expand, "kernel_for", return_value=on_host),
         mock.patch.object(torch.Tensor, "to", lambda tensor, *_, **__: tensor.clone()),
     ):
-        return described(take(make(device="meta", cuda_expand=True, **options), count))
+        batches = take(make(device="meta", cuda_expand=True, **options), count)
+    assert len(copied) == count  # The kernel wrote each of them.
+    return described(batches)
 
 
 def described(batches):

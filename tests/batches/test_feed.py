@@ -1,9 +1,8 @@
 """Feed, which starts runs again for the loader and the drop-ins. Generators stand in for runs."""
 
-import os
-
 import pytest
 
+from support.helpers import in_child
 from tokenfeed._batches import Feed
 
 
@@ -39,10 +38,13 @@ def test_after_an_error_the_same_batch_is_tried_again():
     assert (feed.next(1, start), start.starts) == (1, [0, 1])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_starts_its_own_run():
     feed, start = Feed(), Counter()
     feed.next(0, start)
-    if (child := os.fork()) == 0:
-        os._exit((feed.next(1, start), start.starts) != (1, [0, 1]))
-    assert (os.waitpid(child, 0)[1], feed.next(1, start), start.starts) == (0, 1, [0])
+
+    @in_child
+    def child():
+        assert (feed.next(1, start), start.starts) == (1, [0, 1])
+
+    child()
+    assert (feed.next(1, start), start.starts) == (1, [0])

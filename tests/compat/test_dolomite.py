@@ -117,7 +117,7 @@ def test_named_groups(three):
     assert test == []
 
 
-def test_ranks_take_blocks_and_only_the_first_of_a_tensor_parallel_group_loads(three, monkeypatch):
+def test_ranks_take_slices_and_only_the_first_of_a_tensor_parallel_group_loads(three, monkeypatch):
     options = dict(steps=3, rows=2, consumed=1, data_path=three[1][:1], split="1")
     whole = model.samples(FIVE, 12, 4, 42)
     expected = [whole[i] for i in (3, 4, 7, 8, 11, 12)]
@@ -165,7 +165,9 @@ def fim(tokenizers, tmp_path):
 )
 def test_fill_in_the_middle_rearranges_each_document(fim, spm_rate, pattern):
     tokenizer, rows = fim
-    for before, after in zip(rows(), rows(fim_rate=1, fim_spm_rate=spm_rate), strict=True):
+    originals = rows()
+    assert len(originals) >= 4
+    for before, after in zip(originals, rows(fim_rate=1, fim_spm_rate=spm_rate), strict=True):
         old, new = (tokenizer.decode(row).split(tokenizer.eos_token) for row in (before, after))
         parts = [re.fullmatch(pattern, text, re.DOTALL) for text in new[:-1]]
         assert len(parts) > 2

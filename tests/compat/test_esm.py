@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import math
 import random
@@ -219,7 +218,7 @@ def test_exact_mode_is_the_original(files, length, world_size, epochs, data):
     def play(loader):
         for count in between_resets:
             yield from (loader.next_batch().tolist() for _ in range(count))
-            loader.reset()
+            yield loader.reset()
 
     with tempfile.TemporaryDirectory() as folder, inside(folder):
         write(folder, *files)
@@ -227,12 +226,19 @@ def test_exact_mode_is_the_original(files, length, world_size, epochs, data):
             (DistributedDataLoader, shape),
             (DistributedPaddedDataLoader, (*shape, CLS, EOS, PAD, epochs)),
         ]:
-            expected, state = [], random.getstate()
-            with contextlib.suppress(UnboundLocalError):  # Where a shard has no EOS.
-                expected.extend(play(getattr(original, ours.__name__)(*arguments)))
+            theirs, expected, state, crashed = None, [], random.getstate(), False
+            try:
+                expected.extend(play(theirs := getattr(original, ours.__name__)(*arguments)))
+            except UnboundLocalError:  # Where a shard has no EOS.
+                crashed = True
             random.setstate(state)
-            played = itertools.islice(play(ours(*arguments, exact=True)), len(expected))
-            assert list(played) == expected
+            played = play(loader := ours(*arguments, exact=True))
+            assert list(itertools.islice(played, len(expected))) == expected
+            if crashed:
+                if theirs is not None:
+                    next(played)  # The original opens each shard one call sooner than ours.
+                with pytest.raises(ShardError, match="stops the original loader too"):
+                    loader.next_batch()
 
 
 @needs_samples

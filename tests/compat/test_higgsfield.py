@@ -139,9 +139,11 @@ def test_an_error_comes_after_the_batches_before_it(bad):
 def test_the_callers_use_of_the_tokenizer_does_not_reach_the_loader(tokenizers):
     gpt2, _ = tokenizers(GPT2)
     items = [{"prompt": "a", "completion": " b" * 30}] * 2000
+    tokens = 0
     for batch in h.LlamaLoader(items, gpt2, 32, 8):
         assert len(gpt2("c d e f", truncation=True, max_length=2)["input_ids"]) == 2
-        assert batch["attention_mask"].all()
+        tokens += batch["attention_mask"].sum()
+    assert tokens == 2000 * 32
 
 
 def test_overrides_are_used_and_reused_items_are_read_in_time():

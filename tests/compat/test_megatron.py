@@ -123,7 +123,7 @@ def test_a_loop_continues_and_one_after_the_end_starts_again(five):
 
 def test_nothing_is_written_unless_a_cache_is_named(five, tmp_path):
     before = contents_of(tmp_path)
-    train(five)
+    assert len(texts(train(five))) == 5
     assert contents_of(tmp_path) == before
 
 
@@ -146,8 +146,8 @@ def test_the_cache_is_used_checked_and_keyed_on_content(five, tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"split": "0,0,0"}, "split"),
-        ({"split": "1,1,1,1"}, "split"),
+        ({"split": "0,0,0"}, "^split must .*'0,0,0'"),
+        ({"split": "1,1,1,1"}, "^split must .*'1,1,1,1'"),
         ({"split": "1,99"}, "training split has no tokens"),
         ({"num_samples": 4}, "num_samples"),
         ({"num_samples": (2**50, 0, 0)}, "Ask for fewer"),

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import re
 import shlex
 import sys
@@ -13,11 +14,14 @@ import transformers
 
 import tokenfeed
 from support import shards
-from support.helpers import cli
+from support.helpers import cli, documents, rows_of, weights
 from support.shards import ROOT
+from tokenfeed import Corpus
 from tokenfeed._tools import synthetic
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TOKENS = synthetic.documents(30_000, mean_length=60, vocab_size=30)
+CODE = shards.counting_documents([90, 2000, 300])
 
 
 def examples_in(page):
@@ -38,18 +42,19 @@ def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_q, max_k, ca
 
 
 def run_page(page, folder, monkeypatch):
+    """Returns a function that gives the names as they were after the example with some text."""
     (data := folder / "data").mkdir()
-    tokens = synthetic.documents(30_000, mean_length=60, vocab_size=30)
-    shards.llmc(data / "proteins_0.bin", tokens, "uint8")
-    shards.llmc(data / "train_0.bin", [50256 if id == 2 else id for id in tokens.tolist()])
-    shards.raw(data / "plain.bin", tokens)
-    shards.megatron(data / "code_document", shards.counting_documents([90, 2000, 300]))
+    shards.llmc(data / "proteins_0.bin", TOKENS, "uint8")
+    shards.llmc(data / "train_0.bin", [50256 if id == 2 else id for id in TOKENS.tolist()])
+    shards.raw(data / "plain.bin", TOKENS)
+    shards.megatron(data / "code_document", CODE)
     (folder / "raw").mkdir()
     (folder / "raw" / "sft.jsonl").write_text('{"prompt": "1 + 1 = ", "completion": "2"}\n' * 9)
     monkeypatch.chdir(folder)
     flash_attn = types.SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func)
 
     # Folding the ids keeps the logits small.
+    torch.manual_seed(0)
     sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes))
 
@@ -60,27 +65,131 @@ def run_page(page, folder, monkeypatch):
     names["network"] = lambda ids: torch.zeros(1, 1, 50257).expand(*ids.shape, -1)
     names["llama"] = llama
     names["tokenizer"] = transformers.ByT5Tokenizer()
-    names["train_step"] = lambda inputs, targets: None
+    names["train_step"] = lambda *tensors: names["steps"].append(tensors)
+    snapshots = {}
     for example in examples_in(page):
+        names["steps"] = []
         if example.startswith("tokenfeed "):
-            for line in example.splitlines():
-                cli(*shlex.split(line, comments=True)[1:])
-            continue
-        with monkeypatch.context() as patch:
-            if "flash_attn" in example:
-                patch.setitem(sys.modules, "flash_attn", flash_attn)
-            exec(compile(example, str(page), "exec"), names)
-    return names
+            commands = (shlex.split(line, comments=True)[1:] for line in example.splitlines())
+            names["printed"] = "".join(cli(*command) for command in commands)
+        else:
+            with monkeypatch.context() as patch:
+                if "flash_attn" in example:
+                    patch.setitem(sys.modules, "flash_attn", flash_attn)
+                exec(compile(example, str(page), "exec"), names)
+        snapshots[example] = types.SimpleNamespace(**names)
+
+    def after(text):
+        [found] = (snapshot for example, snapshot in snapshots.items() if text in example)
+        return found
+
+    return after
+
+
+def is_untrained(loss):
+    """Whether it is the loss of an even guess among the tiny model's ids."""
+    return loss.item() == pytest.approx(math.log(64), abs=0.1)
+
+
+def check_readme(after):
+    end = after("for batch in loader")
+    assert (end.loader.epoch, end.loader.stats()["tokens"]) == (1, len(TOKENS))
+    assert is_untrained(end.loss)
+
+
+def check_attention(after):
+    assert is_untrained(after('fields="transformers"').loss)
+    assert is_untrained(after('packing="single"').loss)
+    end = after("flash_attn")
+    after_eos = (end.batch["input_ids"].flatten() == 50256).nonzero().flatten() + 1
+    assert len(after_eos) > 4  # So some row has several documents.
+    assert set(after_eos.tolist()) <= set(end.ends.tolist())
+    flexed = end.attended.transpose(1, 2).flatten(0, 1)
+    torch.testing.assert_close(end.attended_flat, flexed, atol=1e-4, rtol=0)
+
+
+def check_guide(after):
+    start = after("web.split")
+    assert (start.web.num_documents, documents(start.code)) == ((TOKENS == 2).sum(), CODE)
+    assert start.train.num_tokens == pytest.approx(0.98 * len(TOKENS), rel=0.01)
+
+    training = after("train_step")
+    assert len(training.steps) == 2 * math.ceil(start.train.num_tokens / (4 * 1024))
+    assert after("cross_entropy").loss.item() == pytest.approx(math.log(50257))
+
+    resuming = after("resumed =")
+    unbroken = resuming.Loader(start.train, batch_size=11, **resuming.options)
+    assert rows_of([next(resuming.resumed)]) == rows_of([next(unbroken)])[8:]
+
+    spike = after("batch_at")
+    last_piece = start.web.tokens(spike.offset, spike.offset + spike.length).tolist()
+    length = sum(piece.length for piece in spike.loader.explain(12)[0])
+    assert rows_of([spike.batch])[0][length - spike.length : length] == last_piece
+    assert (spike.loader.step, after("annealing").later.step) == (13, 1)
+
+    masked = after("MaskedLM").batch
+    selected = masked["labels"] != -100
+    assert selected.sum() / masked["attention_mask"].sum() == pytest.approx(0.15, abs=0.04)
+    assert (masked["input_ids"][selected] == 32).float().mean() == pytest.approx(0.8, abs=0.1)
+
+
+def check_migrating(after):
+    tokens = TOKENS.tolist()
+    esm = after("compat.esm")
+    assert esm.loader.next_batch().tolist() == tokens + [1] * (65536 - len(tokens))
+    assert esm.row.tolist() == (tokens * 3)[:65536]
+    row = after("On this rank").row
+    assert (row.dtype, sorted(row[row != 1].tolist())) == (torch.int32, sorted(tokens))
+
+    steps = after("compat.gigagpt").steps
+    assert len(steps) == len(tokens) // (8 * 128)
+    assert all(torch.equal(inputs[:, 1:], labels[:, :-1]) for inputs, labels in steps)
+
+    megatron = after("compat.megatron")
+    assert (megatron.batch["tokens"].shape, megatron.test) == ((4, 128), None)
+    assert (len(megatron.train), len(megatron.validation)) == ((1000 - 64) // 4, 40 // 4)
+
+    chat = after("compat.higgsfield")
+    [(_, labels)] = chat.steps
+    assert chat.tokenizer.decode(labels[labels >= 0], skip_special_tokens=True) == "Hello"
+    assert after("compat.allamo").batch["input_ids"][0].tolist() == tokens[:128]
+    assert (
+        next(after("set_batch_size").loader)["input_ids"].flatten().tolist()
+        == (tokens[8 * 128 : 17 * 128])
+    )
+
+
+def check_preparing(after):
+    assert "no damage" in after("tokenfeed verify").printed
+    labels = after('Corpus("sft")').batch["labels"]
+    assert labels[labels >= 0].tolist() == [*b"2\xff"] * 9
+    assert (Corpus("code").shards[0].format, documents(Corpus("code"))) == ("llmc", CODE)
+    assert weights(Corpus("mine")) == [[1, 1], [0, 0.5, 1]]
+    assert "1 indexed" in after("tokenfeed index").printed
+
+
+def check_trainers(after):
+    end = after("TrainerMixin")
+    assert (end.trainer.state.global_step, end.loader.step) == (2, 2)
+    assert end.loader.stats()["batches"] == 3  # Two, and then only the second again.
+
+
+CHECKS = {
+    "README.md": check_readme,
+    "attention.md": check_attention,
+    "guide.md": check_guide,
+    "migrating.md": check_migrating,
+    "preparing.md": check_preparing,
+    "trainers.md": check_trainers,
+}
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize("page", [p for p in PAGES if examples_in(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples_in(p) or p.name in CHECKS], ids=lambda page: page.name
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
-    names = run_page(page, tmp_path, monkeypatch)
-    assert names["loader"].stats()["batches"] > 0 or names["loss"].isfinite()
-    if page.name == "attention.md":
-        flexed = names["attended"].transpose(1, 2).flatten(0, 1)
-        torch.testing.assert_close(names["attended_flat"], flexed, atol=1e-4, rtol=0)
+    CHECKS[page.name](run_page(page, tmp_path, monkeypatch))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

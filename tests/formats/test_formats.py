@@ -239,10 +239,12 @@ def test_empty_shards_are_skipped(tmp_path):
         assert contents(Corpus(tmp_path)) == ("llmc", "uint8", [1, 2, 3])
 
 
-@pytest.mark.parametrize("format", ["llmc", "npy"])
-def test_an_empty_file_lacks_the_header_of_a_stated_format(tmp_path, format):
+@pytest.mark.parametrize(
+    ("format", "cause"), [("llmc", "header takes 1,024 bytes"), ("npy", "NumPy's magic")]
+)
+def test_an_empty_file_lacks_the_header_of_a_stated_format(tmp_path, format, cause):
     (path := tmp_path / "a.bin").touch()
-    refused(path, "header|magic", format=format)
+    refused(path, cause, format=format)
 
 
 def test_a_shard_that_lost_its_header_does_not_pass_for_bare_tokens(tmp_path):

@@ -51,14 +51,15 @@ def tiny_model(kind, sizes, attention):
 def spans(batch):
     """Each document's place in the flattened batch."""
     ids, edges = batch["input_ids"].flatten(), batch["cu_seq_lens_q"].tolist()
-    return [slice(*pair) for pair in itertools.pairwise(edges) if ids[pair[0]] != 0]
+    found = [slice(*pair) for pair in itertools.pairwise(edges) if ids[pair[0]] != 0]
+    assert len(found) >= 10
+    return found
 
 
 def largest_difference(model, corpus, packing):
     options = dict(seq_len=24, batch_size=4, packing=packing, isolate=True, fields="transformers")
     batch = next(Loader(corpus, **options))
     packed = model(**batch).logits.flatten(0, 1)
-    assert len(spans(batch)) >= 10
     return max(
         (model(batch["input_ids"].flatten()[None, span]).logits[0] - packed[span]).abs().max()
         for span in spans(batch)

@@ -83,7 +83,7 @@ def rows_trained(folder, checkpoint=None, options=None, **arguments):
     runs.trainer_of(folder, runs.recorded(log), loader, save_steps=2, **arguments).train(
         checkpoint and str(folder / "trainer" / f"checkpoint-{checkpoint}")
     )
-    assert loader.stats()["batches"] == len(log)  # Nothing was replayed.
+    assert loader.stats()["batches"] == len(log) > 0  # Nothing was replayed.
     return [id for ids, _ in log for id in ids if id]
 
 
@@ -128,7 +128,11 @@ def test_a_checkpoint_within_an_update_resumes_before_it(folder, event, repeat):
 def test_the_training_loader_may_be_evaluated_too(folder):
     log, loader = [], runs.loader_in(folder)
     arguments = dict(num_train_epochs=1, eval_strategy="steps", eval_steps=5, save_strategy="no")
-    runs.trainer_of(folder, runs.recorded(log), loader, loader, **arguments).train()
+    (trainer := runs.trainer_of(folder, runs.recorded(log), loader, loader, **arguments)).train()
+    assert [each["step"] for each in trainer.state.log_history if "eval_loss" in each][:2] == [
+        5,
+        10,
+    ]
     assert sorted(id for ids, _ in log for id in ids if id) == runs.IDS
 
 
@@ -162,7 +166,7 @@ def test_an_endless_loader_resumes_under_another_batch_size(folder):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"fields": ("input_ids", "targets")}, "fields"),
+        ({"fields": ("input_ids", "targets")}, "fields are input_ids, targets"),
         ({"fields": ("input_ids", "labels"), "packing": "greedy"}, "fields='transformers'"),
         ({"rank": 0, "world_size": 2}, "world_size=2"),
     ],

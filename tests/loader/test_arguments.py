@@ -36,13 +36,16 @@ SENSELESS = {
 @pytest.mark.parametrize(("name", "value"), [(n, v) for n, vs in SENSELESS.items() for v in vs])
 def test_a_senseless_loader_argument_is_named(corpus_of, name, value):
     options = {"data": corpus_of([5, 2]), "seq_len": 4, "batch_size": 2, "packing": "greedy"}
-    with pytest.raises(ConfigError, match=name):
+    with pytest.raises(ConfigError, match=rf"\b{name}(=| is | must | has )"):
         Loader(**options | {name: value})
 
 
-@pytest.mark.parametrize(("rank", "world_size"), [(2, 2), (-1, 2), (0, 0), (0, 2**40)])
-def test_senseless_ranks(counting, rank, world_size):
-    with pytest.raises(ConfigError, match=r"rank|world_size"):
+@pytest.mark.parametrize(
+    ("rank", "world_size", "name"),
+    [(2, 2, "rank"), (-1, 2, "rank"), (0, 0, "world_size"), (0, 2**40, "world_size")],
+)
+def test_senseless_ranks(counting, rank, world_size, name):
+    with pytest.raises(ConfigError, match=f"^{name} must be"):
         Loader(counting(4), seq_len=1, batch_size=1, rank=rank, world_size=world_size)
 
 
@@ -64,7 +67,7 @@ def test_senseless_ranks(counting, rank, world_size):
     ],
 )
 def test_a_senseless_corpus_argument_is_named(counting, options):
-    with pytest.raises(ConfigError, match=next(iter(options))):
+    with pytest.raises(ConfigError, match=f"^{next(iter(options))} "):
         Corpus(counting(4).shards[0].path, **options)
 
 

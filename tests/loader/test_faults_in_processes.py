@@ -77,12 +77,15 @@ def test_an_idle_loader_never_wakes_and_leaves_nothing_in_shared_memory(path, io
 @in_child
 def test_forking_while_another_thread_reads_never_deadlocks(path, io):
     loader = Loader(Corpus(path, io=io), seq_len=10, batch_size=1, repeat=True)
-    threading.Thread(target=lambda: all(loader), daemon=True).start()
+    (reader := threading.Thread(target=lambda: all(loader), daemon=True)).start()
+    while loader.step == 0:
+        time.sleep(0.001)
     for _ in range(30):
         if (child := os.fork()) == 0:
             step = loader.step
             os._exit(firsts(take(loader, 2)) != [3 + 10 * (n % 400) for n in (step, step + 1)])
         assert os.waitpid(child, 0)[1] == 0
+    assert reader.is_alive()
 
 
 def in_two_threads(function, *arguments):

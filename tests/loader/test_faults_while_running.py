@@ -71,11 +71,12 @@ def test_a_changed_file_gives_the_original_or_an_error(tmp_path, change, packing
     if change in ("replaced", "deleted"):
         assert rows_of([*batches, *take(loader, 97)], "labels") == expected
         return
-    with pytest.raises(ShardError, match=f"{path.name}: .*(changed|shrunk|damaged)"):
+    cause = f"{path.name}: .*(changed|shrunk|damaged)"
+    with pytest.raises(ShardError, match=cause):
         batches.extend(iter(loader.__next__, None))
     assert rows_of(batches, "labels") == expected[: 20 * len(batches)]
     assert loader.state_dict()["step"] == len(batches)
-    with pytest.raises(ShardError):
+    with pytest.raises(ShardError, match=cause):
         next(loader)
 
 
@@ -110,7 +111,7 @@ def test_a_state_from_before_an_error_resumes_and_knows_regenerated_data(tmp_pat
     loader = loader_of(range(9000))
     next(loader)
     os.truncate(tmp_path / "a.bin", 0)
-    with pytest.raises(ShardError):
+    with pytest.raises(ShardError, match=r"a\.bin: .*(changed|shrunk)"):
         take(loader, 5)
     state = loader.state_dict()
     (restored := loader_of(range(9000))).load_state_dict(state)

@@ -1,11 +1,14 @@
 """Epochs, loops and the position."""
 
+import time
+
 import pytest
 
 from support import shards
 from support.helpers import firsts, plain, rows_of, take
 from tokenfeed import Blend, ConfigError, Corpus, Loader, StateError
 from tokenfeed._base import slow
+from tokenfeed._order.stream import Stream
 
 
 @pytest.fixture
@@ -57,7 +60,8 @@ def test_a_state_saved_after_the_last_batch_resumes_as_one_empty_loop(make):
     assert (list(loader), loader.epoch) == ([], 1)
     with pytest.raises(StopIteration):
         next(saver)
-    assert firsts(loader) == firsts(saver)
+    (second_epoch := make(shuffle=True)).set_epoch(1)
+    assert firsts(loader) == firsts(saver) == firsts(second_epoch)
 
 
 @pytest.mark.parametrize(("num_batches", "length"), [(2, 2), (5, 5), (9, 5)])
@@ -97,8 +101,14 @@ def test_stats_count_what_was_handed_out(counting):
     loader = Loader(counting(10), seq_len=4, batch_size=2)
     list(loader), next(loader), loader.batch_at(1)
     stats = loader.stats()
-    assert stats.pop("wait_seconds") >= 0
+    del stats["wait_seconds"]
     assert stats == {"batches": 3, "rows": 5, "tokens": 18, "padding": 6}
+
+
+def test_stats_count_the_wait_for_batches_that_are_not_ready(make):
+    loader, start = make(seq_len=2**19, repeat=True, num_batches=20, prefetch=1), time.monotonic()
+    assert sum(1 for _ in loader) == 20
+    assert 0 < loader.stats()["wait_seconds"] < time.monotonic() - start
 
 
 def test_a_closed_loader_keeps_its_state_and_refuses_batches(make):
@@ -191,11 +201,18 @@ def test_batch_at_and_explain_lead_to_the_very_tokens(tmp_path, packing, blend):
             ]
             assert row == found + [-1] * (6 - len(found))
         assert loader.step == step + 1
+    assert loader.stats()["batches"] == len(loader) >= 4
 
 
-def test_a_slow_pass_is_logged(monkeypatch, caplog):
+def test_a_slow_pass_is_logged(make, monkeypatch, caplog):
+    def slowly(*arguments, real=Stream.end_step):
+        deadline = time.monotonic() + 20
+        while not caplog.records and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return real(*arguments)
+
+    assert (len(make()), caplog.text) == (5, "")
     monkeypatch.setattr(slow, "_PATIENCE_SECONDS", 0)
-    with slow.logged_when_slow("len(loader)"):
-        while not caplog.records:
-            pass
+    monkeypatch.setattr(Stream, "end_step", slowly)
+    assert len(make()) == 5
     assert "len(loader) takes one pass" in caplog.text

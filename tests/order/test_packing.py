@@ -40,12 +40,15 @@ def test_overflow_error_names_the_document(corpus_of):
     assert len(rows(corpus, seq_len=4, packing="single", overflow="error")) == 2
 
 
-@pytest.mark.parametrize(("overflow", "fate"), [("truncate", "truncated"), ("drop", "dropped")])
-def test_the_first_loss_gives_one_warning(corpus_of, overflow, fate):
+@pytest.mark.parametrize(
+    ("overflow", "fate", "kept"),
+    [("truncate", "truncated", [[5, 6], [7, 8]]), ("drop", "dropped", [])],
+)
+def test_the_first_loss_gives_one_warning(corpus_of, overflow, fate, kept):
     corpus = corpus_of([2], [5, 6, 2], [7, 8, 2])
     loader = Loader(corpus, seq_len=2, batch_size=1, packing="single", overflow=overflow)
     with pytest.warns(UserWarning, match=f"at token 1 has 3 tokens.* is {fate}") as caught:
-        assert rows_of(loader) == rows_of(loader)
+        assert [rows_of(loader) for _ in range(2)] == [[[2, 0], *kept]] * 2
     assert [warning.filename for warning in caught] == [rows_of.__code__.co_filename]
 
 

@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 from support import shards
 from support.helpers import firsts, plain, run_python, take
 from tokenfeed import Blend, Corpus, Loader, MaskedLM, StateError, _loader
+from tokenfeed._order.position import position_of
 
 DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7] * 5)
 TOKENS = [token for document in DOCUMENTS for token in document]
@@ -128,4 +129,4 @@ def test_a_new_setting_of_the_order_does_not_change_the_state(corpus, state, mon
     later = dataclasses.make_dataclass("Order", fields, bases=(_loader.Order,), frozen=True)
     monkeypatch.setattr(_loader, "Order", later)
     (loader := make(corpus)).load_state_dict(state)
-    assert loader.state_dict() == state
+    assert (position_of(loader).stream.order.lanes, loader.state_dict()) == (1024, state)

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
+import traceback
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -94,10 +96,20 @@ def run(*command, env=None, cwd=None):
 def in_child(test):
     """Runs a test in a forked process, so that a signal or a hang fails only that test."""
 
+    def fail(error):
+        traceback.print_exception(error.exc_value)
+        sys.stderr.flush()
+        os._exit(1)
+
+    def strictly(*arguments, **options):
+        # pytest's own hooks only note these errors, in a list that would end with the child.
+        threading.excepthook = sys.unraisablehook = fail
+        test(*arguments, **options)
+
     @functools.wraps(test)
     def forked(*arguments, **options):
         child = multiprocessing.get_context("fork").Process(
-            target=test, args=arguments, kwargs=options
+            target=strictly, args=arguments, kwargs=options
         )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)

@@ -48,7 +48,8 @@ def test_an_index_changes_neither_the_stream_nor_the_state(folder, packing, rule
     assert (contents_of(folder) == before) == elsewhere
     indexed = loader(**where)
     indexed.load_state_dict(scanned.state_dict())
-    assert list(map(plain, indexed)) == list(map(plain, iter(lambda: next(scanned, None), None)))
+    rest = list(map(plain, iter(scanned.__next__, None)))
+    assert (len(rest) > 15, list(map(plain, indexed))) == (True, rest)
 
 
 def test_the_index_is_what_is_read_and_verify_checks_it(folder):
@@ -58,6 +59,14 @@ def test_the_index_is_what_is_read_and_verify_checks_it(folder):
     overwrite(folder / "1.bin", 4000, b"\2\0" * 20)
     assert Corpus(folder, eos_id=2).num_documents == count
     assert "1.bin.tfidx: the index is damaged, or" in cli("verify", folder, status=1)
+
+
+def test_an_index_in_another_folder_is_read(folder):
+    cli("index", folder, "--eos-id", 2, "--index-dir", elsewhere := folder.parent / "indexes")
+    count = Corpus(folder, eos_id=2).num_documents
+    overwrite(folder / "1.bin", 4000, b"\2\0" * 20)
+    assert Corpus(folder, eos_id=2, index_dir=elsewhere).num_documents == count
+    assert Corpus(folder, eos_id=2).num_documents > count
 
 
 @pytest.mark.parametrize(
@@ -77,7 +86,10 @@ def test_an_unfit_index_is_left_out_with_a_warning(folder, spoil):
     spoil(folder)
     with pytest.warns(UserWarning, match=r"1\.bin: the index of 1 shard"):
         found = documents(Corpus(folder, eos_id=2))
-    assert [document.count(2) for document in found] == [1] * len(found)
+    tokens = np.concatenate([np.fromfile(folder / f"{i}.bin", "u2", offset=1024) for i in range(5)])
+    assert found == [
+        part.tolist() for part in np.split(tokens, np.flatnonzero(tokens == 2)[:-1] + 1)
+    ]
     assert "1 indexed, 4 up to date" in cli("index", folder, "--eos-id", 2)
     assert documents(Corpus(folder, eos_id=2)) == found
 

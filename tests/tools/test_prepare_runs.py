@@ -114,7 +114,7 @@ def test_a_real_write_error(inputs, reference, tmp_path):
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
 def test_killed_at_random_moments(inputs, reference, tmp_path, sent):
-    moments, out = random.Random(sent), tmp_path / "out"
+    moments, out, midway = random.Random(sent), tmp_path / "out", 0
     arguments = [TOKENFEED, *map(str, command(inputs, out))]
     for shards in (0, 1, 3, 4, 7, 9, 10):
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -125,7 +125,9 @@ def test_killed_at_random_moments(inputs, reference, tmp_path, sent):
             time.sleep(moments.random() * 0.005)
             process.send_signal(sent)
             process.communicate(timeout=60)  # It ends only once the workers have, too.
-        opens_as(out, reference)
+        if not opens_as(out, reference) and any(out.glob("[!.]*.bin")):
+            midway += process.returncode in (-sent, 128 + sent)
+    assert midway, "no signal stopped a run between its first shard and its end"
     assert run(*arguments).returncode == 0
     assert contents_of(out) == contents_of(reference)
 

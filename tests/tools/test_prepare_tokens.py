@@ -86,7 +86,7 @@ def test_a_token_that_spans_the_join_has_loss(prepared, tokenizers):
     ]
     assert documents(corpus)[4] == gpt2.encode("ab<|endoftext|>")
     assert trained(corpus, gpt2) == [
-        text + gpt2.eos_token for text in (" yes", "iable"[1:], "b", " 日本", "")
+        text + gpt2.eos_token for text in (" yes", "able", "b", " 日本", "")
     ]
 
 

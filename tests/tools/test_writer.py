@@ -148,11 +148,12 @@ def test_nothing_is_ever_overwritten(tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_an_unfinished_folder_is_never_a_dataset(tmp_path, format):
-    with pytest.raises(ConfigError):
+    with pytest.raises(ConfigError, match="id -1"):
         written(tmp_path, *[[1] * 2**17] * 5, [-1], format=format, shard_tokens=1)
+    assert (tmp_path / f"{FIRST}.bin").exists()
     assert not list(tmp_path.glob(".*"))
     for paths in (tmp_path, tmp_path / "*.bin", tmp_path / f"{FIRST}.bin"):
-        with pytest.raises(ShardError, match="unfinished"):
+        with pytest.raises(ShardError, match="the dataset is unfinished"):
             Corpus(paths, dtype="uint16", format=format)
 
 
