@@ -76,14 +76,14 @@ class Rows {
 /// Calls `fn(piece)` for each piece, after joining neighbours that also follow one another in the
 /// corpus: tokens 0-2 and then 3-6 make one call, with tokens 0-6.
 template <class Fn>
-void for_each_run(std::span<const Piece> pieces, Fn&& fn) {
+void for_each_joined(std::span<const Piece> pieces, Fn&& fn) {
   for (u64 first = 0, last = 0; first < pieces.size(); first = ++last) {
-    Piece run = pieces[first];
-    while (last + 1 < pieces.size() && pieces[last + 1].start == run.end()) {
-      run.length += pieces[++last].length;
+    Piece joined = pieces[first];
+    while (last + 1 < pieces.size() && pieces[last + 1].start == joined.end()) {
+      joined.length += pieces[++last].length;
     }
-    run.continues = pieces[last].continues;
-    fn(run);
+    joined.continues = pieces[last].continues;
+    fn(joined);
   }
 }
 

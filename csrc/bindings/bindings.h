@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <type_traits>
 
@@ -31,8 +32,8 @@ T get(py::handle object, const char* name) {
 }
 
 /// Reads an enum, which Python holds as one of the strings in `names` and has already checked.
-template <class Enum, std::size_t N>
-Enum get(py::handle object, const char* name, const std::array<std::string_view, N>& names) {
+template <class Enum>
+Enum get(py::handle object, const char* name, std::span<const std::string_view> names) {
   return static_cast<Enum>(std::ranges::find(names, get<std::string>(object, name)) -
                            names.begin());
 }

@@ -92,7 +92,7 @@ std::pair<u64, u64> as_pair(Range range) { return {range.begin, range.end}; }
 void bind_corpus(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(Pair, start, lengths, prompt_length, unused, logps);
   module.attr("PAIR") = py::dtype::of<Pair>();
-  module.attr("IO_MODES") = kIoModes;
+  module.attr("IO_MODES") = std::to_array(kIoModes);
   py::class_<Corpus>(module, "Corpus")
       .def(py::init(&open_corpus))
       .def_property_readonly("num_tokens", &Corpus::size)

@@ -61,8 +61,8 @@ py::list explain(std::shared_ptr<RowSource> source, const Slicing& slicing) {
 }  // namespace
 
 void bind_rows(py::module_& module) {
-  module.attr("PACKINGS") = kPackings;
-  module.attr("OVERFLOWS") = kOverflows;
+  module.attr("PACKINGS") = std::to_array(kPackings);
+  module.attr("OVERFLOWS") = std::to_array(kOverflows);
   module.attr("UNLIMITED") = kUnlimited;
   py::class_<RowSource, std::shared_ptr<RowSource>>(module, "RowSource");
   py::class_<Slicing>(module, "Slicing")

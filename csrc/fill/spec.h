@@ -15,7 +15,7 @@ enum class Segmentation {
   kPieces,     ///< Each piece is a segment.
   kDocuments,  ///< Each piece is first cut where documents end, and each part is a segment.
 };
-inline constexpr std::array<std::string_view, 3> kSegmentations{"row", "pieces", "documents"};
+inline constexpr std::string_view kSegmentations[]{"row", "pieces", "documents"};
 
 /// All that decides the bytes of a batch, apart from its rows.
 struct FillSpec {

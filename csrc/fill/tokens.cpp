@@ -16,9 +16,10 @@ void TokenCopier::expect(const Rows& rows, u64 index, bool after_another) {
     next_row_ = corpus.address_of(pieces[0].start);
     return;
   }
-  for_each_run(pieces, [&](const Piece& run) {
-    const std::byte* const first = run.length > 0 ? corpus.address_of(run.start) : nullptr;
-    const u64 bytes = first == nullptr ? 0 : std::min(run.length * corpus.type().width, kPage / 2);
+  for_each_joined(pieces, [&](const Piece& joined) {
+    const std::byte* const first = joined.length > 0 ? corpus.address_of(joined.start) : nullptr;
+    const u64 bytes =
+        first == nullptr ? 0 : std::min(joined.length * corpus.type().width, kPage / 2);
     for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(first + at, 0, 2);
   });
 }
@@ -30,22 +31,22 @@ void TokenCopier::copy(const CutRow& row, Id* ids, i64* targets, i64* labels) {
   const u64 width = row.corpus->type().width;
   const Segment* segment = row.segments.data();
   u64 at = 0;
-  for_each_run(row.pieces, [&](const Piece& run) {
-    const Range range{run.start, run.end() + (targets != nullptr && run.continues)};
+  for_each_joined(row.pieces, [&](const Piece& joined) {
+    const Range range{joined.start, joined.end() + (targets != nullptr && joined.continues)};
     read(*row.corpus, range, [&](const std::byte* tokens) {
-      // Prefetch the next row, unless this `run` is long. Then prefetch its own later tokens, as
+      // Prefetch the next row, unless `joined` is long. Then prefetch its own later tokens, as
       // the CPU's prefetcher stops at the edge of a page.
       const std::byte* ahead = next_row_ == nullptr ? nullptr : next_row_ + at * width;
-      if (run.length * width > (ahead ? kPage : kPage / 2)) ahead = tokens + kPage / 2;
-      if (ids != nullptr) kernels.widen(tokens, run.length, ids + at, ahead);
-      if (labels != nullptr) kernels.widen(tokens, run.length, labels + at);
+      if (joined.length * width > (ahead ? kPage : kPage / 2)) ahead = tokens + kPage / 2;
+      if (ids != nullptr) kernels.widen(tokens, joined.length, ids + at, ahead);
+      if (labels != nullptr) kernels.widen(tokens, joined.length, labels + at);
       if (targets == nullptr) return;
-      // If this `run` starts inside a segment, its first token is the target of the slot before it.
+      // If `joined` starts inside a segment, its first token is the target of the slot before it.
       while (segment->end <= row.first + at) ++segment;
       if (segment->begin < row.first + at) kernels.widen(tokens, 1, targets + at - 1);
       kernels.widen(tokens + width, range.size() - 1, targets + at);
     });
-    at += run.length;
+    at += joined.length;
   });
   if (const std::optional<u64> last = row.row.last_target; last && targets != nullptr) {
     read(*row.corpus, {*last, *last + 1},

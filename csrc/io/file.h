@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <memory>
 #include <string>
@@ -16,7 +15,7 @@
 namespace tokenfeed {
 
 enum class IoMode { kAuto, kMmap, kPread };
-inline constexpr std::array<std::string_view, 3> kIoModes{"auto", "mmap", "pread"};
+inline constexpr std::string_view kIoModes[]{"auto", "mmap", "pread"};
 
 /// Reusable memory for a copy of bytes that can't be read straight from a mapping. Each thread has
 /// its own.

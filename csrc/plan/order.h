@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <string_view>
 
 #include "base/hash.h"
@@ -9,10 +8,9 @@ namespace tokenfeed {
 
 // Each array has the names by which users know the values of the enum above it.
 enum class Packing { kConcat, kGreedy, kBestFit, kSingle };
-inline constexpr std::array<std::string_view, 4> kPackings{"concat", "greedy", "best_fit",
-                                                           "single"};
+inline constexpr std::string_view kPackings[]{"concat", "greedy", "best_fit", "single"};
 enum class Overflow { kSplit, kTruncate, kDrop, kError };
-inline constexpr std::array<std::string_view, 4> kOverflows{"split", "truncate", "drop", "error"};
+inline constexpr std::string_view kOverflows[]{"split", "truncate", "drop", "error"};
 
 /// The sizes of chunks and windows. The order of rows depends on them, so only tests change them,
 /// to get several chunks and windows from little data.

@@ -51,21 +51,21 @@ bool ReadAhead::follows_on(const Rows& rows) {
 /// Disks are quickest with large requests, so pieces that follow one another share one hint.
 void ReadAhead::hint(const Rows& rows) const {
   const Corpus* corpus = nullptr;
-  Range run;
+  Range span;
   const auto send = [&] {
     // One more token is included, the last one's target. If its page were missing, the page fault
     // would make the kernel read hundreds of other pages too.
-    if (run.size() > 0) corpus->will_need({run.begin, std::min(run.end + 1, corpus->size())});
+    if (span.size() > 0) corpus->will_need({span.begin, std::min(span.end + 1, corpus->size())});
   };
   for (u64 i = 0; i < rows.size(); ++i) {
     for (const Piece& piece : rows.pieces(i)) {
       const Corpus* const own = &corpora_[static_cast<u64>(rows.row(i).source)];
-      if (own != corpus || piece.start != run.end) {
+      if (own != corpus || piece.start != span.end) {
         send();
         corpus = own;
-        run.begin = piece.start;
+        span.begin = piece.start;
       }
-      run.end = piece.end();
+      span.end = piece.end();
     }
   }
   send();

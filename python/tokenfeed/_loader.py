@@ -10,7 +10,7 @@ import torch
 from tokenfeed import _core
 from tokenfeed._base import check
 from tokenfeed._batches import Batch, Contents, contents_for
-from tokenfeed._batches.loops import Loop, Loops
+from tokenfeed._batches.loops import Loops
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._corpus import Blend, Corpus, sources_of
 from tokenfeed._order.stream import Order, Stream
@@ -151,7 +151,7 @@ class Loader:
         return Sampler(self)
 
     def __iter__(self) -> Iterator[Batch]:
-        return Loop(self._loops, self)
+        return _Loop(self)
 
     def __next__(self) -> Batch:
         """Continues the current loop, or starts one."""
@@ -239,6 +239,23 @@ class Loader:
         Loader.__init__(self, **arguments)
         self._position.load(position, is_restored)
         self._loops.current = object() if in_loop else None
+
+
+class _Loop(Iterator[Batch]):
+    """What `iter(loader)` gives.
+
+    It is not a generator, which would end for good at an error, and would refuse a second thread.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._token: object | None = None  # Stands for this loop, once it has begun.
+
+    def __next__(self) -> Batch:
+        loops = self._loader._loops
+        with loops.position.lock:
+            self._token = self._token or loops.begin()
+            return loops.next_in(self._token)
 
 
 def contents_of(loader: Loader) -> Contents:

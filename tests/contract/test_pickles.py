@@ -4,6 +4,7 @@ The fixtures' corpora name their file as /proc/self/cwd/tokens.bin, so that they
 checkout. The expected values are what the first release gave.
 """
 
+import copy
 import inspect
 import pickle
 import pickletools
@@ -12,7 +13,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from support.helpers import plain, run_python, take
+from support.helpers import firsts, plain, run_python, take
 from support.shards import FIXTURES
 from tokenfeed import Blend, Corpus, Loader, MaskedLM
 
@@ -33,7 +34,7 @@ def _beside_the_tokens(monkeypatch):
     monkeypatch.chdir(FIXTURES / "pickles_v1")
 
 
-@pytest.fixture(params=["pickles_v1", "pickles_v2"])
+@pytest.fixture(params=["pickles_v1", "pickles_v1/protocol_0", "pickles_v2"])
 def stored(request):
     return lambda name: pickle.loads((FIXTURES / request.param / f"{name}.pickle").read_bytes())
 
@@ -72,6 +73,8 @@ def test_results_and_the_drop_ins_datasets():
     [shard], [piece] = stored("shards"), stored("pieces")
     assert (shard.path.name, shard.format, shard.num_tokens) == ("tokens.bin", "raw", 74)
     assert (piece.path.name, piece.offset, piece.length) == ("tokens.bin", 8, 8)
+    view = stored("dataloader")
+    assert (len(view), next(iter(view))["input_ids"][:, 0].tolist()) == (5, [18, 82])
     assert stored("gigagpt")[1][0].tolist() == [14, 15, 16, 17]
     assert stored("higgsfield")[0]["completion"] == "Ho"
 
@@ -93,6 +96,11 @@ def test_new_pickles_name_only_public_classes(stored):
     assert {name for name in named if name.startswith("tokenfeed")} == {
         f"tokenfeed {name}" for name in ("Blend", "Corpus", "Loader", "MaskedLM")
     }
+
+
+def test_an_iterator_can_be_copied_before_its_loop_begins(stored):
+    loop = iter(stored("finite_loader"))
+    assert firsts(copy.deepcopy(loop)) == firsts(loop) == [18, 82, 66, 26, 2, 42, 74, 10, 34, 50]
 
 
 def test_a_pickle_keeps_every_argument_of_a_loader(stored):

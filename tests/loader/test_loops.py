@@ -8,6 +8,7 @@ from support import shards
 from support.helpers import firsts, plain, rows_of, take
 from tokenfeed import Blend, ConfigError, Corpus, Loader, StateError
 from tokenfeed._base import slow
+from tokenfeed._order.position import position_of
 from tokenfeed._order.stream import Stream
 
 
@@ -216,3 +217,28 @@ def test_a_slow_pass_is_logged(make, monkeypatch, caplog):
     monkeypatch.setattr(Stream, "end_step", slowly)
     assert len(make()) == 5
     assert "len(loader) takes one pass" in caplog.text
+
+
+def test_a_jump_from_a_signal_handler_stands_though_a_state_was_being_saved(counting, monkeypatch):
+    loader = Loader(counting(40), seq_len=4, batch_size=1, repeat=True)
+    take(loader, 5)
+    stream = position_of(loader).stream
+
+    def interrupted(mark, steps):
+        monkeypatch.undo()
+        loader.seek(2)
+        return stream.after(mark, steps)
+
+    monkeypatch.setattr(stream, "after", interrupted)
+    assert loader.state_dict()["step"] == 2
+    assert firsts(take(loader, 2)) == [8, 12]
+
+
+def test_a_loop_left_empty_by_dropped_documents_warns_of_them(corpus_of):
+    options = dict(seq_len=2, batch_size=2, packing="single", overflow="drop", drop_last=True)
+    loader = Loader(corpus_of([5, 2], [6, 7, 2]), **options)
+    with (
+        pytest.warns(UserWarning, match="is dropped"),
+        pytest.raises(ConfigError, match="no batch"),
+    ):
+        next(loader)

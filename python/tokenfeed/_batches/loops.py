@@ -1,6 +1,6 @@
 """Hands a loader's batches out, one loop at a time, and keeps count of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, warn
@@ -58,6 +58,7 @@ class Loops:
         try:
             batch, rows, tokens, waited, width = self._feed.next(position.step, self._run_ahead)
         except StopIteration:
+            self._warn_of_loss()
             self._end()
             raise
         if self._may_lose:
@@ -103,7 +104,7 @@ class Loops:
 
     def _warn_of_loss(self) -> None:
         stream = self.position.stream
-        if (loss := stream.first_loss()) is not None:
+        if self._may_lose and (loss := stream.first_loss()) is not None:
             self._may_lose = False
             fate, cure = _LOSSY[stream.order.overflow], "overflow='split'"
             if len(self._contents.sides) > 1:
@@ -112,22 +113,3 @@ class Loops:
             warn(
                 f"{loss}, and is {fate}. loader.audit() counts all such tokens; {cure} keeps them."
             )
-
-
-class Loop(Iterator[Batch]):
-    """What `iter(loader)` gives.
-
-    It is not a generator, which would end for good at an error, and would refuse a second thread.
-    """
-
-    def __init__(self, loops: Loops, loader: object) -> None:
-        # `_loader` is never used. It keeps the loader alive for as long as this loop is.
-        self._loops, self._loader = loops, loader
-        self._loop: object | None = None
-
-    def __next__(self) -> Batch:
-        loops = self._loops
-        with loops.position.lock:
-            if self._loop is None:
-                self._loop = loops.begin()
-            return loops.next_in(self._loop)

@@ -72,8 +72,9 @@ class Position(Locked):
     def rows_ahead(self) -> tuple[_core.RowSource, _core.Slicing]:
         """The rows from here to the end of the loop, and this rank's share of them."""
         with self.lock:
-            self._mark = self._anchored()
-            return self._rows_from(self._mark.here, self.stream.steps_left(self._mark.here))
+            mark = self._anchored()
+            self._mark, self.step = mark, mark.here.step
+            return self._rows_from(mark.here, self.stream.steps_left(mark.here))
 
     def restart(self, epoch: int) -> None:
         """Moves to the top of that epoch. An endless stream has no top, and stays where it is."""
@@ -118,8 +119,11 @@ class Position(Locked):
 
     def _bookmark(self) -> Bookmark:
         """Brings the cursors up to `step`."""
-        self._mark = self.stream.after(self._mark, self.step - self._mark.here.step)
-        return self._mark
+        while (mark := self._mark).here.step != self.step:
+            moved = self.stream.after(mark, self.step - mark.here.step)
+            # A signal handler may have made the loader jump meanwhile. Then its bookmark stands.
+            self._mark = moved if self._mark is mark else self._mark
+        return mark
 
     def _anchored(self) -> Bookmark:
         """The current bookmark, with a new anchor here if the global batch size has changed."""

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -18,15 +19,16 @@ _AHEAD = 4  # Items queued for each worker, so that one slow item doesn't leave 
 _function: Callable[[Any], Any]
 
 
-def _start_worker(function: Callable[[Any], Any]) -> None:
+def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def follow_parent() -> None:
         """Ends this worker if the main process is killed, which would leave it waiting for ever."""
-        if parent := multiprocessing.parent_process():
-            parent.join()
+        # Joining the parent would wait for the later workers too, as they inherit its pipe.
+        while os.getppid() == parent:
+            time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
@@ -44,7 +46,7 @@ class Pool(ProcessPoolExecutor):
 
     def __init__(self, function: Callable[[Any], Any], workers: int) -> None:
         context = multiprocessing.get_context("fork")
-        super().__init__(workers, context, _start_worker, (function,))
+        super().__init__(workers, context, _start_worker, (function, os.getpid()))
         self._depth = _AHEAD * workers
         self.submit(int)  # A dummy task, as an executor forks only when it gets its first.
 
