@@ -27,7 +27,8 @@ ShardSource source_of(u8 kind, std::string_view content) {
   if (kind == 4) source.mask = in_memory(content);
   if (kind == 5) source.weights = in_memory(content);
   if (kind == 6) source.pairs = in_memory(content);
-  if (kind == 7) source.delimiters = {in_memory(content), 64};
+  if (kind == 7) source.delimiters = in_memory(content);
+  source.indexed_tokens = 64;
   return source;
 }
 
