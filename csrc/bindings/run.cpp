@@ -8,24 +8,27 @@
 namespace tokenfeed {
 namespace {
 
+using Keys = std::vector<std::tuple<py::str, u64, std::string>>;
+
 /// A prefetcher, with the Python objects that own the memory lent to it.
 class Run {
  public:
-  /// `wrap` turns a field's NumPy array into a tensor. If it is None, `next` leaves the tensors
-  /// out, and Python makes them from the whole buffer.
+  /// `keys` has each key of a batch, with its side and the name of its field. `wrap` turns a
+  /// field's NumPy array into a tensor. The stub in _core.pyi says what happens if it is None.
   Run(std::shared_ptr<RowSource> source, const Slicing& slicing, const FillSpec& spec,
-      u64 num_threads, u64 depth, bool lent, py::object wrap)
+      const Keys& keys, u64 num_threads, u64 depth, bool lent, py::object wrap)
       : layout_(spec.layout),
         buffer_bytes_(spec.buffer_bytes()),
         wrap_(std::move(wrap)),
         prefetcher_(std::make_unique<Prefetcher>(std::move(source), slicing, spec,
                                                  PrefetchOptions{num_threads, depth, lent})) {
-    for (const Region& at : layout_.regions())
-      tensors_.emplace_back(at.field, std::string(at.dtype));
-    if (wrap_.is_none()) scalars_.emplace_back("segments", &Scalars::segments);
-    if (layout_.has(kMaxSeqlen)) scalars_.emplace_back("max_seqlen", &Scalars::max_seqlen);
-    if (layout_.has(kNumTargets)) scalars_.emplace_back("num_targets", &Scalars::num_targets);
-    if (layout_.has(kNumLabels)) scalars_.emplace_back("num_labels", &Scalars::num_labels);
+    for (const auto& [key, side, name] : keys) {
+      const auto field = Field(std::ranges::find(kFields, name, &FieldInfo::name) - kFields);
+      const bool is_tensor = field != kNumFields && kFields[field].per != Per::kBatch;
+      const py::dtype dtype =
+          is_tensor ? py::dtype(std::string(layout_.region(field).dtype)) : py::dtype();
+      entries_.push_back({key, side, field, dtype});
+    }
   }
 
   ~Run() {
@@ -42,23 +45,27 @@ class Run {
     threads.lend(reinterpret_cast<std::byte*>(address));
   }
 
-  py::object next() {
+  py::tuple next() {
     const double waited = prefetcher().is_ready() ? 0 : wait();
     std::optional<Batch> batch = prefetcher().take();
-    if (!batch) return py::none();
+    if (!batch) throw py::stop_iteration();
     const Counts& counts = batch->counts;
     std::byte* const buffer = batch->buffer.get();
     py::object owner = owner_of(std::move(batch->buffer));
-    py::list sides;
-    for (u64 side = 0; side < layout_.shape().sides; ++side) {
-      sides.append(fields_of(buffer + side * layout_.side_bytes(), owner, counts.sides[side]));
+    py::dict fields;
+    py::object made[kMostSides][kNumFields + 1];  // Two keys for one field share one tensor.
+    for (const Entry& entry : entries_) {
+      py::object& value = made[entry.side][entry.field];
+      if (!value) value = value_of(entry, buffer, owner, counts.sides[entry.side]);
+      fields[entry.key] = value;
     }
-    if (wrap_.is_none() && py::isinstance<py::capsule>(owner)) {
+    if (wrap_.is_none()) {
       const auto size = static_cast<py::ssize_t>(buffer_bytes_);
-      owner = py::array_t<u8>(size, reinterpret_cast<u8*>(buffer), owner);
+      if (py::isinstance<py::capsule>(owner))
+        owner = py::array(size, reinterpret_cast<u8*>(buffer), owner);
+      fields["_buffer"] = py::make_tuple(owner, counts.used_bytes, counts.sides[0].segments);
     }
-    return py::make_tuple(sides, counts.rows, counts.tokens, waited, counts.width, owner,
-                          counts.used_bytes);
+    return py::make_tuple(fields, counts.rows, counts.tokens, waited, counts.width);
   }
 
   void stop() {
@@ -68,6 +75,14 @@ class Run {
   }
 
  private:
+  /// One key of a batch. Making its Python objects anew for each batch would be slow.
+  struct Entry {
+    py::str key;
+    u64 side;
+    Field field;  ///< kNumFields for a name that is not a field's.
+    py::dtype dtype;
+  };
+
   Prefetcher& prefetcher() const {
     if (is_inherited()) {
       throw ConfigError("this loader was running when the process forked, and its threads stayed ",
@@ -98,31 +113,29 @@ class Run {
                        [](void* kept) { delete static_cast<BufferPool::Buffer*>(kept); });
   }
 
-  /// One side's fields, by name. The tensors are made here, as making them in Python takes as long
-  /// as filling them.
-  py::dict fields_of(std::byte* buffer, py::handle owner, const Scalars& scalars) const {
-    py::dict fields;
-    for (const auto& [name, member] : scalars_) fields[name] = scalars.*member;
-    for (u64 i = 0; i < tensors_.size() && !wrap_.is_none(); ++i) {
-      const Region& region = layout_.regions()[i];
-      std::vector<py::ssize_t> shape(region.shape.begin(), region.shape.end());
-      if (region.field == "cu_seqlens") shape[0] = static_cast<i64>(scalars.segments + 1);
-      const py::array array(tensors_[i].second, std::move(shape), buffer + region.offset, owner);
-      PyObject* const tensor = PyObject_CallOneArg(wrap_.ptr(), array.ptr());
-      if (tensor == nullptr) throw py::error_already_set();
-      fields[tensors_[i].first] = py::reinterpret_steal<py::object>(tensor);
-    }
-    return fields;
+  /// The tensors are made here, as making them in Python takes as long as filling them.
+  py::object value_of(const Entry& entry, std::byte* buffer, py::handle owner,
+                      const Scalars& side) const {
+    if (entry.field == kNumFields) return py::bool_(false);  // transformers' use_cache.
+    if (entry.field == kMaxSeqlen) return py::int_(side.max_seqlen);
+    if (entry.field == kNumTargets) return py::int_(side.num_targets);
+    if (entry.field == kNumLabels) return py::int_(side.num_labels);
+    const std::vector<u64>& most = layout_.region(entry.field).shape;
+    std::vector<py::ssize_t> shape(most.begin(), most.end());
+    if (entry.field == kCuSeqlens) shape[0] = static_cast<i64>(side.segments + 1);
+    const u64 offset = entry.side * layout_.side_bytes() + layout_.offsets().bytes[entry.field];
+    if (wrap_.is_none()) return py::make_tuple(layout_.region(entry.field).dtype, offset, shape);
+    const py::array array(entry.dtype, std::move(shape), buffer + offset, owner);
+    PyObject* const tensor = PyObject_CallOneArg(wrap_.ptr(), array.ptr());
+    if (tensor == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(tensor);
   }
 
   ProcessMark process_;
   BufferLayout layout_;
   u64 buffer_bytes_;
   py::object wrap_;
-  // The fields' names and dtypes as Python objects. Making these for each batch would take longer
-  // than the rest of handing it over.
-  std::vector<std::pair<py::str, py::dtype>> tensors_;
-  std::vector<std::pair<py::str, u64 Scalars::*>> scalars_;
+  std::vector<Entry> entries_;
   // The owners of the lent buffers. They are declared before `prefetcher_`, so that they outlive
   // its threads.
   std::deque<py::object> owners_;
@@ -141,14 +154,6 @@ FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, 
           get<std::optional<MaskedLM>>(contents, "transform"),
           get<std::optional<EndOfDocument>>(contents, "end_of_document"),
           get_type(contents, "compact")};
-}
-
-py::list list_regions(const FillSpec& spec) {
-  py::list regions;
-  for (const Region& region : spec.layout.regions()) {
-    regions.append(py::make_tuple(region.field, region.dtype, region.offset, region.shape));
-  }
-  return regions;
 }
 
 /// `given` is a tokenfeed.MaskedLM, and `names` are those of the sources.
@@ -176,20 +181,19 @@ void bind_run(py::module_& module) {
              return py::bytes(reinterpret_cast<const char*>(&expansion), sizeof expansion);
            })
       .def_property_readonly("side_bytes",
-                             [](const FillSpec& self) { return self.layout.side_bytes(); })
-      .def("regions", &list_regions);
+                             [](const FillSpec& self) { return self.layout.side_bytes(); });
   module.def("expand_on_host", [](std::string_view layout, std::uintptr_t compact,
                                   std::uintptr_t buffer, u64 segments) {
     const Expander expander = expander_of(layout, compact, buffer, segments);
     for (u64 index = 0; index < expander.size(); ++index) expander(index);
   });
   py::class_<Run>(module, "Run")
-      .def(py::init<std::shared_ptr<RowSource>, const Slicing&, const FillSpec&, u64, u64, bool,
-                    py::object>())
+      .def(py::init<std::shared_ptr<RowSource>, const Slicing&, const FillSpec&, const Keys&, u64,
+                    u64, bool, py::object>())
       .def_property_readonly("is_inherited", &Run::is_inherited)
       .def("lend", &Run::lend)
-      .def("next", &Run::next)
-      .def("stop", &Run::stop);
+      .def("__next__", &Run::next)
+      .def("close", &Run::stop);
 }
 
 }  // namespace tokenfeed

@@ -29,7 +29,7 @@ BufferLayout::BufferLayout(const std::vector<std::string>& fields, const BatchSh
     std::vector<u64> sizes{per == Per::kRow ? shape.batch_size
                                             : shape.max_segments.value_or(slots) + 1};
     if (per == Per::kSlot) sizes = {shape.batch_size, shape.seq_len};
-    regions_.push_back({name, dtype, side_bytes_, sizes});
+    regions_[i] = {dtype, sizes};
     side_bytes_ +=
         ceil_div(width * (per == Per::kSlot ? slots : sizes[0]), kAlignment) * kAlignment;
   }

@@ -54,11 +54,9 @@ struct BatchShape {
   u64 sides = 1;
 };
 
-/// Where one tensor lies in a batch's buffer.
+/// The type and shape of one field's tensor.
 struct Region {
-  std::string_view field;
   std::string_view dtype;
-  u64 offset;
   std::vector<u64> shape;  ///< For cu_seqlens, the largest shape that it can have.
 };
 
@@ -71,9 +69,9 @@ class BufferLayout {
   u64 side_bytes() const { return side_bytes_; }
   u64 bytes() const { return side_bytes_ * shape_.sides; }
 
-  /// `regions` and `offsets` describe the first side. Each further side lies `side_bytes()` after
-  /// the one before.
-  const std::vector<Region>& regions() const { return regions_; }
+  const Region& region(Field field) const { return regions_[field]; }
+
+  /// Those of the first side. Each further side lies `side_bytes()` after the one before.
   const Offsets& offsets() const { return offsets_; }
 
   bool has(Field field) const { return offsets_.bytes[field] != Offsets::kAbsent; }
@@ -83,7 +81,7 @@ class BufferLayout {
   BatchShape shape_;
   Offsets offsets_;
   Needs needs_ = Needs::kTokens;
-  std::vector<Region> regions_;
+  Region regions_[kNumFields];
   u64 side_bytes_ = 0;
 };
 

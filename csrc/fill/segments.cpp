@@ -1,5 +1,7 @@
 #include "fill/segments.h"
 
+#include <stdexcept>
+
 #include "corpus/boundaries.h"
 
 namespace tokenfeed {

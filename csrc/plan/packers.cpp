@@ -1,6 +1,7 @@
 #include "plan/packers.h"
 
 #include <numeric>
+#include <stdexcept>
 
 #include "plan/best_fit.h"
 

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
 import numpy as np
 import numpy.typing as npt
@@ -9,17 +9,6 @@ from tokenfeed._batches.masked_lm import MaskedLM as _Settings
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.opening import Options
 from tokenfeed._order.stream import Cursor, Order
-
-# A batch as the core gives it, in this order:
-# - for each side, its fields by name;
-# - the number of rows without filler, and then of tokens without padding;
-# - the seconds waited for it;
-# - the slots in a row;
-# - the object that owns its buffer;
-# - how many of the buffer's bytes are in use.
-# If the Run has no `wrap`, the owner is the buffer itself: the one that was lent, or else an array.
-# The fields then lack the tensors, and have "segments", one less than the length of cu_seqlens.
-Taken: TypeAlias = tuple[list[dict[str, Any]], int, int, float, int, Any, int]
 
 FIELDS: list[str]
 IO_MODES: list[str]
@@ -137,8 +126,6 @@ class FillSpec:
     side_bytes: Final[int]  # The bytes that the fields of one side take.
     def __init__(self, contents: Contents, fields: Sequence[str], batch_size: int, /) -> None: ...
     def expansion(self) -> bytes: ...
-    def regions(self) -> list[tuple[str, str, int, list[int]]]:
-        """Each tensor's field, dtype, byte offset and shape."""
 
 def expand_on_host(layout: bytes, compact: int, buffer: int, segments: int, /) -> None:
     """What the CUDA kernel does, for tests."""
@@ -149,13 +136,20 @@ class Run:
         rows: RowSource,
         slicing: Slicing,
         spec: FillSpec,
+        keys: Sequence[tuple[str, int, str]],
         num_threads: int,
         depth: int,
         lent: bool,
         wrap: Callable[[Any], Any] | None,
         /,
     ) -> None: ...
-    is_inherited: Final[bool]
+    is_inherited: Final[bool]  # Whether it was started before this process forked from its parent.
     def lend(self, owner: object, address: int, /) -> None: ...
-    def next(self) -> Taken | None: ...
-    def stop(self) -> None: ...
+    def __next__(self) -> tuple[dict[str, Any], int, int, float, int]:
+        """A `Filled`, as _batches/run.py defines it.
+
+        Without `wrap`, each tensor's key holds its dtype's name, its offset in bytes and its shape.
+        The extra key "_buffer" then holds three things: the buffer, which is the one that was lent
+        or else an array; how many of its bytes are in use; and the first side's number of segments.
+        """
+    def close(self) -> None: ...

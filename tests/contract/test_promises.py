@@ -11,7 +11,7 @@ import typer
 
 import tokenfeed
 from support import shards
-from support.helpers import cli, documents, plain, weights
+from support.helpers import cli, documents, plain, run_python, weights
 from support.shards import FIXTURES
 from tokenfeed import Corpus, Loader
 from tokenfeed._cli import app
@@ -91,3 +91,9 @@ def test_indexes_of_version_1(tmp_path):
     for name in ("scanned.bin", "dolma.npy"):
         assert "1 up to date" in cli("index", folder / name, "--eos-id", 2)
         assert documents(Corpus(folder / name, eos_id=2)) == [[5, 6, 2], [7, 2]]
+
+
+def test_the_loader_imports_no_library_but_torch_and_numpy():
+    """`make test-gpu` runs where nothing else can be installed."""
+    code = "import sys; from tokenfeed import Loader; print(*sys.modules)"
+    assert {"xopen", "typer", "pyarrow"}.isdisjoint(run_python(code).split())

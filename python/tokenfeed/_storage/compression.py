@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from xopen import xopen
-
 from tokenfeed._base import ShardError, TokenfeedError
 
 # pzstd starts its files with these bytes, which xopen doesn't recognise as zstd.
@@ -15,6 +13,8 @@ _PZSTD = b"\x50\x2a\x4d\x18"
 @contextlib.contextmanager
 def decompressed(path: str, file: Any) -> Iterator[BinaryIO]:
     """Gives the decompressed content of `file` from its start, or `file` itself if it is plain."""
+    from xopen import xopen  # Here, so that loading batches needs only torch and NumPy.
+
     # Hide the name, so that xopen goes by the content. Downloads often keep a wrong ".gz".
     file.raw.name = ""
     file.seek(0)

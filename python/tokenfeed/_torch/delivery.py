@@ -7,7 +7,7 @@ import torch
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, check, warn
-from tokenfeed._batches import Contents, Run
+from tokenfeed._batches import Contents, Filled, Run
 from tokenfeed._torch.expand import Kernel
 
 Device: TypeAlias = torch.device | str | int | None
@@ -82,10 +82,6 @@ class _WholeBufferRun(Run):
     ) -> None:
         super().__init__(rows, slicing, contents, how.num_threads, how.prefetch, None, how.pinned)
         self._how = how
-        self._regions = [
-            (field, tuple(shape), getattr(torch, dtype), offset)
-            for field, dtype, offset, shape in self._spec.regions()
-        ]
         self._side_bytes = self._spec.side_bytes
         self._expansion = self._spec.expansion() if how.kernel else b""
         self._has_cu_seqlens = "cu_seqlens" in contents.sides[0].values()
@@ -100,19 +96,22 @@ class _WholeBufferRun(Run):
         while self._owed:
             # Always a new buffer, as only torch knows when a copy from an old one has finished.
             buffer = _pinned_buffer(self._buffer_bytes)
-            self._native.lend(buffer, buffer.data_ptr())
+            self.lend(buffer, buffer.data_ptr())
             self._owed -= 1
 
-    def _take(self) -> "_core.Taken | None":
+    def __next__(self) -> Filled:
         # Lend first: if an allocation failed after a batch was taken, that batch would be lost.
         self._lend()
-        if (taken := self._native.next()) is not None:
-            self._owed += self._how.pinned
-            sides, *_, owner, used_bytes = taken
-            buffer = self._on_device(owner, used_bytes, sides[0]["segments"])
-            for side, fields in enumerate(sides):
-                self._add_tensors(fields, buffer, side * self._side_bytes)
-        return taken
+        batch, *_ = filled = super().__next__()
+        self._owed += self._how.pinned
+        buffer = self._on_device(*batch.pop("_buffer"))
+        made: dict[int, torch.Tensor] = {}  # By offset, as two keys may name one field.
+        for key, value in batch.items():
+            if type(value) is tuple:
+                if value[1] not in made:
+                    made[value[1]] = _tensor_in(buffer, *value)
+                batch[key] = made[value[1]]
+        return filled
 
     def _on_device(self, buffer: Any, used_bytes: int, segments: int) -> torch.Tensor:
         device, pinned, kernel = self._how.device, self._how.pinned, self._how.kernel
@@ -124,12 +123,10 @@ class _WholeBufferRun(Run):
         kernel(self._expansion, copy, expanded, segments if self._has_cu_seqlens else 0)
         return expanded
 
-    def _add_tensors(self, fields: dict[str, Any], buffer: torch.Tensor, start: int) -> None:
-        # Each field shares the buffer's storage, so torch keeps a pinned buffer until every copy
-        # from it has ended. Views of the buffer would share it too, but autograd would treat an
-        # in-place change to one field as a change to all of them. So `set_` is used instead.
-        storage = buffer.untyped_storage()
-        for field, most, dtype, offset in self._regions:
-            shape = (fields["segments"] + 1,) if field == "cu_seqlens" else most
-            first, strides = (start + offset) // dtype.itemsize, (*shape[1:], 1)
-            fields[field] = buffer.new_empty(0, dtype=dtype).set_(storage, first, shape, strides)
+
+def _tensor_in(buffer: torch.Tensor, dtype: str, offset: int, shape: list[int]) -> torch.Tensor:
+    # The tensor shares the buffer's storage, so torch keeps a pinned buffer until every copy from
+    # it has ended. A view of the buffer would share it too, but autograd would treat an in-place
+    # change to one field as a change to all of them. So `set_` is used instead.
+    empty = buffer.new_empty(0, dtype=getattr(torch, dtype))
+    return empty.set_(buffer.untyped_storage(), offset // empty.itemsize, shape, (*shape[1:], 1))
