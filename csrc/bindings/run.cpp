@@ -124,7 +124,9 @@ class Run {
     std::vector<py::ssize_t> shape(most.begin(), most.end());
     if (entry.field == kCuSeqlens) shape[0] = static_cast<i64>(side.segments + 1);
     const u64 offset = entry.side * layout_.side_bytes() + layout_.offsets().bytes[entry.field];
-    if (wrap_.is_none()) return py::make_tuple(layout_.region(entry.field).dtype, offset, shape);
+    if (wrap_.is_none()) {
+      return py::make_tuple(layout_.region(entry.field).dtype, offset) + py::tuple(py::cast(shape));
+    }
     const py::array array(entry.dtype, std::move(shape), buffer + offset, owner);
     PyObject* const tensor = PyObject_CallOneArg(wrap_.ptr(), array.ptr());
     if (tensor == nullptr) throw py::error_already_set();

@@ -32,6 +32,15 @@ u64 count_weighted(const std::vector<float>& weights, i64 begin, i64 end) {
   return static_cast<u64>(end - begin - std::count(&weights[0] + begin, &weights[0] + end, 0.0f));
 }
 
+void count_losses(const CutRow& row, Scalars& counts) {
+  for (const Segment& segment : row.segments) {
+    counts.num_labels += count_weighted(row.label_weights, segment.labels_begin() - row.first,
+                                        segment.end - row.first);
+    counts.num_targets += count_weighted(row.target_weights, segment.begin - row.first,
+                                         segment.targets_end() - row.first);
+  }
+}
+
 }  // namespace
 
 Counts BatchBuilder::fill(const BatchPlan& plan, std::byte* buffer) {
@@ -52,10 +61,12 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     if (side == 0) copier_.expect(plan.rows, index + 1, true);
     const CutRow& row = cutter_.cut(plan.rows, index, side);
     for (const Segment& segment : row.segments) {
+      // The mask changes nothing. It shows the compiler that `end` fits in its 30 bits.
       segments_.push_back({segment.end & 0x3fffffff, segment.kind, 0});
       scalars.max_seqlen = std::max<u64>(scalars.max_seqlen, segment.end - segment.begin);
     }
-    if (spec_.transform || spec_.counts_global_batch()) count_losses(row, scalars);
+    if (spec_.transform) scalars.num_labels += mask(row);
+    if (!spec_.transform && spec_.counts_global_batch()) count_losses(row, scalars);
     if (spec_.compact) {
       write_compact_row(row, index, buffer);
     } else if (layout_.shape().wide_ids) {
@@ -67,30 +78,20 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     if (row.row.ragged) counts.width = row.tokens;
   }
   for (u64 index = 0; index < plan.other_ranks.size(); ++index) {
-    count_losses(cutter_.cut(plan.other_ranks, index, side), scalars);
+    const CutRow& row = cutter_.cut(plan.other_ranks, index, side);
+    if (spec_.transform) scalars.num_labels += mask(row);
+    if (!spec_.transform) count_losses(row, scalars);
   }
   finish_segments(buffer, scalars);
 }
 
-/// Adds the row to `num_labels` and `num_targets`. With a transform, labels can be counted only by
-/// masking the row, so the masked row is kept in `masked_ids_` and `masked_labels_` for
-/// `write_row`.
-void BatchBuilder::count_losses(const CutRow& row, Scalars& counts) {
-  if (spec_.transform) {
-    masked_ids_.resize(row.tokens);
-    masked_labels_.resize(row.tokens);
-    if (row.tokens == 0) return;
-    copier_.copy(row, masked_ids_.data(), nullptr, nullptr);
-    counts.num_labels +=
-        spec_.transform->apply(row.row, masked_ids_, row.label_weights, masked_labels_.data());
-    return;
-  }
-  for (const Segment& segment : row.segments) {
-    counts.num_labels += count_weighted(row.label_weights, segment.labels_begin() - row.first,
-                                        segment.end - row.first);
-    counts.num_targets += count_weighted(row.target_weights, segment.begin - row.first,
-                                         segment.targets_end() - row.first);
-  }
+/// Masks the row into `masked_ids_` and `masked_labels_`, and returns how many labels it got.
+u64 BatchBuilder::mask(const CutRow& row) {
+  masked_ids_.resize(row.tokens);
+  masked_labels_.resize(row.tokens);
+  if (row.tokens == 0) return 0;
+  copier_.copy(row, masked_ids_.data(), nullptr, nullptr);
+  return spec_.transform->apply(row.row, masked_ids_, row.label_weights, masked_labels_.data());
 }
 
 template <class Id>

@@ -37,7 +37,7 @@ class BatchBuilder {
   template <class Id>
   void write_row(const CutRow& row, u64 index, Id pad_id, std::byte* buffer);
   void write_compact_row(const CutRow& row, u64 index, std::byte* buffer);
-  void count_losses(const CutRow& row, Scalars& counts);
+  u64 mask(const CutRow& row);
   void finish_segments(std::byte* buffer, Scalars& counts) const;
 
   const FillSpec& spec_;

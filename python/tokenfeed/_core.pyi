@@ -148,7 +148,7 @@ class Run:
     def __next__(self) -> tuple[dict[str, Any], int, int, float, int]:
         """A `Filled`, as _batches/run.py defines it.
 
-        Without `wrap`, each tensor's key holds its dtype's name, its offset in bytes and its shape.
+        Without `wrap`, each tensor's key holds a tuple: its dtype's name, byte offset and sizes.
         The extra key "_buffer" then holds three things: the buffer, which is the one that was lent
         or else an array; how many of its bytes are in use; and the first side's number of segments.
         """

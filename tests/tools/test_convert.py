@@ -9,7 +9,7 @@ import pytest
 
 from support import shards
 from support.helpers import cli, contents_of, documents, plain, weights, written
-from tokenfeed import Corpus, Loader, ShardError
+from tokenfeed import ConfigError, Corpus, Loader, ShardError
 
 DOCUMENTS = [[5, 6, 2], [7, 2], [8, 9, 300, 2]]
 
@@ -187,3 +187,11 @@ def test_mds(tmp_path, converted, encoding, header, size, compressed):
 def test_bad_mds(tmp_path, converted, encoding, value, cause):
     with pytest.raises(ShardError, match=rf"shard\.00000\.mds: .*{cause}"):
         converted(mds(tmp_path, encoding, [value]))
+
+
+def test_a_folder_of_tables_and_shards_is_refused_with_one_of_each(tmp_path):
+    (folder := tmp_path / "mixed").mkdir()
+    pyarrow.parquet.write_table(pyarrow.table({"input_ids": [[5, 2]]}), folder / "a.parquet")
+    shards.llmc(folder / "b.bin", [6, 2])
+    with pytest.raises(ConfigError, match=r"holds both .*a\.parquet and .*b\.bin"):
+        cli("convert", folder, "--out", tmp_path / "out")

@@ -108,7 +108,7 @@ class Loops:
             self._may_lose = False
             fate, cure = _LOSSY[stream.order.overflow], "overflow='split'"
             if len(self._contents.sides) > 1:
-                fate += ", or dropped if it can't be" * (fate == "truncated")
+                fate = "dropped" if fate == "dropped" else "truncated, or dropped if it can't be"
                 cure = "a larger seq_len"
             warn(
                 f"{loss}, and is {fate}. loader.audit() counts all such tokens; {cure} keeps them."

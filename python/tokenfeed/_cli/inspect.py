@@ -33,8 +33,15 @@ def inspect(
     """Show a corpus's format, size and document lengths, and what each packing would lose."""
     seq_len = check.optional_integer("--seq-len", seq_len, 1, check.MAX_SEQ_LEN)
     show = check.integer("--show", show, 0, check.MAX_COUNT)
-    reading: dict[str, Any] = dict(format=format, dtype=dtype, eos_id=eos_id, bos_id=bos_id)
-    corpus = Corpus(paths, label_masks=label_masks, index_dir=index_dir, **reading)
+    corpus = Corpus(
+        paths,
+        format=format,
+        dtype=dtype,
+        eos_id=eos_id,
+        bos_id=bos_id,
+        label_masks=label_masks,
+        index_dir=index_dir,
+    )
     report = report_on(corpus, seq_len, show, tokenizer)
     if as_json:
         print(json.dumps(report))

@@ -119,12 +119,9 @@ class Format:
         return None
 
     @classmethod
-    def readers(cls, path: str, columns: Columns, dtype: str | None) -> list[Reader] | None:
-        """For `convert`: readers of the data at `path`, or None if it is not of this format.
-
-        The list is empty if there is nothing at `path` that needs a reader.
-        """
-        return None
+    def readers(cls, folder: str, columns: Columns, dtype: str | None) -> list[Reader]:
+        """For `convert`: the readers of a folder that it `owns`. Empty if that is read in place."""
+        return []
 
     def read_as_bare(self, files: ShardFiles, count: int, source: str, dtype: str | None) -> None:
         """Describes a shard without a header, which the companion `source` says has `count` tokens.

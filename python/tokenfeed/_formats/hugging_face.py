@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tokenfeed._base import ShardError
+from tokenfeed._base import ConfigError, ShardError
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.rows import Column, Columns
@@ -26,9 +26,8 @@ class HuggingFace(Format):
     }
 
     @classmethod
-    def readers(cls, path: str, columns: Columns, dtype: str | None) -> list[Reader] | None:
-        found = cls.tables_in(path) if cls.owns(path) else filter(_is_table, files_at(path))
-        return [functools.partial(_read, table, columns) for table in found]
+    def readers(cls, folder: str, columns: Columns, dtype: str | None) -> list[Reader]:
+        return [functools.partial(_read, table, columns) for table in cls.tables_in(folder)]
 
     @staticmethod
     def tables_in(folder: str) -> list[str]:
@@ -47,9 +46,19 @@ def matches_of(entry: str) -> list[str]:
     return [path for path in sorted(matches, key=natural_order) if not _is_cached(path)]
 
 
-def files_at(path: str) -> list[str]:
-    """The paths inside `path` if it is a folder, and otherwise just `path`."""
-    return matches_of(os.path.join(glob.escape(path), "*")) if os.path.isdir(path) else [path]
+def loose_tables(path: str, columns: Columns, shard_suffixes: tuple[str, ...]) -> list[Reader]:
+    """The readers of a table, or of the tables in a folder that is no format's own.
+
+    Raises if the folder holds shards too, as those would silently be left out.
+    """
+    inside = matches_of(os.path.join(glob.escape(path), "*")) if os.path.isdir(path) else [path]
+    found = list(filter(_is_table, inside))
+    shards = [file for file in inside if file.endswith(shard_suffixes) and file != path]
+    if found and shards:
+        raise ConfigError(
+            f"{path} holds both {found[0]} and {shards[0]}. Name one kind, by a glob."
+        )
+    return [functools.partial(_read, table, columns) for table in found]
 
 
 def _is_cached(path: str) -> bool:

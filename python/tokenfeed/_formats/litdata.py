@@ -86,10 +86,8 @@ class Litdata(Format):
         return Chunks(folder).paths() if cls.owns(folder) else None
 
     @classmethod
-    def readers(cls, path: str, columns: Columns, dtype: str | None) -> list[Reader] | None:
-        if not cls.owns(path):
-            return None
-        chunks = Chunks(path)
+    def readers(cls, folder: str, columns: Columns, dtype: str | None) -> list[Reader]:
+        chunks = Chunks(folder)
         return [functools.partial(_read, chunks, columns)] if chunks.obstacle else []
 
 

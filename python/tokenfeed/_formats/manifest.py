@@ -24,6 +24,10 @@ SUFFIXES = (".idx", ".ends", ".loss", ".weights", ".pairs", ".bin")
 _VERSION = 1
 
 
+def shard_name(task: int, number: int) -> str:
+    return f"tokenfeed-{task:05}-{number:05}"
+
+
 @dataclass(frozen=True)
 class ShardEntry:
     name: str

@@ -36,8 +36,8 @@ class Mds(Format):
         )
 
     @classmethod
-    def readers(cls, path: str, columns: Columns, dtype: str | None) -> list[Reader] | None:
-        return [functools.partial(_read, path, columns, dtype)] if cls.owns(path) else None
+    def readers(cls, folder: str, columns: Columns, dtype: str | None) -> list[Reader]:
+        return [functools.partial(_read, folder, columns, dtype)]
 
 
 def _array(path: str, data: memoryview, encoding: str, dtype: str | None) -> npt.NDArray[Any]:

@@ -1,12 +1,10 @@
 """The list of formats. A new one is a subclass of Format in this package, and an entry here."""
 
-import os
 import re
 
-from tokenfeed._base import ConfigError
 from tokenfeed._formats import datatrove, dolma, litdata, litpkds, mds, megatron, plain, written
 from tokenfeed._formats.format import Format, Reader
-from tokenfeed._formats.hugging_face import HuggingFace, files_at
+from tokenfeed._formats.hugging_face import HuggingFace, loose_tables
 from tokenfeed._formats.rows import Columns
 
 # The formats are asked about a file or folder in this order, and the first with an answer decides.
@@ -49,14 +47,6 @@ def shards_listed_in(folder: str, names: list[str]) -> list[str] | None:
 def readers_of(path: str, columns: Columns, dtype: str | None) -> list[Reader]:
     """For `convert`: the readers of the data at `path`. There are none if it is read in place."""
     for format in FORMATS:
-        if (readers := format.readers(path, columns, dtype)) is None:
-            continue
-        # A plain folder of tables, unlike one that the format `owns`, may hold shards too. The
-        # readers would silently leave those out.
-        loose = files_at(path) if readers and not format.owns(path) else []
-        if os.path.isdir(path) and (shards := [file for file in loose if file.endswith(SUFFIXES)]):
-            raise ConfigError(
-                f"{path} holds both tables and {shards[0]}. Name one kind, by a glob."
-            )
-        return readers
-    return []
+        if format.owns(path):
+            return format.readers(path, columns, dtype)
+    return loose_tables(path, columns, SUFFIXES)

@@ -49,7 +49,8 @@ def _from_rows(paths: list[str], key: str | None, dtype: str | None) -> Input | 
     """The input for tables, MDS and the like. None if the paths can be read in place instead."""
     entries = [as_path("each of paths", path) for path in paths]
     matches = [match for entry in entries for match in matches_of(entry) or [entry]]
-    found = [registry.readers_of(match, Columns(key), dtype) for match in matches]
+    columns = Columns(key)
+    found = [registry.readers_of(match, columns, dtype) for match in matches]
     if not (readers := list(itertools.chain.from_iterable(found))):
         return None
     for match, own in zip(matches, found, strict=True):

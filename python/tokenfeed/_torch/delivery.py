@@ -105,12 +105,10 @@ class _WholeBufferRun(Run):
         batch, *_ = filled = super().__next__()
         self._owed += self._how.pinned
         buffer = self._on_device(*batch.pop("_buffer"))
-        made: dict[int, torch.Tensor] = {}  # By offset, as two keys may name one field.
-        for key, value in batch.items():
-            if type(value) is tuple:
-                if value[1] not in made:
-                    made[value[1]] = _tensor_in(buffer, *value)
-                batch[key] = made[value[1]]
+        described = {key: value for key, value in batch.items() if isinstance(value, tuple)}
+        # Two keys for one field have the same description, and so share one tensor.
+        tensors = {where: _tensor_in(buffer, *where) for where in set(described.values())}
+        batch.update({key: tensors[where] for key, where in described.items()})
         return filled
 
     def _on_device(self, buffer: Any, used_bytes: int, segments: int) -> torch.Tensor:
@@ -124,7 +122,7 @@ class _WholeBufferRun(Run):
         return expanded
 
 
-def _tensor_in(buffer: torch.Tensor, dtype: str, offset: int, shape: list[int]) -> torch.Tensor:
+def _tensor_in(buffer: torch.Tensor, dtype: str, offset: int, *shape: int) -> torch.Tensor:
     # The tensor shares the buffer's storage, so torch keeps a pinned buffer until every copy from
     # it has ended. A view of the buffer would share it too, but autograd would treat an in-place
     # change to one field as a change to all of them. So `set_` is used instead.

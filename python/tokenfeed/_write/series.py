@@ -9,17 +9,20 @@ import numpy as np
 from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._formats import registry
 from tokenfeed._formats.documents import Documents, Tokens
-from tokenfeed._formats.manifest import FORMATS, OWN_FILE, SUFFIXES, Manifest, ShardEntry
+from tokenfeed._formats.manifest import (
+    FORMATS,
+    OWN_FILE,
+    SUFFIXES,
+    Manifest,
+    ShardEntry,
+    shard_name,
+)
 from tokenfeed._storage import disk
 from tokenfeed._write.shard import ShardWriter
 
 DEFAULT_SHARD_TOKENS = 100_000_000
 # llm.c's count and Megatron's sequence lengths are int32.
 MAX_INT32 = 2**31 - 1
-
-
-def _shard_name(task: int, number: int) -> str:
-    return f"tokenfeed-{task:05}-{number:05}"
 
 
 def checked_shard_tokens(shard_tokens: int, format: str, dtype: str) -> int:
@@ -99,7 +102,7 @@ class Series:
         self._shard.discard()
 
     def _next_shard(self) -> ShardWriter:
-        name = _shard_name(self._task, len(self.finished))
+        name = shard_name(self._task, len(self.finished))
         return ShardWriter(self._folder, name, self._manifest)
 
     def _finish_shard(self) -> None:
@@ -133,7 +136,7 @@ class NewDataset(Series):
             return
         for number in range(len(self.finished) + 1):
             for suffix in SUFFIXES:
-                disk.discard(os.path.join(self._folder, _shard_name(0, number) + suffix))
+                disk.discard(os.path.join(self._folder, shard_name(0, number) + suffix))
         self.finished.clear()
         self.discard()
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from tokenfeed._base import ConfigError, ShardError, StateError, extras
+from tokenfeed._base import ConfigError, ShardError, StateError
 from tokenfeed._batches import TRANSFORMERS
 from tokenfeed._loader import Loader, contents_of
 from tokenfeed._order.position import position_of
@@ -213,10 +213,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 def _kept(gathered: Any, is_real: torch.Tensor) -> Any:
     """Tensors, perhaps in lists and dicts, without their filler rows."""
 
+    from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
+
     def kept(rows: torch.Tensor) -> torch.Tensor:
         return rows[is_real.to(rows.device)] if rows.shape[:1] == is_real.shape else rows
 
-    return extras.require("accelerate.utils", "Trainer").recursively_apply(kept, gathered)
+    return recursively_apply(kept, gathered)
 
 
 class _Training:
