@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,14 +14,28 @@ from tokenfeed._batches import TRANSFORMERS
 from tokenfeed._loader import Loader, contents_of
 from tokenfeed._order.position import position_of
 from tokenfeed._storage import disk
+from tokenfeed.integrations._transformers import isolation, sample
 
-__all__ = ["TrainerMixin"]
+__all__ = ["TrainerMixin", "check_isolation"]
 
 _STATE_FILE = "tokenfeed_state.json"
 _VERSION = 1
 
 # A base of type Any, so that mypy accepts the mixin's calls to Trainer's methods.
 _Base: Any = object
+
+
+def check_isolation(
+    model: torch.nn.Module, *, fields: str | Iterable[str] = "transformers"
+) -> None:
+    """Raises `ConfigError` unless each document of a packed batch gets the logits it gets alone.
+
+    The batch has two short rows with these `fields`. The model's mode, weights and gradients, and
+    the random generators, stay as they were.
+    """
+    fields = list(fields) if isinstance(fields, Iterator) else fields
+    if fault := isolation.fault_of(model, sample.PACKED, fields=fields):
+        raise ConfigError(fault)
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]

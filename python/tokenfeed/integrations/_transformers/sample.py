@@ -1,0 +1,78 @@
+"""A tiny batch of made-up documents, from a real Loader, on which to try a model."""
+
+import itertools
+import random
+import tempfile
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from tokenfeed._base import ConfigError
+from tokenfeed._corpus import Corpus
+from tokenfeed._loader import Loader
+from tokenfeed._write.writer import Writer
+
+# For each row, the lengths of its documents in twelfths of the row. The rest is padding.
+Layout: TypeAlias = Sequence[Sequence[int]]
+PACKED: Layout = ((2, 2, 7), (3, 2, 7))
+PADDED: Layout = ((7,), (6,))
+FULL: Layout = ((12,), (12,))
+
+
+class Sample(NamedTuple):
+    batch: dict[str, Any]  # Without labels, so that the model's first output is its logits.
+    documents: list[tuple[int, slice]]  # The row and the slots of each.
+
+
+def max_positions(config: Any) -> int:
+    """How many positions the model has, or a number that any model has if it doesn't say."""
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 0)
+    return limit if isinstance(limit, int) and limit > 0 else 64
+
+
+def sample_for(
+    config: Any, vocab_size: int, device: torch.device, layout: Layout, options: dict[str, Any]
+) -> Sample:
+    """`options` are more arguments for the Loader, such as `fields`."""
+    twelfth = min(4, max_positions(config) // 14)  # Some models leave the first positions unused.
+    if not twelfth:
+        raise ConfigError(
+            f"model has only {max_positions(config)} positions, and the check needs 14. Check a "
+            "model of the same kind with more."
+        )
+    documents = [
+        (row, slice(twelfth * start, twelfth * stop))
+        for row, lengths in enumerate(layout)
+        for start, stop in itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    ]
+    ordinary, generator = _ordinary_ids(config, vocab_size), random.Random(0)
+    tokens = [generator.choices(ordinary, k=slots.stop - slots.start) for _, slots in documents]
+    # ESM scales a whole row by its share of mask tokens, which only shows if there are many.
+    if (mask_id := getattr(config, "mask_token_id", None)) in range(vocab_size):
+        tokens[-1][1:] = [mask_id] * (len(tokens[-1]) - 1)
+    with tempfile.TemporaryDirectory() as folder:
+        with Writer(folder, dtype="int32") as writer:
+            for ids in tokens:
+                writer.add(ids)
+        sizes: dict[str, Any] = dict(seq_len=12 * twelfth, batch_size=len(layout))
+        with Loader(
+            Corpus(folder), packing="greedy", rank=0, world_size=1, **sizes, **options
+        ) as loader:
+            batch = loader.batch_at(0)
+    if "input_ids" not in batch:
+        raise ConfigError(f"fields is {options['fields']!r}, without 'input_ids'. Add it.")
+    inputs = {
+        key: value.to(device) if isinstance(value, torch.Tensor) else value
+        for key, value in batch.items()
+        if key != "labels"
+    }
+    return Sample(inputs, documents)
+
+
+def _ordinary_ids(config: Any, vocab_size: int) -> list[int]:
+    """Some ids that mean nothing special to the model, as those of padding or an image do."""
+    special = [value for key, value in vars(config).items() if key.endswith("_token_id")]
+    return [
+        id for id in range(vocab_size // 4, min(vocab_size, 2**20) // 2 + 1) if id not in special
+    ]
