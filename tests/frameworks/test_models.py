@@ -1,4 +1,7 @@
-"""A packed document gets the logits that it gets alone, in each model that the docs list."""
+"""A packed document gets the logits that it gets alone, in each model that the docs list.
+
+`check_isolation` must agree, though it gets untrained models, in which a leak is much weaker.
+"""
 
 import itertools
 
@@ -8,30 +11,10 @@ import torch
 import transformers
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from tokenfeed import Loader
-
-SIZES = dict(vocab_size=50, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)
-SIZES.update(bos_token_id=1, eos_token_id=2, pad_token_id=0, initializer_range=0.2)
-DECODER = dict(intermediate_size=32, num_key_value_heads=2, head_dim=16)
-ESM = dict(intermediate_size=32, mask_token_id=3, position_embedding_type="rotary")
-ESM.update(token_dropout=False)
-
-KEPT_APART = [
-    ("llama", DECODER),
-    ("mistral", DECODER),
-    ("qwen2", DECODER),
-    ("qwen3", DECODER),
-    ("olmo2", DECODER),
-    ("phi3", DECODER),
-    ("gpt_neox", {"intermediate_size": 32}),
-    ("gpt2", {}),
-    ("esm", ESM),
-]
-MIXED = [
-    ("bloom", {}),
-    ("esm", {**ESM, "position_embedding_type": "absolute"}),
-    ("esm", {**ESM, "token_dropout": True}),
-]
+from support.shards import ROOT
+from support.tiny_models import IS_OLD, KEPT_APART, MIXED, SHIFTED, tiny_model
+from tokenfeed import ConfigError, Loader
+from tokenfeed.integrations.transformers import check_isolation
 
 
 @pytest.fixture
@@ -41,11 +24,16 @@ def corpus(corpus_of):
     return corpus_of(*([*random.integers(3, 12, length - 1), 2] for length in lengths))
 
 
-def tiny_model(kind, sizes, attention):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **sizes)
-    auto = transformers.AutoModelForMaskedLM if kind == "esm" else transformers.AutoModelForCausalLM
-    return auto.from_config(config, attn_implementation=attention).eval().requires_grad_(False)
+def sensitive(name, attention=None):
+    """With weights so large that any leak shows in the logits."""
+    model = tiny_model(name, attention).eval().requires_grad_(False)
+    for weights in model.parameters():
+        weights += 0.2 * torch.randn_like(weights)
+    return model
+
+
+def untrained(name):
+    return [tiny_model(name), tiny_model(name).bfloat16()]
 
 
 def spans(batch):
@@ -56,9 +44,10 @@ def spans(batch):
     return found
 
 
-def largest_difference(model, corpus, packing):
+def largest_difference(model, corpus, packing, first_position=0):
     options = dict(seq_len=24, batch_size=4, packing=packing, isolate=True, fields="transformers")
     batch = next(Loader(corpus, **options))
+    batch["position_ids"] += first_position
     packed = model(**batch).logits.flatten(0, 1)
     return max(
         (model(batch["input_ids"].flatten()[None, span]).logits[0] - packed[span]).abs().max()
@@ -66,17 +55,36 @@ def largest_difference(model, corpus, packing):
     )
 
 
-@pytest.mark.parametrize("packing", ["best_fit", "concat"])
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize(("kind", "sizes"), KEPT_APART)
-def test_these_models_keep_documents_apart(corpus, kind, sizes, attention, packing):
-    assert largest_difference(tiny_model(kind, sizes, attention), corpus, packing) < 1e-4
+@pytest.mark.parametrize("name", KEPT_APART)
+def test_these_models_keep_documents_apart(corpus, name):
+    for attention, packing in itertools.product(["eager", "sdpa"], ["best_fit", "concat"]):
+        assert largest_difference(sensitive(name, attention), corpus, packing) < 1e-4
+    for model in untrained(name):
+        check_isolation(model)
 
 
-@pytest.mark.parametrize(("kind", "sizes"), MIXED)
-def test_these_do_not_but_single_with_a_mask_works(corpus, kind, sizes):
-    model = tiny_model(kind, sizes, "eager")
-    assert largest_difference(model, corpus, "best_fit") > 1e-2
+@pytest.mark.parametrize(("name", "first"), SHIFTED.items())
+def test_these_need_another_first_position(corpus, name, first):
+    assert largest_difference(sensitive(name), corpus, "best_fit") > 1e-2
+    assert largest_difference(sensitive(name), corpus, "best_fit", first) < 1e-4
+    for model in untrained(name):
+        with pytest.raises(ConfigError, match=rf"first_position={first}\.$"):
+            check_isolation(model)
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_these_do_not(corpus, name):
+    assert largest_difference(sensitive(name), corpus, "best_fit") > 1e-2
+    for model in untrained(name):
+        with pytest.raises(ConfigError, match=r"model lets the other documents.*packing='single'"):
+            check_isolation(model)
+
+
+@pytest.mark.parametrize("name", [*MIXED, *SHIFTED])
+def test_but_single_with_a_mask_works(corpus, name):
+    if name == "ESM with token dropout" and IS_OLD:
+        pytest.skip("transformers 4 ignores the mask when it rescales")
+    model = sensitive(name)
     fields = ["input_ids", "attention_mask"]
     batch = next(Loader(corpus, seq_len=24, batch_size=10, packing="single", fields=fields))
     for logits, ids, mask in zip(model(**batch).logits, *batch.values(), strict=True):
@@ -85,9 +93,17 @@ def test_these_do_not_but_single_with_a_mask_works(corpus, kind, sizes):
         )
 
 
-@pytest.mark.parametrize(("kind", "sizes"), [("llama", DECODER), ("gpt2", {})])
-def test_the_loss_is_that_of_the_documents_alone(corpus, kind, sizes):
-    model = tiny_model(kind, sizes, "sdpa")
+@pytest.mark.skipif(IS_OLD, reason="the table is of the newest transformers")
+def test_the_docs_list_these_models():
+    lines = (ROOT / "docs" / "attention.md").read_text().splitlines()
+    for start, names in [("| kept apart |", KEPT_APART), ("| **not** kept apart |", MIXED)]:
+        [row] = (line for line in lines if line.startswith(start))
+        assert [name for name in names if name not in row] == []
+
+
+@pytest.mark.parametrize("name", ["Llama", "GPT-2"])
+def test_the_loss_is_that_of_the_documents_alone(corpus, name):
+    model = sensitive(name, "sdpa")
     fields = ["transformers", "num_labels"]
     batch = next(Loader(corpus, seq_len=24, batch_size=4, packing="greedy", fields=fields))
     num_labels = batch.pop("num_labels")
@@ -109,9 +125,9 @@ def test_a_flex_attention_mask_from_segment_ids(corpus):
         return flex_attention(query, key, value, block_mask=mask).transpose(1, 2), None
 
     transformers.AttentionInterface.register("by_segment_ids", masked_attention)
-    flexible = tiny_model("llama", DECODER, "by_segment_ids")
+    flexible = sensitive("Llama", "by_segment_ids")
     packed = flexible(batch["input_ids"], position_ids=batch["position_ids"]).logits.flatten(0, 1)
-    plain = tiny_model("llama", DECODER, "eager")
+    plain = sensitive("Llama", "eager")
     for span in spans(batch):
         alone = plain(batch["input_ids"].flatten()[None, span]).logits[0]
         torch.testing.assert_close(packed[span], alone, atol=1e-4, rtol=0)

@@ -10,9 +10,11 @@ import torch
 import transformers
 
 from support import trainer_runs as runs
-from support.helpers import firsts, geometry, take, torchrun
+from support.helpers import firsts, geometry, take, torchrun, written
 from support.shards import ROOT
-from tokenfeed import ConfigError, Loader, ShardError, StateError
+from support.tiny_models import IS_OLD
+from tokenfeed import Blend, ConfigError, Loader, ShardError, StateError
+from tokenfeed.integrations import transformers as integration
 from tokenfeed.integrations.transformers import TrainerMixin
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -42,6 +44,8 @@ def test_two_processes(folder):
             runs.IDS,
             runs.IDS,
         ]
+        assert found["weighted"] == pytest.approx([found["weighted"][-1]] * 3)
+        assert found["checked"] == ["passes", "leaks", "is sharded"]
         assert found["masked loss"][0] == pytest.approx(found["masked loss"][1])
         assert sum(found["tensor parallel"], []) == firsts(runs.loader_in(folder))  # noqa: RUF017
 
@@ -125,6 +129,22 @@ def test_a_checkpoint_within_an_update_resumes_before_it(folder, event, repeat):
     assert rows_trained(folder, 3, {"repeat": repeat}, **arguments) == expected
 
 
+@pytest.mark.parametrize("checkpoint", [4, 6], ids=["between epochs", "within one"])
+def test_a_checkpoint_saved_again_before_the_first_batch(folder, checkpoint):
+    class Saver(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            trainer._save_checkpoint(trainer.model, None)
+
+    options, arguments = {"batch_size": 8}, dict(num_train_epochs=2)
+    whole = rows_trained(folder, options=options, **arguments)
+    loader = runs.loader_in(folder, **options)
+    trainer = runs.trainer_of(folder, runs.llama(), loader, save_strategy="no", **arguments)
+    trainer.add_callback(Saver())
+    trainer.train(str(folder / "trainer" / f"checkpoint-{checkpoint}"))
+    done = 25 + 8 * (checkpoint - 4)
+    assert rows_trained(folder, checkpoint, options, **arguments) == whole[done:]
+
+
 def test_the_training_loader_may_be_evaluated_too(folder):
     log, loader = [], runs.loader_in(folder)
     arguments = dict(num_train_epochs=1, eval_strategy="steps", eval_steps=5, save_strategy="no")
@@ -159,8 +179,47 @@ def test_under_accelerate_an_error_belongs_to_its_batch(corpus_of):
 def test_an_endless_loader_resumes_under_another_batch_size(folder):
     whole = rows_trained(folder, options={"repeat": True, "batch_size": 8}, max_steps=6)
     assert rows_trained(folder, 4, {"repeat": True}, max_steps=6) == whole[32:36]
-    with pytest.raises(ConfigError, match="max_steps"):
-        rows_trained(folder, options={"repeat": True, "num_batches": 5})
+
+
+def test_an_endless_loader_needs_max_steps_or_one_pass_over_num_batches(folder):
+    five = {"repeat": True, "num_batches": 5}
+    whole = rows_trained(folder, options=five, num_train_epochs=1)
+    assert whole == firsts(runs.loader_in(folder))[:10]
+    assert rows_trained(folder, 2, five, num_train_epochs=1) == whole[4:]
+    for options, epochs in [(five, 3), (five, 0.5), ({"repeat": True}, 1)]:
+        trainer = runs.trainer_of(folder, runs.llama(), None, num_train_epochs=epochs)
+        trainer.train_dataset = runs.loader_in(folder, **options)
+        with pytest.raises(ConfigError, match="Set max_steps"):
+            trainer.train()
+
+
+@pytest.mark.skipif(not IS_OLD, reason="only transformers 4 has this argument")
+def test_trainer_may_not_use_up_batches_to_count_their_tokens(folder):
+    with pytest.raises(ConfigError, match="include_num_input_tokens_seen"):
+        rows_trained(folder, options={"repeat": True}, max_steps=2, include_tokens_per_second=True)
+
+
+def test_only_fractional_weights_give_a_warning(tmp_path):
+    masked = written(tmp_path / "masked", ([5, 6, 7], [0, 0, 1]))
+    weighted = written(tmp_path / "weighted", ([5, 6, 7], [0, 0.5, 1]))
+
+    def trainer_on(data):
+        loader = Loader(data, seq_len=4, batch_size=1, packing="single", fields="transformers")
+        return runs.trainer_of(tmp_path, runs.llama(), loader, loader, max_steps=1)
+
+    assert trainer_on(masked).train().global_step == 1
+    for act in (
+        trainer_on(weighted).train,
+        trainer_on(weighted).evaluate,
+        trainer_on(Blend({"a": (masked, 1), "b": (weighted, 1)})).train,
+    ):
+        with pytest.warns(UserWarning, match="weighted/.*other than 0 and 1.*'loss_weights'"):
+            act()
+
+
+def test_the_docs_recipe_applies_weights(folder):
+    trained, evaluated, expected = runs.weighted_losses(folder)
+    assert (trained, evaluated) == pytest.approx((expected, expected))
 
 
 @pytest.mark.parametrize(
@@ -181,6 +240,6 @@ def test_unsuitable_loaders_are_refused(folder, options, cause):
 def test_a_wrong_order_of_bases_or_an_old_transformers_is_refused(monkeypatch):
     with pytest.raises(ConfigError, match=r"Wrong\(TrainerMixin, Trainer\)"):
         type("Wrong", (transformers.Trainer, TrainerMixin), {})
-    monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
-    with pytest.raises(ConfigError, match="Upgrade transformers"):
+    monkeypatch.setattr(integration.transformers, "__version__", "4.56.2")
+    with pytest.raises(ConfigError, match=r"4\.57 or later, not 4\.56\.2"):
         type("Right", (TrainerMixin, transformers.Trainer), {})

@@ -5,6 +5,7 @@ As a script it takes a folder and the frameworks' names, and leaves a JSON file 
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -13,8 +14,10 @@ import torch.distributed as dist
 import transformers
 
 from support.helpers import written
-from tokenfeed import Corpus, Loader, MaskedLM
-from tokenfeed.integrations.transformers import TrainerMixin
+from support.shards import ROOT
+from support.tiny_models import tiny_model
+from tokenfeed import ConfigError, Corpus, Loader, MaskedLM
+from tokenfeed.integrations.transformers import TrainerMixin, check_isolation
 
 IDS = list(range(3, 28))  # The last global batch has filler, and a rank may have only that.
 SIZES = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
@@ -32,6 +35,16 @@ def write_data(folder):
 def loader_in(folder, **options):
     defaults = dict(seq_len=8, batch_size=2, packing="single", shuffle=True, fields="transformers")
     return Loader(Corpus(folder / "data"), **defaults | options)
+
+
+def from_the_docs(name, **names):
+    """The class of that name in docs/trainers.md. `names` are those that its example needs."""
+    examples = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/trainers.md").read_text(), re.DOTALL
+    )
+    [example] = (example for example in examples if f"class {name}" in example)
+    exec(example, names)
+    return names[name]
 
 
 def llama(seed=0):
@@ -84,12 +97,14 @@ def in_ddp(folder, log, stop=None, resume=False):
         dcp.save(state, checkpoint_id=folder / "ddp")
 
 
-def trainer_of(folder, model, loader, evaluation=None, compute_metrics=None, **arguments):
+def trainer_of(
+    folder, model, loader, evaluation=None, compute_metrics=None, kind=Trainer, **arguments
+):
     quiet = dict(use_cpu=True, report_to=[], disable_tqdm=True, logging_strategy="no")
     arguments = transformers.TrainingArguments(
         str(folder / "trainer"), **dict(learning_rate=0.05, **quiet) | arguments
     )
-    return Trainer(
+    return kind(
         model,
         arguments,
         train_dataset=loader,
@@ -138,7 +153,10 @@ def cluster():
     return dict(accelerator="cpu", devices=1 + two, strategy="ddp" if two else "auto")
 
 
-def in_lightning(folder, log, stop=None, resume=False, view=lambda loader: loader, **options):
+def in_lightning(
+    folder, log, stop=None, resume=False, view=lambda loader: loader, mixin=None, **options
+):
+    """`mixin` takes the loader, and gives a class with more hooks for the module."""
     import lightning
 
     class Module(lightning.LightningModule):
@@ -165,11 +183,26 @@ def in_lightning(folder, log, stop=None, resume=False, view=lambda loader: loade
         **cluster(),
     )
     checkpoint = folder / "lightning.ckpt" if resume else None
-    trainer.fit(Module(), view(loader_in(folder, **options)), ckpt_path=checkpoint)
+    loader = loader_in(folder, **options)
+    module = type("Module", (mixin(loader), Module), {}) if mixin else Module
+    trainer.fit(module(), view(loader), ckpt_path=checkpoint)
 
 
 def in_lightning_as_dataloader(*arguments, **options):
     in_lightning(*arguments, view=Loader.as_dataloader, **options)
+
+
+def in_lightning_with_an_estimate(*arguments, **options):
+    def mixin(loader):
+        class Estimating(from_the_docs("KeepsPosition", loader=loader)):
+            def configure_optimizers(self):
+                optimizer = torch.optim.SGD(self.parameters(), 0.5)
+                assert self.trainer.estimated_stepping_batches > 0
+                return optimizer
+
+        return Estimating
+
+    in_lightning(*arguments, mixin=mixin, **options)
 
 
 def in_fabric(folder, log, stop=None, resume=False):
@@ -244,12 +277,61 @@ def masked_losses(folder):
     return metrics["eval_loss"], model(**whole).loss.item()
 
 
+def weighted_losses(folder):
+    """Of one update that holds all the data, of an evaluation, and of each document alone."""
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    documents = [([id, 9, 8, 7][: id % 3 + 2], [1, 0.25, id, 0][: id % 3 + 2]) for id in IDS]
+    corpus, model = written(folder / f"weighted-{rank}", *documents), llama()
+    terms = [
+        -weight * scores[target].item()
+        for ids, weights in documents
+        for scores, target, weight in zip(
+            model(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1),
+            ids[1:],
+            weights[1:],
+            strict=True,
+        )
+        if weight
+    ]
+    fields = ("transformers", "loss_weights")
+    loader = Loader(corpus, seq_len=8, batch_size=6 // ranks, packing="best_fit", fields=fields)
+    arguments = dict(max_steps=1, gradient_accumulation_steps=len(loader), save_strategy="no")
+    arguments |= dict(logging_strategy="steps", logging_steps=1)
+    kind = from_the_docs("WeightedTrainer", MyTrainer=Trainer)
+    trainer = trainer_of(folder, model, loader, loader, kind=kind, **arguments)
+    evaluated = trainer.evaluate()["eval_loss"]
+    return trainer.train().training_loss, evaluated, sum(terms) / len(terms)
+
+
+def verdicts_on_distributed_models():
+    """Only rank 0 checks, so a check that waited for the other rank would hang."""
+    from torch.distributed.fsdp import fully_shard
+
+    models = [torch.nn.parallel.DistributedDataParallel(tiny_model(n)) for n in ("Llama", "LFM2")]
+    models.append(fully_shard(tiny_model("Llama"), mesh=dist.init_device_mesh("cpu", (2,))))
+
+    def verdict(model):
+        try:
+            check_isolation(model)
+        except ConfigError as error:
+            return "leaks" if "other documents" in str(error) else str(error)[6:16]
+        return "passes"
+
+    verdicts = [verdict(model) if dist.get_rank() == 0 else None for model in models]
+    dist.broadcast_object_list(verdicts)
+    return verdicts
+
+
 if __name__ == "__main__":
     folder, frameworks = Path(sys.argv[1]), sys.argv[2:]
     dist.init_process_group("gloo")
+    # Or transformers 4 would load the optimizer's state to "cpu:0", which torch refuses.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     found = {framework: logs_of(framework, folder) for framework in frameworks}
     found["evaluated"] = evaluated(folder)
     found["masked loss"] = masked_losses(folder)
+    found["weighted"] = weighted_losses(folder)
+    found["checked"] = verdicts_on_distributed_models()
     # Two ranks that share one model: each is alone in its data-parallel group.
     mesh = dist.init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
     loader = loader_in(folder, process_group=mesh.get_group("data"))

@@ -7,12 +7,15 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from tokenfeed._base import ConfigError, ShardError
-from tokenfeed._order.position import HasPosition, position_of
+from tokenfeed._base import ConfigError, ShardError, warn
+from tokenfeed._batches import Contents
+from tokenfeed._order.position import HasPosition, Position, position_of
 
 
 class _Loader(HasPosition, Protocol):
     """What this module needs of a Loader, which imports it and so can't be imported here."""
+
+    _contents: Contents
 
     @property
     def epoch(self) -> int: ...
@@ -23,6 +26,37 @@ class _Loader(HasPosition, Protocol):
     def set_epoch(self, epoch: int) -> None: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+
+def _parallelism() -> Any:
+    """Accelerate's ParallelismConfig, if this process has one."""
+    accelerate = sys.modules.get("accelerate")
+    if accelerate is None or not accelerate.state.is_initialized():
+        return None
+    return getattr(accelerate.state.AcceleratorState(), "parallelism_config", None)
+
+
+def check_context_parallelism(contents: Contents) -> None:
+    if contents.is_packed and (config := _parallelism()) and config.cp_enabled:
+        raise ConfigError(
+            "the Loader isolates the documents in a row, but Accelerate's context parallelism "
+            f"(cp_size={config.cp_size}) drops the attention mask, so they would see each other. "
+            "Use packing='single', or pass isolate=False to allow that."
+        )
+
+
+def check_accelerate(loader: _Loader) -> None:
+    """Call it as a loop begins. It does nothing unless Accelerate divides a model or its rows."""
+    if not (config := _parallelism()):
+        return
+    check_context_parallelism(loader._contents)
+    sharing = config.cp_size * config.tp_size
+    if sharing > 1 and (world_size := position_of(loader).ranks()[1]) == config.total_size:
+        warn(
+            f"the Loader has world_size={world_size}, so every rank gets other rows, but under "
+            f"Accelerate's cp_size={config.cp_size} and tp_size={config.tp_size}, {sharing} ranks "
+            "must get the same ones. Pass the data-parallel group as process_group."
+        )
 
 
 class ShardedDataLoader(DataLoader[Any]):
@@ -116,6 +150,20 @@ class Sampler:
             self._loader.set_epoch(epoch)
 
 
+class BatchSampler:
+    """The `loader.batch_sampler` that Lightning expects of anything with a `sampler`.
+
+    None would not do, as its DeepSpeed strategy reads `batch_size` here.
+    """
+
+    def __init__(self, position: Position) -> None:
+        self._position = position
+
+    @property
+    def batch_size(self) -> int:
+        return self._position.batch_size
+
+
 class Batches(IterableDataset[Any]):
     def __init__(self, loader: _Loader) -> None:
         self.loader = loader
@@ -149,6 +197,7 @@ class LoaderView(ShardedDataLoader):
         return True
 
     def __iter__(self) -> Any:
+        check_accelerate(self._loader)
         # torch's own iterator would draw from the global random generator, and so change the run.
         position = position_of(self._loader)
         return self._for_accelerate(iter(self._loader), lambda _: position.is_at_end())

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -67,6 +68,8 @@ def borrowed(model: Any) -> Iterator[Borrowed]:
         stack.enter_context(torch.random.fork_rng(list(devices), device_type=kind))
         if hasattr(torch.compiler, "set_stance"):  # Since torch 2.6.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         yield Borrowed(module)

@@ -66,10 +66,26 @@ def _differs_from_alone(model: Borrowed, sample: Sample) -> bool:
         alone = _alone(model, sample, ids)
         # The median, because rounding may send a few tokens to other experts of a mixture.
         error = _errors(together[row, slots], alone).median()
-        # The second run allows for a model that is random even in evaluation.
-        if error > rounding and error > 4 * _errors(_alone(model, sample, ids), alone).median():
+        if error > rounding and error > 4 * _jitter(model, sample, ids, alone, rounding / 10):
             return True
     return False
+
+
+def _jitter(
+    model: Borrowed, sample: Sample, ids: torch.Tensor, alone: torch.Tensor, size: float
+) -> torch.Tensor:
+    """How far a document's logits move if its embeddings change by about as much as in rounding.
+
+    It is large in a deep model that magnifies rounding, and in one that is random in evaluation.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def shaken(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+        noise = torch.randn(output.shape, generator=generator, device="cpu")
+        return output + size * noise.to(output) * output
+
+    with model.embeddings.register_forward_hook(shaken):
+        return _errors(_alone(model, sample, ids), alone).median()
 
 
 def _influence(model: Borrowed, sample: Sample) -> float:

@@ -3,7 +3,6 @@
 import itertools
 import random
 import tempfile
-from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -14,7 +13,7 @@ from tokenfeed._loader import Loader
 from tokenfeed._write.writer import Writer
 
 # For each row, the lengths of its documents in twelfths of the row. The rest is padding.
-Layout: TypeAlias = Sequence[Sequence[int]]
+Layout: TypeAlias = tuple[tuple[int, ...], ...]
 PACKED: Layout = ((2, 2, 7), (3, 2, 7))
 PADDED: Layout = ((7,), (6,))
 FULL: Layout = ((12,), (12,))
@@ -49,7 +48,8 @@ def sample_for(
     ordinary, generator = _ordinary_ids(config, vocab_size), random.Random(0)
     tokens = [generator.choices(ordinary, k=slots.stop - slots.start) for _, slots in documents]
     # ESM scales a whole row by its share of mask tokens, which only shows if there are many.
-    if (mask_id := getattr(config, "mask_token_id", None)) in range(vocab_size):
+    mask_id = getattr(config, "mask_token_id", None)
+    if isinstance(mask_id, int) and 0 <= mask_id < vocab_size:
         tokens[-1][1:] = [mask_id] * (len(tokens[-1]) - 1)
     with tempfile.TemporaryDirectory() as folder:
         with Writer(folder, dtype="int32") as writer:

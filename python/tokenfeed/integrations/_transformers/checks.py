@@ -1,0 +1,136 @@
+"""What Trainer would do wrongly with a Loader: the errors and the warnings."""
+
+import logging
+from typing import Any, NamedTuple
+
+import transformers
+
+from tokenfeed._base import ConfigError, warn
+from tokenfeed._batches import TRANSFORMERS
+from tokenfeed._loader import Loader, contents_of
+from tokenfeed._order.position import position_of
+from tokenfeed._torch.dataloader import check_context_parallelism
+from tokenfeed.integrations._transformers import isolation, sample
+
+
+def check_arguments(args: Any, loader: Loader) -> None:
+    """Of the TrainingArguments, for the loader that is trained on."""
+    if args.auto_find_batch_size:
+        raise ConfigError("auto_find_batch_size can't change a Loader's. Set its batch_size.")
+    if getattr(args, "include_tokens_per_second", False):  # Only transformers 4 has it.
+        raise ConfigError(
+            "include_tokens_per_second makes Trainer use up batches to count their tokens. Set "
+            "include_num_input_tokens_seen instead."
+        )
+    position = position_of(loader)
+    is_one_pass = position.has_end and args.num_train_epochs == 1
+    if position.is_endless and args.max_steps <= 0 and not is_one_pass:
+        raise ConfigError(
+            "an endless Loader has no epochs to count. Set max_steps; or give the Loader "
+            "num_batches, and set num_train_epochs=1."
+        )
+
+
+def check_loader(trainer: Any, loader: Loader, *, needs_labels: bool) -> None:
+    if trainer.args.n_gpu > 1:
+        raise ConfigError(
+            "Trainer would cut each batch up for DataParallel. Start one process for each GPU, "
+            "with torchrun, or set CUDA_VISIBLE_DEVICES."
+        )
+    contents = contents_of(loader)
+    check_context_parallelism(contents)
+    if (ranks := _data_parallel_ranks(trainer)) != loader.world_size:
+        raise ConfigError(
+            f"the Loader has world_size={loader.world_size}, but Trainer has {ranks} "
+            "data-parallel ranks. Leave its ranks out, or pass their process_group."
+        )
+    _warn_of_weights(loader)
+    if type(trainer).compute_loss is not transformers.Trainer.compute_loss:
+        return  # The user's own compute_loss may want any fields.
+    keys = {key for side in contents.sides for key in side}
+    needed = {"input_ids", "labels"} if needs_labels else {"input_ids"}
+    if contents.is_packed:
+        needed |= TRANSFORMERS.keys()
+    if not needed <= keys <= {*TRANSFORMERS, "attention_mask"}:
+        raise ConfigError(
+            f"the Loader's fields are {', '.join(sorted(keys))}, but Trainer passes them to "
+            "the model as they are. Use fields='transformers'; or, with packing='single', "
+            "('input_ids', 'labels', 'attention_mask'); or override compute_loss."
+        )
+
+
+def _warn_of_weights(loader: Loader) -> None:
+    """`labels` can only say whether a token has loss, not how much."""
+    if "loss_weights" in contents_of(loader).sides[0].values():
+        return
+    for _, corpus, weight in position_of(loader).stream.sources:
+        # A shard gets a file of weights only if a mask of zeros and ones can't hold them.
+        weighted = {files.path for files in corpus._files if files.weights}
+        if weight and weighted and (paths := weighted & {str(s.path) for s in corpus.shards}):
+            warn(
+                f"{min(paths)}: it has loss weights other than 0 and 1, but Trainer counts each "
+                "of them as 1. To apply them, add 'loss_weights' to the Loader's fields, and "
+                "override compute_loss."
+            )
+            return
+
+
+class Trial(NamedTuple):
+    """The kind of batch on which to try a model."""
+
+    layout: sample.Layout
+    fields: str | tuple[str, ...]
+
+
+def trial_for(loader: Loader) -> Trial | None:
+    """Rows like the loader's, or None unless it is up to the model to find their segments."""
+    contents = contents_of(loader)
+    keys = contents.sides[0].keys()
+    # With segment_ids, the user's compute_loss makes its own attention mask.
+    if not keys >= TRANSFORMERS.keys() or "segment_ids" in keys:
+        return None
+    is_concat = position_of(loader).stream.order.packing == "concat"
+    layout = sample.PACKED if contents.is_packed else sample.FULL if is_concat else sample.PADDED
+    fields = ("transformers", "attention_mask") if "attention_mask" in keys else "transformers"
+    # Some kernels take packed documents only in a batch of one row.
+    return Trial(layout[: loader.batch_size], fields)
+
+
+def warn_of_model(trainer: Any, trial: Trial) -> None:
+    """Does what `check_isolation` does, if that can do no harm, but only warns."""
+    log = logging.getLogger("tokenfeed").info
+    if _needs_other_processes(trainer):
+        log("tokenfeed: check_isolation was not run, as this process can't run the model alone.")
+        return
+    try:
+        fault = isolation.fault_of(trainer.model, trial.layout, fields=trial.fields)
+    except Exception as error:
+        # A model that can't take the made-up batch may still train well on the real ones.
+        log("tokenfeed: check_isolation could not run the model: %s", error)
+        return
+    if fault:
+        warn(fault)
+
+
+def _parallelism(trainer: Any) -> Any:
+    return getattr(trainer.accelerator, "parallelism_config", None)
+
+
+def _data_parallel_ranks(trainer: Any) -> int:
+    rows = trainer._train_batch_size * trainer.args.gradient_accumulation_steps
+    ranks: int = trainer.get_total_train_batch_size(trainer.args) // rows
+    # transformers 4 forgets that the ranks of context parallelism share a batch.
+    if (config := _parallelism(trainer)) and not hasattr(trainer, "get_cp_size"):
+        ranks //= config.cp_size
+    return ranks
+
+
+def _needs_other_processes(trainer: Any) -> bool:
+    config = _parallelism(trainer)
+    return bool(
+        trainer.is_deepspeed_enabled
+        or trainer.is_fsdp_enabled
+        or trainer.get_tp_size() > 1
+        or (config and config.non_data_parallel_size > 1)
+        or trainer.args.device.type == "xla"
+    )
