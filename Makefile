@@ -7,6 +7,7 @@ SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 COMMA := ,
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 native = CXXFLAGS='-g1 -fno-sanitize-recover=all $(3)' $(BIN)/cmake -S . -B build/$(1) -G Ninja \
   -DTOKENFEED_PROGRAM=$(2) --log-level=WARNING && $(BIN)/cmake --build build/$(1) -- --quiet
 # ThreadSanitizer fails to start where addresses are too random, and some containers forbid this.
@@ -21,9 +22,11 @@ run: build
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-## Compare with the real megatron-core, litdata, datatrove, datasets and Lightning.
-test-peers: peers
-	.venv-peers/bin/pytest tests/peers $(ARGS)
+## Compare with the real megatron-core, litdata, datatrove, datasets and Lightning. Then run the
+## framework tests under the newest and the oldest transformers.
+test-peers: peers build build/oldest/.installed
+	.venv-peers/bin/pytest tests/peers tests/frameworks $(ARGS)
+	build/oldest/bin/python -m pytest -p no:huggingface_hub tests/frameworks $(ARGS)
 
 ## With the Python on PATH as it is: it needs torch, pybind11, scikit-build-core, cmake, ninja, pytest.
 test-gpu: PATH := $(SYSTEM_PATH)
@@ -95,6 +98,15 @@ $(VENV)/.cmake: requirements-dev.txt
 $(VENV)/.tools: requirements-dev.txt $(REQUIREMENTS) | $(VENV)/.cmake
 	$(BIN)/pip install --quiet -r $(REQUIREMENTS)
 	$(BIN)/pip uninstall --quiet --quiet --yes torchvision
+	touch $@
+
+# An environment that takes whatever it lacks, such as torch, from $(VENV). That includes the entry
+# for the newer huggingface_hub's pytest plugin, which must be turned off.
+build/oldest/.installed: requirements-oldest.txt | $(VENV)/.cmake
+	$(BIN)/python -m venv --clear build/oldest
+	build/oldest/bin/pip install --quiet --no-deps -r requirements-oldest.txt
+	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" \
+	  > "$$(build/oldest/bin/python -c '$(SITE)')/development.pth"
 	touch $@
 
 # The folders are listed so that adding or removing a file installs again.

@@ -1,11 +1,14 @@
 import json
 
+import lightning
 import pytest
+import torch
 
 from support import trainer_runs as runs
-from support.helpers import torchrun
+from support.helpers import firsts, torchrun
+from tokenfeed import Loader
 
-FRAMEWORKS = ["lightning", "lightning_as_dataloader", "fabric"]
+FRAMEWORKS = ["lightning", "lightning_as_dataloader", "lightning_with_an_estimate", "fabric"]
 
 
 @pytest.mark.parametrize("stop", [runs.STOP, 13], ids=["midway", "after an epoch's last batch"])
@@ -31,3 +34,71 @@ def test_an_endless_loader_with_a_length_resumes(tmp_path):
     runs.in_lightning(tmp_path, broken, stop=15, **endless)
     runs.in_lightning(tmp_path, broken, resume=True, **endless)
     assert (len(whole), broken) == (20, whole)
+
+
+def test_with_an_estimate_lightning_alone_loses_the_position(tmp_path, monkeypatch):
+    """Once this fails, Lightning is mended, and the docs no longer need their two hooks."""
+    monkeypatch.setattr(runs, "from_the_docs", lambda *_, **__: object)
+    runs.write_data(tmp_path)
+    _, broken = runs.logs_of("lightning_with_an_estimate", tmp_path)
+    assert broken[runs.STOP][0] == broken[0][0]
+
+
+class Evaluated(lightning.LightningModule):
+    """Keeps the rows of each pass of validation or test, without filler."""
+
+    def __init__(self):
+        super().__init__()
+        self.model, self.passes = runs.llama(), []
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.5)
+
+    def training_step(self, batch):
+        return runs.loss_of(self.model, batch)
+
+    def validation_step(self, batch, number):
+        if number == 0:
+            self.passes.append([])
+        self.passes[-1] += self.predict_step(batch)
+        self.log("loss", runs.loss_of(self.model, batch))
+
+    test_step = validation_step
+
+    def predict_step(self, batch):
+        return [id for id in firsts([batch]) if id]
+
+
+def quiet_trainer():
+    quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+    return lightning.Trainer(max_epochs=2, enable_checkpointing=False, **quiet, **runs.cluster())
+
+
+@pytest.mark.parametrize("view", [lambda x: x, Loader.as_dataloader], ids=["bare", "as_dataloader"])
+def test_validation_test_and_prediction(tmp_path, view):
+    runs.write_data(tmp_path)
+    module, trainer = Evaluated(), quiet_trainer()
+    held_out = view(runs.loader_in(tmp_path, shuffle=False))
+    trainer.fit(module, view(runs.loader_in(tmp_path)), held_out)
+    trainer.validate(module, held_out, verbose=False)
+    trainer.test(module, held_out, verbose=False)
+    assert module.passes == [runs.IDS[:4], *[runs.IDS] * 4]  # The first is the sanity check.
+    assert [id for ids in trainer.predict(module, held_out) for id in ids] == runs.IDS
+
+
+def test_an_endless_loader_is_validated_again_after_a_seek(tmp_path):
+    runs.write_data(tmp_path)
+    held_out = runs.loader_in(tmp_path, shuffle=False, repeat=True, num_batches=3)
+    module = Evaluated()
+    module.on_validation_start = lambda: held_out.seek(0)
+    quiet_trainer().fit(module, runs.loader_in(tmp_path), held_out)
+    assert module.passes == [runs.IDS[:4], runs.IDS[:6], runs.IDS[:6]]
+
+
+def test_the_deepspeed_strategy_finds_the_batch_size(tmp_path):
+    runs.write_data(tmp_path)
+    module, trainer = Evaluated(), quiet_trainer()
+    trainer.fit(module, runs.loader_in(tmp_path, batch_size=13))
+    # The strategy itself can't be made without DeepSpeed, but this method needs only the module.
+    find = lightning.pytorch.strategies.DeepSpeedStrategy._auto_select_batch_size
+    assert find(trainer.strategy) == 13
