@@ -6,6 +6,7 @@ from tokenfeed import _old_pickles  # noqa: F401
 from tokenfeed._base import ConfigError, ShardError, StateError, TokenfeedError
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._corpus import Blend, Corpus
+from tokenfeed._tools.prepare.api import prepare
 from tokenfeed._write.writer import Writer
 
 if TYPE_CHECKING:
@@ -34,4 +35,5 @@ __all__ = [
     "StateError",
     "TokenfeedError",
     "Writer",
+    "prepare",
 ]

@@ -131,7 +131,7 @@ PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n"
         ("{% for m in messages %}" + TURN + "{% endfor %}", "Hello!<|im_end|>Bye<|im_end|>"),
         (
             "{% for m in messages %}" + TURN + "{% endfor %}" + PROMPT + "{% else %}END{% endif %}",
-            "Hello!<|im_end|>Bye<|im_end|>END",
+            "Hello!<|im_end|>Bye<|im_end|>",
         ),
         (
             "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -142,12 +142,12 @@ PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n"
         (
             "{% for m in messages %}{% if m.role == 'user' %}" + TURN + "{% else %}{% generation %}"
             "{{ m.content }}{% endgeneration %}<|im_end|>{% endif %}{% endfor %}",
-            "Hello!Bye",
+            "Hello!<|im_end|>Bye<|im_end|>",
         ),
         (
             "{% for m in messages %}{% if loop.last %}{% generation %}{{ m.content }}"
-            "{% endgeneration %}{% else %}" + TURN + "{% endif %}{% endfor %}",
-            "Bye",
+            "{% endgeneration %}<|im_end|>{% else %}" + TURN + "{% endif %}{% endfor %}",
+            "Bye<|im_end|>",
         ),
     ],
     ids=["no generation prompt", "a closing mark", "the last turn thinks", "marked", "one marked"],
@@ -175,7 +175,7 @@ def test_pairs_of_messages_in_every_usual_shape(prepared, tokenizers):
 
 def test_bad_chats_and_tokenizers(prepared, tokenizers, tmp_path):
     _, folder = tokenizers(SMOL)
-    for messages, cause in [(CHAT[:1], "role 'assistant'"), ([{"from": "gpt"}], "no 'role'")]:
+    for messages, cause in [(CHAT[:1], "role 'assistant'"), ([{"who": "gpt"}], "no 'role'")]:
         with pytest.raises(ShardError, match=f"line 1: .*{cause}"):
             prepared([{"messages": messages}], folder)
     with pytest.raises(ConfigError, match="'bytes' has no chat template"):

@@ -1,4 +1,4 @@
-"""Imports the optional libraries that come with tokenfeed[prepare]."""
+"""Imports the optional libraries that come with tokenfeed's extras."""
 
 import importlib
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from tokenfeed._base.errors import ConfigError
 
 
-def require(module: str, purpose: str) -> Any:
+def require(module: str, purpose: str, extra: str = "prepare") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ConfigError(
             f"{purpose} needs {module.partition('.')[0]}, which can't be imported ({error}). "
-            "Install the extra tokenfeed[prepare]: in a clone, pip install '.[prepare]'."
+            f"Install the extra tokenfeed[{extra}]: in a clone, pip install '.[{extra}]'."
         ) from None

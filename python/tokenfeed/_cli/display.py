@@ -4,6 +4,8 @@ Control codes in it are escaped too.
 """
 
 import contextlib
+import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 
 from rich.console import Console
@@ -11,6 +13,8 @@ from rich.progress import Progress, TimeElapsedColumn
 from rich.text import Text
 
 from tokenfeed._formats.manifest import Manifest
+
+_SECONDS_BETWEEN_LINES = 30
 
 
 def escaped(text: str) -> str:
@@ -32,12 +36,33 @@ def complain(label: str, text: str) -> None:
 
 @contextlib.contextmanager
 def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Shows a bar, and gives a function to call with how much of `total` is done."""
+    """Gives a function to call with how much of `total` is done.
+
+    A terminal shows a bar, and a log file gets a line now and then.
+    """
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield _logger(description, total)
+        return
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
+    with Progress(*columns, console=console, refresh_per_second=4) as bar:
         task = bar.add_task(description, total=total)
         yield lambda done: bar.update(task, completed=done)
         bar.update(task, total=1, completed=1)
+
+
+def _logger(description: str, total: int | None) -> Callable[[int], None]:
+    started = last = time.monotonic()
+
+    def advance(done: int) -> None:
+        nonlocal last
+        if (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES:
+            last, amount = now, f"{done / total:.1%}" if total else f"{done:,}"
+            print(
+                f"{description}: {amount} after {now - started:,.0f} s", file=sys.stderr, flush=True
+            )
+
+    return advance
 
 
 def dataset_facts(folder: str, manifest: Manifest) -> dict[str, str]:

@@ -7,8 +7,7 @@ import typer
 
 from tokenfeed._base import check
 from tokenfeed._cli import display, options
-from tokenfeed._corpus import Corpus
-from tokenfeed._tools.inspect import report_on
+from tokenfeed._tools.inspect import opened, report_on
 
 _BAR_WIDTH = 40
 
@@ -33,7 +32,7 @@ def inspect(
     """Show a corpus's format, size and document lengths, and what each packing would lose."""
     seq_len = check.optional_integer("--seq-len", seq_len, 1, check.MAX_SEQ_LEN)
     show = check.integer("--show", show, 0, check.MAX_COUNT)
-    corpus = Corpus(
+    corpus = opened(
         paths,
         format=format,
         dtype=dtype,
@@ -63,6 +62,8 @@ def _print(report: dict[str, Any]) -> None:
     if report["documents"]:
         mean = report["tokens"] / report["documents"]
         facts["lengths"] = f"{report['shortest']:,} to {report['longest']:,}, mean {mean:,.1f}"
+    for side, lengths in report.get("sides", {}).items():
+        facts[side] = "{shortest:,} to {longest:,}, mean {mean:,.1f}".format(**lengths)
     if report["tokenizer"]:
         facts["tokenizer"] = str(report["tokenizer"])
     display.print_facts(facts)

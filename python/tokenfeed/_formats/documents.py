@@ -33,6 +33,7 @@ class Documents:
     lengths: npt.NDArray[np.int64]
     weights: Weights | None = None
     pairs: npt.NDArray[np.void] | None = None
+    ids: Sequence[str | None] | None = None
 
     @staticmethod
     def of(
@@ -70,4 +71,5 @@ class Documents:
             self.lengths[first:stop],
             None if self.weights is None else self.weights[span],
             None if self.pairs is None else self.pairs[first:stop],
+            None if self.ids is None else self.ids[first:stop],
         )

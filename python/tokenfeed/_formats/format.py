@@ -49,6 +49,8 @@ class ShardFiles:
     # The format's name as users know it. By default it is that of the parser that was used.
     format: str = ""
     manifest: Manifest | None = None  # Its dataset's manifest, if tokenfeed wrote the shard.
+    ids: str | None = None  # The file of its documents' ids.
+    num_documents: int = 0  # As the manifest says.
     table: str | None = None  # dolma's .csv.gz of boundaries, which is slow to read until indexed.
 
     # What the core found, once it has opened the shard.

@@ -3,6 +3,7 @@
 import functools
 import glob
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -14,6 +15,8 @@ from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.rows import Column, Columns
 from tokenfeed._storage import disk, tables
 from tokenfeed._storage.paths import glob_matches, natural_order
+
+_INTEGERS = re.compile(r"\w*list<\w+: u?int\d+( not null)?>.*")  # The type of a list of them.
 
 
 class HuggingFace(Format):
@@ -79,12 +82,14 @@ def _is_table(path: str) -> bool:
 def _read(path: str, columns: Columns) -> Iterator[Documents]:
     first = 0
     with disk.reading(path) as file:
-        # Look at one batch with all its columns first, so that an error can list their names.
-        for batch in tables.batches(path, file, ()):
-            columns.token_key(path, batch.schema.names)
-            break
+        if names := tables.column_names(path, file):
+            columns.token_key(path, names)
         for batch in tables.batches(path, file, columns.names):
-            found = {name: _column(path, first, name, batch[name]) for name in batch.schema.names}
+            found = {
+                field.name: _column(path, first, field.name, batch[field.name])
+                for field in batch.schema
+                if columns.wants(field.name, is_array=bool(_INTEGERS.fullmatch(str(field.type))))
+            }
             yield columns.documents(path, first, found)
             first += batch.num_rows
 

@@ -104,7 +104,11 @@ def _read(chunks: Chunks, columns: Columns) -> Iterator[Documents]:
         with damage_in(chunks.path):
             names = json.loads(json.loads(str(chunks.spec))[1]["context"]) or []
     key = columns.token_key(chunks.path, names)
-    wanted = {name: i for i, name in enumerate(names) if name in columns.names}
+    wanted = {
+        name: i
+        for i, (name, field) in enumerate(zip(names, chunks.fields, strict=False))
+        if columns.wants(name, is_array=field in DTYPES)
+    }
     if len(names) != len(chunks.fields) or any(
         chunks.fields[i] not in DTYPES for i in wanted.values()
     ):

@@ -19,9 +19,10 @@ FORMATS = ("megatron", "llmc", "raw")
 # A shard with such a name and no manifest beside it is part of an unfinished dataset.
 SHARD_NAME = re.compile(r"tokenfeed-\d{5,}-\d{5,}")
 # Any file of a dataset, finished or not.
-OWN_FILE = re.compile(r"tokenfeed(-\d{5,}-\d{5,}\..*|\.json|\.unfinished|\.task-\d+\.json)")
-SUFFIXES = (".idx", ".ends", ".loss", ".weights", ".pairs", ".bin")
-_VERSION = 1
+OWN_FILE = re.compile(
+    r"tokenfeed(-\d{5,}-\d{5,}\..*|\.json|\.unfinished|\.task-\d+\.json|\.skipped-\d+\.jsonl)"
+)
+SUFFIXES = (".idx", ".ends", ".loss", ".weights", ".pairs", ".ids", ".bin")
 
 
 def shard_name(task: int, number: int) -> str:
@@ -59,7 +60,9 @@ class Manifest:
         }
 
     def write(self, folder: str) -> None:
-        content = {"version": _VERSION, **self.counts, **asdict(self)}
+        # Version 2 only adds .ids files. A dataset without any stays open to older releases.
+        version = 2 if any(".ids" in shard.files for shard in self.shards) else 1
+        content = {"version": version, **self.counts, **asdict(self)}
         disk.write_json(os.path.join(folder, NAME), content)
 
     @staticmethod
@@ -74,10 +77,10 @@ class Manifest:
                 "was making it, run the same command again; if it was copied, copy the rest."
             )
         with disk.json_in(path := os.path.join(folder, NAME)) as content:
-            if (version := content.pop("version")) != _VERSION:
+            if (version := content.pop("version")) not in (1, 2):
                 raise ShardError(
                     f"{path}: the dataset has version {version}, but this tokenfeed reads "
-                    f"{_VERSION}. Upgrade tokenfeed."
+                    "1 and 2. Upgrade tokenfeed."
                 )
             counts = {key: content.pop(key) for key in ("num_tokens", "num_documents")}
             shards = [ShardEntry(**shard) for shard in content.pop("shards")]

@@ -88,7 +88,7 @@ def _read(folder: str, columns: Columns, dtype: str | None) -> Iterator[Document
             {
                 name: _array(path, data, encoding, dtype)
                 for (name, encoding), data in zip(encodings, fields_of(item, sizes), strict=True)
-                if name in columns.names
+                if columns.wants(name, is_array=encoding.startswith("ndarray"))
             }
             for item in items_in(path, size)
         )

@@ -12,6 +12,18 @@ from tokenfeed._formats.documents import Documents
 
 _TOKEN_KEYS = ("input_ids", "tokens")
 _MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks")
+# The columns that can mark the documents of a packed row. For documents of 2 and 3 tokens:
+_LENGTHS = ("seq_lengths", "seq_lens", "doc_lens")  # 2 3
+_STARTS = ("seq_start_id", "cu_seqlens")  # 0 2, or 0 2 5
+_POSITIONS = ("position_ids", "positions")  # 0 1 0 1 2
+_NUMBERS = (
+    "segment_ids",
+    "sequence_id",
+    "sequence_ids",
+    "seq_idx",
+    "document_ids",
+    "doc_ids",
+)  # 1 1 2 2 2
 _IGNORE = -100
 _ROWS = 256
 
@@ -28,7 +40,12 @@ class Columns:
 
     def __init__(self, key: str | None) -> None:
         self._keys = (key,) if key else _TOKEN_KEYS
-        self.names = {*self._keys, *_MASK_KEYS, "labels", "attention_mask", "seq_lengths"}
+        self._required = {*self._keys, *_MASK_KEYS, "labels", "attention_mask", "seq_lengths"}
+        self.names = {*self._required, *_LENGTHS, *_STARTS, *_POSITIONS, *_NUMBERS}
+
+    def wants(self, name: str, *, is_array: bool) -> bool:
+        """Whether to read a column. One such as "sequence_id" may also be just a row's name."""
+        return name in self._required or (is_array and name in self.names)
 
     def token_key(self, path: str, present: Collection[str]) -> str:
         for key in self._keys:
@@ -42,39 +59,43 @@ class Columns:
 
     def documents(self, path: str, first_row: int, columns: Mapping[str, Column]) -> Documents:
         tokens, lengths = columns[key := self.token_key(path, columns)]
-        ends = np.cumsum(lengths)
 
         def refuse(row: Any, cause: str) -> ShardError:
             return ShardError(f"{path}: row {first_row + int(row) + 1}: {cause}.")
 
-        for name, column in columns.items():
-            if (
-                column.values.dtype.kind not in ("iu" if name == key else "iub")
-                and column.values.size
-            ):
-                raise refuse(0, f"{name!r} holds {column.values.dtype}, not integers")
-            sizes = column.lengths
-            if name == "seq_lengths":
-                sizes = _sums(column.values, np.cumsum(column.lengths))
-            if (unequal := sizes != lengths).any():
+        for name, (values, sizes) in columns.items():
+            is_whole = values.dtype.kind in ("iu" if name == key else "iub") or not values.size
+            if name in (*_MASK_KEYS, "attention_mask") and values.dtype.kind == "f":
+                if (wrong := (values != 0) & (values != 1)).any():
+                    row = np.searchsorted(np.cumsum(sizes), wrong.argmax(), side="right")
+                    raise refuse(row, f"{name!r} holds {values[wrong][0]}, not only 0 and 1")
+            elif not is_whole:
+                raise refuse(0, f"{name!r} holds {values.dtype}, not integers")
+            if name in _LENGTHS:
+                sizes = _sums(values, np.cumsum(sizes))
+            if name in _STARTS:
+                rows = np.repeat(np.arange(len(sizes)), sizes)
+                if (beyond := values > lengths[rows]).any():
+                    raise refuse(rows[beyond.argmax()], f"{name!r} points past the end of {key!r}")
+            elif name not in _NUMBERS and (unequal := sizes != lengths).any():
                 raise refuse(unequal.argmax(), f"{name!r} is not as long as {key!r}")
+        ends = _document_ends(columns, lengths)
         masks = [columns[name].values != 0 for name in _MASK_KEYS if name in columns]
+        if "seq_start_id" in columns and "loss_mask" in columns:
+            # NeMo's mask says whether the next token has loss, and not this one.
+            masks[0] = np.roll(masks[0], 1)
+            masks[0][np.append(0, ends)[np.append(0, ends) < len(tokens)]] = False
         real = columns["attention_mask"].values != 0 if "attention_mask" in columns else None
         if "labels" in columns:
             labels = columns["labels"].values
             masks.append(labels != _IGNORE)
             if (wrong := masks[-1] & (labels != tokens) & (True if real is None else real)).any():
                 raise refuse(
-                    np.searchsorted(ends, wrong.argmax(), side="right"),
+                    np.searchsorted(np.cumsum(lengths), wrong.argmax(), side="right"),
                     f"a label is neither -100 nor the token of {key!r} at its place. Only "
                     "unshifted labels can be stored; unshift them, or remove the column",
                 )
         weights = np.logical_and.reduce(masks).astype(np.float32) if masks else None
-        if "seq_lengths" in columns:  # A packed row is cut into its documents again.
-            ends = np.union1d(ends, np.cumsum(columns["seq_lengths"].values, dtype=np.int64))
-        # An attention_mask such as 1 1 2 2 2 0 numbers the documents of a packed row.
-        if real is not None and (numbers := columns["attention_mask"].values).max(initial=0) > 1:
-            ends = np.union1d(ends, np.flatnonzero(np.diff(numbers)) + 1)
         lengths = np.diff(ends, prepend=0)
         if real is not None and not real.all():
             lengths = _sums(real, ends)
@@ -91,6 +112,25 @@ class Columns:
         while held := list(itertools.islice(source, _ROWS)):
             yield self.documents(path, first, _columns_of(held))
             first += len(held)
+
+
+def _document_ends(
+    columns: Mapping[str, Column], lengths: npt.NDArray[np.int64]
+) -> npt.NDArray[np.int64]:
+    """Where the rows end, and the documents that are packed within them."""
+    ends = [row_ends := np.cumsum(lengths)]
+    for name, (values, sizes) in columns.items():
+        if name in _LENGTHS:
+            ends.append(np.cumsum(values, dtype=np.int64))
+        elif name in _STARTS:  # These may be padded with -1.
+            ends.append(np.repeat(row_ends - lengths, sizes) + values.astype(np.int64).clip(0))
+        elif name in _POSITIONS:
+            ends.append(np.flatnonzero(values[1:] <= values[:-1]) + 1)
+        elif name == "attention_mask" and values.max(initial=0) <= 1:
+            continue  # It only marks padding, and doesn't number the documents.
+        elif name in (*_NUMBERS, "attention_mask") and np.array_equal(sizes, lengths):
+            ends.append(np.flatnonzero(values[1:] != values[:-1]) + 1)
+    return np.unique(np.concatenate(ends))
 
 
 def _sums(values: npt.NDArray[Any], ends: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:

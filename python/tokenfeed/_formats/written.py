@@ -10,7 +10,7 @@ from tokenfeed._storage import disk
 
 class Written(Format):
     name = "tokenfeed"
-    companions = r".*\.(idx|ends|loss|weights|pairs)"
+    companions = r".*\.(idx|ends|loss|weights|pairs)|tokenfeed-.*\.ids"
 
     def claims(self, path: str) -> bool:
         """Whether the shard is named like ours, and the user has stated no other format for it.
@@ -44,6 +44,8 @@ class Written(Format):
         files.dtype, files.index = manifest.dtype, Bytes(stem + ".idx")
         files.ends, files.pairs = parts.get(".ends"), parts.get(".pairs")
         files.mask, files.weights = parts.get(".loss"), parts.get(".weights")
+        files.ids = stem + ".ids" if ".ids" in parts else None
+        files.num_documents = entry.num_documents
 
     @classmethod
     def shards_in(cls, folder: str, names: list[str]) -> list[str] | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -71,15 +72,21 @@ def crc_of(path: str, offset: int = 0) -> int:
 
 @contextlib.contextmanager
 def json_in(path: str) -> Iterator[Any]:
-    """Gives the file's parsed JSON.
-
-    If the `with` body raises a KeyError, a TypeError or the like, the content lacks the expected
-    shape. That is reported as a damaged file, so callers needn't check the shape themselves.
-    """
+    """Gives the file's parsed JSON, within `parsing`."""
     with reading(path) as file:
         text = file.read()
-    try:
+    with parsing(path):
         yield json.loads(text)
+
+
+@contextlib.contextmanager
+def parsing(path: str) -> Iterator[None]:
+    """Reports a KeyError, a TypeError or the like in the `with` body as a damaged file.
+
+    So callers needn't check that the file's content has the shape that they expect.
+    """
+    try:
+        yield
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError) as error:
         raise _damaged(path, f"{type(error).__name__}: {error}") from None
     except ValueError as error:
@@ -110,6 +117,44 @@ def replacing(path: str) -> Iterator[BinaryIO]:
 def write_json(path: str, value: Any) -> None:
     with replacing(path) as file:
         file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def locked(path: str, *, wait: bool) -> Iterator[bool]:
+    """Holds a lock file, which is removed afterwards. Gives False if another process holds it."""
+    folder = os.path.dirname(path)
+    while True:
+        with writing(folder):
+            os.makedirs(folder, exist_ok=True)
+            lock = open(path, "ab")  # noqa: SIM115
+        with lock:
+            if not _lock(lock, wait):
+                yield False
+                return
+            # If the last holder removed the file after we opened it, our lock excludes nobody.
+            if _is_at(path, lock):
+                try:
+                    yield True
+                finally:
+                    discard(path)
+                return
+
+
+def _lock(file: BinaryIO, wait: bool) -> bool:
+    try:
+        # Unlike a lock from flock, one from lockf is not inherited by forked workers.
+        fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except OSError as error:
+        # Any other error means that this file system has no locks, so go on without one.
+        return error.errno not in (errno.EACCES, errno.EAGAIN)
+    return True
+
+
+def _is_at(path: str, file: BinaryIO) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(file.fileno()))
+    except OSError:
+        return False
 
 
 def sync_folder(folder: str) -> None:

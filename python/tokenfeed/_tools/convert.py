@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._corpus import Corpus, scan
-from tokenfeed._formats import registry
+from tokenfeed._formats import ids, registry
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Reader
 from tokenfeed._formats.hugging_face import matches_of
@@ -39,7 +39,15 @@ def _from_corpus(corpus: Corpus) -> Input:
     manifests = [files.manifest for files in corpus._files]
     vocabularies = [m and (m.tokenizer, m.vocab_size, m.eos_id) for m in manifests]
     shared = manifests[0] if vocabularies.count(vocabularies[0]) == len(manifests) else None
-    read = functools.partial(scan.documents, native)
+
+    def read() -> Iterator[Documents]:
+        if not (native.has_documents and all(manifests) and any(f.ids for f in corpus._files)):
+            return scan.documents(native)
+        known = iter(ids.all_ids(corpus._files))
+        return (
+            replace(d, ids=list(itertools.islice(known, len(d)))) for d in scan.documents(native)
+        )
+
     return Input(
         corpus._paths[0], read, native.has_documents, native.dtype, native.num_tokens, shared
     )

@@ -1,18 +1,36 @@
 """`tokenfeed inspect`: what a corpus holds, and how it would pack."""
 
+import itertools
+import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError, warn
+from tokenfeed._base import ConfigError, ShardError, warn
 from tokenfeed._corpus import Corpus, scan, sources_of
 from tokenfeed._formats.documents import Documents, Tokens
 from tokenfeed._order.stream import Order, Stream
 from tokenfeed._tools import tokenizers
 
 _TOKENS_SHOWN = 2048
+_TOKENS_AT_AN_EDGE = 32
+_RAW_DATA = re.compile(
+    r".*\.(jsonl?|ndjson|txt|[ct]sv|fa|faa|fasta|a3m|parquet)(\.(gz|zst|xz|bz2))?"
+)
+
+
+def opened(paths: list[str], **options: Any) -> Corpus:
+    try:
+        return Corpus(paths, **options)
+    except ShardError as error:
+        if not (_RAW_DATA.fullmatch(paths[0].lower()) and os.path.isfile(paths[0])):
+            raise
+        raise ShardError(
+            f"{error} If it is raw data, run `tokenfeed prepare` on it first."
+        ) from None
 
 
 def report_on(
@@ -33,6 +51,8 @@ def report_on(
         "tokenizer": own,
         **(_lengths(native) if native.has_documents else {"documents": None}),
     }
+    if native.has_pairs:
+        report["sides"] = _sides(native)
     if seq_len is not None and corpus.num_tokens:
         report["seq_len"] = seq_len
         report["packings"] = list(_packings(corpus, seq_len))
@@ -64,6 +84,24 @@ def _lengths(corpus: _core.Corpus) -> dict[str, Any]:
             {"from": 2**b // 2 + 1, "to": 2**b, "documents": int(counts[b])}
             for b in range(first, last + 1)
         ],
+    }
+
+
+def _sides(corpus: _core.Corpus) -> dict[str, dict[str, float]]:
+    """The lengths of the pairs' prompts, and of their two sequences, which include the prompt."""
+    parts = []
+    for edges in scan.document_edges(corpus):
+        pairs = corpus.pairs(int(edges[0]), int(edges[-1]))
+        lengths = np.column_stack((pairs["prompt_length"], pairs["lengths"])).astype(np.int64)
+        parts.append((lengths.min(0), lengths.max(0), lengths.sum(0), [len(pairs)] * 3))
+    lows, highs, sums, counts = np.array(parts).reshape(-1, 4, 3).transpose(1, 2, 0)
+    return {
+        name: {
+            "shortest": int(lows[i].min()),
+            "longest": int(highs[i].max()),
+            "mean": float(sums[i].sum() / counts[i].sum()),
+        }
+        for i, name in enumerate(("prompt", "chosen", "rejected") if parts else ())
     }
 
 
@@ -132,6 +170,23 @@ def _shown(
             parts.append({"part": "not shown", "tokens": stop - shown, "text": "..."})
         yield parts
         start = stop
+
+
+def first_document(corpus: Corpus, decode: Callable[[Tokens], str]) -> str:
+    """The first document in one line, with « and » around what has loss."""
+
+    def shortened(ids: Tokens) -> str:
+        if len(ids) <= 3 * _TOKENS_AT_AN_EDGE:
+            return decode(ids)
+        return f"{decode(ids[:_TOKENS_AT_AN_EDGE])} … {decode(ids[-_TOKENS_AT_AN_EDGE:])}"
+
+    edges = np.array(corpus._native.document_at(0))
+    forms = {"prompt": "{}", "no loss": "{}", "rejected": " or «{}»"}
+    texts = [
+        forms.get(label, "«{}»").format(shortened(ids))
+        for label, ids in itertools.islice(_parts(scan.documents_between(corpus._native, edges)), 9)
+    ]
+    return "".join(texts[:8]) + " …" * (len(texts) > 8)
 
 
 def _parts(document: Documents) -> Iterator[tuple[str, Tokens]]:

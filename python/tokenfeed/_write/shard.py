@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 
+from tokenfeed._formats import ids
 from tokenfeed._formats.documents import Documents, Weights
 from tokenfeed._formats.manifest import SUFFIXES, Manifest, ShardEntry
 from tokenfeed._storage import disk
@@ -34,6 +35,7 @@ class ShardWriter:
     def add(self, documents: Documents) -> None:
         with disk.writing(self._path(".bin")):
             self._add_boundaries(documents)
+            self._add_ids(documents)
             self._add_weights(documents.weights, len(documents.tokens))
             self._append(".bin", documents.tokens.astype(self._dtype, copy=False))
         self._highest = max(self._highest, int(documents.tokens.max(initial=0)))
@@ -100,6 +102,15 @@ class ShardWriter:
             self._num_sequences += len(lengths)
         elif self._manifest.has_documents:
             self._append(".ends", edges[1:])
+
+    def _add_ids(self, documents: Documents) -> None:
+        """While no document has an id, there is no file."""
+        given = documents.ids or [None] * len(documents)
+        if ".ids" not in self._drafts:
+            if documents.ids is None or given.count(None) == len(given):
+                return
+            self._draft(".ids").write(ids.lines_of([None]) * self._num_documents)
+        self._draft(".ids").write(ids.lines_of(given))
 
     def _add_weights(self, weights: Weights | None, count: int) -> None:
         """Stores the weights of `count` more tokens, in the smallest form that holds all so far.

@@ -1,16 +1,24 @@
 """Turns records into documents."""
 
-import json
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenfeed._base import ConfigError
 from tokenfeed._formats.documents import Documents, Tokens, Weights, pair_entry
-from tokenfeed._tools.prepare.chat import Chat, Messages, checked_messages
-from tokenfeed._tools.prepare.records import MAX_CHARACTERS, BadRecordError, Keys, Record, too_long
-from tokenfeed._tools.tokenizers import Flags, Spans, Tokenizer
+from tokenfeed._tools.prepare import proteins
+from tokenfeed._tools.prepare.chat.messages import Message
+from tokenfeed._tools.prepare.chat.proof import Prover
+from tokenfeed._tools.prepare.chat.template import Setting, Template
+from tokenfeed._tools.prepare.fast import Fast
+from tokenfeed._tools.prepare.keys import Keys
+from tokenfeed._tools.prepare.records import BadRecordError, Record
+from tokenfeed._tools.prepare.shapes import Content, Sample, checked_text, sample_of
+from tokenfeed._tools.prepare.summary import Note
+from tokenfeed._tools.tokenizers import Span, Tokenizer
 
 
 class Example(NamedTuple):
@@ -25,186 +33,153 @@ class Encoded:
 
     documents: Documents
     origins: list[int]  # For each document, the record that it came from.
-    empty: list[int] = field(default_factory=list)
-    bad: dict[int, str] = field(default_factory=dict)
-
-
-def kind_and_values(record: Record, keys: Keys) -> tuple[str, dict[str, Any]]:
-    value = record.value
-    if isinstance(value, BadRecordError):
-        raise value
-    if record.is_json:
-        value = _parsed(value)
-    if isinstance(value, str):
-        return "text", {keys.text or "text": value}
-    if not isinstance(value, dict):
-        raise BadRecordError(f"a record is an object or a string, not {repr(value)[:40]}")
-    present = {key: part for key, part in value.items() if part is not None}
-    if (kind := keys.kind_for(present)) is None:
-        if (kind := keys.kind_for(value)) is None:
-            raise keys.misfit(value)
-        raise BadRecordError(f"{min(set(keys.kinds[kind]) - set(present))!r} is null")
-    return kind, present
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise BadRecordError(f"this is not valid JSON ({cause})") from None
-    except (RecursionError, ValueError) as error:
-        raise BadRecordError(f"this JSON can't be read ({error})") from None
-
-
-def _checked_text(key: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise BadRecordError(f"{key!r} is {repr(value)[:40]}, not text")
-    if len(value) > MAX_CHARACTERS:
-        raise too_long()
-    try:
-        value.isascii() or value.encode()
-    except UnicodeEncodeError as error:
-        near = ascii(value[max(error.start - 20, 0) : error.end])
-        raise BadRecordError(f"the text is not valid Unicode at {near}; save it as UTF-8") from None
-    return value
+    notes: list[tuple[Note, ...]]  # For each record, what the summary counts it as.
+    bad: dict[int, str]
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer, keys: Keys, dtype: str, *, pairs: bool) -> None:
-        self._tokenizer, self._keys, self._dtype, self._pairs = tokenizer, keys, dtype, pairs
-        self._head = np.array(tokenizer.head, dtype)
-        self._tail = np.array(tokenizer.tail, dtype)
+    """`storage` is the Sample.storage that every record must have."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        keys: Keys,
+        dtype: str,
+        storage: str,
+        gaps: str | None,
+        fast: Fast | None,
+    ) -> None:
+        self._tokenizer, self._keys, self._dtype, self._storage = tokenizer, keys, dtype, storage
+        self._head, self._tail = np.array(tokenizer.head, dtype), np.array(tokenizer.tail, dtype)
+        self._speller, self._fast = proteins.Speller(tokenizer, gaps), fast
+        self._is_special = np.zeros(tokenizer.vocab_size, bool)
+        self._is_special[list(tokenizer.specials.values())] = True
+        self._prover = functools.cache(self._new_prover)
+        self._notes: list[Note] = []  # Of the record in hand.
+        self._texts: list[str] = []  # Those of the records in hand that the fast engine encoded.
 
     def __call__(self, records: Sequence[Record]) -> Encoded:
         examples: dict[int, Example] = {}
-        empty, bad = [], {}
+        ids, notes, bad, self._texts = [], [], {}, []
         for i, record in enumerate(records):
             try:
-                if (example := self._example(*kind_and_values(record, self._keys))) is None:
-                    empty.append(i)
-                else:
+                sample = sample_of(record, self._keys)
+                self._notes = [("shape", sample.shape), *(("unused", k) for k in sample.unused)]
+                if (example := self._example(sample, record.form == "fasta")) is not None:
                     examples[i] = example
-            except BadRecordError as error:
-                bad[i] = str(error)
+                    ids.append(sample.id)
+            except (BadRecordError, RecursionError) as error:
+                is_deep = isinstance(error, RecursionError)
+                bad[i] = "its values are nested too deeply" if is_deep else str(error)
+                self._notes = [("left out", "bad")]
+            notes.append(tuple(dict.fromkeys(self._notes)))
+        if self._fast:
+            self._fast.check(self._texts)
         tokens, weights, pairs = zip(*examples.values(), strict=True) if examples else ((), (), ())
-        documents = Documents.of(tokens, weights, pairs if self._pairs else ())
-        return Encoded(documents, list(examples), empty, bad)
+        documents = Documents.of(tokens, weights, list(filter(None, pairs)))
+        if any(id is not None for id in ids):
+            documents = replace(documents, ids=ids)
+        return Encoded(documents, list(examples), notes, bad)
 
-    def _example(self, kind: str, values: dict[str, Any]) -> Example | None:
-        if (kind == "pair") != self._pairs:
+    def _doubt(self, *keys: str) -> None:
+        self._notes += [("doubt", key) for key in keys]
+
+    def _example(self, sample: Sample, is_fasta: bool) -> Example | None:
+        if sample.storage != self._storage:
             raise BadRecordError(
-                "the first record is a preference pair and this one is not, or the other way round"
+                f"the first record is {self._storage}, but this is {sample.storage}; a dataset "
+                "holds only one of these"
             )
-        if kind == "text":
-            return self._text(key := self._keys.text or "text", values[key])
-        if kind == "pair":
-            return self._pair(values)
-        if kind == "chat":
-            ids, marked = self._reply([], _content(values, "messages", is_chat=True), values)
-        else:
-            prompt, completion = (_content(values, key) for key in self._keys.kinds[kind])
-            if isinstance(completion, list) and _repeats(completion, prompt):
-                last = _as_messages(prompt, "user")[-1]
-                cut = completion.index(last) + 1 if last in completion else 0
-                prompt, completion = completion[:cut], completion[cut:]
-            ids, marked = self._reply(prompt, completion, values)
-        return Example(ids, marked.astype(np.float32))
+        if not sample.replies:
+            assert isinstance(sample.prompt, str)
+            return self._text(sample.prompt, sample.id, is_fasta)
+        self._doubt(*sample.doubts, *["slow"] * bool(self._fast))
+        sides = [self._reply(sample.prompt, reply, sample.setting) for reply in sample.replies]
+        return Example(*sides[0]) if len(sides) == 1 else _pair(sides, sample.logps)
 
-    def _text(self, key: str, value: Any) -> Example | None:
-        try:
-            [ids] = self._tokenizer.encode([_checked_text(key, value)])
-        except ValueError as error:
-            raise BadRecordError(error) from None
-        if not len(ids):
+    def _text(self, text: str, id: str | None, is_fasta: bool) -> Example | None:
+        if is_fasta and proteins.ANNOTATION.fullmatch(id or ""):
+            self._notes = [("left out", "annotation")]
             return None
-        parts = (self._head, ids, self._tail)
-        return Example(np.concatenate(parts, dtype=self._dtype, casting="unsafe"))
-
-    def _pair(self, values: dict[str, Any]) -> Example:
-        key = self._keys.prompt or "prompt"
-        replies = [_content(values, side) for side in ("chosen", "rejected")]
-        prompt = _content(values, key) if key in values else None
-        # Many datasets repeat the prompt at the start of both lists.
-        if shared := _shared_start(*replies):
-            before = (
-                [] if prompt is None or _repeats(shared, prompt) else _as_messages(prompt, "user")
-            )
-            prompt, replies = before + shared, [reply[len(shared) :] for reply in replies]
-        if prompt is None:
-            raise BadRecordError(f"the pair has no {key!r}; name its key with --prompt-key")
-        sides = [self._reply(prompt, reply, values) for reply in replies]
-        # A token may span the end of the prompt and the start of one reply, but not of the other.
-        # Both sides must have the same prompt length, so take the shorter.
-        prompt_length = min(int(marked.argmax()) for _, marked in sides)
-        entry = pair_entry(len(sides[0][0]), len(sides[1][0]), prompt_length)
-        # `prompt_length` already keeps loss off the prompt, so it needs no weights of zero. Only a
-        # user's turn within a reply does.
-        for _, marked in sides:
-            marked[: marked.argmax()] = True
-        ids, marked = (np.concatenate(both) for both in zip(*sides, strict=True))
-        return Example(ids, None if marked.all() else marked.astype(np.float32), entry)
-
-    def _reply(
-        self, prompt: str | Messages, reply: str | Messages, values: dict[str, Any]
-    ) -> tuple[Tokens, Flags]:
-        """The ids of the prompt followed by the reply, and which of them have loss."""
-        if isinstance(prompt, str) and isinstance(reply, str):
-            text = prompt + reply
-            ids, marked = self._encode(text, [(len(prompt), len(text))])
-            has_tail = len(self._tail) and marked[-1:].any() and ids[-1] == self._tail[-1]
-            tail = self._tail[:0] if has_tail else self._tail
-            ids = np.concatenate((self._head, ids, tail))
-            marked = np.concatenate(
-                (np.zeros(len(self._head), bool), marked, np.ones(len(tail), bool))
-            )
-        else:
-            before, after = _as_messages(prompt, "user"), _as_messages(reply, "assistant")
-            tools = values.get("tools")
-            tools = _parsed(tools) if tools and isinstance(tools, str) else tools
-            chat = Chat(self._tokenizer, before + after, tools)
-            ids, marked = self._encode(chat.text, chat.assistant_spans(len(before)))
-        if not marked.any():
-            raise BadRecordError("none of its tokens would have loss")
-        return ids, marked
-
-    def _encode(self, text: str, spans: Spans) -> tuple[Tokens, Flags]:
+        if is_fasta or self._speller.takes(text):
+            text = proteins.residues_in(text) if is_fasta else text.strip().rstrip("*")
+            text, has_gaps = self._speller.spelled(text)
+            self._doubt(*["gaps"] * has_gaps)
+        text = self._tokenizer.without_tail(self._tokenizer.without_head(text))
         try:
-            ids, marked = self._tokenizer.encode_marking(_checked_text("", text), spans)
+            ids = (self._fast or self._tokenizer).encode(text)
         except ValueError as error:
             raise BadRecordError(error) from None
-        return ids.astype(self._dtype), marked
+        if self._fast:
+            self._texts.append(text)
+        if not len(ids):
+            self._notes = [("left out", "empty")]
+            return None
+        return Example(self._document(ids))
+
+    def _document(self, ids: Tokens) -> Tokens:
+        if self._is_special.take(ids).any():
+            self._doubt("special")
+        return np.concatenate((self._head, ids, self._tail), dtype=self._dtype, casting="unsafe")
+
+    def _reply(self, prompt: Content, reply: Content, setting: Setting) -> tuple[Tokens, Weights]:
+        """The ids of the prompt followed by the reply, and each one's loss weight."""
+        if isinstance(prompt, list) and isinstance(reply, list):
+            ids, weights = self._chat(prompt + reply, len(prompt), setting)
+        else:
+            assert isinstance(prompt, str)
+            assert isinstance(reply, str)
+            prompt = self._tokenizer.without_head(prompt)
+            text = prompt + self._tokenizer.without_tail(reply)
+            ids, weights = self._encode(text, [Span(len(prompt), len(text), 1)], [(0, len(text))])
+            around = np.zeros(len(self._head)), weights, np.ones(len(self._tail))
+            ids, weights = self._document(ids), np.concatenate(around, dtype=np.float32)
+        if not weights.any():
+            raise BadRecordError("none of its tokens would have loss")
+        return ids, weights
+
+    def _chat(
+        self, messages: list[Message], first: int, setting: Setting
+    ) -> tuple[Tokens, Weights]:
+        if (source := self._tokenizer.chat_template(setting.tools != "null")) is None:
+            raise ConfigError(
+                f"the records hold messages, but the tokenizer {self._tokenizer.name!r} has no "
+                "chat template. Use one that has, or give a Hugging Face tokenizer --chat-template."
+            )
+        prover = self._prover(source)
+        rendering = prover.render(messages, first, setting)
+        self._doubt(*sorted(rendering.doubts))
+        extras = (key for message in messages for key in message.extras)
+        self._notes += [("unused", f"{k} of a message") for k in extras if prover.ignores(k)]
+        text, data = checked_text("", rendering.text), rendering.data
+        if not self._tokenizer.splits_special and self._tokenizer.has_special(text, data):
+            self._doubt("special")
+        ids, weights = self._encode(text, rendering.loss, data)
+        return ids.astype(self._dtype), weights
+
+    def _encode(
+        self, text: str, loss: list[Span], data: list[tuple[int, int]]
+    ) -> tuple[Tokens, Weights]:
+        try:
+            return self._tokenizer.encode_weighing(checked_text("", text), loss, data)
+        except ValueError as error:
+            raise BadRecordError(error) from None
+
+    def _new_prover(self, source: str) -> Prover:
+        return Prover(Template(source, self._tokenizer.variables), self._tokenizer.marks)
 
 
-def _content(values: dict[str, Any], key: str, *, is_chat: bool = False) -> str | Messages:
-    value = values[key]
-    if is_chat and isinstance(value, str):  # A CSV file holds the messages as JSON text.
-        value = _parsed(value)
-    if is_chat or isinstance(value, list):
-        return checked_messages(key, value)
-    return _checked_text(key, value)
-
-
-def _as_messages(value: str | Messages, role: str) -> Messages:
-    return [{"role": role, "content": value}] if isinstance(value, str) else value
-
-
-def _repeats(messages: Messages, prompt: str | Messages) -> bool:
-    """Whether `messages` already begin with the prompt.
-
-    The sign of that is a system or user message at their start, where a reply alone has none.
-    """
-    return (
-        bool(prompt and messages)
-        and messages[0]["role"] in ("system", "user")
-        and (isinstance(prompt, str) or prompt[-1] in messages)
-    )
-
-
-def _shared_start(chosen: str | Messages, rejected: str | Messages) -> Messages:
-    if isinstance(chosen, str) or isinstance(rejected, str):
-        return []
-    count = 0
-    while count + 1 < min(len(chosen), len(rejected)) and chosen[count] == rejected[count]:
-        count += 1
-    return chosen[:count]
+def _pair(sides: list[tuple[Tokens, Weights]], logps: tuple[float, float] | None) -> Example:
+    (chosen, _), (rejected, _) = sides
+    firsts = [int((weights > 0).argmax()) for _, weights in sides]
+    # The last tokens of the prompt may merge with the start of one reply, and not of the other.
+    # Both sides are scored from the same place, so that is no later than where their ids part.
+    differs = chosen[: min(firsts)] != rejected[: min(firsts)]
+    prompt_length = int(differs.argmax()) if differs.any() else min(firsts)
+    entry = pair_entry(len(chosen), len(rejected), prompt_length, *filter(None, [logps]))
+    # `prompt_length` already keeps loss off the prompt, so it needs no weights of zero. Only a
+    # user's turn within a reply does.
+    for first, (_, weights) in zip(firsts, sides, strict=True):
+        weights[:first] = 1
+    ids, weights = (np.concatenate(both) for both in zip(*sides, strict=True))
+    return Example(ids, None if (weights == 1).all() else weights, entry)

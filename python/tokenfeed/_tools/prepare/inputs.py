@@ -1,28 +1,29 @@
-"""Opens an input file, and works out how its records are written."""
+"""The sources of records, and reading those that are files."""
 
 import contextlib
-import csv
 import io
-import itertools
 import json
-import re
-import shutil
+import os
 import tempfile
+import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO
 
-from tokenfeed._base import ConfigError, ShardError, check
+from tokenfeed._base import ShardError, check
+from tokenfeed._formats.finding import find_files
+from tokenfeed._formats.manifest import OWN_FILE
 from tokenfeed._storage import disk, tables
 from tokenfeed._storage.compression import decompressed
-from tokenfeed._tools.prepare import syntax
-from tokenfeed._tools.prepare.records import Keys, Record
+from tokenfeed._storage.paths import as_path
+from tokenfeed._tools.prepare import cells, recognise, syntax
+from tokenfeed._tools.prepare.keys import Keys
+from tokenfeed._tools.prepare.records import UNREAD, Record
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "fasta", "text")
 TEXT_UNITS = {"line": syntax.lines, "paragraph": syntax.paragraphs, "file": syntax.whole}
 _HEAD_BYTES = 1 << 16
-_SUFFIX = re.compile(r"\.(\w+)(\.(gz|zstd?|xz|bz2))?$")
-_BINARY = re.compile(r"[\0-\x08\x0e-\x1a\udc80-\udcff\ufffd]")
 
 
 @dataclass(frozen=True)
@@ -34,56 +35,96 @@ class Reading:
     text_unit: str = "line"
 
     def __post_init__(self) -> None:
-        if self.keys.text and (self.keys.prompt or self.keys.completion):
-            raise ConfigError("give either --text-key, or --prompt-key and --completion-key.")
         check.choice("--text-unit", self.text_unit, TEXT_UNITS)
         if self.format is not None:
             check.choice("--from", self.format, FORMATS)
 
 
-class Input:
-    """The records of one file."""
+class Source(ABC):
+    name: str
+    size: int  # In bytes, or 0 if that is not known.
+    identity: Any  # Is the same in a later run only if the records are.
+    format: str  # This and `unit` are known once a record has been read.
+    unit: str  # What Record.line counts.
 
+    @abstractmethod
+    def __iter__(self) -> Iterator[Record]: ...
+
+    def peek(self) -> Iterator[Record]:
+        """The records, for one look at the first few. They are not used up."""
+        return iter(self)
+
+    @property
+    def bytes_read(self) -> int:
+        return 0
+
+    def place(self, line: int) -> str:
+        return f"{self.name}: {self.unit} {line}"
+
+
+def files_in(inputs: list[Any], out: Any, reading: Reading) -> list[Source]:
+    """The files that `inputs` names, without those of the dataset in the folder `out`.
+
+    That folder may lie among the inputs, and a repeated command must not read its own output.
+    """
+    real = os.path.realpath(as_path("--out", out))
+    files: list[Source] = [
+        File(path, reading)
+        for path in find_files("INPUTS", inputs)
+        if not OWN_FILE.fullmatch(os.path.basename(path))
+        or os.path.realpath(os.path.dirname(path)) != real
+    ]
+    if not files:
+        raise ShardError(f"{inputs[0]}: this is the dataset itself. Name the raw data.")
+    return files
+
+
+class File(Source):
     def __init__(self, path: str, reading: Reading) -> None:
-        self.path = path
-        self.format = "table"
+        self.name, self.format, self.unit = path, "table", "row"
         self._reading = reading
         self._file: BinaryIO | None = None
+        with disk.reading(path) as file:
+            self._stamp = _stamp_of(file)
+            # It has no folder, so that the file may be moved.
+            self.identity = (os.path.basename(path), *self._stamp, zlib.crc32(file.read(4096)))
+        self.size = self._stamp[0]
 
     @property
     def bytes_read(self) -> int:
         return self._file.tell() if self._file and not self._file.closed else 0
 
-    def place(self, line: int) -> str:
-        return f"{self.path}: {'row' if self.format == 'table' else 'line'} {line}"
-
     def __iter__(self) -> Iterator[Record]:
-        with disk.reading(self.path) as self._file:
-            with decompressed(self.path, self._file) as content:
+        with disk.reading(self.name) as file:
+            self._file = file
+            with decompressed(self.name, file) as content:
                 head = content.read(_HEAD_BYTES)
-            with decompressed(self.path, self._file) as content:
+            with decompressed(self.name, file) as content:
                 is_table = head.startswith(tables.MAGICS) and self._reading.format is None
-                yield from self._rows(content) if is_table else self._text(content, head)
+                yield from self._rows(content, file) if is_table else self._text(content, head)
+            if (stamp := _stamp_of(file)) != self._stamp:
+                raise ShardError(
+                    f"{self.name}: it changed while it was read; it had {self.size:,} bytes, and "
+                    f"has {stamp[0]:,}. Once it is complete, start again in an empty folder."
+                )
 
-    def _rows(self, content: BinaryIO) -> Iterator[Record]:
+    def _rows(self, content: BinaryIO, file: BinaryIO) -> Iterator[Record]:
         with contextlib.ExitStack() as stack:
-            if content is not self._file:
-                # Reading a table needs seeking, so a compressed one is unpacked to a file first.
-                copy = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(content, copy)
-                content = copy
+            if content is not file:
+                content = stack.enter_context(_unpacked(content))
             keys, row = self._reading.keys, 0
-            for batch in tables.batches(self.path, content, ()):
-                if keys.kind_for(names := batch.schema.names) is None:
-                    raise ShardError(f"{self.path}: {keys.misfit(names)}.")
-                break
-            for batch in tables.batches(self.path, content, keys.names | {"prompt"}):
+            names = tables.column_names(self.name, content)
+            if names and keys.shape_for(names) is None:
+                raise ShardError(f"{self.name}: {keys.misfit(names)}.")
+            unread = dict.fromkeys(names, UNREAD)
+            for batch in tables.batches(self.name, content, keys.names):
+                restore = tables.row_restorer(batch.schema, has_json_text=True)
                 try:
-                    values = batch.to_pylist()
-                except ValueError as error:
+                    values = list(map(restore, batch.to_pylist()))
+                except (RecursionError, ValueError) as error:
                     raise ShardError(f"{self.place(row + 1)} or soon after: {error}.") from None
                 for value in values:
-                    yield Record(row := row + 1, batch.nbytes // len(values), value)
+                    yield Record(row := row + 1, batch.nbytes // len(values), unread | value)
 
     def _text(self, content: BinaryIO, head: bytes) -> Iterator[Record]:
         # Bytes that aren't UTF-8 are kept in the text, so that the error can name their record.
@@ -91,8 +132,11 @@ class Input:
         errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
         start = head.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
         if head[257:262] == b"ustar":
-            raise ShardError(f"{self.path}: this is a tar archive. Unpack it, and name its folder.")
-        self.format = self._reading.format or self._recognise(start)
+            raise ShardError(f"{self.name}: this is a tar archive. Unpack it, and name its folder.")
+        self.format = self._reading.format or recognise.format_of(
+            self.name, start, self._reading.keys
+        )
+        self.unit = "line"
         text = io.TextIOWrapper(content, encoding, errors)
         try:
             yield from self._parse(self.format, text)
@@ -101,7 +145,7 @@ class Input:
             raise ShardError(f"{self.place(line)}: {cause}.") from None
         except UnicodeDecodeError as error:
             raise ShardError(
-                f"{self.path}: it starts as {encoding} text, but is not ({error.reason}). Save it "
+                f"{self.name}: it starts as {encoding} text, but is not ({error.reason}). Save it "
                 "as UTF-8."
             ) from None
         finally:
@@ -113,78 +157,26 @@ class Input:
         if format == "json":
             return syntax.json_values(text)
         if format in ("csv", "tsv"):
-            return syntax.table(text, self._reading.keys, quoted=format == "csv")
+            return cells.table(text, self._reading.keys, quoted=format == "csv")
         return (
             syntax.fasta(text) if format == "fasta" else TEXT_UNITS[self._reading.text_unit](text)
         )
 
-    def _recognise(self, start: str) -> str:
-        """The file's format, judged from `start`, the beginning of its text.
 
-        The file's name only settles what would otherwise pass for plain text.
-        """
-        if len(_BINARY.findall(start)) > max(len(start) // 8, 2):
-            raise ShardError(
-                f"{self.path}: this is not UTF-8 or UTF-16 text, nor Parquet. Leave it out, or "
-                "save it as UTF-8. For files of tokens there is `tokenfeed convert`."
-            )
-        if start.startswith("version https://git-lfs"):
-            raise ShardError(f"{self.path}: this is a Git LFS pointer. Run `git lfs pull`.")
-        suffix = found[1] if (found := _SUFFIX.search(self.path.lower())) else ""
-        start = start.lstrip("\ufeff \t\n")
-        lines = [line.strip() for line in start.split("\n") if line.strip()][:20]
-        if re.match(r'\[\s*(\{\s*"|\]|"([^"\\]|\\.)*"\s*[,\]])|\{\s*\n\s*"', start):
-            return "json"
-        objects = sum(re.match(r'\{\s*"', line) is not None for line in lines)
-        if start.startswith("{") and objects and _spans_lines(start):
-            return "json"
-        if suffix in ("json", "jsonl", "ndjson"):
-            return "json" if start.startswith("[") else "jsonl"
-        if 2 * objects >= len(lines) > 0:
-            return "jsonl"
-        if suffix in ("fa", "faa", "fas", "fasta", "fna") or _is_fasta(lines):
-            return "fasta"
-        keys = self._reading.keys
-        if suffix in ("csv", "tsv") or (lines and _is_csv(start, keys, suffix == "txt")):
-            return "csv"
-        if keys != Keys() and lines:
-            # The user named columns, so try CSV: its error shows the header that it found.
-            return "csv"
-        return "text"
+def _stamp_of(file: BinaryIO) -> tuple[int, int]:
+    found = os.fstat(file.fileno())
+    return found.st_size, found.st_mtime_ns
 
 
-def _spans_lines(start: str) -> bool:
-    try:
-        return "\n" in start[: json.JSONDecoder().raw_decode(start)[1]]
-    except (RecursionError, ValueError):
-        return False
-
-
-def _is_fasta(lines: list[str]) -> bool:
-    lines = [line for line in lines if not line.startswith(";")]
-    body = [line for line in lines if not line.startswith(">")]
-    residues = sum(
-        re.fullmatch(r"[A-Za-z*.-]+|([A-Za-z*.-]{10} )+[A-Za-z*.-]+", line) is not None
-        and not line.istitle()
-        for line in body
-    )
-    return bool(body) and lines[0].startswith(">") and 2 * residues >= len(body)
-
-
-def _is_csv(start: str, keys: Keys, named_as_text: bool) -> bool:
-    first = start.partition("\n")[0]
-    if syntax.SEPARATOR_HINT.fullmatch(first):
-        return True
-    separator, names = syntax.header_of(first, keys)
-    is_prose = any(len(name) > 40 or name.endswith((".", "!", "?", ":")) for name in names)
-    if is_prose or (named_as_text and (" " in first or len(names) < 2)):
-        return False
-    if keys.kind_for(names) is not None:
-        return True
-    if len(names) < 2 or separator + " " in first:
-        return False
-    try:
-        rows = list(itertools.islice(csv.reader(io.StringIO(start), delimiter=separator), 4))
-    except csv.Error:
-        return False
-    return len(rows) > 1 and all(len(row) == len(names) for row in rows[:3])
+@contextlib.contextmanager
+def _unpacked(content: BinaryIO) -> Iterator[BinaryIO]:
+    """A temporary copy of a compressed table, as reading a table needs seeking."""
+    where = "the temporary folder, which TMPDIR names"
+    with disk.writing(where):
+        copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    with copy:
+        while part := content.read(1 << 20):
+            with disk.writing(f"{tempfile.gettempdir()} ({where})"):
+                while part:
+                    part = part[copy.write(part) :]
+        yield copy

@@ -1,41 +1,57 @@
-"""Each task's record of its finished shards, from which a killed run continues."""
+"""Each task's record of its finished shards, from which a killed run continues.
+
+A task has a page, which is a small file that is replaced after each shard, and two logs, which
+only grow: its finished shards, and the records that it skipped. The page says how many bytes of
+each log count, so whatever a killed run added after its last page is ignored.
+"""
 
 import contextlib
-import errno
-import fcntl
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any, BinaryIO
 
 from tokenfeed._base import ShardError
 from tokenfeed._formats.manifest import Manifest, ShardEntry
 from tokenfeed._storage import disk
+from tokenfeed._tools.prepare.summary import Tally
 from tokenfeed._tools.prepare.tasks import Task
 from tokenfeed._write import series
 
-# A page of the journal is the file that holds one task's Progress.
 _PAGE = re.compile(r"tokenfeed\.task-(\d+)\.json")
 _SHARD = re.compile(r"\.?(tokenfeed-(\d+)-\d+)\..*")
+_SKIPPED = re.compile(r"tokenfeed\.skipped-\d+\.jsonl")
 
 
 @dataclass
 class Progress:
+    """What a page holds."""
+
     # A hash of each thing that decides the output, under the name that an error gives it.
     recipe: dict[str, str]
     tasks: int
-    shards: list[ShardEntry] = field(default_factory=list)
+    num_shards: int = 0
+    log_bytes: tuple[int, int] = (0, 0)
     file: int = 0  # `file` and `record` say where in the inputs the next shard starts.
     record: int = 0
-    skipped: int = 0
-    empty: int = 0
+    tally: Tally = field(default_factory=Tally)
     done: bool = False
 
 
 class Journal:
-    def __init__(self, folder: str, task: Task, recipe: dict[str, str]) -> None:
-        self._folder, self._task, self._recipe = folder, task, recipe
+    """A finished dataset is reused if `recipe` is the same. Continuing needs `method` too."""
+
+    def __init__(
+        self, folder: str, task: Task, recipe: dict[str, str], method: dict[str, str]
+    ) -> None:
+        self._folder, self._task = folder, task
+        self._recipe, self._whole_recipe = recipe, recipe | method
         self._path = os.path.join(folder, f"tokenfeed.task-{task.number:05}.json")
+        self._log_paths = self._logs_of(task.number)
+        self._logs: dict[int, BinaryIO] = {}
+        self.shards: list[ShardEntry] = []  # This task's, from earlier runs.
 
     def published(self) -> Manifest | None:
         """The finished dataset's manifest, or None. Raises if other inputs or options made it."""
@@ -53,86 +69,124 @@ class Journal:
                 disk.discard(os.path.join(self._folder, name))
         return manifest
 
+    def lists_of_skipped(self) -> str:
+        """The path of the list of skipped records, a glob if there are several, or ""."""
+        names = list(filter(_SKIPPED.fullmatch, self._names()))
+        name = names[0] if len(names) == 1 else "tokenfeed.skipped-*.jsonl"
+        return os.path.join(self._folder, name) if names else ""
+
     @contextlib.contextmanager
-    def resumed(self) -> Iterator[Progress]:
+    def resumed(self, *, wait: bool) -> Iterator[Progress]:
         """Gives this task's progress so far, and holds a lock so that no other process runs it."""
-        with self._locked():
-            names = self._names()
-            pages = self._pages()
+        lock = os.path.join(self._folder, f".tokenfeed.task-{self._task.number:05}.lock")
+        with disk.locked(lock, wait=wait) as is_held:
+            if not is_held:
+                raise ShardError(
+                    f"{self._folder}: another `tokenfeed prepare` is writing here. Let it finish, "
+                    "or choose another folder."
+                )
+            names, pages = self._names(), self._pages()
             if Manifest.is_in(self._folder):  # Another task has just finished it.
-                yield Progress(self._recipe, self._task.total, done=True)
+                yield Progress(self._whole_recipe, self._task.total, done=True)
                 return
-            for name in names:
-                shard = _SHARD.fullmatch(name)
-                if not (_PAGE.fullmatch(name) or (shard and int(shard[2]) in pages)):
-                    series.refuse_data(self._folder, name)
-            for page in pages.values():
-                if page.shards:
-                    self._check_recipe(page)
-            progress = pages.get(self._task.number)
-            if progress is None or not progress.shards:
-                progress = Progress(self._recipe, self._task.total)
-            self._check_present(progress.shards)
-            self._remove_all_but(progress.shards)
-            self.save(progress)
+            progress = self._continued(names, pages)
             try:
                 yield progress
             except BaseException:
-                if not progress.shards:
+                if not progress.num_shards and not progress.done:
                     self._remove_all_but([])
-                    disk.discard(self._path)
+                    self._remove_journal()
                 raise
+            finally:
+                while self._logs:
+                    with contextlib.suppress(OSError):
+                        self._logs.popitem()[1].close()
 
-    def save(self, progress: Progress) -> None:
-        disk.write_json(self._path, asdict(progress))
+    def skip(self, file: str, unit: str, place: int, cause: str) -> None:
+        self._append(1, {"file": file, unit: place, "cause": cause})
+
+    def save(self, progress: Progress, shards: Sequence[ShardEntry]) -> None:
+        """Records that all of this task's `shards` are finished, and what `skip` was given."""
+        for shard in shards[progress.num_shards :]:
+            self._append(0, asdict(shard))
+        sizes = list(progress.log_bytes)
+        for which, log in self._logs.items():
+            with disk.writing(log.name):
+                log.flush()
+                if log.tell() != sizes[which]:
+                    os.fsync(log.fileno())
+                sizes[which] = log.tell()
+        changes: dict[str, Any] = {"num_shards": len(shards), "log_bytes": tuple(sizes)}
+        disk.write_json(self._path, asdict(replace(progress, **changes)))
+        vars(progress).update(changes)
 
     def publish(self, template: Manifest) -> Manifest | None:
         """Writes the manifest if every task is done. Several tasks may safely do so at once."""
         try:
             pages = self._pages()
+            self._check_recipes(pages)
             found = [pages.get(number) for number in range(self._task.total)]
             done = [page for page in found if page and page.done and not self._changes(page)]
             if len(done) == len(found):
                 self._write_manifest(template, done)
+            elif all(page and page.done for page in found):
+                self._check_recipes(pages, even_if_empty=True)
         except ShardError:
             if not Manifest.is_in(self._folder):
                 raise
         return self.published()
 
+    def _continued(self, names: list[str], pages: dict[int, Progress]) -> Progress:
+        """This task's progress, with the folder put back to how it was then."""
+        for name in names:
+            shard = _SHARD.fullmatch(name)
+            is_ours = shard and int(shard[2]) in pages
+            if not (is_ours or _PAGE.fullmatch(name) or _SKIPPED.fullmatch(name)):
+                series.refuse_data(self._folder, name)
+        self._check_recipes(pages)
+        progress = pages.get(self._task.number)
+        if progress is None or not progress.num_shards:
+            progress = Progress(self._whole_recipe, self._task.total)
+        self.shards = self._shards_of(self._task.number, progress)
+        self._check_present(self.shards)
+        self._remove_all_but(self.shards)
+        for path, size in zip(self._log_paths, progress.log_bytes, strict=True):
+            with disk.writing(path):
+                os.truncate(path, size) if size else disk.discard(path)
+        self.save(progress, self.shards)
+        return progress
+
     def _write_manifest(self, template: Manifest, pages: list[Progress]) -> None:
-        counts = {key: sum(getattr(page, key) for page in pages) for key in ("skipped", "empty")}
-        if not (shards := [shard for page in pages for shard in page.shards]):
-            disk.discard(self._path)
+        tally = Tally()
+        for page in pages:
+            tally.add(page.tally)
+        shards = [shard for n, page in enumerate(pages) for shard in self._shards_of(n, page)]
+        if not shards:
+            self._remove_journal()
             raise ShardError(
                 f"{self._folder}: no dataset was made, as the inputs hold no documents, only "
-                f"{counts['skipped']:,} bad records and {counts['empty']:,} empty ones."
+                f"{tally.facts()['skipped']}. Without --skip-bad, the first bad one is explained."
             )
         self._check_present(shards)
-        replace(template, shards=shards, prepare={"recipe": self._recipe, **counts}).write(
-            self._folder
-        )
+        prepare = {"recipe": self._recipe, **tally.stored()}
+        replace(template, shards=shards, prepare=prepare).write(self._folder)
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        path = os.path.join(self._folder, f".tokenfeed.task-{self._task.number:05}.lock")
-        with disk.writing(self._folder):
-            os.makedirs(self._folder, exist_ok=True)
-            lock = open(path, "ab")  # noqa: SIM115
-        with lock:
-            try:
-                # Unlike a lock from flock, one from lockf is not inherited by forked workers.
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                # Any other error means that this file system has no locks, so go on without one.
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise ShardError(
-                        f"{self._folder}: another `tokenfeed prepare` is writing here. Let it "
-                        "finish, or choose another folder."
-                    ) from None
-            try:
-                yield
-            finally:
-                disk.discard(path)
+    def _logs_of(self, task: int) -> list[str]:
+        names = f".tokenfeed.task-{task:05}.shards", f"tokenfeed.skipped-{task:05}.jsonl"
+        return [os.path.join(self._folder, name) for name in names]
+
+    def _append(self, which: int, entry: dict[str, Any]) -> None:
+        with disk.writing(path := self._log_paths[which]):
+            if which not in self._logs:
+                self._logs[which] = open(path, "ab")  # noqa: SIM115
+            self._logs[which].write(json.dumps(entry).encode() + b"\n")
+
+    def _shards_of(self, task: int, page: Progress) -> list[ShardEntry]:
+        if not page.num_shards:
+            return []
+        lines = disk.head_of(path := self._logs_of(task)[0], page.log_bytes[0]).splitlines()
+        with disk.parsing(path):
+            return [ShardEntry(**json.loads(lines[i])) for i in range(page.num_shards)]
 
     def _names(self) -> list[str]:
         with disk.writing(self._folder):
@@ -143,8 +197,11 @@ class Journal:
         for found in filter(None, map(_PAGE.fullmatch, self._names())):
             try:
                 with disk.json_in(path := os.path.join(self._folder, found[0])) as content:
-                    shards = [ShardEntry(**shard) for shard in content.pop("shards")]
-                    pages[int(found[1])] = Progress(**content, shards=shards)
+                    if "shards" in content:  # The first release's page, which lists them itself.
+                        page = Progress(content["recipe"], content["tasks"], len(content["shards"]))
+                    else:
+                        page = Progress(**content | {"tally": Tally(**content["tally"])})
+                    pages[int(found[1])] = page
             except ShardError:
                 # A page that has vanished is no error: another task has just removed it.
                 if os.path.exists(path):
@@ -152,17 +209,22 @@ class Journal:
         return pages
 
     def _changes(self, page: Progress) -> list[str]:
-        changes = [what for what, value in self._recipe.items() if page.recipe.get(what) != value]
+        ours = self._whole_recipe
+        changes = [what for what in ours | page.recipe if page.recipe.get(what) != ours.get(what)]
         return changes + [f"the number of tasks, then {page.tasks}"] * (
             page.tasks != self._task.total
         )
 
-    def _check_recipe(self, page: Progress) -> None:
-        if changes := self._changes(page):
-            raise ShardError(
-                f"{self._folder}: the unfinished dataset here can't be continued, as this has "
-                f"changed: {'; '.join(changes)}. Run the command as it was, or empty the folder."
-            )
+    def _check_recipes(self, pages: dict[int, Progress], *, even_if_empty: bool = False) -> None:
+        for number, page in pages.items():
+            if (page.num_shards or even_if_empty) and (changes := self._changes(page)):
+                who = "" if number == self._task.number else f" since task {number} ran"
+                raise ShardError(
+                    f"{self._folder}: the unfinished dataset here can't be continued, as this has "
+                    f"changed{who}: {'; '.join(changes)}. Run the command as it was, or empty the "
+                    "folder. A copy of an input counts as changed unless it keeps its modification "
+                    "time, as with cp -p."
+                )
 
     def _check_present(self, shards: list[ShardEntry]) -> None:
         for shard in shards:
@@ -180,3 +242,7 @@ class Journal:
         for found in filter(None, map(_SHARD.fullmatch, self._names())):
             if int(found[2]) == self._task.number and found[1] not in kept:
                 disk.discard(os.path.join(self._folder, found[0]))
+
+    def _remove_journal(self) -> None:
+        for path in (self._path, *self._log_paths):
+            disk.discard(path)

@@ -1,5 +1,6 @@
 """Runs a function over items in worker processes, in order and in bounded memory."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -17,6 +18,20 @@ _Item = TypeVar("_Item")
 
 _AHEAD = 4  # Items queued for each worker, so that one slow item doesn't leave the others idle.
 _function: Callable[[Any], Any]
+
+
+@contextlib.contextmanager
+def without_tokenizer_threads() -> Iterator[None]:
+    """There is a worker process for each core, so the tokenizers need no threads of their own."""
+    ours = {"TOKENIZERS_PARALLELISM": "false", "FASTOKENS_BPE_THREADS": "1"}
+    theirs = {name: os.environ[name] for name in ours if name in os.environ}
+    os.environ.update(ours)
+    try:
+        yield
+    finally:
+        for name in ours:
+            os.environ.pop(name, None)
+        os.environ.update(theirs)
 
 
 def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
@@ -58,9 +73,9 @@ class Pool(ProcessPoolExecutor):
             yield from map_ahead(
                 lambda item: self.submit(_call, argument(item)), items, self._depth
             )
-        except BrokenProcessPool:
+        except (BrokenProcessPool, MemoryError):
             raise TokenfeedError(
-                "a worker process died, perhaps for lack of memory. Run the same command again, "
+                "memory ran out, or a worker process was killed. Run the same command again, "
                 "with fewer --workers; it continues from the last finished shard."
             ) from None
 

@@ -1,14 +1,19 @@
-"""What a record of an input file is, and which of its keys matter."""
+"""A record of an input, and what can be wrong with one."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import json
+from typing import Any, Literal, NamedTuple
 
 MAX_CHARACTERS = 1 << 24
+# Stands for the value of a column that no shape uses, and that was therefore not read.
+UNREAD = "(not read)"
 
 
 class BadRecordError(Exception):
     """Says what is wrong with one record. It may be put in Record.value instead of raised."""
+
+
+class ShapeError(BadRecordError):
+    """The record's keys are not those of any shape."""
 
 
 def too_long() -> BadRecordError:
@@ -17,51 +22,31 @@ def too_long() -> BadRecordError:
     )
 
 
+def from_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise BadRecordError(f"this is not valid JSON ({cause})") from None
+    except (RecursionError, ValueError) as error:
+        raise BadRecordError(f"this JSON can't be read ({error})") from None
+
+
+def to_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
+        raise BadRecordError(f"a value is not plain data ({error})") from None
+
+
 class Record(NamedTuple):
-    line: int  # Its line number; in an Arrow or Parquet table, its row number.
+    """`value` is a BadRecordError, or as `form` says.
+
+    plain: a string or a dict. json: one of those, as JSON. cells: a dict of a CSV row's strings.
+    fasta: an entry's id and its lines. The workers do the parsing, so that it is done in parallel.
+    """
+
+    line: int  # Its line number; in a table or an iterable, its place, counted from 1.
     size: int  # Roughly, in characters.
-    value: Any  # Text, a dict, a BadRecordError, or a line of JSON.
-    is_json: bool = False
-
-
-@dataclass(frozen=True)
-class Keys:
-    """The names that the user gave for columns."""
-
-    text: str | None = None
-    prompt: str | None = None
-    completion: str | None = None
-
-    @property
-    def kinds(self) -> dict[str, tuple[str, ...]]:
-        """The keys that each kind of record needs, in the order in which they are tried."""
-        prompt = self.prompt or "prompt"
-        if self.text:
-            return {"text": (self.text,)}
-        if self.completion:
-            return {"completion": (prompt, self.completion)}
-        kinds = {
-            "pair": ("chosen", "rejected"),
-            "chat": ("messages",),
-            "completion": (prompt, "completion"),
-            "text": ("text",),
-        }
-        if self.prompt:
-            return {"pair": (prompt, "chosen", "rejected"), "completion": kinds["completion"]}
-        return kinds
-
-    @property
-    def names(self) -> set[str]:
-        return {"tools", *(key for keys in self.kinds.values() for key in keys)}
-
-    def kind_for(self, present: Collection[str]) -> str | None:
-        fitting = (kind for kind, keys in self.kinds.items() if all(k in present for k in keys))
-        return next(fitting, None)
-
-    def misfit(self, present: Collection[Any]) -> BadRecordError:
-        found = ", ".join(repr(key)[:40] for key in list(present)[:30]) or "none"
-        wanted = "; or ".join(" and ".join(map(repr, keys)) for keys in self.kinds.values())
-        return BadRecordError(
-            f"the keys found are {found}, but a record needs {wanted}. Name other keys with "
-            "--text-key, or --prompt-key and --completion-key"
-        )
+    value: Any
+    form: Literal["plain", "json", "cells", "fasta"] = "plain"

@@ -1,10 +1,12 @@
-"""Shares the input files among the tasks that torchrun or Slurm started."""
+"""Shares the input files among the tasks that torchrun, Slurm or MPI started."""
 
 import itertools
 import os
 from typing import NamedTuple
 
-from tokenfeed._base import ConfigError
+from tokenfeed._base import launcher
+
+_MOST_TASKS = 10**5 - 1  # A shard's name has five digits for its task.
 
 
 class Task(NamedTuple):
@@ -13,21 +15,8 @@ class Task(NamedTuple):
 
     @staticmethod
     def from_environment() -> "Task":
-        names = [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
-        # A Slurm batch script has SLURM_PROCID and SLURM_NTASKS too, though it runs only once.
-        if os.environ.get("ENVIRONMENT") != "BATCH":
-            names.append(("SLURM_PROCID", "SLURM_NTASKS"))
-        for pair in names:
-            number, total = (os.environ.get(name, "").strip() for name in pair)
-            if not (number and total):
-                continue
-            if not (number.isdecimal() and total.isdecimal() and int(number) < int(total) < 10**5):
-                raise ConfigError(
-                    f"the environment has {pair[0]}={number!r} and {pair[1]}={total!r}, but that "
-                    "is not one of so many tasks. Correct or unset them."
-                )
-            return Task(int(number), int(total))
-        return Task(0, 1)
+        found = launcher.launch(_MOST_TASKS)
+        return Task(found.number, found.total) if found else Task(0, 1)
 
     def share(self, sizes: list[int]) -> list[int]:
         """The indices of this task's files, given the `sizes` of all the inputs.
@@ -46,9 +35,7 @@ class Task(NamedTuple):
         ]
 
 
-def default_workers() -> int:
-    """The cores that this process may use, divided among torchrun's processes on this machine."""
-    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(
-        len(os.sched_getaffinity(0)) // max(int(neighbours) if neighbours.isdecimal() else 1, 1), 1
-    )
+def default_workers(task: Task) -> int:
+    """The cores that this process may use, divided among the tasks on this machine."""
+    neighbours = min(launcher.processes_on_this_machine(), task.total)
+    return max(len(os.sched_getaffinity(0)) // neighbours, 1)

@@ -1,0 +1,219 @@
+"""Renders a chat, proves that all of it is in the text, and says which of that text has loss."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tokenfeed._tools.prepare.chat.edges import Edges
+from tokenfeed._tools.prepare.chat.markers import Found, Marked, Part, unmarked
+from tokenfeed._tools.prepare.chat.messages import Message
+from tokenfeed._tools.prepare.chat.template import Setting, Template
+from tokenfeed._tools.prepare.records import BadRecordError
+from tokenfeed._tools.tokenizers import Span
+
+_WAY_OUT = "Change the data, or pass another template with --chat-template"
+_WORD = re.compile(r"[^\W_]+")
+
+
+@dataclass
+class Rendering:
+    text: str
+    loss: list[Span] = field(default_factory=list)
+    data: list[tuple[int, int]] = field(default_factory=list)  # Where the record's strings are.
+    doubts: set[str] = field(default_factory=set)  # Keys of summary.DOUBTS.
+
+
+class Prover:
+    def __init__(self, template: Template, marks: set[str]) -> None:
+        self._template, self._edges = template, Edges(template, marks)
+
+    def ignores(self, key: str) -> bool:
+        """Whether the template never reads that key of a message, and the key is not an id."""
+        return key not in ("name", "tool_call_id") and not self._template.mentions(key)
+
+    def render(self, messages: list[Message], first: int, setting: Setting) -> Rendering:
+        """The chat's text, with loss on the assistant's turns from message `first` on."""
+        if not any(message.role == "assistant" for message in messages[first:]):
+            roles = ", ".join(sorted({repr(message.role) for message in messages[first:]}))
+            raise BadRecordError(f"no message has the role 'assistant', only {roles or 'none'}")
+        messages = self._template.adapted(messages)
+        try:
+            if any(message.calls for message in messages) and not self._template.shows_calls:
+                raise BadRecordError("the chat template has no tool calls")
+            rendering = Rendering(self._template.render(messages, setting))
+            _Proof(self._template, self._edges, messages, setting, rendering).run(first)
+        except BadRecordError as error:
+            raise BadRecordError(f"{error}. {_WAY_OUT}") from None
+        return rendering
+
+
+class _Proof:
+    """Fills in a Rendering that has only its text, or raises."""
+
+    def __init__(
+        self,
+        template: Template,
+        edges: Edges,
+        messages: list[Message],
+        setting: Setting,
+        rendering: Rendering,
+    ) -> None:
+        self._template, self._edges, self._setting = template, edges, setting
+        self._messages, self._out = messages, rendering
+        copy = Marked(messages, template.tags)
+        self._marked, self._parts = copy.messages, copy.parts
+
+    def run(self, first: int) -> None:
+        found = self._find_parts()
+        self._note_doubts()
+        generated = None
+        if self._template.marks_generation:
+            generated = self._template.generated(self._messages, self._setting)
+
+        # A run is a message's parts that stand together. Most messages are one run.
+        owners = itertools.groupby(found, lambda place: self._parts[place.number].message)
+        runs = [(i, list(places)) for i, places in owners]
+        for k, (i, places) in enumerate(runs):
+            if (turn := self._messages[i]).role != "assistant":
+                continue
+            before, left = (runs[k - 1][0], runs[k - 1][1][-1].stop) if k else (-1, 0)
+            after, right = (
+                (runs[k + 1][0], runs[k + 1][1][0].start) if runs[k + 1 :] else (-1, None)
+            )
+            try:
+                if any(self._parts[place.number].kind == "call" for place in places):
+                    _require_arguments(turn, self._out.text[left:right])
+                if i >= first and turn.weight:
+                    start = left + self._start(before, i, self._out.text[left : places[0].start])
+                    stop_token, stop = self._stop(i, places, after, right)
+                    self._add_loss(Span(start, stop, turn.weight), stop_token, generated)
+            except BadRecordError as error:
+                raise BadRecordError(f"in message {i + 1}, {error}") from None
+
+    def _find_parts(self) -> list[Found]:
+        """Where the parts are, in the text's order. Raises if one is missing or changed."""
+        text, found = unmarked(self._template.render(self._marked, self._setting))
+        seen: set[int] = set()
+        kept = []
+        for place in found:
+            part = self._parts[place.number]
+            shown = text[place.start : place.stop]
+            if shown != part.text and not _has_words_of(part.text, shown):
+                raise BadRecordError(f"the chat template changes {self._name(part)}")
+            # A template may repeat a call's name above the tool's result.
+            if place.number not in seen or self._messages[part.message].role != "assistant":
+                kept.append(place)
+            seen.add(place.number)
+        for number, part in enumerate(self._parts):
+            if number not in seen:
+                self._excuse(number, part)
+        if text != self._out.text:
+            raise BadRecordError(
+                "the chat template treats a message by its exact text, such as an empty one, so "
+                "its turns can't be found"
+            )
+        self._out.data = [(place.start, place.stop) for place in found]
+        return kept
+
+    def _excuse(self, number: int, part: Part) -> None:
+        """Raises for a part that is missing, unless it is reasoning, which templates may drop."""
+        is_reasoning = part.kind == "reasoning"
+        if part.kind == "text" and self._messages[part.message].calls:
+            # gpt-oss takes the text beside a call for reasoning, and shows it until the answer.
+            through = self._template.render(self._marked[: part.message + 1], self._setting)
+            is_reasoning = any(place.number == number for place in unmarked(through)[1])
+        if not is_reasoning:
+            raise BadRecordError(f"the chat template leaves out {self._name(part)}")
+        self._out.doubts.add("reasoning")
+
+    def _note_doubts(self) -> None:
+        if self._setting.tools != "null" and not self._template.shows_tools:
+            self._out.doubts.add("tools")
+        for message in self._messages:
+            if message.role == "assistant":
+                if message.weight and not (message.text.strip() or message.calls):
+                    self._out.doubts.add("blank")
+            elif message.role not in ("user", "system", "tool"):
+                self._out.doubts |= set() if self._template.mentions(message.role) else {"role"}
+
+    def _start(self, previous: int, i: int, gap: str) -> int:
+        """How much of the `gap` between messages `previous` and `i` has no loss."""
+        before = self._marked[: max(i, previous + 1)]
+        if previous > i:  # This is the text that Gemma 4 moves to after the calls' results.
+            before[i] = replace(before[i], text="")
+        return self._edges.start(gap, before, self._marked[i], self._setting)
+
+    def _stop(self, i: int, places: list[Found], after: int, right: int | None) -> tuple[int, int]:
+        """Where the last character of the turn's stop token is, and where its loss ends."""
+        turn, last = self._marked[i], places[-1]
+        kinds = [self._parts[place.number].kind for place in places]
+        if turn.calls and "text" not in kinds:
+            turn = replace(turn, text="")  # Gemma 4 moves it to after the calls' results.
+        if right is None:
+            self._out.text += self._edges.missing_stop(turn)
+        gap = self._out.text[last.stop : right]
+        length = self._edges.stop(gap, turn, kinds[-1] == "text", self._setting)
+        if length is None:
+            if right is None or self._messages[after].role != "assistant":
+                raise BadRecordError(
+                    f"no stop token ends the turn: the chat template writes {gap[-60:]!r} after "
+                    "it, which has none of the tokenizer's special tokens"
+                )
+            length = 0  # The template joins this turn to the next, which does stop.
+        return last.stop + len(gap[:length].rstrip()) - 1, last.stop + length
+
+    def _add_loss(
+        self, turn: Span, stop_token: int, generated: list[tuple[int, int]] | None
+    ) -> None:
+        """{% generation %} marks may take loss from a turn or from part of it, but not its stop."""
+        if generated is None:
+            self._out.loss.append(turn)
+            return
+        spans = (_clipped(turn, start, stop) for start, stop in generated)
+        if kept := [span for span in spans if span.start < span.stop]:
+            if kept[-1].stop <= stop_token:
+                kept[-1] = kept[-1]._replace(stop=stop_token + 1)
+            self._out.loss += kept
+
+    def _name(self, part: Part) -> str:
+        what = "a tool call" if part.kind == "call" else f"the {part.kind}"
+        role = self._messages[part.message].role
+        return f"{what} of message {part.message + 1} ({role}: {part.text[:40]!r})"
+
+
+def _clipped(span: Span, start: int, stop: int) -> Span:
+    return Span(max(span.start, start), min(span.stop, stop), span.weight)
+
+
+def _has_words_of(text: str, shown: str) -> bool:
+    """Whether `shown` has the words of `text` in order. Between them, escapes may differ."""
+    at = 0
+    for word in _WORD.findall(text):
+        spellings = [word] if word.isascii() else [word, json.dumps(word)[1:-1]]
+        ends = [place + len(s) for s in spellings if (place := shown.find(s, at)) >= 0]
+        if not ends:
+            return False
+        at = min(ends)
+    return True
+
+
+def _require_arguments(turn: Message, shown: str) -> None:
+    """Looks for what can't carry markers: the arguments' names, and values that aren't strings."""
+
+    def unmarkable(value: Any) -> Iterator[str]:
+        if isinstance(value, dict):
+            yield from value
+            value = list(value.values())
+        if isinstance(value, list):
+            yield from itertools.chain.from_iterable(map(unmarkable, value))
+        elif isinstance(value, int | float):
+            yield str(value)
+
+    shown = shown.lower()  # True and true are the same.
+    for call in turn.calls:
+        for text in unmarkable(call.arguments):
+            if not _has_words_of(text.lower(), shown):
+                raise BadRecordError(f"the chat template leaves {text!r} out of a tool call")

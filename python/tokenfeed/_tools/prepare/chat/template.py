@@ -1,0 +1,186 @@
+"""Renders messages with a chat template, spelled in the way that the template wants them."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tokenfeed._base import extras
+from tokenfeed._tools.prepare.chat.messages import REASONING_KEYS, Call, Message
+from tokenfeed._tools.prepare.records import BadRecordError, to_json
+from tokenfeed._tools.tokenizers import any_of
+
+# Finds the '/nothink' in `text.endswith('/nothink')`, and the '</think>' in `'</think>' in text`.
+_TESTED_TAG = re.compile(
+    r"""(?:with|split|replace)\(\s*["']([<\[/][^"'\s\\]{2,})["']"""
+    r"""|["']([<\[/][^"'\s\\]{2,})["']\s+(?:not\s+)?in\b"""
+)
+_THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+
+# A chat with which to try a template. No template has these words in its own text.
+_QUESTION, _ANSWER = Message("user", "Quokka?"), Message("assistant", "Numbat.")
+_CALL = Call("wombat", {"dingo": "bilby", "potoroo": 8675}, {"id": "abcdefghi"})
+_TYPES = {"dingo": "string", "potoroo": "integer"}
+_TOOL = {
+    "name": _CALL.name,
+    "description": "Digs.",
+    "parameters": {
+        "type": "object",
+        "properties": {name: {"type": type, "description": "."} for name, type in _TYPES.items()},
+    },
+}
+
+
+class Setting(NamedTuple):
+    """What a template is given beside the messages. Both are JSON, so that it can key a cache."""
+
+    tools: str = "null"
+    variables: str = "{}"
+
+
+_WITH_TOOL = Setting(json.dumps([{"type": "function", "function": _TOOL}]))
+
+
+class _Spelling(NamedTuple):
+    as_parts: bool  # Text is [{"type": "text", "text": ...}], and not a string.
+    json_arguments: bool = False  # A call's arguments are a string of JSON, and not a dict.
+    null_text: bool = False  # A call that comes without text has None there, and not "".
+
+
+class Template:
+    """`special_tokens` gives the template its variables, such as `eos_token`."""
+
+    def __init__(self, source: str, special_tokens: dict[str, Any]) -> None:
+        self._source, self._special_tokens = source, special_tokens
+        self._names = set(re.findall(r"""[."'](\w+)""", source))
+        module = extras.require("transformers.utils.chat_template_utils", "a chat template")
+        self._jinja = module.render_jinja_template
+        self._tested = set(map("".join, _TESTED_TAG.findall(source)))
+        self.tags = re.compile(f"({any_of(self._tested | {'<think>', '</think>'})})")
+        self.marks_generation = re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source) is not None
+
+    def render(self, messages: Sequence[Message], setting: Setting, *, prompt: bool = False) -> str:
+        """`prompt` adds the generation prompt: the header after which a model starts to write."""
+        return self._run(messages, self._spelling, setting, add_generation_prompt=prompt)[0]
+
+    def generated(self, messages: Sequence[Message], setting: Setting) -> list[tuple[int, int]]:
+        """The spans of the rendered text that the template marks with {% generation %}."""
+        return self._run(messages, self._spelling, setting, return_assistant_tokens_mask=True)[1]
+
+    def mentions(self, name: str) -> bool:
+        return name in self._names
+
+    def adapted(self, messages: list[Message]) -> list[Message]:
+        """The messages with their roles, reasoning and ids in a form that this template knows."""
+        if self.mentions("tool_call_id") and any(message.calls for message in messages):
+            messages = list(_with_ids(messages))
+        return list(map(self._adapted, messages))
+
+    def _adapted(self, message: Message) -> Message:
+        if message.role == "developer" and not self.mentions("developer"):
+            return replace(message, role="system")
+        if (
+            message.role == "assistant"
+            and (found := _THINKING.match(message.text))
+            and not message.reasoning
+            and self._wants_reasoning_apart
+        ):
+            return replace(message, text=message.text[found.end() :], reasoning=found[1].strip())
+        return message
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        return self._shows_calls(self._spelling)
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return _CALL.name in self._tried([_QUESTION, _ANSWER], self._spelling, _WITH_TOOL)
+
+    @cached_property
+    def _wants_reasoning_apart(self) -> bool:
+        """Whether it has its own way to write reasoning, and would take <think> for plain text."""
+        thinking = [_QUESTION, replace(_ANSWER, reasoning="Bettong.")]
+        return "</think>" not in self._tested and "Bettong." in self._tried(
+            thinking, self._spelling
+        )
+
+    @cached_property
+    def _spelling(self) -> _Spelling:
+        def shows_text(as_parts: bool) -> bool:
+            text = self._tried([_QUESTION, _ANSWER], _Spelling(as_parts))
+            return _QUESTION.text in text and "{'type': " not in text
+
+        as_parts = not shows_text(False) and shows_text(True)
+        choices = [_Spelling(as_parts, *c) for c in itertools.product((False, True), repeat=2)]
+        return next(filter(self._shows_calls, choices), choices[0])
+
+    def _shows_calls(self, spelling: _Spelling) -> bool:
+        chat = [_QUESTION, Message("assistant", calls=(_CALL,))]
+        call = self._tried(chat, spelling, _WITH_TOOL).rpartition(_QUESTION.text)[2]
+        is_whole = all(word in call for word in ("wombat", "dingo", "bilby", "potoroo", "8675"))
+        # A template that wants the other spelling prints Python's dict, or quotes the JSON again.
+        return is_whole and repr(_CALL.arguments) not in call and r"\"dingo\"" not in call
+
+    def _tried(
+        self, messages: Sequence[Message], spelling: _Spelling, setting: Setting | None = None
+    ) -> str:
+        with contextlib.suppress(BadRecordError):
+            return self._run(messages, spelling, setting or Setting())[0]
+        return ""
+
+    def _run(
+        self, messages: Sequence[Message], spelling: _Spelling, setting: Setting, **options: bool
+    ) -> tuple[str, list[tuple[int, int]]]:
+        chat = [_spelled(message, spelling) for message in messages]
+        variables = self._special_tokens | json.loads(setting.variables)
+        try:
+            texts, spans = self._jinja(
+                [chat],
+                json.loads(setting.tools),
+                chat_template=self._source,
+                **options,
+                **variables,
+            )
+        except Exception as error:  # A template may raise anything.
+            raise BadRecordError(f"the chat template refuses it ({str(error)[:200]})") from None
+        return texts[0], spans[0] if spans else []
+
+
+def _with_ids(messages: list[Message]) -> Iterator[Message]:
+    """Gives each call an id if it has none, and each such result that of the next open call."""
+    new_ids = (f"call{number:05}" for number in itertools.count())  # Mistral wants 9 characters.
+    unanswered: list[str] = []
+    for message in messages:
+        if message.calls:
+            calls = [replace(c, extras={"id": next(new_ids), **c.extras}) for c in message.calls]
+            message, unanswered = (
+                replace(message, calls=tuple(calls)),
+                [c.extras["id"] for c in calls],
+            )
+        elif message.role == "tool" and unanswered:
+            message = replace(message, extras={"tool_call_id": unanswered.pop(0), **message.extras})
+        yield message
+
+
+def _spelled(message: Message, spelling: _Spelling) -> dict[str, Any]:
+    content: Any = [{"type": "text", "text": message.text}] if spelling.as_parts else message.text
+    spelled = {"role": message.role, "content": content, **message.extras}
+    if message.reasoning:
+        spelled |= dict.fromkeys(REASONING_KEYS, message.reasoning)
+    if message.calls:
+        spell = to_json if spelling.json_arguments else dict
+        spelled["tool_calls"] = [
+            {
+                **call.extras,
+                "type": "function",
+                "function": {"name": call.name, "arguments": spell(call.arguments)},
+            }
+            for call in message.calls
+        ]
+        if spelling.null_text and not message.text:
+            spelled["content"] = None
+    return spelled

@@ -1,0 +1,59 @@
+"""`--fast`: encodes plain text with fastokens, and checks a sample against the reference."""
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenfeed._base import TokenfeedError, extras, warn
+from tokenfeed._formats.documents import Tokens
+from tokenfeed._tools.tokenizers import Tokenizer
+
+# Of a bundle of records, whose size is 2^18 characters. The reference is 10 to 20 times slower, so
+# checking these adds about a quarter to the time of encoding.
+_CHECKED_CHARACTERS = 1 << 12
+
+
+class Fast:
+    """Raises ValueError if the engine does not support the tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer, rules: str) -> None:
+        fastokens = extras.require("fastokens", "--fast", "fast")
+        self._engine = fastokens.Tokenizer.from_json_str(rules)
+        self._reference = tokenizer
+
+    @staticmethod
+    def of(tokenizer: Tokenizer) -> "Fast | None":
+        """None, after a warning, if the reference has to be used."""
+        try:
+            if (rules := tokenizer.rules) is None:
+                raise ValueError("it has no tokenizer.json")
+            return Fast(tokenizer, rules)
+        except ValueError as error:
+            warn(
+                f"--fast does not support the tokenizer {tokenizer.name!r} ({str(error)[:200]}), "
+                "so its usual engine is used."
+            )
+            return None
+
+    def encode(self, text: str) -> Tokens:
+        split = self._reference.splits_special
+        ids, _ = self._engine.encode_batch_flat([text], split_special_tokens=split)
+        return np.frombuffer(ids, "<u4")
+
+    def check(self, texts: Sequence[str]) -> None:
+        """Raises if the two engines differ on a sample of `texts`."""
+        if not texts:
+            return
+        # Odd characters are where engines differ, so texts that have any come first.
+        first = zlib.crc32(texts[-1][:99].encode()) % len(texts)
+        room = _CHECKED_CHARACTERS
+        for text in sorted([*texts[first:], *texts[:first]], key=str.isascii):
+            text = text[:room]
+            if not np.array_equal(self.encode(text), self._reference.encode(text)):
+                raise TokenfeedError(
+                    f"--fast and the tokenizer's usual engine give different tokens for a text "
+                    f"that starts {text[:60]!r}. Empty the output folder, and leave out --fast."
+                )
+            if (room := room - len(text)) <= 0:
+                return

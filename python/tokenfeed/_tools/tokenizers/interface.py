@@ -1,0 +1,111 @@
+"""What `prepare` and `inspect` need of a tokenizer."""
+
+import functools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenfeed._base import ConfigError
+from tokenfeed._formats.documents import Tokens, Weights
+
+
+class Span(NamedTuple):
+    """The characters start:stop of a text, and their loss weight."""
+
+    start: int
+    stop: int
+    weight: float
+
+
+def any_of(texts: Collection[str]) -> str:
+    """A regular expression for the longest of `texts` that matches."""
+    return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"
+
+
+class Tokenizer(ABC):
+    def __init__(self, name: str, vocab_size: int, special_ids: dict[str, int]) -> None:
+        self.name, self.vocab_size, self.special_ids = name, vocab_size, special_ids
+        self.fingerprint = name  # Identifies the vocabulary.
+        self.settings = ""  # A hash of whatever else decides the ids.
+        self.rules: str | None = None  # The content of its tokenizer.json.
+        self.head: list[int] = []  # The ids that go before each document.
+        self.tail: list[int] = []  # The ids that go after each document.
+        self.specials: dict[str, int] = {}  # The special tokens that a text can spell.
+        self.marks: set[str] = set()  # All tokens that were added to the vocabulary.
+        self.variables: dict[str, Any] = {}  # For a chat template, such as "eos_token".
+        self.splits_special = False
+        self.has_lower_case = True
+        # GPT-2 calls its EOS the unknown token too, though it knows every byte.
+        is_own = special_ids.get("unk") not in (special_ids.get("eos"), special_ids.get("bos"))
+        self.unknown_id = special_ids.get("unk") if is_own else None
+
+    @abstractmethod
+    def encode(self, text: str) -> Tokens:
+        """The text's ids, without `head` and `tail`. Raises ValueError for unencodable text."""
+
+    @abstractmethod
+    def decode(self, ids: Tokens) -> str: ...
+
+    def chat_template(self, with_tools: bool) -> str | None:
+        return None
+
+    def end_documents_with(self, token: str) -> None:
+        ids = [self.specials[token]] if token in self.specials else self.encode(token).tolist()
+        if len(ids) != 1 or ids[0] == self.unknown_id:
+            raise ConfigError(
+                f"--eos-token is {token!r}, which is not one token of {self.name!r}. Its special "
+                f"tokens include {', '.join(map(repr, list(self.specials)[:20])) or 'none'}."
+            )
+        self.tail = [*self.tail[:-1], *ids]
+
+    def without_head(self, text: str) -> str:
+        """`text` without the BOS that it may already spell, as `head` will add that."""
+        return text.removeprefix(self._spelled_ends[0])
+
+    def without_tail(self, text: str) -> str:
+        tail = self._spelled_ends[1]
+        return text.rpartition(tail)[0] if tail and text.rstrip().endswith(tail) else text
+
+    def has_special(self, text: str, places: Sequence[tuple[int, int]]) -> bool:
+        """Whether `text` spells a special token within one of the `places`."""
+        return any(self._special.search(text, start, stop) for start, stop in places)
+
+    def encode_weighing(
+        self, text: str, loss: Sequence[Span], data: Sequence[tuple[int, int]]
+    ) -> tuple[Tokens, Weights]:
+        """The text's ids, and for each the weight of the span that it overlaps, or 0.
+
+        `data` is where the user's own text is. Only there are special tokens ever split.
+        """
+        encode = self._encoder_for(text, data)
+        ids = encode(text)
+
+        def tokens_before(at: int) -> tuple[int, bool]:
+            """How many of `ids` lie wholly before character `at`, and if the next straddles it."""
+            before = encode(text[:at])
+            count = min(len(before), len(ids))
+            shared = int(np.argmin(np.append(before[:count] == ids[:count], False)))
+            return shared, shared < len(before)
+
+        weights = np.zeros(len(ids), np.float32)
+        for start, stop, weight in loss:
+            weights[tokens_before(start)[0] : sum(tokens_before(stop))] = weight
+        return ids, weights
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "fingerprint": self.fingerprint, "special_ids": self.special_ids}
+
+    def _encoder_for(self, text: str, data: Sequence[tuple[int, int]]) -> Callable[[str], Tokens]:
+        return self.encode
+
+    @functools.cached_property
+    def _special(self) -> re.Pattern[str]:
+        return re.compile(any_of(self.specials))
+
+    @functools.cached_property
+    def _spelled_ends(self) -> list[str]:
+        texts = {} if self.splits_special else {id: text for text, id in self.specials.items()}
+        return ["".join(texts.get(id, "") for id in ids) for ids in (self.head, self.tail)]
