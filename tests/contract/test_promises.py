@@ -68,6 +68,13 @@ def test_datasets_of_version_1(format):
     assert "no damage" in cli("verify", folder)
 
 
+def test_datasets_of_version_2():
+    corpus = Corpus(folder := FIXTURES / "datasets_v2")
+    assert documents(corpus) == [[0, 20, 15, 2], [0, 4, 2]]
+    assert [corpus.document_id(0), corpus.document_id(1)] == ["first", "sécond"]
+    assert "no damage" in cli("verify", folder)
+
+
 def test_prepared_pairs_of_version_1():
     batch = plain(
         next(

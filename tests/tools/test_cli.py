@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 
 import pytest
@@ -37,3 +38,11 @@ def test_an_error_is_one_message_and_a_failing_status(tmp_path):
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith(f"ShardError: {path}: the magic number is 7")
     assert len(done.stderr.splitlines()) == 1
+
+
+def test_help_and_version():
+    assert cli("--version") == f"tokenfeed {importlib.metadata.version('tokenfeed')}\n"
+    for command in ([], ["prepare"], ["bench"]):
+        printed = cli(*command, "-h")
+        assert "--help" in printed
+        assert "bool" not in printed

@@ -195,3 +195,40 @@ def test_a_folder_of_tables_and_shards_is_refused_with_one_of_each(tmp_path):
     shards.llmc(folder / "b.bin", [6, 2])
     with pytest.raises(ConfigError, match=r"holds both .*a\.parquet and .*b\.bin"):
         cli("convert", folder, "--out", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"seq_lens": [[3, 2], [4]]},
+        {"doc_lens": [[3, 2, 0], [4, 0, 0]]},
+        {"seq_start_id": [[0, 3], [0]]},
+        {"cu_seqlens": [[0, 3, 5], [0, 4, -1]]},
+        {"position_ids": [[0, 1, 2, 0, 1], [0, 1, 2, 3]]},
+        {"segment_ids": [[1, 1, 1, 2, 2], [1, 1, 1, 1]]},
+        {
+            "seq_idx": [[0, 0, 0, 1, 1], [0, 0, 0, 0]],
+            "sequence_id": [7, 8],
+            "doc_ids": [[1, 2], [3]],
+        },
+    ],
+    ids=lambda marks: next(iter(marks)),
+)
+def test_any_column_that_marks_packed_rows_counts(tmp_path, converted, marks):
+    path = table(tmp_path / "a.parquet", input_ids=[[5, 6, 2, 7, 2], [8, 9, 300, 2]], **marks)
+    assert documents(converted(path)) == DOCUMENTS
+
+
+def test_nemos_mask_goes_with_the_targets(tmp_path, converted):
+    packed = {"input_ids": [[5, 6, 7, 2, 8, 9, 2]], "seq_start_id": [[0, 4]]}
+    corpus = converted(table(tmp_path / "a.parquet", loss_mask=[[0, 1, 1, 1, 1, 1, 0]], **packed))
+    assert (documents(corpus), weights(corpus)) == ([[5, 6, 7, 2], [8, 9, 2]], [[0, 1, 1], [1, 1]])
+    with pytest.raises(ShardError, match="row 1: 'seq_start_id' points past the end"):
+        converted(table(tmp_path / "b.parquet", input_ids=[[5, 2]], seq_start_id=[[0, 3]]))
+
+
+def test_a_mask_may_be_of_floats_if_they_are_zeros_and_ones(tmp_path, converted):
+    path = table(tmp_path / "a.parquet", input_ids=[[5, 6, 2]], loss_mask=[[0.0, 0.0, 1.0]])
+    assert weights(converted(path)) == [[0, 1]]
+    with pytest.raises(ShardError, match=r"row 1: 'loss_mask' holds 0\.5"):
+        converted(table(tmp_path / "b.parquet", input_ids=[[5, 2]], loss_mask=[[0, 0.5]]))

@@ -6,6 +6,7 @@ import pytest
 
 from support import shards
 from support.helpers import TOKENFEED, cli, contents_of, run, written
+from tokenfeed import ShardError
 
 
 def test_counts_lengths_and_packings(tmp_path):
@@ -71,3 +72,21 @@ def test_verify_reports_every_damaged_shard(tmp_path):
     for fault in ("0.idx: sequence 0", "1.bin: token 1 has id -2", "2.bin: token 1 has id 9"):
         assert fault in done.stderr
     assert "from 1 to 8" in cli("verify", tmp_path / "3")
+
+
+def test_each_side_of_the_pairs_has_its_lengths(tmp_path):
+    written(tmp_path, ([5, 6, 2], [5, 2], 1), ([5, 6, 7, 8, 2], [5, 6, 9, 2], 2))
+    sides = json.loads(cli("inspect", tmp_path, "--json"))["sides"]
+    assert {side: list(lengths.values()) for side, lengths in sides.items()} == {
+        "prompt": [1, 2, 1.5],
+        "chosen": [3, 5, 4],
+        "rejected": [2, 4, 3],
+    }
+    assert "3 to 5, mean 4.0" in cli("inspect", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["data.jsonl", "proteins.fasta"])
+def test_raw_data_is_pointed_to_prepare(tmp_path, name):
+    (tmp_path / name).write_text('{"text": "a"}')
+    with pytest.raises(ShardError, match="run `tokenfeed prepare`"):
+        cli("inspect", tmp_path / name)

@@ -6,14 +6,17 @@ import gzip
 import io
 import json
 import lzma
+import resource
+import subprocess
 import sys
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from support.helpers import cli, documents, weights
+from support.helpers import TOKENFEED, cli, documents, weights
 from tokenfeed import ConfigError, Corpus, ShardError
+from tokenfeed._storage import tables
 
 TEXTS = ['Héllo, "world"; ok', "日本語 🎉\ttab", "a\u2028b\x85c"]
 ROWS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
@@ -47,6 +50,7 @@ FILES = {
     **{f"csv {mark!r}": as_csv(mark) for mark in ",;\t|"},
     "excel": "sep=;\n" + as_csv(";") + ";\n",
     "spaced capitals": 'ID, Text\n0, "Héllo, ""world""; ok"\n1, {1}\n2, {2}\n'.format(*TEXTS),
+    "titled": "Export\nMade by hand\n" + as_csv(),
     "one column": as_csv(rows=[{"text": text} for text in TEXTS]),
 }
 SAVINGS = {
@@ -239,3 +243,47 @@ def test_a_missing_extra_says_what_to_install(prepared, monkeypatch, module, opt
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ConfigError, match=rf"needs {module}.*tokenfeed\[prepare\]"):
         prepared(content, **options)
+
+
+def test_a_title_that_could_be_the_header_is_not_guessed_at(prepared):
+    with pytest.raises(ShardError, match=r"'id', 'kind'.*If line 2 is the header, remove"):
+        prepared("id,kind\n1,text\n2,image\n", name="a.csv")
+
+
+def test_skipping_is_advised_only_if_it_would_leave_something(prepared):
+    with pytest.raises(ShardError, match=r"line 1: .*--rejected-key\.$"):
+        prepared('{"body": "a"}\n{"body": "b"}')
+    with pytest.raises(ShardError, match=r"line 1: .*--skip-bad"):
+        prepared('{"body": "a"}\n{"text": "b"}')
+
+
+@pytest.mark.parametrize("depth", [600, 980, 5000])
+@pytest.mark.parametrize("form", ["[{}]", "{}"])
+def test_deep_nesting_is_a_bad_record(prepared, depth, form):
+    deep = '{"messages": [{"role": "tool", "content": ' + "[" * depth + "]" * depth + "}, 1]}"
+    with pytest.raises(ShardError, match="input: line 1: "):
+        prepared(form.format(deep))
+
+
+def test_large_rows_of_a_table_are_read_a_few_at_a_time():
+    content = as_parquet([{"text": f"{i:02}" * 2**19} for i in range(20)])
+    sizes = [batch.num_rows for batch in tables.batches("a", io.BytesIO(content), ["text"])]
+    assert (sum(sizes), max(sizes)) == (20, 3)
+
+
+def test_lack_of_room_or_memory_is_not_blamed_on_the_input(tmp_path, monkeypatch):
+    (path := tmp_path / "a.parquet.gz").write_bytes(gzip.compress(as_parquet()))
+    done = subprocess.run(
+        [TOKENFEED, "prepare", path, "--out", tmp_path / "out", "--tokenizer", "bytes"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99)),
+        capture_output=True,
+        text=True,
+    )
+    assert "TMPDIR names): cannot be written (File too large). Make room" in done.stderr
+
+    def exhausted(*_, **__):
+        raise pyarrow.ArrowMemoryError
+
+    monkeypatch.setattr(pyarrow.parquet, "ParquetFile", exhausted)
+    with pytest.raises(MemoryError):
+        cli("prepare", path, "--out", tmp_path / "out", "--tokenizer", "bytes")

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -11,8 +12,11 @@ import time
 import pytest
 
 from support.helpers import TOKENFEED, cli, contents_of, documents, run, weights
+from support.shards import FIXTURES
 from tokenfeed import Corpus, ShardError
+from tokenfeed._cli import display
 from tokenfeed._storage import disk
+from tokenfeed._tools.prepare import job
 
 
 @pytest.fixture
@@ -133,7 +137,14 @@ def test_killed_at_random_moments(inputs, reference, tmp_path, sent):
 
 
 @pytest.mark.parametrize(
-    "names", [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")], ids=["torchrun", "Slurm"]
+    "names",
+    [
+        ("RANK", "WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_NTASKS"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK", "PMI_SIZE"),
+    ],
+    ids=["torchrun", "Slurm", "Open MPI", "MPICH"],
 )
 @pytest.mark.parametrize("total", [2, 4])
 def test_tasks_share_the_files(inputs, reference, tmp_path, monkeypatch, names, total):
@@ -187,3 +198,99 @@ def test_a_second_run_at_the_same_time_is_refused(inputs, tmp_path, monkeypatch)
     monkeypatch.setattr(disk, "sha256_of", with_a_rival)
     cli(*arguments)
     assert "another `tokenfeed prepare` is writing here" in rivals[0].stderr
+
+
+def test_a_lock_that_was_removed_while_we_waited_is_taken_again(tmp_path, monkeypatch):
+    path, real, calls = tmp_path / "lock", disk._lock, []
+
+    def after_the_holder_has_left(file, wait):
+        calls.append(os.fstat(file.fileno()).st_ino)
+        if len(calls) == 1:
+            path.rename(tmp_path / "removed")
+        return real(file, wait)
+
+    monkeypatch.setattr(disk, "_lock", after_the_holder_has_left)
+    with disk.locked(str(path), wait=False) as is_held:
+        assert (is_held, path.stat().st_ino) == (True, calls[1])
+
+
+def test_tasks_with_copies_of_another_age_end_in_an_error(inputs, tmp_path, monkeypatch):
+    """Task 0 has no shard yet when task 1 starts, so only the end can tell."""
+    copy = shutil.copytree(inputs, tmp_path / "copy", copy_function=shutil.copy)
+    os.utime(copy / "0.jsonl", (10**9, 10**9))
+    out, real, others = tmp_path / "out", disk.sha256_of, []
+
+    def with_the_other_task(path):
+        environment = {**os.environ, "RANK": "1"}
+        others or others.append(run(TOKENFEED, *command(copy, out), env=environment))
+        return real(path)
+
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(disk, "sha256_of", with_the_other_task)
+    with pytest.raises(ShardError, match=r"since task 1 ran: the input files.*cp -p"):
+        cli(*command(inputs, out))
+    assert others[0].returncode == 0
+
+
+def test_an_input_that_is_cut_during_the_run_is_an_error(inputs, tmp_path, monkeypatch):
+    path, real = inputs / "2.jsonl", job.Job.run
+
+    def after_a_cut(*arguments):
+        os.truncate(path, path.read_text().index("\n") + 1)
+        real(*arguments)
+
+    monkeypatch.setattr(job.Job, "run", after_a_cut)
+    with pytest.raises(ShardError, match=r"2\.jsonl: it changed while it was read"):
+        cli(*command(inputs, tmp_path / "out"))
+    assert not (tmp_path / "out" / "tokenfeed.json").exists()
+
+
+def test_what_is_written_for_a_shard_does_not_grow_with_their_number(inputs, tmp_path, monkeypatch):
+    sizes, real = [], disk.write_json
+
+    def measured(path, value):
+        sizes.append(len(json.dumps(value)))
+        real(path, value)
+
+    monkeypatch.setattr(disk, "write_json", measured)
+    cli(*command(inputs, tmp_path / "out", "--shard-tokens", 10_000))
+    assert len(sizes) > 90
+    assert max(sizes[:-1]) < 1000
+
+
+def test_the_limit_counts_records_across_files_tasks_and_resumes(
+    inputs, reference, tmp_path, monkeypatch
+):
+    arguments, real, saves = command(inputs, tmp_path / "out", "--limit", 1000), disk.write_json, []
+
+    def failing_once(path, value):
+        if saves.append(path) or len(saves) == 4:
+            raise ShardError("full")
+        real(path, value)
+
+    monkeypatch.setattr(disk, "write_json", failing_once)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    with pytest.raises(ShardError, match="full"):
+        cli(*arguments)
+    cli(*arguments)
+    monkeypatch.setenv("RANK", "1")
+    assert "19 bad records, 19 empty" in cli(*arguments)
+    assert documents(Corpus(tmp_path / "out")) == documents(Corpus(reference))[: 1000 - 38]
+
+
+def test_a_log_file_shows_progress(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(display, "_SECONDS_BETWEEN_LINES", 0)
+    assert "Tokenising: 100.0% after" in cli(*command(inputs, tmp_path / "out"))
+
+
+def test_the_first_releases_work_is_reused_but_not_mixed_with_newer_rules(tmp_path):
+    folder = shutil.copytree(FIXTURES / "prepare_v1", tmp_path / "a")
+    os.utime(folder / "in.jsonl", (10**9, 10**9))  # Git keeps no times.
+    options = ["--tokenizer", "bytes", "--shard-tokens", 4]
+    assert "2 shards, from an" in cli(
+        "prepare", folder / "in.jsonl", "--out", folder / "whole", *options
+    )
+    with pytest.raises(ShardError, match="changed: the version of tokenfeed's rules"):
+        cli("prepare", folder / "in.jsonl", "--out", folder / "unfinished", *options)

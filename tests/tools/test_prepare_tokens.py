@@ -210,7 +210,10 @@ class TestRealData:
             both = [
                 completion(tokenizer, record["prompt"], record[k]) for k in ("chosen", "rejected")
             ]
-            assert list(sides) == [labelled(ids, min(n for _, n in both)) for ids, _ in both]
+            start = min(n for _, n in both)
+            while both[0][0][:start] != both[1][0][:start]:
+                start -= 1
+            assert list(sides) == [labelled(ids, start) for ids, _ in both]
 
 
 @needs_samples

@@ -12,6 +12,7 @@ import numpy as np
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow, warn
+from tokenfeed._corpus.document_ids import DocumentIds
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.finding import find_shards
 from tokenfeed._formats.opening import Describer, Options, open_native
@@ -99,11 +100,11 @@ class Corpus:
 
     def document(self, i: int) -> Tokens:
         """A copy of document `i`; a negative number counts from the end."""
-        count = self.num_documents
-        if not count:
-            raise ConfigError(f"there is no document {i!r}, as this corpus has no tokens.")
-        i = check.integer("i", i, -count, count - 1)
-        return self._native.tokens(*self._documents().document(i % count))
+        return self._native.tokens(*self._span_of(i))
+
+    def document_id(self, i: int) -> str | None:
+        """The id that `prepare` kept for document `i`, such as a FASTA entry's name; or None."""
+        return self._ids.at(self._range[0] + self._span_of(i)[0])
 
     def split(self, *shares: float) -> tuple["Corpus", ...]:
         """Cuts the corpus into consecutive parts, as `split(98, 1, 1)` does into 98%, 1% and 1%.
@@ -158,6 +159,7 @@ class Corpus:
         describer = Describer(self._options)
         self._files = describer.describe_all(self._paths)
         self._whole = open_native(self._files, self._options)
+        self._ids = DocumentIds(self._whole, self._files)
         return set(describer.indexes.unfit)
 
     def _doubts(self, masks: list[str], unindexed: set[str]) -> Iterator[str]:
@@ -203,6 +205,12 @@ class Corpus:
             with logged_when_slow("counting documents"):
                 self._table = _core.DocumentTable(self._native)
         return self._table
+
+    def _span_of(self, i: int) -> tuple[int, int]:
+        count = self.num_documents
+        if not count:
+            raise ConfigError(f"there is no document {i!r}, as this corpus has no tokens.")
+        return self._documents().document(check.integer("i", i, -count, count - 1) % count)
 
     def _nearest_edge(self, position: int) -> int:
         if position in (0, self.num_tokens) or not self._native.has_documents:
