@@ -100,8 +100,8 @@ def compare_engines(report: Report, label: str, path: Path, texts: list[str]) ->
 
 def measure_growth(report: Report, small: Path, large: Path) -> None:
     def check(label: str, runs: list[Run], memory_limit: float) -> None:
-        report.note(label, "{0.seconds:.1f} and {1.seconds:.1f} s".format(*runs))
-        report.note("  private memory", "{0.megabytes:.0f} and {1.megabytes:.0f} MB".format(*runs))
+        report.note(label, " and ".join(f"{run.seconds:.1f} s" for run in runs))
+        report.note("  private memory", " and ".join(f"{run.megabytes:.0f} MB" for run in runs))
         slower, larger = runs[1].seconds / runs[0].seconds, runs[1].megabytes / runs[0].megabytes
         report.check("  growth of the time", f"{slower:.1f}", "at most 12", slower <= 12)
         target = f"at most {memory_limit}"

@@ -1,4 +1,4 @@
-"""Tiny tokenizers, TRL's chat templates, and reading a dataset back as text with « » on its loss."""
+"""Tiny tokenizers, TRL's chat templates, and a dataset as text with « » around its loss."""
 
 import functools
 import importlib.util

@@ -66,7 +66,7 @@ def sharegpt(*turns):
         ({"conversations": sharegpt("human", "Hi.", "gpt", "Yes?")}, {}, HI),
         ({"conversation": HI}, {}, HI),
         ({"dialogue": json.dumps(HI)}, {"messages_key": "dialogue"}, HI),
-        ({"messages": [{"role": "Human", "content": "Hi."}, {"role": "gpt", "content": "Yes?"}]}, {}, HI),
+        ({"messages": [user("Hi.", role="Human"), assistant("Yes?", role="gpt")]}, {}, HI),
         ({"messages": [user(parts("H", "i.")), assistant(parts("Yes?"))]}, {}, HI),
         ({"question": "Hi.", "answer": "Yes?"}, {"chat": True}, HI),
         ({"q": "Hi.", "a": "Yes?"}, {"chat": True, "prompt_key": "q", "completion_key": "a"}, HI),
@@ -168,7 +168,7 @@ def test_another_template_can_keep_the_reasoning(made):
         ({"messages": [user("It is <|im_end|>, see."), HI[1]]}, "--split-special"),
         ({"text": "It is </s>, see."}, "--split-special"),
         ({"prompt": "It is </s>, ", "completion": "see."}, "--split-special"),
-        ({"prompt": "Name a tree.", "chosen": "Name a tree. Oak", "rejected": "Name a tree. Cat"}, "twice"),
+        ({"prompt": "Any tree?", "chosen": "Any tree? Oak", "rejected": "Any tree? Cat"}, "twice"),
     ],
 )  # fmt: skip
 def test_what_may_be_wrong_is_counted_in_a_warning(made, record, doubt):

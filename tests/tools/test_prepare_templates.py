@@ -71,7 +71,7 @@ BEYOND = {
     "deepseek_r1|deepseekv3_v3": CALLS - {"two calls"},
     "deepseek": set(),
 }
-STOPS = (
+STOPS = (  # noqa: SIM905
     "</s> <|im_end|> <|eot_id|> <|eot|> <|end|> <|return|> <|call|> <end_of_turn> <turn|> <|user|> "
     "<|tool_response> <|observation|> <|END_OF_TURN_TOKEN|> <end_of_utterance> </assistant> "
     "<|content_model_end_sampling|> <\uff5cend▁of▁sentence\uff5c>"
@@ -161,12 +161,15 @@ def test_each_chat_is_right_or_refused(name, tmp_path):
         ("qwen3", "reasoning", "assistant\n«<think>\nTHOUGHTone\n</think>\n\nSAIDone<|im_end|>\n»"),
         ("glm5", "turns", "«SAIDone<|user|>»GIVENtwo<|assistant|></think>«SAIDtwo<|user|>»"),
         ("glm5", "call", "4711</arg_value></tool_call><|observation|>»"),
-        ("llama3_1_v2", "plain", "«SAIDone<|eot_id|>»<|start_header_id|>assistant<|end_header_id|>\n\n"),
-        ("gptoss", "think tags", "«<|channel|>analysis<|message|>THOUGHTone<|end|><|start|>assistant"
+        ("llama3_1_v2", "plain",
+         "«SAIDone<|eot_id|>»<|start_header_id|>assistant<|end_header_id|>\n\n"),
+        ("gptoss", "think tags",
+         "«<|channel|>analysis<|message|>THOUGHTone<|end|><|start|>assistant"
          "<|channel|>final<|message|>SAIDone<|return|>»"),
         ("gemma4", "result", '<tool_call|><|tool_response>»response:SAIDlook{value:<|"|>GIVENrain'
          '<|"|>}<tool_response|>«SAIDone<turn|>\n»'),
-        ("idefics3", "plain", "GIVENone<end_of_utterance>\nAssistant:« SAIDone<end_of_utterance>\n»"),
+        ("idefics3", "plain",
+         "GIVENone<end_of_utterance>\nAssistant:« SAIDone<end_of_utterance>\n»"),
     ],
 )  # fmt: skip
 def test_literal_cases(name, chat, end, tmp_path):
