@@ -38,7 +38,11 @@ def kernel_for(device: torch.device | None) -> Kernel:
         expand = importlib.import_module("tokenfeed._cuda").expand
     except ImportError as error:
         missing = isinstance(error, ModuleNotFoundError)
-        cause = "no working nvcc was found when it was built" if missing else error
+        cause = (
+            "no working nvcc was found, of version 11.8 or later, when it was built"
+            if missing
+            else error
+        )
         raise ConfigError(
             f"cuda_expand=True needs tokenfeed's CUDA kernel, which is missing: {cause}. Install "
             "tokenfeed again from source with nvcc on PATH, or leave cuda_expand out."
