@@ -1,6 +1,9 @@
 """A batch belongs to its caller."""
 
 import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -96,6 +99,52 @@ def test_a_batch_crosses_to_a_device_in_one_copy(make, lent, monkeypatch, pinned
     batches = take(make(device="meta", pin_memory=pinned), 4)
     assert copies == [("meta", pinned)] * 4
     assert [plain(batch) for batch in batches] == [plain(batch) for batch in take(make(), 4)]
+
+
+def test_a_bare_cuda_stays_the_gpu_that_was_current_at_the_first_use(make, monkeypatch):
+    current, targets = threading.local(), []
+
+    def to(tensor, device, non_blocking):
+        targets.append(device)
+        return tensor.clone()
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(current, "index", 0))
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    loader = make(device="cuda", pin_memory=False)
+    current.index = 3
+    next(loader)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(
+            lambda: (next(loader), loader.seek(5), next(loader), loader.batch_at(1))
+        ).result()
+    assert targets == [torch.device("cuda", 3)] * 4
+
+
+def test_another_thread_pins_on_the_gpu_of_the_first_use(make, lent, monkeypatch):
+    current, pinned_on, allocate = threading.local(), [], delivery._pinned_buffer
+
+    def pin(size):
+        pinned_on.append(torch.cuda.current_device())
+        return allocate(size)
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: getattr(current, "index", 0))
+    monkeypatch.setattr(torch.cuda, "device", lambda i: mock.patch.dict(vars(current), index=i))
+    monkeypatch.setattr(delivery, "_pinned_buffer", pin)
+    current.index = 3
+    next(loader := make(pin_memory=True))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(take, loader, 2).result()
+    assert pinned_on == [3] * 5
+
+
+def test_a_pinned_batch_can_be_saved_as_the_guide_says(make, lent, tmp_path):
+    batch = next(make(pin_memory=True))
+    torch.save(
+        {k: v.clone() if torch.is_tensor(v) else v for k, v in batch.items()}, tmp_path / "a"
+    )
+    assert plain(torch.load(tmp_path / "a")) == plain(next(make()))
 
 
 def test_fields_arrive_on_the_device(make):

@@ -1,11 +1,13 @@
 import importlib.util
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 from support import shards
+from support.helpers import run_python
 from tokenfeed import Corpus, Loader, _core
 from tokenfeed._tools import synthetic
 
@@ -14,6 +16,7 @@ no_kernel = not (shutil.which("nvcc") or importlib.util.find_spec("tokenfeed._cu
 EXPAND = pytest.param(
     {"device": "cuda", "cuda_expand": True}, marks=pytest.mark.skipif(no_kernel, reason="no nvcc")
 )
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 FIELDS = [field for field in _core.FIELDS if field != "reference_logps"]
 
 
@@ -70,3 +73,77 @@ def test_batches_copied_behind_a_long_kernel_arrive_intact(make, options):
         assert not stream.query(), "next() waited for the GPU"
     stream.synchronize()
     assert_same(found, expected)
+
+
+def in_new_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@two_gpus
+@pytest.mark.parametrize("options", [{"device": "cuda"}, EXPAND])
+def test_batches_stay_on_the_gpu_that_was_current_at_the_first_use(make, options):
+    loader, host = make(**options), make()
+    with torch.cuda.device(1):
+        found = [next(loader)]
+    found += in_new_thread(lambda: [next(loader), loader.batch_at(2)])
+    assert {batch["input_ids"].device.index for batch in found} == {1}
+    assert_same(found, [host.batch_at(step) for step in range(3)])
+
+
+@two_gpus
+def test_another_thread_makes_no_context_on_gpu_0(tmp_path):
+    code = """
+        import sys, threading, tokenfeed, torch
+        corpus = tokenfeed.Corpus(sys.argv[1])
+        loader = tokenfeed.Loader(corpus, seq_len=2, batch_size=1, device="cuda")
+        torch.cuda.set_device(1)
+        next(loader)
+        (thread := threading.Thread(target=list, args=(loader,))).start()
+        thread.join()
+        print(loader.epoch, torch._C._cuda_hasPrimaryContext(0))
+    """
+    assert run_python(code, shards.llmc(tmp_path / "a.bin", range(999))) == "1 False\n"
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda"}, EXPAND])
+def test_a_batch_is_made_on_the_current_stream_of_the_thread_that_asks(make, options):
+    loader, stream = make(**options), torch.cuda.Stream()
+
+    def fetch():
+        with torch.cuda.stream(stream):
+            return next(loader)
+
+    in_new_thread(fetch)  # Loading a kernel, and the first allocations, may wait for the GPU.
+    stream.synchronize()
+    torch.cuda._sleep(4 * 10**9)
+    batch = in_new_thread(fetch)
+    with torch.cuda.stream(stream):
+        found = {k: v.cpu() if torch.is_tensor(v) else v for k, v in batch.items()}
+    assert not torch.cuda.current_stream().query(), "the batch waited for the default stream"
+    assert_same(found, make().batch_at(1))
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda"}, EXPAND])
+def test_record_stream_on_one_field_keeps_a_batch_for_another_stream(make, options):
+    loader, side = make(**options), torch.cuda.Stream()
+    batch = next(loader)
+    side.wait_stream(torch.cuda.current_stream())
+    batch["input_ids"].record_stream(side)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**9)
+        late = batch["labels"].clone()
+    del batch
+    for _ in range(20):
+        next(loader)
+    side.synchronize()
+    assert_same(late, next(make())["labels"])
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"pin_memory": True}, EXPAND])
+def test_a_batch_can_be_saved_as_the_guide_says(make, options, tmp_path):
+    batch = next(make(**options))
+    torch.save(
+        {k: v.clone() if torch.is_tensor(v) else v for k, v in batch.items()}, tmp_path / "a"
+    )
+    assert_same(torch.load(tmp_path / "a"), next(make()))

@@ -1,5 +1,6 @@
 """Delivers batches as tensors: in plain memory, in pinned memory, or on a device."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -40,11 +41,23 @@ class Delivery:
         prefetch = check.optional_integer("prefetch", prefetch, 1, check.MAX_PREFETCH)
         return Delivery(target, pinned, threads or 1, prefetch)
 
+    @functools.cached_property
+    def target(self) -> torch.device | None:
+        """`device`, where a bare "cuda" has become the GPU that is current at the first use.
+
+        Each thread has its own current GPU, and a new thread's is GPU 0.
+        """
+        if self.device is not None and self.device.type == "cuda" and self.device.index is None:
+            return torch.device("cuda", torch.cuda.current_device())
+        return self.device
+
     def start(
         self, rows: _core.RowSource, slicing: _core.Slicing, contents: Contents, brief: bool = False
     ) -> Run:
         """Starts making batches. If `brief`, only one is needed, so no more are made ahead."""
-        how = replace(self, num_threads=1, prefetch=1) if brief else self
+        how = replace(self, device=self.target)
+        if brief:
+            how = replace(how, num_threads=1, prefetch=1)
         if how.pinned or how.device is not None:
             return _WholeBufferRun(rows, slicing, contents, how)
         return Run(rows, slicing, contents, how.num_threads, how.prefetch, torch.from_numpy)
@@ -70,6 +83,17 @@ def _usable_device(device: Device) -> torch.device | None:
     return None if target.type == "cpu" else target
 
 
+def _gpu_for_pinning(device: torch.device | None) -> int:
+    """The GPU to make current while pinning, or -1 for no change.
+
+    torch's pinned allocator consults the current GPU's stream, which can make a context there. On
+    a new thread that would be GPU 0, for every rank.
+    """
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return -1
+    return device.index if device and device.type == "cuda" else torch.cuda.current_device()
+
+
 def _pinned_buffer(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
@@ -90,12 +114,14 @@ class _WholeBufferRun(Run):
         if how.pinned and how.device is not None:
             # Pinning needs a CUDA context, and would otherwise make one on device 0.
             torch.empty(1, device=how.device)
+        self._gpu = _gpu_for_pinning(how.device) if how.pinned else -1
         self._lend()
 
     def _lend(self) -> None:
         while self._owed:
             # Always a new buffer, as only torch knows when a copy from an old one has finished.
-            buffer = _pinned_buffer(self._buffer_bytes)
+            with torch.cuda.device(self._gpu):
+                buffer = _pinned_buffer(self._buffer_bytes)
             self.lend(buffer, buffer.data_ptr())
             self._owed -= 1
 

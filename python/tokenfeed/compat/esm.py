@@ -81,7 +81,7 @@ class DistributedDataLoader:
         """This rank's next row. An empty one signals the end."""
         assert self._run is not None
         if (filled := next(self._run, None)) is None:
-            return torch.empty(0, dtype=torch.int32, device=self._delivery.device or "cpu")
+            return torch.empty(0, dtype=torch.int32, device=self._delivery.target or "cpu")
         batch, _, _, _, width = filled
         self._taken += 1
         row: torch.Tensor = batch["input_ids"][0]
