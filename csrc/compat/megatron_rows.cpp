@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "base/error.h"
 #include "base/interrupt.h"
 
 namespace tokenfeed {
@@ -32,6 +33,11 @@ class MegatronRows final : public RowSource {
       std::pair<u64, u64> turn{0, row_};
       while (counts_.size() > 1 && turns_ <= row_) turn = next_turn();
       const MegatronOrder& source = *blend_.sources[turn.first];
+      if (source.size() == 0) {
+        throw ConfigError(source.corpus().shards().front().file->path(), ": the blend asks this ",
+                          "source for a sample, but its weight is too small for it to have any. ",
+                          "Raise its weight, or leave it out.");
+      }
       out.add_row({.source = static_cast<i32>(turn.first)});
       // A small blend can ask a source for more samples than it has. Megatron fails there; here the
       // source starts again.

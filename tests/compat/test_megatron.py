@@ -171,3 +171,9 @@ def test_bad_data(five, tmp_path):
     written(tmp_path / "b", ([1, 2], [0, 1]))
     with pytest.raises(ShardError, match="loss weights"):
         train(tmp_path / "b")
+
+
+def test_a_source_that_has_no_samples_for_its_weight_is_named(five, tmp_path):
+    short = shards.megatron(tmp_path / "short", [[5, 6]])
+    with pytest.raises(ConfigError, match=r"short\.bin: .*weight is too small"):
+        list(train([1e-300, short, 1e300, five]))
