@@ -75,6 +75,39 @@ def test_workers_keep_off_the_consumers_cpu_but_within_what_they_are_given(count
     assert run_on(first) == run_on(second) == [{second}] * 2
 
 
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+@pytest.mark.parametrize(
+    ("setting", "job"), [("1", "all CPUs"), ("0", "all CPUs"), ("1", "one CPU")]
+)
+def test_workers_use_the_jobs_cpus_though_openmp_binds_the_main_thread(counting, setting, job):
+    code = """
+        import os, sys
+        os.sched_setaffinity(0, eval(sys.argv[2]))
+        import tokenfeed
+        corpus = tokenfeed.Corpus(sys.argv[1], io="pread")
+        loader = tokenfeed.Loader(corpus, seq_len=1, batch_size=1, repeat=True)
+        for _ in range(9000):
+            next(loader)
+        os.chdir("/proc/self/task")
+        ours = [id for id in os.listdir() if "tokenfeed-" in open(f"{id}/comm").read()]
+        print([os.sched_getaffinity(int(id)) for id in [0, *ours]])
+    """
+    given = os.sched_getaffinity(0) if job == "all CPUs" else {max(os.sched_getaffinity(0))}
+    env = {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads", "TOKENFEED_AFFINITY": setting}
+    main, *workers = eval(run_python(code, counting(9).shards[0].path, given, env=env))
+    if len(main) > 1:
+        pytest.skip("this torch's OpenMP does not bind the main thread")
+    assert workers == [given - main if (setting, job) == ("1", "all CPUs") else main] * 2
+
+
+@in_child
+def test_changing_affinity_can_be_turned_off(counting):
+    os.environ["TOKENFEED_AFFINITY"] = "0"
+    take(loader := Loader(counting(9), seq_len=1, batch_size=1, repeat=True), 9000)
+    found = [os.sched_getaffinity(int(id)) for id in native_threads()]
+    assert (found, loader.step) == ([os.sched_getaffinity(0)] * 2, 9000)
+
+
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])
 def test_a_cold_shuffled_read_takes_from_the_disk_little_more_than_it_needs(tmp_path, packing):
     def bytes_read():
