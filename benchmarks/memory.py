@@ -11,7 +11,7 @@ import numpy as np
 
 from memory_use import megabytes
 from report import Report
-from scale import loader_of, write_shards
+from scale import corpus_of, loader_of, write_shards
 from tokenfeed import Blend, Corpus, Loader
 from tokenfeed._tools import synthetic
 
@@ -76,12 +76,30 @@ def measure_blend(report: Report, shards: list[Path]) -> None:
         report.note("  besides, the kernel's page tables", f"{tables:,.0f} MB")
 
 
+def page_tables_by_batches(shards: list[Path]) -> list[float]:
+    """What a shuffled run over 1.5T tokens has added after 30,000 batches, and after 300,000."""
+    before, grown = held("VmPTE"), []
+    with loader_of(corpus_of(shards, 1500 * 10**9), "concat") as loader:
+        for count in (30_000, 270_000):
+            for _ in range(count):
+                next(loader)
+            grown.append((held("VmPTE") - before) * 1e6 / 2**20)
+    return grown
+
+
+def measure_page_tables(report: Report, shards: list[Path]) -> None:
+    early, late = in_fresh_process(page_tables_by_batches, shards)
+    label = "page tables, 1.5T tokens, 30,000 and 300,000 batches"
+    report.check(label, f"{early:.0f}, {late:.0f} MiB", "under 257", late < 257)
+
+
 def main() -> None:
     report = Report()
     with tempfile.TemporaryDirectory() as folder:
         shards = write_shards(folder, 10)
         measure_growth(report, shards)
         measure_blend(report, shards)
+        measure_page_tables(report, shards)
     report.finish()
 
 

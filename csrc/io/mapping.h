@@ -11,7 +11,8 @@ namespace tokenfeed {
 /// A whole file, mapped for reading.
 class Mapping {
  public:
-  /// Null if the file can't be mapped, or if the process has as many mappings as it can spare.
+  /// Null if the file can't be mapped, or if the process has mapped as many files or bytes as it
+  /// can spare.
   static std::unique_ptr<Mapping> of(const Descriptor& file, u64 size);
 
   ~Mapping();

@@ -1,5 +1,6 @@
 """Sizes at the edges. Each test runs in a child, with little memory to spare."""
 
+import mmap
 import os
 import resource
 from pathlib import Path
@@ -12,9 +13,12 @@ from support.helpers import in_child, plain, rows, rows_of
 from tokenfeed import ConfigError, Corpus, Loader
 
 
+def bytes_of(field):
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
 def cap_memory(megabytes):
-    used = int(Path("/proc/self/status").read_text().split("VmData:")[1].split()[0]) * 1024
-    resource.setrlimit(resource.RLIMIT_DATA, (used + megabytes * 2**20,) * 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (bytes_of("VmData") + megabytes * 2**20,) * 2)
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +37,39 @@ def test_100_000_shards_with_64_descriptors(many, io):
     corpus = Corpus(many, dtype="uint16", eos_id=2, io=io)
     found = rows(corpus, seq_len=2, batch_size=1000, packing="greedy")
     assert found == [[10 + i % 97, 2] for i in range(100_000)]
+
+
+def read_every_copy(tmp_path, copies, io):
+    """Opens a sparse shard of 1 GiB many times over, and checks the last token of each."""
+    with (path := tmp_path / "a.bin").open("wb") as file:
+        file.seek(2**30 - 2)
+        file.write(b"\7\0")
+    corpus = Corpus([path] * copies, format="raw", dtype="uint16", io=io)
+    ends = range(2**29, corpus.num_tokens + 1, 2**29)
+    assert [corpus.tokens(end - 1, end)[0] for end in ends] == [7] * copies
+    return corpus
+
+
+def gibibytes_mapped(tmp_path):
+    return Path("/proc/self/maps").read_text().count(str(tmp_path / "a.bin"))
+
+
+@pytest.mark.parametrize("mode", ["auto", "mmap"])
+@in_child
+def test_mappings_leave_most_of_a_limited_address_space_to_the_model(tmp_path, mode):
+    limit = 2 * bytes_of("VmSize") + 32 * 2**30
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    corpus = read_every_copy(tmp_path, limit // 2**30 + 9, mode)
+    with mmap.mmap(-1, 24 * 2**30, prot=0, flags=mmap.MAP_PRIVATE):
+        assert corpus.tokens(0, 1) == 0
+
+
+@in_child
+def test_the_bytes_mapped_and_so_the_page_tables_are_bounded(tmp_path):
+    for _ in range(2):  # The second corpus gets what the first has given back.
+        corpus = read_every_copy(tmp_path, 200, "mmap")
+        assert 120 < gibibytes_mapped(tmp_path) <= 128
+        del corpus
 
 
 @in_child
