@@ -1,3 +1,6 @@
+import pickle
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -97,3 +100,18 @@ def test_the_errors_are_one_family():
     errors = (tokenfeed.ShardError, tokenfeed.ConfigError, tokenfeed.StateError)
     assert all(issubclass(error, tokenfeed.TokenfeedError) for error in errors)
     assert [issubclass(error, ValueError) for error in errors] == [False, True, False]
+
+
+def test_a_debugger_may_step_through_the_constructor(counting):
+    def trace(frame, event, argument):
+        lines.append(len(frame.f_locals))  # Before Python 3.13, this refills the dict of locals().
+        return trace
+
+    lines, corpus, before = [], counting(9), sys.gettrace()
+    sys.settrace(trace)
+    try:
+        loader = Loader(corpus, seq_len=2, batch_size=1)
+    finally:
+        sys.settrace(before)
+    assert len(lines) > 20
+    assert next(pickle.loads(pickle.dumps(loader)))["input_ids"].tolist() == [[0, 1]]
