@@ -1,4 +1,4 @@
-"""Fill, start-up and resume as the corpus grows. The page cache is warm."""
+"""Fill, start-up, saving and resuming as the corpus grows. The page cache is warm."""
 
 import itertools
 import statistics
@@ -33,8 +33,8 @@ def corpus_of(shards: list[Path], tokens: int) -> Corpus:
     return Corpus(list(paths), eos_id=synthetic.EOS_ID)
 
 
-def loader_of(data: Corpus | Blend, packing: str = "best_fit") -> Loader:
-    return Loader(data, seq_len=2048, batch_size=8, packing=packing, shuffle=True)
+def loader_of(data: Corpus | Blend, packing: str = "best_fit", **options: Any) -> Loader:
+    return Loader(data, seq_len=2048, batch_size=8, packing=packing, shuffle=True, **options)
 
 
 def first_batch_ms(open_corpus: Callable[[], Corpus], packing: str, state: Any = None) -> float:
@@ -96,6 +96,45 @@ def measure_resume(report: Report, shards: list[Path]) -> None:
     report.check("  late / early", f"{late / early:.2f}", "1, within 10%", late < 1.1 * early)
 
 
+def milliseconds(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return 1e3 * (time.perf_counter() - started)
+
+
+def measure_step_back(report: Report, shards: list[Path]) -> None:
+    (saver := loader_of(corpus_of(shards, 10**10))).seek(600_000)
+
+    def explain_ms(step: int) -> float:
+        (loader := loader_of(corpus_of(shards, 10**10))).load_state_dict(saver.state_dict())
+        return milliseconds(partial(loader.explain, step))
+
+    here, back = medians_in_turn(partial(explain_ms, 600_000), partial(explain_ms, 599_999))
+    report.note("explain at a resumed step and the one before", f"{here:.1f} and {back:.1f} ms")
+    report.check("  before / at", f"{back / here:.2f}", "under 3", back < 3 * here)
+
+
+def measure_saving(report: Report, shards: list[Path]) -> None:
+    """One rank of 1,024 has read few of a blend's sources, but its state has all their cursors."""
+    corpora = [corpus_of(shards, tokens) for tokens in (10**8, 10**9)]
+    for count in (30, 1000):
+        blend = Blend({str(i): (corpora[i % 2], 1 / (1 + i)) for i in range(count)})
+        make = partial(loader_of, blend, rank=700, world_size=1024)
+        starts, saves, state = [], [], None
+        for steps in (1, 300, 1, 30):  # Each leg resumes from the one before.
+            with make() as loader:
+                if state is not None:
+                    loader.load_state_dict(state)
+                starts.append(milliseconds(loader.__next__))
+                for _ in range(steps - 1):
+                    next(loader)
+                saves.append(milliseconds(loader.state_dict))
+                state = loader.state_dict()
+        label, slowest = f"slowest state_dict(), 1,024 ranks, {count:,} sources", max(saves)
+        report.check(label, f"{slowest:.1f} ms", "under 50", slowest < 50)
+        report.note("  first batch at steps 0 and 301", f"{starts[0]:.0f} and {starts[2]:.0f} ms")
+
+
 def main() -> None:
     report = Report()
     with tempfile.TemporaryDirectory() as folder:
@@ -103,6 +142,8 @@ def main() -> None:
         measure_fill(report, shards)
         measure_start(report, shards)
         measure_resume(report, shards)
+        measure_step_back(report, shards)
+        measure_saving(report, shards)
     report.finish()
 
 

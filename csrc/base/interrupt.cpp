@@ -1,5 +1,6 @@
 #include "base/interrupt.h"
 
+#include <exception>
 #include <utility>
 
 namespace tokenfeed {
@@ -7,10 +8,17 @@ namespace {
 
 thread_local InterruptScope* innermost = nullptr;
 
+struct Stopped : std::exception {};
+
 }  // namespace
 
 InterruptScope::InterruptScope(std::function<void()> poll)
     : poll_(std::move(poll)), outer_(std::exchange(innermost, this)) {}
+
+InterruptScope::InterruptScope(const std::atomic<bool>& stop)
+    : InterruptScope([&stop] {
+        if (stop) throw Stopped();
+      }) {}
 
 InterruptScope::~InterruptScope() { innermost = outer_; }
 

@@ -10,7 +10,9 @@
 #include <string_view>
 #include <type_traits>
 
+#include "base/thread.h"
 #include "base/token_type.h"
+#include "corpus/corpus.h"
 
 namespace tokenfeed {
 
@@ -43,15 +45,30 @@ inline std::optional<TokenType> get_type(py::handle object, const char* name) {
   return TokenType::named(get<std::optional<std::string>>(object, name).value_or(""));
 }
 
-/// Runs `work` with the GIL released. Python's signal handlers still run, inside its calls to
-/// `check_interrupt()`. Throws if a mapped file that `work` read has changed.
+/// Runs `work`, which reads no file, with the GIL released. Python's signal handlers still run,
+/// inside its calls to `check_interrupt()`.
 void run_without_gil(const std::function<void()>& work);
 
+/// The same for work that reads files, whose result it returns. Throws if a mapped file that `work`
+/// read has changed.
+///
+/// If the files `may_stall`, another thread does the work, so that Ctrl-C is noticed even during a
+/// read. `work` may then outlive this call, so it must capture by value, and no Python object.
 template <class Fn>
-auto without_gil(Fn&& work) {
-  std::optional<std::invoke_result_t<Fn>> result;
-  run_without_gil([&] { result.emplace(work()); });
-  return std::move(*result);
+auto read_without_gil(bool may_stall, Fn work) {
+  const auto result = std::make_shared<std::optional<std::invoke_result_t<Fn>>>();
+  auto task = [result, work = std::move(work)] { verified([&] { result->emplace(work()); }); };
+  run_without_gil([&] { may_stall ? run_aside(std::move(task)) : task(); });
+  return std::move(**result);
 }
+
+/// Calls `work(corpus)` by `read_without_gil`.
+template <class Fn>
+auto read_corpus(const Corpus& corpus, Fn work) {
+  return read_without_gil(corpus.may_stall(), [corpus, work] { return work(corpus); });
+}
+
+/// A NumPy array that takes over `memory`.
+py::array array_of(std::unique_ptr<Memory> memory, const py::dtype& dtype);
 
 }  // namespace tokenfeed

@@ -23,17 +23,19 @@ void bind_esm(py::module_& module) {
   module.def("esm_plain_rows", &esm_plain_rows);
   py::class_<EsmPaddedRows, RowSource, std::shared_ptr<EsmPaddedRows>>(module, "EsmPaddedRows")
       .def(py::init<Corpus, EsmShape, u64>())
-      .def("after_reset", [](EsmPaddedRows& self, u64 batches) {
-        return without_gil([&] { return self.after_reset(batches); });
+      .def("after_reset", [](std::shared_ptr<EsmPaddedRows> self, u64 batches) {
+        return read_without_gil(true, [=] { return self->after_reset(batches); });
       });
 }
 
-Array<u32> sequence_lengths(const Corpus& corpus) {
-  const Sequences& sequences = sequences_of(corpus);
-  Array<u32> lengths(static_cast<py::ssize_t>(sequences.size()));
-  u32* const out = lengths.mutable_data();
-  run_without_gil([&] { sequences.read_lengths(out); });
-  return lengths;
+py::array sequence_lengths(const Corpus& given) {
+  auto lengths = read_corpus(given, [](const Corpus& corpus) {
+    const Sequences& sequences = sequences_of(corpus);
+    auto out = std::make_unique<Memory>(sequences.size() * sizeof(u32));
+    sequences.read_lengths(reinterpret_cast<u32*>(out->data()));
+    return out;
+  });
+  return array_of(std::move(lengths), py::dtype::of<u32>());
 }
 
 void bind_megatron(py::module_& module) {
@@ -52,12 +54,17 @@ void bind_megatron(py::module_& module) {
   module.def("build_megatron_order",
              [](const MegatronShape& shape, const Array<u32>& lengths, u32 seed) {
                const std::span all(lengths.data(), static_cast<u64>(lengths.size()));
-               return without_gil([&] { return build_megatron_order(shape, all, seed); });
+               std::shared_ptr<Memory> order;
+               run_without_gil([&] { order = build_megatron_order(shape, all, seed); });
+               return order;
              });
   py::class_<MegatronOrder, std::shared_ptr<MegatronOrder>>(module, "MegatronOrder")
       .def(py::init([](const Corpus& corpus, const MegatronShape& shape, const py::bytes& path,
                        std::shared_ptr<Memory> memory) {
-        return std::make_shared<MegatronOrder>(corpus, shape, Bytes{path, 0, std::move(memory)});
+        const Bytes arrays{path, 0, std::move(memory)};
+        return read_without_gil(arrays.memory == nullptr, [=] {
+          return std::make_shared<MegatronOrder>(corpus, shape, arrays);
+        });
       }))
       .def("__len__", &MegatronOrder::size);
   module.def("megatron_rows", [](const std::vector<std::shared_ptr<MegatronOrder>>& sources,

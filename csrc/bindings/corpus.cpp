@@ -40,7 +40,10 @@ Corpus open_corpus(const py::list& shards, py::handle options, std::optional<u64
   const Vocabulary vocabulary{get<Id>(options, "eos_id"), get<Id>(options, "bos_id"), vocab_size};
   const ShardOptions all{get<Name>(options, "parser"), get_type(options, "dtype"), vocabulary,
                          get<IoMode>(options, "io", kIoModes)};
-  return without_gil([&] { return Corpus(sources, all); });
+  const bool has_files =
+      std::ranges::any_of(sources, [](auto& each) { return !each.tokens.memory; });
+  return read_without_gil(has_files,
+                          [sources = std::move(sources), all] { return Corpus(sources, all); });
 }
 
 py::list list_shards(const Corpus& corpus) {
@@ -52,36 +55,43 @@ py::list list_shards(const Corpus& corpus) {
   return shards;
 }
 
-py::array read_tokens(const Corpus& corpus, u64 start, u64 stop) {
-  constexpr u64 kStep = 1 << 24;
-  py::array tokens(py::dtype(corpus.type().name()), static_cast<py::ssize_t>(stop - start));
-  auto* const out = static_cast<std::byte*>(tokens.mutable_data());
-  run_without_gil([&] {
+py::array read_tokens(const Corpus& self, u64 start, u64 stop) {
+  auto tokens = read_corpus(self, [=](const Corpus& corpus) {
+    constexpr u64 kStep = 1 << 24;
+    const u64 width = corpus.type().width;
+    auto out = std::make_unique<Memory>((stop - start) * width);
     for (u64 at = start; at < stop; at += kStep) {
       check_interrupt();
-      corpus.read({at, std::min(at + kStep, stop)}, out + (at - start) * corpus.type().width);
+      corpus.read({at, std::min(at + kStep, stop)}, out->data() + (at - start) * width);
     }
+    return out;
   });
-  return tokens;
+  return array_of(std::move(tokens), py::dtype(self.type().name()));
 }
 
-py::array_t<float> read_weights(const Corpus& corpus, u64 start, u64 stop) {
-  py::array_t<float> weights(static_cast<py::ssize_t>(stop - start));
-  float* const out = weights.mutable_data();
-  Scratch scratch;
-  run_without_gil([&] { corpus.read_weights({start, stop}, scratch, out); });
-  return weights;
+py::array read_weights(const Corpus& self, u64 start, u64 stop) {
+  auto weights = read_corpus(self, [=](const Corpus& corpus) {
+    auto out = std::make_unique<Memory>((stop - start) * sizeof(float));
+    Scratch scratch;
+    corpus.read_weights({start, stop}, scratch, reinterpret_cast<float*>(out->data()));
+    return out;
+  });
+  return array_of(std::move(weights), py::dtype::of<float>());
 }
 
-py::array_t<i64> edges_around(const Corpus& corpus, u64 start, u64 stop) {
-  const std::vector<u64> edges =
-      without_gil([&] { return DocumentFinder(corpus).edges_around({start, stop}); });
+py::array_t<i64> edges_around(const Corpus& self, u64 start, u64 stop) {
+  const std::vector<u64> edges = read_corpus(self, [=](const Corpus& corpus) {
+    return DocumentFinder(corpus).edges_around({start, stop});
+  });
   return py::array_t<i64>(std::ssize(edges), reinterpret_cast<const i64*>(edges.data()));
 }
 
-py::array_t<Pair> read_pairs(const Corpus& corpus, u64 start, u64 stop) {
-  std::vector<Pair> pairs;
-  run_without_gil([&] { corpus.find_pairs({start, stop}, pairs); });
+py::array_t<Pair> read_pairs(const Corpus& self, u64 start, u64 stop) {
+  const std::vector<Pair> pairs = read_corpus(self, [=](const Corpus& corpus) {
+    std::vector<Pair> found;
+    corpus.find_pairs({start, stop}, found);
+    return found;
+  });
   return py::array_t<Pair>(std::ssize(pairs), pairs.data());
 }
 
@@ -111,21 +121,30 @@ void bind_corpus(py::module_& module) {
            [](const Corpus& self, u64 start, u64 stop) { return self.slice({start, stop}); })
       .def("require_documents",
            [](const Corpus& self, const std::string& purpose) {
-             run_without_gil([&] { require_documents(self, purpose); });
+             read_corpus(self, [=](const Corpus& corpus) {
+               require_documents(corpus, purpose);
+               return true;
+             });
            })
       .def("document_at",
            [](const Corpus& self, u64 at) {
-             return as_pair(without_gil([&] { return DocumentFinder(self).document_at(at); }));
+             return as_pair(read_corpus(self, [=](const Corpus& corpus) {
+               return DocumentFinder(corpus).document_at(at);
+             }));
            })
-      .def("fingerprint",
-           [](const Corpus& self) { return without_gil([&] { return fingerprint(self); }); });
+      .def("fingerprint", [](const Corpus& self, bool with_edges) {
+        return read_corpus(self,
+                           [=](const Corpus& corpus) { return fingerprint(corpus, with_edges); });
+      });
 
-  py::class_<DocumentTable>(module, "DocumentTable")
-      .def(py::init(
-          [](const Corpus& corpus) { return without_gil([&] { return DocumentTable(corpus); }); }))
+  py::class_<DocumentTable, std::shared_ptr<DocumentTable>>(module, "DocumentTable")
+      .def(py::init([](const Corpus& given) {
+        return read_corpus(given, [](const Corpus& corpus) { return DocumentTable(corpus); });
+      }))
       .def("__len__", &DocumentTable::size)
-      .def("document", [](const DocumentTable& self, u64 number) {
-        return as_pair(without_gil([&] { return self.document(number); }));
+      .def("document", [](std::shared_ptr<DocumentTable> self, u64 number) {
+        const bool may_stall = self->corpus().may_stall();
+        return as_pair(read_without_gil(may_stall, [=] { return self->document(number); }));
       });
 }
 

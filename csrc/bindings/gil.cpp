@@ -4,7 +4,6 @@
 
 #include "base/interrupt.h"
 #include "bindings/bindings.h"
-#include "io/witness.h"
 
 namespace tokenfeed {
 namespace {
@@ -43,7 +42,7 @@ void run_without_gil(const std::function<void()>& work) {
       if (signalled) throw Signalled();
       checked = Clock::now();
     });
-    verified(work);
+    work();
   } catch (const std::exception&) {
     error = std::current_exception();
   }

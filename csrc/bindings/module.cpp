@@ -33,6 +33,12 @@ py::str decode(std::string_view text) {
       PyUnicode_DecodeFSDefaultAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
 }
 
+py::array array_of(std::unique_ptr<Memory> memory, const py::dtype& dtype) {
+  const py::capsule owner(memory.get(), [](void* kept) { delete static_cast<Memory*>(kept); });
+  const Memory& owned = *memory.release();
+  return {dtype, static_cast<py::ssize_t>(owned.size()) / dtype.itemsize(), owned.data(), owner};
+}
+
 }  // namespace tokenfeed
 
 PYBIND11_MODULE(_core, module) {

@@ -7,13 +7,21 @@
 namespace tokenfeed {
 namespace {
 
-// Python holds a cursor as its four numbers.
-using Cursors = std::vector<std::array<u64, 4>>;
+// Python holds a cursor as its four numbers, and a place as its rows and its cursors.
+using Numbers = std::pair<u64, std::vector<std::array<u64, 4>>>;
 
-Place place_of(u64 rows, const Cursors& cursors) {
-  Place place{rows, {}};
-  for (const auto& numbers : cursors) place.cursors.push_back(std::bit_cast<Cursor>(numbers));
+Place place_of(const Numbers& numbers) {
+  Place place{numbers.first, {}};
+  for (const auto& cursor : numbers.second) place.cursors.push_back(std::bit_cast<Cursor>(cursor));
   return place;
+}
+
+Numbers numbers_of(const Place& place) {
+  Numbers numbers{place.rows, {}};
+  for (const Cursor& cursor : place.cursors) {
+    numbers.second.push_back(std::bit_cast<std::array<u64, 4>>(cursor));
+  }
+  return numbers;
 }
 
 /// `named` has each source's name, corpus and weight. `given` is the `Order` of _order/stream.py.
@@ -31,18 +39,23 @@ std::shared_ptr<Dataset> make_dataset(
   return std::make_shared<Dataset>(std::move(sources), order, get<bool>(given, "repeat"));
 }
 
-std::pair<u64, Cursors> advance(const Dataset& dataset, u64 rows, const Cursors& from, u64 count) {
-  const Place to = without_gil([&] { return dataset.advance(place_of(rows, from), count); });
-  Cursors cursors;
-  for (const Cursor& at : to.cursors) cursors.push_back(std::bit_cast<Cursors::value_type>(at));
-  return {to.rows, cursors};
+Numbers advance(std::shared_ptr<Dataset> self, const Numbers& from, u64 count) {
+  const auto work = [=] { return self->advance(place_of(from), count); };
+  return numbers_of(read_without_gil(self->may_stall(), work));
+}
+
+Numbers between(std::shared_ptr<Dataset> self, const Numbers& first, const Numbers& last,
+                u64 rows) {
+  const auto work = [=] { return self->between(place_of(first), place_of(last), rows); };
+  return numbers_of(read_without_gil(self->may_stall(), work));
 }
 
 /// For each row of the first batch, its pieces as (path, offset, length), cut at the files' edges.
 py::list explain(std::shared_ptr<RowSource> source, const Slicing& slicing) {
   const std::vector<Corpus> corpora = source->corpora();
-  const Rows rows =
-      without_gil([&] { return Batcher(source, slicing, false).next().value().rows; });
+  const Rows rows = read_without_gil(std::ranges::any_of(corpora, &Corpus::may_stall), [=] {
+    return Batcher(source, slicing, false).next().value().rows;
+  });
   py::list explained;
   for (u64 i = 0; i < rows.size(); ++i) {
     py::list parts;
@@ -72,13 +85,13 @@ void bind_rows(py::module_& module) {
   py::class_<Dataset, std::shared_ptr<Dataset>>(module, "Dataset")
       .def(py::init(&make_dataset))
       .def("advance", &advance)
+      .def("between", &between)
       .def("rows_from",
-           [](const Dataset& self, u64 rows, const Cursors& cursors) {
-             return self.rows_from(place_of(rows, cursors));
-           })
+           [](const Dataset& self, const Numbers& from) { return self.rows_from(place_of(from)); })
       .def("audit",
-           [](const Dataset& self, u64 source) {
-             const Tally tally = without_gil([&] { return self.audit(source); });
+           [](std::shared_ptr<Dataset> self, u64 source) {
+             const Tally tally =
+                 read_without_gil(self->may_stall(), [=] { return self->audit(source); });
              return std::tuple(tally.rows, tally.tokens, tally.truncated_tokens,
                                tally.dropped_tokens);
            })

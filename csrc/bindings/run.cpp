@@ -11,17 +11,36 @@ namespace {
 using Keys = std::vector<std::tuple<py::str, u64, std::string>>;
 
 /// A prefetcher, with the Python objects that own the memory lent to it.
+struct Workshop {
+  ProcessMark process;
+  std::deque<py::object> owners;  ///< Declared first, so that they outlive the threads.
+  std::optional<Prefetcher> prefetcher;
+};
+
+/// The workshops that could not be freed with their runs, because a thread was stuck in a read. The
+/// GIL guards the list. It is never destroyed, so that those threads don't keep the process alive.
+std::vector<std::unique_ptr<Workshop>>& leftovers = *new std::vector<std::unique_ptr<Workshop>>;
+
+/// Frees a workshop that has been told to stop, and any earlier ones, if their threads have ended.
+/// A forked child keeps its parent's for good: it has none of the threads, and may find their locks
+/// held.
+void retire(std::unique_ptr<Workshop> workshop) {
+  leftovers.push_back(std::move(workshop));
+  // Freeing an owner can run Python code that comes back here, so the list is taken out first.
+  for (auto& each : std::exchange(leftovers, {})) {
+    if (each->process.is_inherited() || !each->prefetcher->stop())
+      leftovers.push_back(std::move(each));
+  }
+}
+
+/// Hands a prefetcher's batches to Python.
 class Run {
  public:
   /// `keys` has each key of a batch, with its side and the name of its field. `wrap` turns a
   /// field's NumPy array into a tensor. The stub in _core.pyi says what happens if it is None.
   Run(std::shared_ptr<RowSource> source, const Slicing& slicing, const FillSpec& spec,
       const Keys& keys, u64 num_threads, u64 depth, bool lent, py::object wrap)
-      : layout_(spec.layout),
-        buffer_bytes_(spec.buffer_bytes()),
-        wrap_(std::move(wrap)),
-        prefetcher_(std::make_unique<Prefetcher>(std::move(source), slicing, spec,
-                                                 PrefetchOptions{num_threads, depth, lent})) {
+      : layout_(spec.layout), buffer_bytes_(spec.buffer_bytes()), wrap_(std::move(wrap)) {
     for (const auto& [key, side, name] : keys) {
       const auto field = Field(std::ranges::find(kFields, name, &FieldInfo::name) - kFields);
       const bool is_tensor = field != kNumFields && kFields[field].per != Per::kBatch;
@@ -29,19 +48,20 @@ class Run {
           is_tensor ? py::dtype(std::string(layout_.region(field).dtype)) : py::dtype();
       entries_.push_back({key, side, field, dtype});
     }
+    workshop_->prefetcher.emplace(std::move(source), slicing, spec,
+                                  PrefetchOptions{num_threads, depth, lent});
   }
 
   ~Run() {
-    // A forked child leaks the prefetcher on purpose. It has none of the threads to join, and may
-    // find any of their locks held.
-    if (is_inherited()) std::ignore = prefetcher_.release();
+    stop();
+    retire(std::move(workshop_));
   }
 
-  bool is_inherited() const { return process_.is_inherited(); }
+  bool is_inherited() const { return workshop_->process.is_inherited(); }
 
   void lend(py::object owner, std::uintptr_t address) {
     Prefetcher& threads = prefetcher();
-    owners_.push_back(std::move(owner));
+    workshop_->owners.push_back(std::move(owner));
     threads.lend(reinterpret_cast<std::byte*>(address));
   }
 
@@ -70,8 +90,9 @@ class Run {
 
   void stop() {
     if (is_inherited()) return;
-    run_without_gil([this] { prefetcher_->stop(); });
-    owners_.clear();
+    bool has_ended = false;
+    run_without_gil([&] { has_ended = prefetcher().stop(); });
+    if (has_ended) std::exchange(workshop_->owners, {});
   }
 
  private:
@@ -88,7 +109,7 @@ class Run {
       throw ConfigError("this loader was running when the process forked, and its threads stayed ",
                         "behind. Call reset(), or make the loader in this process.");
     }
-    return *prefetcher_;
+    return *workshop_->prefetcher;
   }
 
   double wait() {
@@ -96,17 +117,17 @@ class Run {
     // This is a loop because another thread may take the batch before this one has the GIL back.
     do {
       run_without_gil([this] {
-        while (!prefetcher_->wait_for(std::chrono::milliseconds(50))) check_interrupt();
+        while (!prefetcher().wait_for(kPollInterval)) check_interrupt();
       });
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    } while (!prefetcher_->is_ready());
+    } while (!prefetcher().is_ready());
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
   py::object owner_of(BufferPool::Buffer buffer) {
     if (buffer.get_deleter().pool == nullptr) {
-      py::object owner = std::move(owners_.front());
-      owners_.pop_front();
+      py::object owner = std::move(workshop_->owners.front());
+      workshop_->owners.pop_front();
       return owner;
     }
     return py::capsule(new BufferPool::Buffer(std::move(buffer)),
@@ -133,15 +154,11 @@ class Run {
     return py::reinterpret_steal<py::object>(tensor);
   }
 
-  ProcessMark process_;
   BufferLayout layout_;
   u64 buffer_bytes_;
   py::object wrap_;
   std::vector<Entry> entries_;
-  // The owners of the lent buffers. They are declared before `prefetcher_`, so that they outlive
-  // its threads.
-  std::deque<py::object> owners_;
-  std::unique_ptr<Prefetcher> prefetcher_;
+  std::unique_ptr<Workshop> workshop_ = std::make_unique<Workshop>();
 };
 
 /// `contents` is the `Contents` of _batches/fields.py.

@@ -29,6 +29,7 @@ EsmPaddedRows::EsmPaddedRows(Corpus corpus, const EsmShape& shape, u64 max_epoch
 }
 
 u64 EsmPaddedRows::available(u64 wanted) {
+  const std::lock_guard lock(mutex_);
   while (packer_.rows.size() < wanted && (shape_.exact ? plan_whole_shard() : plan_more())) {
     // Stop only here, never in the middle of planning: after_reset() carries on from this state.
     check_interrupt();
@@ -37,11 +38,13 @@ u64 EsmPaddedRows::available(u64 wanted) {
 }
 
 void EsmPaddedRows::skip(u64 count) {
+  const std::lock_guard lock(mutex_);
   packer_.rows.erase(packer_.rows.begin(), packer_.rows.begin() + static_cast<i64>(count));
   rows_passed_ += count;
 }
 
 void EsmPaddedRows::take(u64 count, Rows& out) {
+  const std::lock_guard lock(mutex_);
   for (; count > 0; --count, skip(1)) {
     out.add_row({.source = 0, .ragged = packer_.rows.front().ragged});
     out.add_pieces(packer_.rows.front().pieces);
@@ -51,6 +54,7 @@ void EsmPaddedRows::take(u64 count, Rows& out) {
 std::shared_ptr<EsmPaddedRows> EsmPaddedRows::after_reset(u64 batches) {
   auto next = std::make_shared<EsmPaddedRows>(corpus_, shape_, max_epochs_);
   if (!shape_.exact) return next;
+  const std::lock_guard lock(mutex_);
   // The original loads a shard as soon as the one before runs out.
   const u64 next_row = batches * shape_.world_size;
   if (rows_passed_ <= next_row) available(next_row - rows_passed_ + 1);

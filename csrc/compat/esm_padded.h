@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "compat/esm_packer.h"
@@ -22,8 +23,7 @@ class EsmPaddedRows final : public RowSource {
   void take(u64 count, Rows& out) override;
 
   /// The rows that follow a reset() made after `batches` batches. Across a reset, the original
-  /// keeps its shuffled file order and its unfinished document, and so does exact mode. No other
-  /// thread may be using this source.
+  /// keeps its shuffled file order and its unfinished document, and so does exact mode.
   std::shared_ptr<EsmPaddedRows> after_reset(u64 batches);
 
  private:
@@ -40,6 +40,8 @@ class EsmPaddedRows final : public RowSource {
   void open_next_shard();
   u64 scan(u64 most_tokens);
 
+  /// A planning thread that was stuck in a read may still be here when `after_reset` is called.
+  std::recursive_mutex mutex_;
   Corpus corpus_;
   EsmShape shape_;
   u64 max_epochs_;

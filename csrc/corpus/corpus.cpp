@@ -54,7 +54,8 @@ Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& opti
     if (layout.num_tokens > 0) {
       files->all_stored &= layout.boundaries != nullptr;
       files->any_stored |= layout.boundaries != nullptr;
-      files->in_place &= shard.file->address_of(0) != nullptr;
+      files->local &= shard.file->is_local();
+      files->may_stall |= shard.file->may_stall();
       files->any_weights |= shard.weights != nullptr;
     }
   }

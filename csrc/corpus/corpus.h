@@ -43,8 +43,9 @@ class Corpus {
   bool all_boundaries_stored() const { return files_->all_stored; }
   bool any_boundaries_stored() const { return files_->any_stored; }
 
-  /// Whether every shard that has tokens is mapped or in memory, so that none needs pread.
-  bool is_in_place() const { return files_->in_place; }
+  /// Whether every shard that has tokens `is_local`, and whether any `may_stall`; see `File`.
+  bool is_local() const { return files_->local; }
+  bool may_stall() const { return files_->may_stall; }
 
   bool has_weights() const { return files_->any_weights; }
   bool has_pairs() const { return files_->pairs; }
@@ -105,7 +106,8 @@ class Corpus {
     Vocabulary vocabulary;
     bool all_stored = true;
     bool any_stored = false;
-    bool in_place = true;
+    bool local = true;
+    bool may_stall = false;
     bool any_weights = false;
     bool pairs = false;
     bool logps = false;

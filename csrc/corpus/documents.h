@@ -41,6 +41,7 @@ class DocumentTable {
  public:
   explicit DocumentTable(Corpus corpus);
 
+  const Corpus& corpus() const { return corpus_; }
   u64 size() const { return started_before_.back(); }
   Range document(u64 number) const;
 

@@ -5,7 +5,7 @@
 
 namespace tokenfeed {
 
-u64 fingerprint(const Corpus& corpus) {
+u64 fingerprint(const Corpus& corpus, bool with_edges) {
   constexpr u64 kSamples = 16;
   constexpr u64 kSampleTokens = 256;
   const u64 length = std::min(corpus.size(), kSampleTokens);
@@ -22,7 +22,7 @@ u64 fingerprint(const Corpus& corpus) {
       corpus.kernels().widen(tokens, length, ids.data());
     });
     for (const i64 id : ids) hash = hash.with(static_cast<u64>(id));
-    if (corpus.all_boundaries_stored()) {
+    if (with_edges) {
       find_edges(corpus, sample, scratch, edges);
       for (const u64 edge : edges) hash = hash.with(edge);
     }

@@ -1,6 +1,7 @@
 #include "fill/builder.h"
 
 #include "base/error.h"
+#include "base/interrupt.h"
 
 namespace tokenfeed {
 namespace {
@@ -58,6 +59,7 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
   segments_.clear();
   if (side == 0) copier_.expect(plan.rows, 0, false);
   for (u64 index = 0; index < layout_.shape().batch_size; ++index) {
+    check_interrupt();
     if (side == 0) copier_.expect(plan.rows, index + 1, true);
     const CutRow& row = cutter_.cut(plan.rows, index, side);
     for (const Segment& segment : row.segments) {
@@ -78,6 +80,7 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     if (row.row.ragged) counts.width = row.tokens;
   }
   for (u64 index = 0; index < plan.other_ranks.size(); ++index) {
+    check_interrupt();
     const CutRow& row = cutter_.cut(plan.other_ranks, index, side);
     if (spec_.transform) scalars.num_labels += mask(row);
     if (!spec_.transform) count_losses(row, scalars);

@@ -10,9 +10,10 @@ namespace tokenfeed {
 namespace {
 
 /// All parsers, by name. The map is inside a function so that it exists before any parser's
-/// constructor runs, whichever file is initialised first.
+/// constructor runs, whichever file is initialised first. It is never destroyed, as a thread may
+/// still be opening a shard when the process exits.
 std::map<std::string_view, const Parser*>& parsers() {
-  static std::map<std::string_view, const Parser*> by_name;
+  static auto& by_name = *new std::map<std::string_view, const Parser*>;
   return by_name;
 }
 

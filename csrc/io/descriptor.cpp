@@ -1,18 +1,13 @@
 #include "io/descriptor.h"
 
 #include <fcntl.h>
-#include <pthread.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <list>
-#include <mutex>
 #include <system_error>
-#include <unordered_map>
 
 #include "base/error.h"
 
@@ -35,51 +30,6 @@ FileIdentity identity_of(const struct stat& status) {
   return {status.st_ino, static_cast<u64>(status.st_size), status.st_mtim.tv_sec,
           status.st_mtim.tv_nsec};
 }
-
-/// Keeps the most recently used descriptors open, and lets go of the others.
-class DescriptorCache {
- public:
-  // The cache is never destroyed, as a worker may still be reading when the process exits.
-  static DescriptorCache& instance() {
-    static DescriptorCache* const cache = [] {
-      const auto unlock = [] { instance().mutex_.unlock(); };
-      pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
-      return new DescriptorCache;
-    }();
-    return *cache;
-  }
-
-  std::shared_ptr<const Descriptor> find(const void* owner) {
-    const std::lock_guard lock(mutex_);
-    const auto found = places_.find(owner);
-    if (found == places_.end()) return nullptr;
-    recent_.splice(recent_.begin(), recent_, found->second);
-    return found->second->second;
-  }
-
-  void insert(const void* owner, std::shared_ptr<const Descriptor> descriptor) {
-    rlimit limit{};
-    getrlimit(RLIMIT_NOFILE, &limit);
-    const u64 capacity = std::clamp<u64>(limit.rlim_cur / 4, 1, 4096);
-    const std::lock_guard lock(mutex_);
-    if (places_.contains(owner)) return;
-    recent_.emplace_front(owner, std::move(descriptor));
-    places_[owner] = recent_.begin();
-    for (; recent_.size() > capacity; recent_.pop_back()) places_.erase(recent_.back().first);
-  }
-
-  void erase(const void* owner) {
-    const std::lock_guard lock(mutex_);
-    if (const auto place = places_.extract(owner)) recent_.erase(place.mapped());
-  }
-
- private:
-  using List = std::list<std::pair<const void*, std::shared_ptr<const Descriptor>>>;
-
-  std::mutex mutex_;
-  List recent_;
-  std::unordered_map<const void*, List::iterator> places_;
-};
 
 }  // namespace
 
@@ -114,25 +64,30 @@ FileIdentity Descriptor::identity() const {
   return identity_of(status);
 }
 
-bool Descriptor::is_on_network() const {
-  static constexpr u32 kNetworkTypes[] = {
-      0x6969,      // NFS
-      0x517b,      // SMB
-      0xff534d42,  // CIFS
-      0xfe534d42,  // SMB2
-      0x0bd00bd0,  // Lustre
-      0x47504653,  // GPFS
-      0x00c36400,  // Ceph
-      0x19830326,  // BeeGFS
-      0x18031977,  // WekaFS
-      0xaad7aaea,  // PanFS
-      0x5346414f,  // AFS
-      0x01021997,  // 9P
-      0x65735546,  // FUSE, which is how object stores are mounted
+// The local file systems are listed, and not the shared ones, because new shared ones keep coming
+// and pread is the safe choice for any of them.
+bool Descriptor::is_local() const {
+  static constexpr u32 kLocalTypes[] = {
+      0xef53,      // ext2, ext3 and ext4
+      0x58465342,  // XFS
+      0x9123683e,  // Btrfs
+      0x2fc12fc1,  // ZFS
+      0xf2f52010,  // F2FS
+      0xca451a4e,  // bcachefs
+      0x3153464a,  // JFS
+      0x4d44,      // FAT
+      0x2011bab0,  // exFAT
+      0x7366746e,  // NTFS
+      0x01021994,  // tmpfs
+      0x858458f6,  // ramfs
+      0x958458f6,  // hugetlbfs
+      0x794c7630,  // overlayfs
+      0x73717368,  // SquashFS
+      0xe0f5e1e2,  // EROFS
   };
   struct statfs system;
   return fstatfs(number_, &system) == 0 &&
-         std::ranges::count(kNetworkTypes, static_cast<u32>(system.f_type)) > 0;
+         std::ranges::count(kLocalTypes, static_cast<u32>(system.f_type)) > 0;
 }
 
 void Descriptor::read(u64 offset, u64 size, std::byte* out) const {
@@ -149,16 +104,5 @@ void Descriptor::read(u64 offset, u64 size, std::byte* out) const {
     }
   }
 }
-
-std::shared_ptr<const Descriptor> cached_descriptor(const void* owner, const std::string& path,
-                                                    const FileIdentity& identity) {
-  if (auto cached = DescriptorCache::instance().find(owner)) return cached;
-  auto opened = std::make_shared<const Descriptor>(path);
-  if (opened->identity() != identity) throw_changed(path);
-  DescriptorCache::instance().insert(owner, opened);
-  return opened;
-}
-
-void forget_descriptor(const void* owner) { DescriptorCache::instance().erase(owner); }
 
 }  // namespace tokenfeed

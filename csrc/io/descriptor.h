@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 
@@ -15,7 +14,12 @@ struct FileIdentity {
   i64 modified_seconds = 0;
   i64 modified_nanoseconds = 0;
 
-  bool operator==(const FileIdentity&) const = default;
+  /// Whether the size and the modification time agree. The inode numbers need not: a FUSE mount may
+  /// renumber its files, and a file may be replaced by a copy.
+  bool matches(const FileIdentity& other) const {
+    return size == other.size && modified_seconds == other.modified_seconds &&
+           modified_nanoseconds == other.modified_nanoseconds;
+  }
 };
 
 /// The identity of the file at `path`, or nothing if there is no such file.
@@ -34,7 +38,8 @@ class Descriptor {
   const std::string& path() const { return path_; }
   int number() const { return number_; }
   FileIdentity identity() const;
-  bool is_on_network() const;
+  /// Whether the file system is known to be on this machine's own disks, or in its memory.
+  bool is_local() const;
 
   /// Reads exactly `size` bytes.
   void read(u64 offset, u64 size, std::byte* out) const;
@@ -43,14 +48,5 @@ class Descriptor {
   std::string path_;
   int number_;
 };
-
-/// An open descriptor of `path`, cached under the address `owner`. The whole process shares the
-/// cache, which stays well within the limit on open files. Throws if the file has to be opened and
-/// no longer has this `identity`.
-std::shared_ptr<const Descriptor> cached_descriptor(const void* owner, const std::string& path,
-                                                    const FileIdentity& identity);
-
-/// Closes the descriptor cached for `owner`, if there is one.
-void forget_descriptor(const void* owner);
 
 }  // namespace tokenfeed

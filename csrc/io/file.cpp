@@ -5,8 +5,21 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/hash.h"
+#include "io/descriptor_cache.h"
 
 namespace tokenfeed {
+namespace {
+
+u64 hash_of_head(const Descriptor& file, u64 size) {
+  u64 words[512] = {};
+  file.read(0, std::min<u64>(size, sizeof words), reinterpret_cast<std::byte*>(words));
+  u64 hash = 0;
+  for (const u64 word : words) hash = mix(hash + word);
+  return hash;
+}
+
+}  // namespace
 
 std::unique_ptr<const File> File::open(const Bytes& bytes, IoMode mode) {
   if (bytes.memory != nullptr) return std::make_unique<const File>(bytes.path, bytes.memory);
@@ -14,11 +27,15 @@ std::unique_ptr<const File> File::open(const Bytes& bytes, IoMode mode) {
 }
 
 File::File(const Descriptor& opened, IoMode mode)
-    : path_(opened.path()), identity_(opened.identity()) {
-  if (mode == IoMode::kMmap || (mode == IoMode::kAuto && !opened.is_on_network())) {
+    : path_(opened.path()), identity_(opened.identity()), is_local_(opened.is_local()) {
+  if (mode == IoMode::kMmap || (mode == IoMode::kAuto && is_local_)) {
     mapping_ = Mapping::of(opened, size());
   }
-  if (mapping_ != nullptr) data_ = mapping_->data();
+  if (mapping_ != nullptr) {
+    data_ = mapping_->data();
+  } else {
+    head_hash_ = hash_of_head(opened, size());
+  }
 }
 
 File::File(std::string name, std::shared_ptr<const Memory> memory)
@@ -36,18 +53,41 @@ void File::read(Range bytes, std::byte* out) const {
   if (data_ != nullptr) {
     Scratch unused;
     visit(bytes, unused, [&](const std::byte* found) { std::memcpy(out, found, bytes.size()); });
-  } else {
-    const auto descriptor = cached_descriptor(this, path_, identity_);
-    descriptor->read(bytes.begin, bytes.size(), out);
-    if (descriptor->identity() != identity_) throw_changed(path_);
+    return;
   }
+  const auto read_from = [&](const Descriptor& opened) {
+    opened.read(bytes.begin, bytes.size(), out);
+    if (!opened.identity().matches(identity_)) throw_changed(path_);
+  };
+  try {
+    read_from(*descriptor());
+  } catch (const ShardError&) {
+    // The fault may be the descriptor's alone. One goes stale when its mount is restarted, or when
+    // another machine replaces the file by a copy.
+    forget_descriptor(this);
+    read_from(*descriptor());
+  }
+}
+
+std::shared_ptr<const Descriptor> File::descriptor() const {
+  if (auto cached = cached_descriptor(this)) return cached;
+  auto opened = std::make_shared<const Descriptor>(path_);
+  const FileIdentity now = opened->identity();
+  if (!now.matches(identity_)) throw_changed(path_);
+  // Shards often have equal sizes, and an archive or an object store can give them equal times.
+  if (now.inode != identity_.inode && hash_of_head(*opened, size()) != head_hash_) {
+    throw ShardError(path_, "the file was replaced after it was opened, by one that starts with ",
+                     "other bytes. Restore it, and open the corpus again.");
+  }
+  cache_descriptor(this, opened);
+  return opened;
 }
 
 void File::require_unchanged() const {
   // A file that was deleted, or replaced by a rename, is no error: the mapping still holds the
   // original. Only a change to the same inode shows through.
   const std::optional<FileIdentity> now = identity_at(path_);
-  if (now && now->inode == identity_.inode && *now != identity_) throw_changed(path_);
+  if (now && now->inode == identity_.inode && !now->matches(identity_)) throw_changed(path_);
   if (mapping_->has_faulted()) {
     throw ShardError(path_, "reading it failed, as it has shrunk or the disk can't deliver it. ",
                      "Restore it, and open the corpus again.");
@@ -64,9 +104,8 @@ void File::will_need(Range bytes) const try {
   if (mapping_ != nullptr) {
     mapping_->will_need(bytes);
   } else if (memory_ == nullptr) {
-    posix_fadvise(cached_descriptor(this, path_, identity_)->number(),
-                  static_cast<off_t>(bytes.begin), static_cast<off_t>(bytes.size()),
-                  POSIX_FADV_WILLNEED);
+    posix_fadvise(descriptor()->number(), static_cast<off_t>(bytes.begin),
+                  static_cast<off_t>(bytes.size()), POSIX_FADV_WILLNEED);
   }
 } catch (const ShardError&) {
   // This was only a hint. If the file still can't be opened when it is read, `read` throws.

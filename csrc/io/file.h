@@ -53,6 +53,13 @@ class File {
   const std::string& path() const { return path_; }
   u64 size() const { return identity_.size; }
 
+  /// Whether the bytes are in memory or on this machine's own disks.
+  bool is_local() const { return is_local_; }
+
+  /// Whether a thread that must stay responsive should leave the reading to another. It is false
+  /// only for memory, and for a mapped file on a local disk.
+  bool may_stall() const { return data_ == nullptr || !is_local_; }
+
   /// Calls `fn(const std::byte*)` with the bytes, in place if the file is mapped.
   template <class Fn>
   void visit(Range bytes, Scratch& scratch, Fn&& fn) const {
@@ -98,8 +105,13 @@ class File {
   /// mapped file.
   void require_unchanged() const;
 
+  /// Opens the file again if need be, and then throws unless it is still the same.
+  std::shared_ptr<const Descriptor> descriptor() const;
+
   std::string path_;
   FileIdentity identity_;
+  bool is_local_ = true;
+  u64 head_hash_ = 0;  ///< Of the first 4 KiB. Only for a file that is read with pread.
   std::unique_ptr<Mapping> mapping_;
   std::shared_ptr<const Memory> memory_;
   /// Points into `mapping_` or `memory_`. Null if the file is read with pread.

@@ -17,6 +17,8 @@ class Evidence {
     if (files_.empty() || files_.back() != file) append(file);
   }
 
+  bool empty() const { return files_.empty(); }
+
   /// Throws if one of the files has changed. A file is not checked again if it has been checked
   /// since this list was completed, so one `stat` serves many batches.
   void verify() const;

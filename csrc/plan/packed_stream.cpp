@@ -15,14 +15,15 @@ struct Shared {
         order(settings),
         name(source),
         rows_plus_one(WindowPlanner(data, settings, source).num_windows()) {}
+  ~Shared() { delete first_loss; }
 
   const Corpus corpus;
   const Order order;
   const std::string name;
   /// For each window, its number of rows plus one; or 0 if it has not been planned yet.
   std::vector<std::atomic<u64>> rows_plus_one;
-  /// Where the first document that was truncated or dropped starts. kUnlimited while there is none.
-  std::atomic<u64> first_loss = kUnlimited;
+  /// Describes the first document that was truncated or dropped. Null while there is none.
+  std::atomic<const std::string*> first_loss = nullptr;
 };
 
 /// The rows of every packing but concat. With shuffling, each epoch permutes the windows, and the
@@ -42,12 +43,10 @@ class PackedStream final : public RowStream {
     Cursor probe = cursor;
     u64 left = count;
     for (; left > 0 && probe.window < planner_.num_windows(); ++probe.window) {
-      const u64 rows = rows_in(window_at(probe));
-      if (probe.window_row > rows) {
-        throw StateError(message("the saved position is row ", probe.window_row, " of a window ",
-                                 "that has ", rows, ", so the data of source '", shared_->name,
-                                 "' has changed. Restore it, or start without the state."));
-      }
+      // A cursor that is sure to stay in its window can move without reading that window.
+      const u64 fewest = planner_.fewest_rows();
+      const u64 rows = probe.window_row + left <= fewest ? fewest : rows_in(window_at(probe));
+      if (probe.window_row > rows) throw_misplaced(probe);
       if (const u64 step = std::min(left, rows - probe.window_row); step > 0) {
         probe.row += step;
         probe.window_row += step;
@@ -57,6 +56,28 @@ class PackedStream final : public RowStream {
       probe.window_row = 0;
     }
     return count - left;
+  }
+
+  Cursor rewind(Cursor cursor, u64 row) override {
+    while (cursor.row - row >= cursor.window_row) {
+      if (cursor.window == 0 || cursor.window >= planner_.num_windows()) throw_misplaced(cursor);
+      cursor.row -= cursor.window_row;
+      --cursor.window;
+      cursor.window_row = rows_in(window_at(cursor));
+    }
+    return {cursor.epoch, row, cursor.window, cursor.window_row - (cursor.row - row)};
+  }
+
+  Cursor end_of(u64 epoch, u64 rows) override {
+    Cursor end{epoch, rows, planner_.num_windows() - 1};
+    end.window_row = rows_in(window_at(end));
+    return end;
+  }
+
+  void trim() override {
+    if (counted_ && counted_->second.pieces.size() + held_rows_.pieces.size() > piece_budget_) {
+      counted_.reset();
+    }
   }
 
   void append_last(const Cursor& cursor, i32 source, Rows& out) override {
@@ -82,12 +103,18 @@ class PackedStream final : public RowStream {
   }
 
   std::optional<std::string> first_loss() const override {
-    const u64 position = shared_->first_loss;
-    if (position == kUnlimited) return std::nullopt;
-    return planner_.describe_overflow(DocumentFinder(shared_->corpus).document_at(position));
+    const std::string* const loss = shared_->first_loss;
+    return loss != nullptr ? std::optional(*loss) : std::nullopt;
   }
 
  private:
+  [[noreturn]] void throw_misplaced(const Cursor& cursor) const {
+    throw StateError(
+        message("the saved position, row ", cursor.window_row, " of window ", cursor.window,
+                ", does not fit source '", shared_->name,
+                "', so its data has changed. Restore it, or start without the state."));
+  }
+
   Key key(std::string_view use, u64 epoch) const {
     return shared_->order.key(shared_->name, use).with(epoch);
   }
@@ -111,8 +138,10 @@ class PackedStream final : public RowStream {
       throw ShardError(shared_->corpus.locate(0).shard.file->path(), "this corpus's documents ",
                        "have changed since it was opened. Restore the files, or open it again.");
     }
-    if (u64 none = kUnlimited; planned.first_loss) {
-      shared_->first_loss.compare_exchange_strong(none, planned.first_loss->begin);
+    if (planned.first_loss && shared_->first_loss == nullptr) {
+      const auto* const loss = new std::string(planner_.describe_overflow(*planned.first_loss));
+      const std::string* none = nullptr;
+      if (!shared_->first_loss.compare_exchange_strong(none, loss)) delete loss;
     }
     return planned;
   }

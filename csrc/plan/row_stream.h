@@ -37,6 +37,16 @@ class RowStream {
   /// Moves past up to `count` rows of the cursor's epoch, and returns how many there were.
   virtual u64 skip(Cursor& cursor, u64 count) = 0;
 
+  /// The cursor after the first `row` rows of `later`'s epoch, found by going back from `later`.
+  /// `row` is above zero, and at most `later.row`.
+  virtual Cursor rewind(Cursor later, u64 row) = 0;
+
+  /// A cursor at the end of an epoch of `rows` rows, from which to `rewind`.
+  virtual Cursor end_of(u64 epoch, u64 rows) = 0;
+
+  /// Frees what `skip` has planned beyond the piece budget.
+  virtual void trim() {}
+
   /// Appends the row that the cursor has just moved past.
   virtual void append_last(const Cursor& cursor, i32 source, Rows& out) = 0;
 

@@ -34,6 +34,16 @@ Window WindowPlanner::plan(u64 window) {
   return planned;
 }
 
+// If no token is left out, the pieces that start in a chunk hold all its tokens but those of one
+// piece that started earlier. One of a window's chunks may be the corpus's last, which can be
+// short.
+u64 WindowPlanner::fewest_rows() const {
+  const u64 chunk = order_.geometry.chunk_tokens;
+  if (order_.overflow != Overflow::kSplit || corpus_.has_pairs() || num_windows_ == 0) return 0;
+  return (num_chunks_ / num_windows_ - 1) * (chunk - std::min(chunk, order_.seq_len - 1)) /
+         order_.seq_len;
+}
+
 std::vector<Range> WindowPlanner::chunks_of(u64 window) const {
   std::vector<Range> chunks;
   const auto add_chunk = [&](u64 chunk) {

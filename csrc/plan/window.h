@@ -35,6 +35,9 @@ class WindowPlanner {
   u64 num_windows() const { return num_windows_; }
   Window plan(u64 window);
 
+  /// Every window has at least this many rows. It is known without reading, and may be 0.
+  u64 fewest_rows() const;
+
   /// Text such as "path: the document at token 7 has 9 tokens, more than seq_len=4".
   std::string describe_overflow(Range document) const;
 

@@ -1,12 +1,10 @@
 #include "prefetch/prefetcher.h"
 
-#include <pthread.h>
-
-#include <csignal>
 #include <utility>
 
 #include "base/error.h"
 #include "base/interrupt.h"
+#include "base/thread.h"
 #include "prefetch/cpu_avoider.h"
 #include "prefetch/read_ahead.h"
 
@@ -21,8 +19,7 @@ constexpr u64 kMostPlans = 4096;
 constexpr u64 kMostQueuedPieces = u64{1} << 18;
 constexpr u64 kMostTokensForCallers = u64{1} << 22;
 constexpr auto kPatience = std::chrono::microseconds(100);
-
-struct Stopped : std::exception {};
+constexpr auto kPatienceAtStop = std::chrono::milliseconds(100);
 
 /// A pause for a spinning loop. It leaves the core to its other hardware thread, which may be
 /// running the worker that we are waiting for.
@@ -39,34 +36,24 @@ u64 plans_ahead(const BatchShape& shape) {
 }
 
 /// Whether batches are quick enough to fill on the caller's thread, where Ctrl-C is not noticed
-/// until a batch is finished. They must be small, and come from mapped files, which by default are
-/// not on a network.
+/// until a batch is finished. They must be small, and come from files that can't stall.
 bool is_brief(const FillSpec& spec, const Slicing& slicing, const std::vector<Corpus>& corpora) {
   const u64 ranks = spec.counts_global_batch() ? slicing.world_size : 1;
   const BatchShape& shape = spec.layout.shape();
   return ranks * shape.batch_size * shape.seq_len <= kMostTokensForCallers &&
-         std::ranges::all_of(corpora, &Corpus::is_in_place);
+         std::ranges::none_of(corpora, &Corpus::may_stall);
+}
+
+/// How many batches are verified together. The consumer needs the other half of `depth` to go on
+/// with meanwhile, and beside a large batch a `stat` costs nothing.
+u64 group_size(u64 depth, u64 buffer_bytes) {
+  constexpr u64 kGroupBytes = 4 << 20;
+  return std::clamp<u64>(kGroupBytes / (buffer_bytes + 1), 1, ceil_div(depth, 2));
 }
 
 u64 pieces_in(const BatchPlan& plan) {
   return plan.rows.num_pieces() + plan.other_ranks.num_pieces();
 }
-
-/// Blocks most signals on this thread while it lives. Threads started meanwhile inherit that, so
-/// Ctrl-C goes to a thread that Python knows, and never to ours.
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t blocked;
-    sigfillset(&blocked);
-    for (const int own : {SIGBUS, SIGSEGV, SIGFPE, SIGILL, SIGPROF}) sigdelset(&blocked, own);
-    pthread_sigmask(SIG_BLOCK, &blocked, &before_);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_;
-};
 
 }  // namespace
 
@@ -76,56 +63,79 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
       spec_(std::move(spec)),
       options_(options),
       most_plans_(plans_ahead(spec_.layout.shape())),
+      most_unverified_(group_size(options.depth, spec_.buffer_bytes())),
       pool_(std::make_shared<BufferPool>(spec_.buffer_bytes(), 2 * options.depth + 2)),
       batcher_(std::move(source), slicing, spec_.counts_global_batch()),
       slots_(options.depth),
       callers_fill_(is_brief(spec_, slicing, corpora_)),
       callers_builder_(spec_, corpora_) {
   try {
-    start_threads();
+    start("tokenfeed-plan", &Prefetcher::plan_batches);
+    for (u64 i = 0; i < options.num_threads; ++i)
+      start("tokenfeed-fill", &Prefetcher::fill_batches);
   } catch (...) {
     stop();
+    join();
     throw;
   }
 }
 
-void Prefetcher::start_threads() {
-  const SignalsBlocked blocked;
-  const auto start = [this](const char* name, void (Prefetcher::*work)()) {
-    threads_.emplace_back([this, name, work] {
-      pthread_setname_np(pthread_self(), name);
-      const InterruptScope scope([this] {
-        if (stopping_) throw Stopped();
-      });
-      (this->*work)();
-    });
-  };
-  start("tokenfeed-plan", &Prefetcher::plan_batches);
-  for (u64 i = 0; i < options_.num_threads; ++i) start("tokenfeed-fill", &Prefetcher::fill_batches);
+Prefetcher::~Prefetcher() {
+  stop();
+  join();
 }
 
-void Prefetcher::stop() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
+void Prefetcher::start(const char* name, void (Prefetcher::*work)()) {
+  const std::lock_guard lock(mutex_);
+  threads_.push_back(start_thread(name, [this, work] {
+    const InterruptScope scope(stopping_);
+    (this->*work)();
+    const std::lock_guard ending(mutex_);
+    --running_;
+    stopper_wakeup_.notify_all();
+  }));
+  ++running_;
+}
+
+void Prefetcher::join() {
+  std::unique_lock lock(mutex_);
+  std::vector<std::thread> threads = std::exchange(threads_, {});
+  lock.unlock();
+  for (std::thread& thread : threads) thread.join();
+}
+
+bool Prefetcher::stop() {
+  const auto all_ended = [this] { return running_ == 0 && !caller_is_filling_; };
+  std::unique_lock lock(mutex_);
+  if (!stopping_.exchange(true)) {
+    planner_wakeup_.notify_all();
+    worker_wakeup_.notify_all();
+    consumer_wakeup_.notify_all();
+    stopper_wakeup_.wait_for(lock, kPatienceAtStop, all_ended);
+    pool_->close();
+    for (Slot& slot : slots_) slot = {};
+    unverified_.clear();
   }
-  planner_wakeup_.notify_all();
-  worker_wakeup_.notify_all();
-  consumer_wakeup_.notify_all();
-  const std::lock_guard turn(callers_mutex_);
-  for (std::thread& thread : threads_) thread.join();
-  threads_.clear();
-  pool_->close();
+  if (!all_ended()) return false;
+  lock.unlock();
+  join();
+  return true;
 }
 
 bool Prefetcher::ready() const {
   const Slot& slot = slots_[taken_ % slots_.size()];
-  return stopping_ || failure_ || slot.batch || slot.error ||
+  return stopping_ || slot.batch || slot.error ||
          (planning_done_ && plans_.empty() && claimed_ == taken_);
 }
 
 bool Prefetcher::can_fill() const {
   return !plans_.empty() && claimed_ - taken_ < slots_.size() && (!options_.lent || !lent_.empty());
+}
+
+// The groups start small, so that the first batch does not wait for others.
+bool Prefetcher::should_verify() const {
+  return !unverified_.empty() &&
+         (!can_fill() || unverified_.size() >= std::min(most_unverified_, taken_ + 1));
 }
 
 bool Prefetcher::should_wake_workers() const {
@@ -185,13 +195,14 @@ void Prefetcher::fill_batches() {
   CpuAvoider cpus;
   std::unique_lock lock(mutex_);
   while (true) {
-    worker_wakeup_.wait(lock, [this] { return stopping_ || can_fill(); });
+    worker_wakeup_.wait(lock, [this] { return stopping_ || can_fill() || should_verify(); });
     if (stopping_) return;
     if (const int cpu = consumers_cpu_; !cpus.avoids(cpu)) {
       lock.unlock();
       cpus.avoid(cpu);
       lock.lock();
     }
+    if (should_verify()) verify_finished(lock);
     if (!stopping_ && can_fill()) fill_next(builder, lock);
   }
 }
@@ -199,6 +210,7 @@ void Prefetcher::fill_batches() {
 void Prefetcher::fill_next(BatchBuilder& builder, std::unique_lock<std::mutex>& lock) {
   const u64 number = claimed_++;
   Slot result;
+  Evidence evidence;
   {
     BatchPlan plan = std::move(plans_.front());
     plans_.pop_front();
@@ -217,14 +229,38 @@ void Prefetcher::fill_next(BatchBuilder& builder, std::unique_lock<std::mutex>& 
         const Witness witness(plan.evidence);
         return builder.fill(plan, buffer.get());
       }();
-      result.batch = {std::move(buffer), counts, std::move(plan.evidence)};
+      result.batch = {std::move(buffer), counts};
+      evidence = std::move(plan.evidence);
     } catch (const std::exception&) {
       result.error = std::current_exception();
     }
   }
   lock.lock();
-  slots_[number % slots_.size()] = std::move(result);
-  ++filled_;
+  if (evidence.empty()) {
+    publish(number, std::move(result));
+  } else {
+    unverified_.push_back({number, std::move(result), std::move(evidence)});
+  }
+}
+
+void Prefetcher::verify_finished(std::unique_lock<std::mutex>& lock) {
+  std::vector<Unverified> finished = std::exchange(unverified_, {});
+  lock.unlock();
+  for (Unverified& each : finished) {
+    try {
+      each.evidence.verify();
+    } catch (const std::exception&) {
+      each.slot = {std::nullopt, std::current_exception()};
+    }
+  }
+  lock.lock();
+  for (Unverified& each : finished) publish(each.number, std::move(each.slot));
+}
+
+void Prefetcher::publish(u64 number, Slot slot) {
+  if (stopping_) return;
+  slots_[number % slots_.size()] = std::move(slot);
+  ++published_;
   if (number == taken_) consumer_wakeup_.notify_all();
 }
 
@@ -242,14 +278,22 @@ bool Prefetcher::is_ready() {
 }
 
 void Prefetcher::fill_meanwhile(std::chrono::steady_clock::time_point until) {
-  const std::unique_lock turn(callers_mutex_, std::try_to_lock);
-  if (!turn) return;
   // Ctrl-C is not checked during these fills, as it would be stored as the batch's error.
-  const InterruptScope scope([] {});
+  const InterruptScope scope(stopping_);
   std::unique_lock lock(mutex_);
-  while (!ready() && can_fill() && std::chrono::steady_clock::now() < until) {
-    fill_next(callers_builder_, lock);
+  if (std::exchange(caller_is_filling_, true)) return;
+  while (!ready() && std::chrono::steady_clock::now() < until) {
+    if (std::ranges::count(unverified_, taken_, &Unverified::number) > 0) {
+      verify_finished(lock);
+    } else if (can_fill()) {
+      fill_next(callers_builder_, lock);
+    } else {
+      break;
+    }
   }
+  if (should_verify()) worker_wakeup_.notify_one();
+  caller_is_filling_ = false;
+  if (stopping_) stopper_wakeup_.notify_all();
 }
 
 bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
@@ -258,12 +302,12 @@ bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
 
   // Spin briefly before sleeping: a small batch is filled in less time than it takes to fall asleep
   // and be woken.
-  const u64 seen = filled_;
+  const u64 seen = published_;
   if (is_ready()) return true;
   const auto give_up = std::chrono::steady_clock::now() + kPatience;
-  while (filled_ == seen && std::chrono::steady_clock::now() < give_up) {
-    for (int i = 0; i < 64 && filled_ == seen; ++i) relax();
-    if (filled_ == seen) std::this_thread::yield();
+  while (published_ == seen && std::chrono::steady_clock::now() < give_up) {
+    for (int i = 0; i < 64 && published_ == seen; ++i) relax();
+    if (published_ == seen) std::this_thread::yield();
   }
 
   std::unique_lock lock(mutex_);
@@ -274,7 +318,6 @@ std::optional<Batch> Prefetcher::take() {
   if (const int cpu = sched_getcpu(); cpu != consumers_cpu_) consumers_cpu_ = cpu;
   std::unique_lock lock(mutex_);
   if (stopping_) return std::nullopt;
-  if (failure_) std::rethrow_exception(failure_);
   Slot& slot = slots_[taken_ % slots_.size()];
   if (slot.error) std::rethrow_exception(slot.error);
   if (!slot.batch) {
@@ -286,15 +329,6 @@ std::optional<Batch> Prefetcher::take() {
   const bool wake = should_wake_workers();
   lock.unlock();
   if (wake) worker_wakeup_.notify_all();
-  // The files are checked only here, at the hand-over, so that one `stat` of a file also covers
-  // every other batch that is already finished.
-  try {
-    batch->evidence.verify();
-  } catch (const ShardError&) {
-    lock.lock();
-    failure_ = std::current_exception();
-    throw;
-  }
   return batch;
 }
 

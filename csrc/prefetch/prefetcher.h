@@ -25,7 +25,6 @@ struct PrefetchOptions {
 struct Batch {
   BufferPool::Buffer buffer;
   Counts counts;
-  Evidence evidence;
 };
 
 /// Plans and fills batches in the background, and hands them over in order.
@@ -34,29 +33,34 @@ struct Batch {
 /// workers fill: batch i goes to `slots_[i % depth]`, so the number of workers can't affect the
 /// order. If a batch fails, its error is thrown when that batch's turn comes.
 ///
+/// A batch from mapped files goes to its slot only after its `Evidence` has been verified. That
+/// is done for several batches together, so that one `stat` of a file covers them all.
+///
 /// The planning thread and the workers are not woken for each batch, but only when the queue that
 /// they fill is half empty.
 class Prefetcher {
  public:
   Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing, FillSpec spec,
              const PrefetchOptions& options);
-  ~Prefetcher() { stop(); }
+  /// Waits for the threads, however long they take.
+  ~Prefetcher();
 
   /// Lends a buffer: the n-th batch is written to the n-th buffer lent. The buffer must live until
-  /// that batch has been taken, or until `stop` has returned.
+  /// that batch has been taken, or until `stop` has returned true.
   void lend(std::byte* buffer);
 
   /// Whether `take` may be called.
   bool is_ready();
   /// Waits until `is_ready()`, and returns false if the time runs out first. If batches are quick
-  /// to fill, the caller meanwhile fills those that no worker has begun.
+  /// to fill, the caller meanwhile does the work that no worker has begun.
   bool wait_for(std::chrono::milliseconds timeout);
 
-  /// The next batch, or nothing at the end and after `stop`.
+  /// The next batch, or nothing at the end and after `stop`. It never waits, and reads no file.
   std::optional<Batch> take();
 
-  /// Joins the threads. Nothing is written to a buffer afterwards.
-  void stop();
+  /// Tells the threads to end, and returns whether they have. If so, nothing more is written to any
+  /// buffer. A thread may be stuck in a read, so this waits only briefly, and only the first time.
+  bool stop();
 
  private:
   struct Slot {
@@ -64,16 +68,26 @@ class Prefetcher {
     std::exception_ptr error;
   };
 
-  void start_threads();
+  struct Unverified {
+    u64 number;
+    Slot slot;
+    Evidence evidence;
+  };
+
+  void start(const char* name, void (Prefetcher::*work)());
+  void join();
   void plan_batches();
   std::optional<BatchPlan> next_plan();
   bool enqueue(BatchPlan plan);
   void fill_batches();
   void fill_meanwhile(std::chrono::steady_clock::time_point until);
 
-  // The caller of these five must hold `mutex_`.
+  // The caller of these must hold `mutex_`.
   void fill_next(BatchBuilder& builder, std::unique_lock<std::mutex>& lock);
+  void verify_finished(std::unique_lock<std::mutex>& lock);
+  void publish(u64 number, Slot slot);
   bool ready() const;
+  bool should_verify() const;
   bool can_fill() const;
   bool should_wake_workers() const;
   bool plans_exceed(u64 divisor) const;
@@ -82,6 +96,7 @@ class Prefetcher {
   const FillSpec spec_;
   const PrefetchOptions options_;
   const u64 most_plans_;
+  const u64 most_unverified_;
   const std::shared_ptr<BufferPool> pool_;
   Batcher batcher_;  ///< Only the planning thread uses it.
 
@@ -89,24 +104,23 @@ class Prefetcher {
   std::condition_variable planner_wakeup_;
   std::condition_variable worker_wakeup_;
   std::condition_variable consumer_wakeup_;
+  std::condition_variable stopper_wakeup_;
   std::deque<BatchPlan> plans_;
   u64 queued_pieces_ = 0;
   bool planning_done_ = false;
   std::exception_ptr planning_error_;
-  /// Set if `take` removed a batch from `slots_` and then found that its files had changed. Every
-  /// later `take` throws this too, as carrying on would skip that batch.
-  std::exception_ptr failure_;
   std::deque<std::byte*> lent_;
+  std::vector<Unverified> unverified_;
   std::vector<Slot> slots_;
   u64 claimed_ = 0;  ///< How many batches a thread has begun to fill.
   u64 taken_ = 0;
-  std::atomic<u64> filled_ = 0;
+  u64 running_ = 0;  ///< How many of `threads_` have not yet finished their work.
+  std::atomic<u64> published_ = 0;
   std::atomic<bool> stopping_ = false;
   std::atomic<int> consumers_cpu_ = -1;  ///< The CPU on which `take` last ran.
 
   const bool callers_fill_;  ///< Whether `wait_for` may fill batches on its caller's thread.
-  /// Held while a caller of `wait_for` fills batches, and while `stop` joins the threads.
-  std::mutex callers_mutex_;
+  bool caller_is_filling_ = false;
   BatchBuilder callers_builder_;
   std::vector<std::thread> threads_;
 };

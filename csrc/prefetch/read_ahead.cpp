@@ -2,6 +2,8 @@
 
 #include <sys/resource.h>
 
+#include "base/interrupt.h"
+
 namespace tokenfeed {
 namespace {
 
@@ -16,20 +18,20 @@ long blocks_read_by_thread() {
 
 }  // namespace
 
-// Hints are left out only if `all_mapped_`. Other files may be on a network file system, and some
-// of those don't count their reads in `getrusage`, so their hints would seem needless.
+// Hints are left out only if `all_local_`. Some network file systems don't count their reads in
+// `getrusage`, so their hints would seem needless.
 ReadAhead::ReadAhead(const std::vector<Corpus>& corpora)
-    : corpora_(corpora), all_mapped_(std::ranges::all_of(corpora, &Corpus::is_in_place)) {}
+    : corpora_(corpora), all_local_(std::ranges::all_of(corpora, &Corpus::is_local)) {}
 
 void ReadAhead::announce(const Rows& rows) {
-  if (all_mapped_ && follows_on(rows)) return;
+  if (all_local_ && follows_on(rows)) return;
   if (to_skip_ > 0) {
     --to_skip_;
     return;
   }
   const long before = blocks_read_by_thread();
   hint(rows);
-  needless_ = all_mapped_ && blocks_read_by_thread() == before ? needless_ + 1 : 0;
+  needless_ = all_local_ && blocks_read_by_thread() == before ? needless_ + 1 : 0;
   if (needless_ > kPatience) to_skip_ = std::min(8 * (needless_ - kPatience), kLongestPause);
 }
 
@@ -58,6 +60,7 @@ void ReadAhead::hint(const Rows& rows) const {
     if (span.size() > 0) corpus->will_need({span.begin, std::min(span.end + 1, corpus->size())});
   };
   for (u64 i = 0; i < rows.size(); ++i) {
+    check_interrupt();
     for (const Piece& piece : rows.pieces(i)) {
       const Corpus* const own = &corpora_[static_cast<u64>(rows.row(i).source)];
       if (own != corpus || piece.start != span.end) {

@@ -21,7 +21,7 @@ class ReadAhead {
   void hint(const Rows& rows) const;
 
   const std::vector<Corpus>& corpora_;
-  bool all_mapped_;
+  bool all_local_;
   i32 last_source_ = 0;
   u64 last_end_ = 0;
   u64 needless_ = 0;  ///< How many consecutive batches' hints caused no reading.

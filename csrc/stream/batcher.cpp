@@ -18,6 +18,7 @@ std::optional<BatchPlan> Batcher::next() {
   pass(before, plan);
   source_->take(own, plan.rows);
   pass(rows - before - own, plan);
+  source_->end_batch();
   ++planned_;
   return plan;
 }

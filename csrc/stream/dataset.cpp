@@ -46,7 +46,11 @@ class Dataset::EpochRows final : public RowSource {
 };
 
 /// The rows of an endless stream. `skip` only counts, and a source's cursor catches up when one of
-/// its rows is next taken. So skipping other ranks' rows costs nothing.
+/// its rows is next taken.
+///
+/// A saved state needs the cursors of all sources, even those of which only other ranks have had
+/// rows. So `end_batch` moves a second set of cursors, the scouts, past every row. That counts the
+/// rows of each window on the way, after which `advance` can get there without reading.
 class Dataset::EndlessRows final : public RowSource {
  public:
   EndlessRows(std::shared_ptr<const Dataset> dataset, Place place)
@@ -54,13 +58,21 @@ class Dataset::EndlessRows final : public RowSource {
         row_(place.rows),
         cursors_(std::move(place.cursors)),
         passed_(dataset_->schedule_.counts(row_)),
-        streams_(cursors_.size()) {
+        streams_(cursors_.size()),
+        first_row_(row_),
+        scouted_rows_(row_),
+        scouts_(cursors_),
+        scouted_(passed_) {
     for (const Source& source : dataset_->sources_) total_weight_ += source.weight;
   }
 
   std::vector<Corpus> corpora() const override { return dataset_->corpora(); }
   u64 available(u64 wanted) override { return wanted; }
-  void skip(u64 count) override { row_ += count; }
+
+  void skip(u64 count) override {
+    row_ += count;
+    needs_scouts_ |= count > 0 && dataset_->has_windows_;
+  }
 
   void take(u64 count, Rows& out) override {
     for (; count > 0; --count) {
@@ -72,7 +84,29 @@ class Dataset::EndlessRows final : public RowSource {
     }
   }
 
+  void end_batch() override {
+    if (!needs_scouts_ || row_ <= scouted_rows_) return;
+    // This takes time for each source, so with many sources it is done for several batches at once.
+    scouted_rows_ = row_ + std::min<u64>(4 * scouts_.size(), (row_ - first_row_) / 4);
+    const std::vector<u64> counts = dataset_->schedule_.counts(scouted_rows_);
+    for (u64 source = 0; source < scouts_.size(); ++source) {
+      if (counts[source] > scouted_[source]) scout(source, counts[source]);
+    }
+  }
+
  private:
+  void scout(u64 source, u64 turns) {
+    RowStream& stream = stream_of(source);
+    try {
+      dataset_->skip_across_epochs(source, stream, scouts_[source], turns - scouted_[source]);
+      scouted_[source] = turns;
+    } catch (const std::runtime_error&) {
+      // The error belongs to the batch that needs this source, which may be another rank's.
+      scouted_[source] = kUnlimited;
+    }
+    stream.trim();
+  }
+
   RowStream& stream_of(u64 source) {
     if (streams_[source] == nullptr) {
       const u128 share = u128{kBlendPieces} * dataset_->sources_[source].weight / total_weight_;
@@ -89,11 +123,20 @@ class Dataset::EndlessRows final : public RowSource {
   std::vector<u64> passed_;
   std::vector<std::unique_ptr<RowStream>> streams_;
   u64 total_weight_ = 0;
+
+  bool needs_scouts_ = false;
+  u64 first_row_;
+  u64 scouted_rows_;
+  std::vector<Cursor> scouts_;
+  std::vector<u64> scouted_;  ///< As `passed_`, for `scouts_`. kUnlimited after an error.
 };
 
 Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless)
-    : sources_(std::move(sources)), schedule_(schedule_of(sources_, order)), endless_(endless) {
-  const auto make = order.packing == Packing::kConcat ? concat_stream : packed_stream;
+    : sources_(std::move(sources)),
+      schedule_(schedule_of(sources_, order)),
+      endless_(endless),
+      has_windows_(order.packing != Packing::kConcat) {
+  const auto make = has_windows_ ? packed_stream : concat_stream;
   for (const Source& source : sources_) streams_.push_back(make(source.corpus, order, source.name));
 }
 
@@ -109,6 +152,39 @@ Place Dataset::advance(Place place, u64 count) const {
     skip_across_epochs(i, *streams_[i]->clone(), place.cursors.at(i), after[i] - before[i]);
   }
   return place;
+}
+
+Place Dataset::between(const Place& first, const Place& last, u64 rows) const {
+  const std::vector<u64> at_first = schedule_.counts(first.rows);
+  const std::vector<u64> at_last = schedule_.counts(last.rows);
+  const std::vector<u64> wanted = schedule_.counts(rows);
+  Place place{rows, first.cursors};
+  for (u64 i = 0; i < sources_.size(); ++i) {
+    const u64 forward = wanted[i] - at_first[i];
+    const u64 back = at_last[i] - wanted[i];
+    if (forward == 0) continue;
+    const std::unique_ptr<RowStream> stream = streams_[i]->clone();
+    Cursor& cursor = place.cursors.at(i);
+    const Cursor& later = last.cursors.at(i);
+    if (forward <= back) {
+      skip_across_epochs(i, *stream, cursor, forward);
+    } else if (back < later.row) {
+      cursor = stream->rewind(later, later.row - back);
+    } else {
+      // The row is in an earlier epoch. The two cursors tell how long an epoch is, without a pass.
+      const u64 epochs = later.epoch - cursor.epoch;
+      const u64 epoch_rows = epochs == 0 ? 0 : (cursor.row + forward + back - later.row) / epochs;
+      if (epoch_rows == 0) throw StateError("the saved position is damaged. Load an earlier one.");
+      const u64 index = cursor.row + forward - 1;
+      const Cursor end = stream->end_of(cursor.epoch + index / epoch_rows, epoch_rows);
+      cursor = stream->rewind(end, index % epoch_rows + 1);
+    }
+  }
+  return place;
+}
+
+bool Dataset::may_stall() const {
+  return std::ranges::any_of(sources_, &Corpus::may_stall, &Source::corpus);
 }
 
 std::shared_ptr<RowSource> Dataset::rows_from(Place place) const {

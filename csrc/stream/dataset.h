@@ -31,6 +31,13 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
   /// The place `count` rows further on. Unless the dataset is endless, it stops at the epoch's end.
   Place advance(Place place, u64 count) const;
 
+  /// The place that has `rows` rows before it, and lies between `first` and `last`. Each cursor is
+  /// found from whichever of those two is nearer.
+  Place between(const Place& first, const Place& last, u64 rows) const;
+
+  /// Whether some source's files may stall; see `File::may_stall`.
+  bool may_stall() const;
+
   std::shared_ptr<RowSource> rows_from(Place place) const;
 
   Tally audit(u64 source) const { return streams_.at(source)->clone()->audit(); }
@@ -51,6 +58,7 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
   std::vector<std::unique_ptr<const RowStream>> streams_;
   Schedule schedule_;
   bool endless_;
+  bool has_windows_;
 };
 
 }  // namespace tokenfeed

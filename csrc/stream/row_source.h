@@ -24,6 +24,9 @@ class RowSource {
 
   virtual void skip(u64 count) = 0;
   virtual void take(u64 count, Rows& out) = 0;
+
+  /// Called after the last row of each global batch has been skipped or taken.
+  virtual void end_batch() {}
 };
 
 }  // namespace tokenfeed

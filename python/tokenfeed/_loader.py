@@ -202,8 +202,7 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Counts of what this loader has handed out. Filler counts as `padding`, not as `rows`."""
-        with self._position.lock:
-            return dict(self._loops.stats)
+        return dict(self._loops.stats)
 
     def audit(self) -> dict[str, dict[str, int]]:
         """For each source, the rows and tokens of one epoch, its padding, and the tokens left out.

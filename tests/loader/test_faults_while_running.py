@@ -4,9 +4,9 @@ import faulthandler
 import json
 import os
 import pickle
+import shutil
 import signal
 import sys
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +15,6 @@ import torch
 from support import shards
 from support.helpers import in_child, rows_of, run, run_python, take, written
 from tokenfeed import Blend, Corpus, Loader, ShardError, StateError
-from tokenfeed._order.position import position_of
 
 DOCUMENTS = [[10 + i % 1000] * 99 + [2] for i in range(2000)]
 
@@ -130,7 +129,7 @@ def test_a_state_from_before_an_error_resumes_and_knows_regenerated_data(tmp_pat
 def test_a_blend_is_saved_though_a_source_that_only_other_ranks_have_read_fails(tmp_path, rank, io):
     def loader_of(weight=999):
         a, b = (Corpus(tmp_path / f"{name}.bin", eos_id=2, io=io) for name in "ab")
-        options = dict(seq_len=100, batch_size=1, packing="greedy", prefetch=1)
+        options = dict(seq_len=100, batch_size=1, packing="greedy", overflow="drop", prefetch=1)
         return Loader(Blend({"a": (a, weight), "b": (b, 1)}), rank=rank, world_size=64, **options)
 
     for name in "ab":
@@ -140,11 +139,8 @@ def test_a_blend_is_saved_though_a_source_that_only_other_ranks_have_read_fails(
     expected = rows_of(take(unbroken, 21))
     assert all(piece.path.stem == "a" for n in range(21) for piece in unbroken.explain(n)[0])
     loader = loader_of()
-    with mock.patch.object(
-        position_of(loader).stream, "num_batches", 20
-    ):  # So that it plans no further.
-        take(loader, 20)
     os.utime(tmp_path / "b.bin")
+    take(loader, 20)
     state = loader.state_dict()
     assert (state["step"], json.loads(state["position"])["steps_behind"]) == (20, 20)
     assert pickle.loads(pickle.dumps(loader)).step == 20
@@ -159,6 +155,20 @@ def test_a_blend_is_saved_though_a_source_that_only_other_ranks_have_read_fails(
     assert restored.state_dict() == unbroken.state_dict()
     with pytest.raises(StateError, match="while its files were failing"):
         loader_of(5).load_state_dict(state)
+
+
+@pytest.mark.parametrize("is_a_copy", [True, False])
+def test_a_file_may_be_replaced_by_a_copy_with_its_time(tmp_path, is_a_copy, io):
+    path = shards.llmc(tmp_path / "a.bin", range(9000))
+    corpus = Corpus(path, io=io)
+    shards.llmc(new := tmp_path / "new", range(9000) if is_a_copy else range(1, 9001))
+    shutil.copystat(path, new)
+    new.replace(path)
+    if is_a_copy or io == "mmap":
+        assert corpus.tokens(0, 9000).tolist() == list(range(9000))
+    else:
+        with pytest.raises(ShardError, match=r"a\.bin: .* starts with other bytes"):
+            corpus.tokens(8000, 9000)
 
 
 def test_a_pickled_corpus_never_gives_another_files_tokens(tmp_path, io):

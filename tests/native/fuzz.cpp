@@ -34,7 +34,7 @@ ShardSource source_of(u8 kind, std::string_view content) {
 
 /// If nothing throws, the rows must hold every token.
 void read_all(const Corpus& corpus) {
-  fingerprint(corpus);
+  fingerprint(corpus, corpus.all_boundaries_stored());
   const Order order{
       7, Packing::kSingle, corpus.has_pairs() ? Overflow::kTruncate : Overflow::kSplit, true,
       0, {16, 48, 1}};

@@ -10,6 +10,8 @@
 #include <random>
 
 #include "base/error.h"
+#include "base/interrupt.h"
+#include "base/thread.h"
 #include "compat/esm_padded.h"
 #include "compat/megatron_rows.h"
 #include "prefetch/prefetcher.h"
@@ -69,7 +71,15 @@ Maker dataset_maker(const Corpus& corpus, const Order& order) {
   const bool endless = up_to(1);
   if (endless) sources.push_back({"b", corpus.slice({corpus.size() / 2, corpus.size()}), 1});
   const auto dataset = std::make_shared<Dataset>(sources, order, endless);
-  const Place start = dataset->advance({0, std::vector<Cursor>(sources.size())}, up_to(9));
+  const Place top{0, std::vector<Cursor>(sources.size())};
+  const Place later = dataset->advance(top, up_to(400));
+  const u64 rows = up_to(later.rows);
+  Place start;
+  run_aside([&] { start = dataset->between(top, later, rows); });
+  const Place expected = dataset->advance(top, rows);
+  if (std::memcmp(start.cursors.data(), expected.cursors.data(), sources.size() * sizeof(Cursor))) {
+    throw std::logic_error("going back gives another place than going forward");
+  }
   return [=] { return dataset->rows_from(start); };
 }
 
@@ -132,13 +142,13 @@ u64 run_case(const std::string& folder) {
   const std::jthread saboteur([&, pause = up_to(2000)] {
     if (shrinks || stops) usleep(static_cast<unsigned>(pause));
     if (shrinks) std::filesystem::resize_file(shards[0].tokens.path, 1);
-    if (stops) prefetcher.stop();
+    while (stops && !prefetcher.stop()) usleep(1000);
   });
   for (u64 taken = 0;; ++taken) {
     while (options.lent && lent.size() < taken + options.depth) {
       prefetcher.lend(lent.emplace_back(spec.buffer_bytes()).data());
     }
-    while (!prefetcher.wait_for(std::chrono::milliseconds(50))) continue;
+    while (!prefetcher.wait_for(kPollInterval)) continue;
     std::optional<Batch> batch;
     try {
       batch = prefetcher.take();

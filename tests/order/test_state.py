@@ -6,7 +6,7 @@ import pytest
 import torch.distributed.checkpoint as dcp
 
 from support import shards
-from support.helpers import firsts, plain, run_python, take
+from support.helpers import cli, firsts, plain, run_python, take
 from tokenfeed import Blend, Corpus, Loader, MaskedLM, StateError, _loader
 from tokenfeed._order.position import position_of
 
@@ -90,6 +90,37 @@ def test_changed_stored_boundaries_are_noticed(tmp_path):
     state = make(Corpus(shards.megatron(tmp_path / "a", [[1, 2], [3]]))).state_dict()
     with pytest.raises(StateError, match="hash"):
         make(Corpus(shards.megatron(tmp_path / "b", [[1], [2, 3]]))).load_state_dict(state)
+
+
+@pytest.mark.parametrize("format", ["megatron", "llmc"])
+@pytest.mark.parametrize("delimiter", ["eos_id", "bos_id"])
+def test_converted_shards_resume_and_so_do_the_originals_after_them(tmp_path, delimiter, format):
+    tokens = TOKENS * 900 if delimiter == "eos_id" else [2, *TOKENS * 900][:-1]
+    old = Corpus(path := shards.llmc(tmp_path / "a.bin", tokens), **{delimiter: 2})
+    options = ("--format", format, "--shard-tokens", 50_000, "--" + delimiter.replace("_", "-"), 2)
+    cli("convert", path, "--out", tmp_path / "new", *options)
+    new = Corpus(tmp_path / "new", **{delimiter: 2})
+    assert len(new.shards) == 3
+    for before, after in [(old, new), (new, old), (old.split(1, 2)[1], new.split(1, 2)[1])]:
+        take(saver := make(before), 3)
+        (loader := make(after)).load_state_dict(saver.state_dict())
+        assert [plain(b) for b in take(loader, 9)] == [plain(b) for b in take(saver, 9)]
+
+
+def test_the_same_tokens_in_other_documents_do_not_resume(corpus_of, tmp_path):
+    long = [[5] * 40_000 + [2], [6] * 40_000 + [2]]  # No hashed sample holds the edge between them.
+    for documents, stored, eos_id in [
+        (DOCUMENTS, [DOCUMENTS[0] + DOCUMENTS[1], *DOCUMENTS[2:]], 2),
+        (DOCUMENTS, [DOCUMENTS[0][:1], DOCUMENTS[0][1:], *DOCUMENTS[1:]], 2),
+        (long, long, 3),
+    ]:
+        scanned = corpus_of(*documents, eos_id=eos_id)
+        indexed = Corpus(shards.megatron(tmp_path / "a", stored))
+        for before, after in [(scanned, indexed), (indexed, scanned)]:
+            with pytest.raises(StateError, match="boundary rule was"):
+                make(after, packing="concat").load_state_dict(
+                    make(before, packing="concat").state_dict()
+                )
 
 
 def test_a_bad_state_is_refused_and_the_loader_stays_put(corpus, state):

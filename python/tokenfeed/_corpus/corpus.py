@@ -13,6 +13,7 @@ import numpy as np
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow, warn
 from tokenfeed._corpus.document_ids import DocumentIds
+from tokenfeed._corpus.identity import sample_hash
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.finding import find_shards
 from tokenfeed._formats.opening import Describer, Options, open_native
@@ -35,7 +36,7 @@ class Corpus:
         eos_id: The id that ends a document, where no boundaries are stored.
         bos_id: The id that starts a document, used if there is no `eos_id`.
         vocab_size: If given, a batch with an id outside it raises.
-        io: "mmap", "pread", or "auto" for mmap except on network file systems.
+        io: "mmap", "pread", or "auto" for mmap on local disks only.
         label_masks: For each shard, a file with a byte for each token: 1 if it has loss.
         index_dir: The folder to which `tokenfeed index` wrote, if not beside the shards.
     """
@@ -197,7 +198,7 @@ class Corpus:
         self._range = (start, stop)
         self._native = self._whole.slice(start, stop)
         self._table: _core.DocumentTable | None = None
-        self._fingerprint: int | None = None
+        self._sample_hash: str | None = None
 
     def _documents(self) -> _core.DocumentTable:
         if self._table is None:
@@ -221,11 +222,11 @@ class Corpus:
 
     def _identity(self) -> dict[str, Any]:
         """What a checkpoint or a pickle stores to recognise this data. Its hash is cached."""
-        if self._fingerprint is None:
-            self._fingerprint = self._native.fingerprint()
+        if self._sample_hash is None:
+            self._sample_hash = sample_hash(self._native, self._native.boundary_rule)
         return {
             "num_tokens": self.num_tokens,
             "range": list(self._range),
             "boundaries": self._native.boundary_rule,
-            "sample_hash": f"{self._fingerprint:016x}",
+            "sample_hash": self._sample_hash,
         }

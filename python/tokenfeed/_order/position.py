@@ -1,6 +1,5 @@
 """Where a loader is in its stream, and every way of asking about that or moving it."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -15,7 +14,10 @@ class Position(Locked):
     """The point after the last batch handed out. Any thread may use it.
 
     Handing out a batch only adds 1 to `step`, with the lock held. Moving the cursors that far can
-    mean reading files, so it is put off until something needs them.
+    take a while, so it is put off until something needs them.
+
+    A thread holds the lock while it waits for a batch, which takes for ever if a mount has stalled.
+    So `save` and `epoch`, which a signal handler may need just then, do without the lock.
 
     Args:
         ranks: Gives this process's rank, and the world size.
@@ -42,11 +44,10 @@ class Position(Locked):
 
     @property
     def epoch(self) -> int:
-        with self.lock:
-            if not self.is_endless:
-                return self._mark.here.epoch
-            cursors = zip(self._bookmark().here.cursors, self.stream.sources, strict=True)
-            return min(cursor[0] for cursor, source in cursors if source.weight)
+        if not self.is_endless:
+            return self._mark.here.epoch
+        cursors = zip(self._bookmark().here.cursors, self.stream.sources, strict=True)
+        return min(cursor[0] for cursor, source in cursors if source.weight)
 
     @property
     def has_end(self) -> bool:
@@ -98,12 +99,13 @@ class Position(Locked):
                 self.batch_size = batch_size
 
     def save(self) -> dict[str, Any]:
-        with self.lock:
-            # Moving the cursors may need a file that only other ranks have read so far. If that
-            # file fails, the state records how many steps the cursors are behind.
-            with contextlib.suppress(ShardError):
-                self._bookmark()
-            return self._checkpoints.save(self._mark, self.step - self._mark.here.step)
+        try:
+            return self._checkpoints.save(self._bookmark())
+        except ShardError:
+            # Moving the cursors needs a file that has failed, and that only other ranks have used
+            # so far. So the state records how many steps the cursors are behind.
+            mark, step = self._mark, self.step
+            return self._checkpoints.save(mark, step - mark.here.step)
 
     def save_later(self) -> Callable[[], dict[str, Any]]:
         """Returns a function that gives the state as of this call, however far the loader moves.
@@ -119,11 +121,13 @@ class Position(Locked):
 
     def _bookmark(self) -> Bookmark:
         """Brings the cursors up to `step`."""
-        while (mark := self._mark).here.step != self.step:
-            moved = self.stream.after(mark, self.step - mark.here.step)
-            # A signal handler may have made the loader jump meanwhile. Then its bookmark stands.
-            self._mark = moved if self._mark is mark else self._mark
-        return mark
+        while True:
+            mark, step = self._mark, self.step
+            moved = self.stream.after(mark, step - mark.here.step)
+            # A signal handler or another thread may have made the loader jump meanwhile.
+            if self._mark is mark:
+                self._mark = moved
+                return moved
 
     def _anchored(self) -> Bookmark:
         """The current bookmark, with a new anchor here if the global batch size has changed."""

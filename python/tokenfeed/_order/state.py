@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenfeed._base import StateError, check, warn
 from tokenfeed._corpus import LONE_SOURCE
+from tokenfeed._corpus.identity import has_same_documents
 from tokenfeed._order.stream import Bookmark, Cursor, Place, Stream
 
 _VERSIONS = {"version": 1, "order_version": 1}
@@ -148,10 +149,13 @@ class Checkpoints:
                         f"source {name!r} starts from its first row, though its data was being "
                         f"read as {old_name!r}. Give it that name to continue."
                     )
-            elif changes := [
-                f"its {term} was {saved[name]['data'][key]} and is now {data[key]}"
-                for key, term in _DATA_TERMS.items()
-                if saved[name]["data"][key] != data[key]
+                continue
+            old = saved[name]["data"]
+            changed = [key for key in _DATA_TERMS if old[key] != data[key]]
+            if changed[:1] == ["boundaries"] and has_same_documents(corpus._native, old):
+                continue
+            if changes := [
+                f"its {_DATA_TERMS[key]} was {old[key]} and is now {data[key]}" for key in changed
             ]:
                 raise StateError(
                     f"the state belongs to other data than source {name!r} ({corpus._paths[0]}): "

@@ -42,6 +42,11 @@ class Place:
     def epoch(self) -> int:
         return self.cursors[0][0]
 
+    @property
+    def native(self) -> tuple[int, list[Cursor]]:
+        """The place as the core takes it."""
+        return self.rows, self.cursors
+
 
 @dataclass(frozen=True)
 class Bookmark:
@@ -86,7 +91,7 @@ class Stream:
         if steps == 0:
             return mark
         here = mark.here
-        rows, cursors = self._native.advance(here.rows, here.cursors, steps * mark.global_batch)
+        rows, cursors = self._native.advance(here.native, steps * mark.global_batch)
         return replace(mark, here=Place(here.step + steps, rows, cursors))
 
     def at_step(self, mark: Bookmark, step: int, *, needs_batch: bool) -> Bookmark:
@@ -100,14 +105,17 @@ class Stream:
                 f"step {step:,} lies before step {mark.anchor.step:,}, at which the global batch "
                 "size or the weights changed. Load a state from before the change to go back."
             )
-        start = mark if step >= mark.here.step else replace(mark, here=mark.anchor)
         with logged_when_slow("finding a step"):
-            end = self.end_step(start, step + needs_batch)
+            end = self.end_step(mark, step + needs_batch)
             if end < step + needs_batch:
                 raise ConfigError(
                     f"step is {step:,}, but there are only {end:,} batches, counted from 0."
                 )
-            return self.after(start, step - start.here.step)
+            if step >= mark.here.step:
+                return self.after(mark, step - mark.here.step)
+            rows = mark.anchor.rows + (step - mark.anchor.step) * mark.global_batch
+            earlier = self._native.between(mark.anchor.native, mark.here.native, rows)
+            return replace(mark, here=Place(step, *earlier))
 
     def end_step(self, mark: Bookmark, limit: int) -> int:
         """The step at which a loop from `mark` ends, or `limit` if that is sooner."""
@@ -117,7 +125,7 @@ class Stream:
             return limit
         wanted = min((limit - here.step) * mark.global_batch, check.MAX_COUNT)
         if self._epoch_rows is None:
-            rows = self._native.advance(here.rows, here.cursors, wanted)[0] - here.rows
+            rows = self._native.advance(here.native, wanted)[0] - here.rows
             if rows < wanted:
                 self._epoch_rows = here.rows + rows
         else:
@@ -147,7 +155,7 @@ class Stream:
         )
 
     def rows_from(self, here: Place) -> _core.RowSource:
-        return self._native.rows_from(here.rows, here.cursors)
+        return self._native.rows_from(here.native)
 
     def steps_left(self, here: Place) -> int:
         """How many batches `num_batches` still allows. The epoch may end sooner."""

@@ -1,0 +1,51 @@
+"""How a checkpoint or a pickle recognises its data, without paths."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tokenfeed import _core
+
+_STRETCHES = 16
+_STRETCH_TOKENS = 1 << 16
+
+
+def sample_hash(corpus: _core.Corpus, rule: str) -> str:
+    """The hash that a corpus of these tokens and documents has under that boundary rule."""
+    return f"{corpus.fingerprint(rule == 'stored'):016x}"
+
+
+def has_same_documents(corpus: _core.Corpus, saved: Mapping[str, Any]) -> bool:
+    """Whether `corpus` is the saved data, with its documents marked in another way.
+
+    For example, `tokenfeed convert` stores the boundaries that were found by `eos_id` before.
+    """
+    old, new = saved["boundaries"], corpus.boundary_rule
+    if old == "stored" and "=" in new:
+        # The hashed samples may hold no edge at all, and then would fit any delimiter.
+        name, delimiter = _delimiter_in(new)
+        at = corpus.num_tokens - 1 if name == "eos_id" else 0
+        fits = bool(corpus.tokens(at, at + 1)[0] == delimiter)
+    else:
+        fits = "=" in old and new.startswith("stored") and _is_cut_at(corpus, *_delimiter_in(old))
+    return fits and sample_hash(corpus, old) == saved["sample_hash"]
+
+
+def _delimiter_in(rule: str) -> tuple[str, int]:
+    """Gives ("eos_id", 2) for "eos_id=2", and for "stored or eos_id=2"."""
+    name, _, delimiter = rule.split()[-1].partition("=")
+    return name, int(delimiter)
+
+
+def _is_cut_at(corpus: _core.Corpus, name: str, delimiter: int) -> bool:
+    """Whether, in evenly spaced stretches, documents start just where the delimiter says."""
+    length = min(corpus.num_tokens, _STRETCH_TOKENS)
+    for i in range(_STRETCHES):
+        start = (corpus.num_tokens - length) * i // (_STRETCHES - 1)
+        is_delimiter = corpus.tokens(start, start + length) == delimiter
+        follows_edge = is_delimiter[:-1] if name == "eos_id" else is_delimiter[1:]
+        edges = corpus.edges_around(start, start + length)[1:-1]
+        if not np.array_equal(edges, start + 1 + np.flatnonzero(follows_edge)):
+            return False
+    return True
