@@ -15,7 +15,7 @@ from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._corpus import Blend, Corpus, sources_of
 from tokenfeed._order.stream import Order, Stream
 from tokenfeed._torch import Delivery, Device, Ranks, expand
-from tokenfeed._torch.dataloader import Batches, LoaderView, Sampler
+from tokenfeed._torch.dataloader import Batches, BatchSampler, LoaderView, Sampler, check_accelerate
 
 
 class Piece(NamedTuple):
@@ -118,6 +118,7 @@ class Loader:
         self._contents = contents
         self._loops = Loops(stream, contents, batch_size, ranks.get, delivery.start)
         self._position = self._loops.position
+        self.batch_sampler = BatchSampler(self._position)
 
     @property
     def epoch(self) -> int:
@@ -156,7 +157,11 @@ class Loader:
     def __next__(self) -> Batch:
         """Continues the current loop, or starts one."""
         with self._position.lock:
-            return self._loops.next_in(self._loops.current or self._loops.begin())
+            return self._loops.next_in(self._loops.current or self._begin())
+
+    def _begin(self) -> object:
+        check_accelerate(self)
+        return self._loops.begin()
 
     def __len__(self) -> int:
         if not self._position.has_end:
@@ -253,7 +258,7 @@ class _Loop(Iterator[Batch]):
     def __next__(self) -> Batch:
         loops = self._loader._loops
         with loops.position.lock:
-            self._token = self._token or loops.begin()
+            self._token = self._token or self._loader._begin()
             return loops.next_in(self._token)
 
 

@@ -61,8 +61,9 @@ def test_accelerate_refuses_isolated_documents(folder, divide, options):
     accelerator = accelerate.Accelerator(cpu=True)
     batches = accelerator.prepare(runs.loader_in(folder, **options).as_dataloader())
     divide(accelerator, cp_size=2)
-    with pytest.raises(ConfigError, match=REFUSED):
-        next(iter(batches))
+    for loop in (iter(batches), iter(bare := runs.loader_in(folder, **options)), bare):
+        with pytest.raises(ConfigError, match=REFUSED):
+            next(loop)
 
 
 @pytest.mark.parametrize("options", OTHERS)

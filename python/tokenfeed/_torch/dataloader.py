@@ -197,7 +197,6 @@ class LoaderView(ShardedDataLoader):
         return True
 
     def __iter__(self) -> Any:
-        check_accelerate(self._loader)
         # torch's own iterator would draw from the global random generator, and so change the run.
         position = position_of(self._loader)
         return self._for_accelerate(iter(self._loader), lambda _: position.is_at_end())
