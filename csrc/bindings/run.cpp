@@ -85,7 +85,7 @@ class Run {
         owner = py::array(size, reinterpret_cast<u8*>(buffer), owner);
       fields["_buffer"] = py::make_tuple(owner, counts.used_bytes, counts.sides[0].segments);
     }
-    return py::make_tuple(fields, counts.rows, counts.tokens, waited, counts.width);
+    return py::make_tuple(fields, counts.rows, counts.tokens, waited, counts.width, counts.hazards);
   }
 
   void stop() {
@@ -172,7 +172,8 @@ FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, 
           get<Segmentation>(contents, "segmentation", kSegmentations),
           get<std::optional<MaskedLM>>(contents, "transform"),
           get<std::optional<EndOfDocument>>(contents, "end_of_document"),
-          get_type(contents, "compact")};
+          get_type(contents, "compact"),
+          get<i64>(contents, "first_position")};
 }
 
 /// `given` is a tokenfeed.MaskedLM, and `names` are those of the sources.
@@ -189,6 +190,7 @@ MaskedLM make_masked_lm(py::handle given, u64 seed, const std::vector<std::strin
 
 void bind_run(py::module_& module) {
   module.attr("FIELDS") = field_names();
+  module.attr("HAZARDS") = std::to_array(kHazards);
   py::class_<MaskedLM>(module, "MaskedLM").def(py::init(&make_masked_lm));
   py::class_<EndOfDocument>(module, "EndOfDocument").def(py::init<u64, bool, bool>());
   py::class_<FillSpec>(module, "FillSpec")

@@ -1,5 +1,7 @@
 #include "fill/builder.h"
 
+#include <numeric>
+
 #include "base/error.h"
 #include "base/interrupt.h"
 
@@ -17,8 +19,10 @@ struct AllSlots {
   }
 
   template <class T>
-  void count(Field field, u64 begin, u64 end) const {
-    if (T* const out = fields.at<T>(buffer, field, begin)) count_from_zero(out, end - begin);
+  void count(Field field, u64 begin, u64 end, T first) const {
+    if (T* const out = fields.at<T>(buffer, field, begin)) {
+      first == 0 ? count_from_zero(out, end - begin) : std::iota(out, out + (end - begin), first);
+    }
   }
 };
 
@@ -42,6 +46,11 @@ void count_losses(const CutRow& row, Scalars& counts) {
   }
 }
 
+bool is_cut_before_loss(const CutRow& row) {
+  return !row.label_weights.empty() && row.pieces.back().continues &&
+         std::ranges::all_of(row.label_weights, [](float weight) { return weight == 0; });
+}
+
 }  // namespace
 
 Counts BatchBuilder::fill(const BatchPlan& plan, std::byte* buffer) {
@@ -49,6 +58,12 @@ Counts BatchBuilder::fill(const BatchPlan& plan, std::byte* buffer) {
   Counts counts{.rows = plan.rows.size(), .width = shape.seq_len * shape.sides};
   for (u64 side = 0; side < shape.sides; ++side) {
     fill_side(plan, side, buffer + side * layout_.side_bytes(), counts);
+  }
+  if (copier_.take_negative_id()) counts.hazards |= kNegativeId;
+  // Whoever asks for num_labels divides by it, and so can see that it is zero.
+  if (spec_.transform && spec_.transform->rate() > 0 && !layout_.has(kNumLabels) &&
+      counts.tokens > 0 && counts.sides[0].num_labels == 0) {
+    counts.hazards |= kNothingMasked;
   }
   counts.used_bytes = spec_.bytes_with(segments_.size());
   return counts;
@@ -76,6 +91,7 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     } else {
       write_row(row, index, static_cast<i32>(spec_.pad_ids[side]), buffer);
     }
+    if (is_cut_before_loss(row)) counts.hazards |= kCutBeforeLoss;
     counts.tokens += row.tokens;
     if (row.row.ragged) counts.width = row.tokens;
   }
@@ -108,7 +124,10 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Id pad_id, std::byte*
 
   if (!spec_.transform) copier_.copy(row, ids, targets, labels);
   i32 number = 0;
-  for (const Segment& segment : row.segments) write_segment(segment, number++, pad_id, out);
+  const auto first_position = static_cast<Id>(spec_.first_position);
+  for (const Segment& segment : row.segments) {
+    write_segment(segment, number++, pad_id, first_position, out);
+  }
   out.set(kSourceIds, index, index + 1, row.row.source);
   out.set(kReferenceLogps, index, index + 1, row.logps);
 

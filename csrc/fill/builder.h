@@ -1,5 +1,6 @@
 #pragma once
 
+#include "fill/hazards.h"
 #include "fill/tokens.h"
 #include "stream/batcher.h"
 
@@ -20,6 +21,7 @@ struct Counts {
   /// The slots in a row: seq_len times the number of sides. For a ragged row, its number of tokens.
   u64 width = 0;
   u64 used_bytes = 0;
+  u32 hazards = 0;  ///< A bit for each `Hazard` that the batch has.
   std::array<Scalars, kMostSides> sides{};
 };
 

@@ -37,7 +37,7 @@ struct Expansion {
   std::uint64_t batch_size, seq_len, token_width;
   std::uint64_t rows_offset, segments_offset;  ///< In the compact buffer.
   Offsets fields;                              ///< In the buffer that the fields go to.
-  std::int64_t pad_id;
+  std::int64_t pad_id, first_position;
   bool token_is_signed, wide_ids;
 };
 
@@ -56,8 +56,9 @@ struct OneSlot {
   }
 
   template <class T>
-  TOKENFEED_HOST_DEVICE void count(Field field, std::uint64_t begin, std::uint64_t end) const {
-    set(field, begin, end, static_cast<T>(index - begin));
+  TOKENFEED_HOST_DEVICE void count(Field field, std::uint64_t begin, std::uint64_t end,
+                                   T first) const {
+    set(field, begin, end, static_cast<T>(first + static_cast<T>(index - begin)));
   }
 };
 
@@ -111,7 +112,8 @@ struct Expander {
       out.set(kLabels, begin, end, token(out.index));
       out.set(kTargets, begin, end, out.index + 1 < end ? token(out.index + 1) : last_target);
     }
-    write_segment(segment, number, static_cast<Id>(layout.pad_id), out);
+    write_segment(segment, number, static_cast<Id>(layout.pad_id),
+                  static_cast<Id>(layout.first_position), out);
   }
 
   template <class Signed, class Unsigned>

@@ -77,14 +77,15 @@ struct Segment {
 /// the GPU only the slot of its thread. Each value must have its field's own type, as `out` takes
 /// the size of an element from it.
 template <class Id, class Out>
-TOKENFEED_HOST_DEVICE void write_segment(Segment segment, std::int32_t number, Id pad_id, Out out) {
+TOKENFEED_HOST_DEVICE void write_segment(Segment segment, std::int32_t number, Id pad_id,
+                                         Id first_position, Out out) {
   const auto [begin, end, kind] = segment;
   if (kind == Segment::kPadding) out.set(kInputIds, begin, end, pad_id);
   out.set(kTargets, segment.targets_end(), end, kIgnore);
   out.set(kLabels, begin, segment.labels_begin(), kIgnore);
   out.set(kLossWeights, begin, segment.targets_end(), 1.0f);
   out.set(kLossWeights, segment.targets_end(), end, 0.0f);
-  out.template count<Id>(kPositionIds, begin, end);
+  out.count(kPositionIds, begin, end, first_position);
   out.set(kSegmentIds, begin, end, number);
   out.set(kAttentionMask, begin, end, kind != Segment::kPadding);
 }

@@ -26,6 +26,7 @@ struct FillSpec {
   std::optional<EndOfDocument> end_of_document = {};
   /// If set, batches are made in the compact form of expand.h, with tokens of this type.
   std::optional<TokenType> compact = {};
+  i64 first_position = 0;  ///< What each segment's position_ids start from.
 
   /// How large a buffer must be to hold any batch.
   u64 buffer_bytes() const;

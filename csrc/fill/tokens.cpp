@@ -71,12 +71,18 @@ void TokenCopier::copy_compact(const CutRow& row, std::byte* batch, CompactSegme
   }
 }
 
-/// Refuses ids outside the vocabulary, and ids that the batch's dtype would wrap.
-void TokenCopier::check_ids(const Corpus& corpus, Range range, const std::byte* tokens) const {
+/// Refuses ids outside the vocabulary, and ids that the batch's dtype would wrap. Notes a
+/// negative id that is not refused.
+void TokenCopier::check_ids(const Corpus& corpus, Range range, const std::byte* tokens) {
   const TokenType type = corpus.type();
   const TokenType out{spec_.layout.shape().wide_ids && !spec_.compact ? 8u : 4u, true};
   const std::optional<u64> vocab_size = corpus.vocabulary().size;
-  if (!vocab_size && type.max_id() <= out.max_id()) return;
+  if (!vocab_size && type.max_id() <= out.max_id()) {
+    // `highest` reads ids as unsigned, so a negative one is above every other.
+    saw_negative_id_ |=
+        type.is_signed && corpus.kernels().highest(tokens, range.size()) > type.max_id();
+    return;
+  }
   const u64 highest = std::min({vocab_size.value_or(kUnlimited) - 1, type.max_id(), out.max_id()});
   if (corpus.kernels().highest(tokens, range.size()) <= highest) return;
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "fill/segments.h"
 
 namespace tokenfeed {
@@ -24,6 +26,9 @@ class TokenCopier {
   /// the row's segments. `segment` points to the first of those.
   void copy_compact(const CutRow& row, std::byte* batch, CompactSegment* segment);
 
+  /// Whether a negative id has been copied since this was last called.
+  bool take_negative_id() { return std::exchange(saw_negative_id_, false); }
+
  private:
   template <class Fn>
   void read(const Corpus& corpus, Range range, Fn&& fn) {
@@ -33,13 +38,14 @@ class TokenCopier {
     });
   }
 
-  void check_ids(const Corpus& corpus, Range range, const std::byte* tokens) const;
+  void check_ids(const Corpus& corpus, Range range, const std::byte* tokens);
 
   const FillSpec& spec_;
   const std::vector<Corpus>& corpora_;
   /// The tokens of the row after the one that is copied next. `copy` prefetches them as it goes.
   const std::byte* next_row_ = nullptr;
   Scratch scratch_;
+  bool saw_negative_id_ = false;
 };
 
 }  // namespace tokenfeed

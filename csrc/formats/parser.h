@@ -79,6 +79,9 @@ struct Probe {
   std::optional<TokenType> stated_type;
   const Vocabulary& vocabulary;
   IoMode io;
+  /// Whether to compare its ends with its middle. That takes more reads, so it is done only for a
+  /// corpus's first shard, and not if the user has stated the format.
+  bool is_suspect = true;
 };
 
 /// Validates one format's bytes. To add a parser, define a constant of this type in a new file of
@@ -106,5 +109,11 @@ void require_exact_size(const File& file, const Layout& layout);
 
 /// Throws if the file is of a known kind that does not hold bare tokens, such as an archive.
 void refuse_foreign(const Probe& probe);
+
+/// Some bytes from the middle of the file, starting at a multiple of 8. A tiny file gives them all.
+std::string middle_of(const Probe& probe);
+
+/// Text such as "a header", if an end of a file of bare tokens is unlike its middle; else nothing.
+std::string_view odd_ends(const Probe& probe, TokenType type);
 
 }  // namespace tokenfeed

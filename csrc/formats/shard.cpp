@@ -41,11 +41,11 @@ std::unique_ptr<const File> open_with_head(const Bytes& bytes, IoMode io, std::s
   return file;
 }
 
-Shard open_tokens(const ShardSource& source, const ShardOptions& options) {
+Shard open_tokens(const ShardSource& source, const ShardOptions& options, bool is_suspect) {
   std::string head;
   auto file = open_with_head(source.tokens, options.io, head);
   const std::optional<TokenType> type = source.type ? source.type : options.type;
-  const Probe probe{source, *file, head, type, options.vocabulary, options.io};
+  const Probe probe{source, *file, head, type, options.vocabulary, options.io, is_suspect};
   const std::optional<std::string>& stated = source.parser ? source.parser : options.parser;
   const Parser& parser = stated ? *parsers().at(*stated) : recognise(probe);
   if (file->size() == 0 && parser.name == "raw") {
@@ -115,7 +115,7 @@ std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
   std::vector<Shard> shards;
   for (const ShardSource& source : sources) {
     check_interrupt();
-    shards.push_back(open_tokens(source, options));
+    shards.push_back(open_tokens(source, options, shards.empty() && !options.parser));
     open_columns(source, options.io, shards.back());
   }
   return shards;

@@ -10,6 +10,7 @@ from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.opening import Options
 from tokenfeed._order.stream import Cursor, Order
 
+HAZARDS: Final[list[str]]
 FIELDS: list[str]
 IO_MODES: list[str]
 PACKINGS: list[str]
@@ -146,7 +147,7 @@ class Run:
     ) -> None: ...
     is_inherited: Final[bool]  # Whether it was started before this process forked from its parent.
     def lend(self, owner: object, address: int, /) -> None: ...
-    def __next__(self) -> tuple[dict[str, Any], int, int, float, int]:
+    def __next__(self) -> tuple[dict[str, Any], int, int, float, int, int]:
         """A `Filled`, as _batches/run.py defines it.
 
         Without `wrap`, each tensor's key holds a tuple: its dtype's name, byte offset and sizes.

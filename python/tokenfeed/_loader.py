@@ -3,19 +3,23 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from tokenfeed import _core
-from tokenfeed._base import check
-from tokenfeed._batches import Batch, Contents, contents_for
-from tokenfeed._batches.loops import Loops
+from tokenfeed._base import ConfigError, check
+from tokenfeed._batches import Batch, Contents, Run, contents_for
+from tokenfeed._batches.fields import bind_transform
+from tokenfeed._batches.loops import Loop, Loops
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._corpus import Blend, Corpus, sources_of
 from tokenfeed._order.stream import Order, Stream
 from tokenfeed._torch import Delivery, Device, Ranks, expand
 from tokenfeed._torch.dataloader import Batches, BatchSampler, LoaderView, Sampler, check_accelerate
+from tokenfeed._torch.workers import WorkerCheck
+
+_NO_DATASET = "In place of DataLoader(loader), use the loader itself, or its as_dataloader()."
 
 
 class Piece(NamedTuple):
@@ -43,6 +47,7 @@ class Loader:
         dtype: torch.int64 or torch.int32, for `input_ids` and `position_ids`.
         max_segments: Gives `cu_seqlens` a fixed size, for this many segments in a batch.
         transform: A `MaskedLM`.
+        first_position: What each segment's `position_ids` start from: 2 for RoBERTa and ESM-1.
         rank: Give it together with `world_size`. By default both come from `process_group`,
             torch.distributed, or the environment's RANK and WORLD_SIZE.
         device: Where batches are delivered.
@@ -81,6 +86,7 @@ class Loader:
         cuda_expand: bool = False,
         num_threads: int | None = None,
         prefetch: int | None = None,
+        first_position: int = 0,
     ) -> None:
         if isinstance(fields, Iterator):
             fields = list(fields)
@@ -92,6 +98,7 @@ class Loader:
             | dict(transform=transform, rank=rank, world_size=world_size, device=device)
             | dict(process_group=process_group, pin_memory=pin_memory, cuda_expand=cuda_expand)
             | dict(num_threads=num_threads, prefetch=prefetch)
+            | (dict(first_position=first_position) if first_position else {})
         )
         order = Order(
             check.integer("seq_len", seq_len, 1, check.MAX_SEQ_LEN),
@@ -107,7 +114,9 @@ class Loader:
             check.flag("drop_last", drop_last),
             check.optional_integer("num_batches", num_batches, 1, check.MAX_COUNT),
         )
-        contents = contents_for(stream, fields, isolate, pad_id, dtype, max_segments, transform)
+        contents = contents_for(
+            stream, fields, isolate, pad_id, dtype, max_segments, transform, first_position
+        )
         batch_size = contents.check_batch_size(batch_size)
         ranks = Ranks(rank, world_size, process_group)
         delivery = Delivery.checked(device, pin_memory, num_threads, prefetch)
@@ -115,10 +124,20 @@ class Loader:
             compact = expand.compact_dtype(stream.sources, masked=transform is not None)
             contents = replace(contents, compact=compact)
             delivery = replace(delivery, kernel=expand.kernel_for(delivery.device))
-        self._contents = contents
-        self._loops = Loops(stream, contents, batch_size, ranks.get, delivery.start)
+        check_worker = WorkerCheck(has_own_rank=rank is not None)
+
+        def start(rows: Any, slicing: Any, contents: Contents, is_brief: bool) -> Run:
+            if not is_brief:  # `batch_at` may be called anywhere.
+                check_worker()
+            return delivery.start(rows, slicing, contents, is_brief)
+
+        self._loops = Loops(stream, contents, batch_size, ranks.get, start)
         self._position = self._loops.position
         self.batch_sampler = BatchSampler(self._position)
+
+    @property
+    def _contents(self) -> Contents:
+        return self._loops.contents
 
     @property
     def epoch(self) -> int:
@@ -159,14 +178,19 @@ class Loader:
         with self._position.lock:
             return self._loops.next_in(self._loops.current or self._begin())
 
-    def _begin(self) -> object:
+    def _begin(self) -> Loop:
         check_accelerate(self)
         return self._loops.begin()
 
     def __len__(self) -> int:
         if not self._position.has_end:
-            raise TypeError("an endless loader has no length. Give it num_batches.")
+            raise TypeError(
+                f"an endless loader has no length, unless it has num_batches. {_NO_DATASET}"
+            )
         return self._position.length()
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(f"a Loader can't be indexed; batch_at(step) gives a batch. {_NO_DATASET}")
 
     def __bool__(self) -> bool:
         # Otherwise `if loader:` would ask for the length.
@@ -179,6 +203,19 @@ class Loader:
     def set_batch_size(self, batch_size: int) -> None:
         """Applies from the next batch on; no row is skipped or repeated. Call it on every rank."""
         self._position.set_batch_size(self._contents.check_batch_size(batch_size))
+
+    def set_transform(self, transform: MaskedLM) -> None:
+        """Masks like this from the next batch on. A pickle keeps that; a state doesn't."""
+        if not isinstance(transform, MaskedLM) or self._contents.transform is None:
+            raise ConfigError(
+                f"set_transform replaces one MaskedLM by another, and can't replace "
+                f"{self._arguments['transform']!r} by {transform!r}. Make a new Loader for that."
+            )
+        with self._position.lock:
+            stream, contents = self._position.stream, self._contents
+            bound = bind_transform(transform, stream, contents.wide_ids)
+            self._loops.set_contents(replace(contents, transform=bound))
+            self._arguments["transform"] = transform
 
     def seek(self, step: int) -> None:
         """Makes that step, of the current epoch or of the endless stream, the next batch."""
@@ -242,7 +279,7 @@ class Loader:
         arguments, position, is_restored, in_loop = state
         Loader.__init__(self, **arguments)
         self._position.load(position, is_restored)
-        self._loops.current = object() if in_loop else None
+        self._loops.current = Loop() if in_loop else None
 
 
 class _Loop(Iterator[Batch]):
@@ -253,7 +290,7 @@ class _Loop(Iterator[Batch]):
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._token: object | None = None  # Stands for this loop, once it has begun.
+        self._token: Loop | None = None  # Stands for this loop, once it has begun.
 
     def __next__(self) -> Batch:
         loops = self._loader._loops

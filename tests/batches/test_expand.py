@@ -54,6 +54,7 @@ def described(batches):
             "dtype": st.sampled_from([torch.int64, torch.int32]),
             "max_segments": st.sampled_from([None, 60]),
             "pad_id": st.sampled_from([0, -7]),
+            "first_position": st.sampled_from([0, 2]),
             "rank": st.integers(0, 2),
             "world_size": st.just(3),
         }
@@ -114,6 +115,7 @@ def test_the_kernel_is_built_where_nvcc_is_and_without_libtorch():
     assert b"libtorch" not in Path(importlib.util.find_spec("tokenfeed._cuda").origin).read_bytes()
 
 
+@pytest.mark.filterwarnings("ignore:a batch has a negative id")
 def test_a_stored_id_of_minus_100_gets_the_weight_that_the_host_gives_it(tmp_path):
     corpus = Corpus(shards.raw(tmp_path / "a.bin", [5, -100, 7, 8], "int16"), dtype="int16")
 

@@ -45,7 +45,8 @@ def test_a_forced_path_gives_what_numpy_does(tmp_path, path):
         np.save(tmp_path / dtype, tokens.astype(dtype))
     printed = run_python(
         """
-        import pathlib, sys, numpy as np, torch, tokenfeed
+        import pathlib, sys, numpy as np, torch, tokenfeed, warnings
+        warnings.filterwarnings("ignore", "a batch has a negative id")
         for file in pathlib.Path(sys.argv[1]).iterdir():
             tokens = np.load(file)
             documents = [d.tolist() for d in np.split(tokens, np.flatnonzero(tokens == 2) + 1)]

@@ -29,6 +29,7 @@ def test_weights_belong_to_the_token_that_is_predicted(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*is truncated")
 @settings(max_examples=150)
+@pytest.mark.filterwarnings("ignore:a row is full before")
 @given(
     st.lists(st.lists(st.sampled_from([0.0, 1.0, 1.0, 0.25]), min_size=1, max_size=9), min_size=1),
     st.fixed_dictionaries(

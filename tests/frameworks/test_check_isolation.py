@@ -234,6 +234,7 @@ def test_the_mixin_tries_rows_like_the_loaders_own(folder):
 def test_the_mixin_names_robertas_first_position(folder, packing):
     with pytest.warns(UserWarning, match=r"first_position=2\.$"):
         trained(folder, tiny_model("RoBERTa"), packing=packing)
+    trained(folder, tiny_model("RoBERTa"), packing=packing, first_position=2)
 
 
 def test_the_check_does_not_change_a_run(folder):

@@ -46,8 +46,7 @@ def spans(batch):
 
 def largest_difference(model, corpus, packing, first_position=0):
     options = dict(seq_len=24, batch_size=4, packing=packing, isolate=True, fields="transformers")
-    batch = next(Loader(corpus, **options))
-    batch["position_ids"] += first_position
+    batch = next(Loader(corpus, first_position=first_position, **options))
     packed = model(**batch).logits.flatten(0, 1)
     return max(
         (model(batch["input_ids"].flatten()[None, span]).logits[0] - packed[span]).abs().max()
@@ -70,6 +69,12 @@ def test_these_need_another_first_position(corpus, name, first):
     for model in untrained(name):
         with pytest.raises(ConfigError, match=rf"first_position={first}\.$"):
             check_isolation(model)
+        check_isolation(model, first_position=first)
+
+
+def test_a_first_position_that_a_model_does_not_want_is_found():
+    with pytest.raises(ConfigError, match=r"first_position=0\.$"):
+        check_isolation(next(iter(untrained("GPT-2"))), first_position=2)
 
 
 @pytest.mark.parametrize("name", MIXED)

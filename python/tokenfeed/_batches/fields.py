@@ -95,6 +95,7 @@ class Contents:
     is_packed: bool = False  # Whether a row may hold several isolated documents.
     end_of_document: _core.EndOfDocument | None = None
     compact: str | None = None  # With cuda_expand, the type in which tokens are sent to the GPU.
+    first_position: int = 0
 
     def check_batch_size(self, batch_size: int) -> int:
         batch_size = check.integer("batch_size", batch_size, 1, check.MAX_COUNT)
@@ -119,6 +120,15 @@ class Contents:
             )
 
 
+def _highest_id(wide_ids: bool) -> int:
+    return 2**63 - 1 if wide_ids else 2**31 - 1
+
+
+def bind_transform(transform: MaskedLM, stream: Stream, wide_ids: bool) -> _core.MaskedLM:
+    names = [source.name for source in stream.sources]
+    return transform._bind(stream.order.seed, names, _highest_id(wide_ids))
+
+
 def contents_for(
     stream: Stream,
     fields: str | Iterable[str],
@@ -127,6 +137,7 @@ def contents_for(
     dtype: Any,
     max_segments: int | None,
     transform: MaskedLM | None,
+    first_position: int,
 ) -> Contents:
     """Makes the Contents from a Loader's arguments, checked against each other and the data."""
     order = stream.order
@@ -137,7 +148,7 @@ def contents_for(
             f"dtype must be torch.int64 or torch.int32, not {dtype!r}. It is the batch's type; "
             "the files' type is an argument of Corpus."
         )
-    highest_id = 2**63 - 1 if dtype_name == "int64" else 2**31 - 1
+    highest_id = _highest_id(wide_ids := dtype_name == "int64")
     if transform is not None and not isinstance(transform, MaskedLM):
         raise ConfigError(f"transform must be a tokenfeed.MaskedLM or None, not {transform!r}.")
     is_packed = isolate and order.packing != "single"
@@ -145,16 +156,16 @@ def contents_for(
     if isolate or not concat:
         purpose = "isolate=True" if concat else f"packing={order.packing!r}"
         for source in stream.sources:
-            source.corpus._native.require_documents(purpose)
-    names = [source.name for source in stream.sources]
+            source.corpus._require_documents(purpose)
     sides = _sides(stream, keys, masked=transform is not None)
     return Contents(
         sides,
         order.seq_len,
-        dtype_name == "int64",
+        wide_ids,
         (check.integer("pad_id", pad_id, -highest_id - 1, highest_id),) * len(sides),
         ("documents" if concat else "pieces") if isolate else "row",
         check.optional_integer("max_segments", max_segments, 1, check.MAX_BATCH_TOKENS),
-        None if transform is None else transform._bind(order.seed, names, highest_id),
+        None if transform is None else bind_transform(transform, stream, wide_ids),
         is_packed,
+        first_position=check.integer("first_position", first_position, 0, check.MAX_SEQ_LEN),
     )

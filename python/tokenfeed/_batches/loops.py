@@ -6,12 +6,16 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, warn
 from tokenfeed._batches.feed import Feed
 from tokenfeed._batches.fields import Contents
+from tokenfeed._batches.hazards import Hazards
 from tokenfeed._batches.run import Batch, Filled, Run
 from tokenfeed._order.position import Position
 from tokenfeed._order.stream import Stream
 
-# The overflows that lose tokens, and what each does to a document.
-_LOSSY = {"truncate": "truncated", "drop": "dropped"}
+
+class Loop:
+    """Identifies one loop."""
+
+    has_ended = False
 
 
 class Loops:
@@ -34,35 +38,44 @@ class Loops:
     ) -> None:
         self._feed: Feed[Filled] = Feed()
         self.position = Position(stream, batch_size, ranks, on_move=self._feed.stop)
-        self.current: object | None = None  # Identifies the loop under way, if there is one.
-        self._contents, self._start = contents, start
+        self.current: Loop | None = None  # The loop under way, if there is one.
+        self.contents, self._start = contents, start
         self._closed = False
-        self._may_lose = stream.order.packing != "concat" and stream.order.overflow in _LOSSY
+        self._hazards = Hazards(stream, contents)
         self.stats = dict(batches=0, rows=0, tokens=0, padding=0, wait_seconds=0.0)
 
-    def begin(self) -> object:
+    def begin(self) -> Loop:
         """Starts a loop, which ends any earlier one. The position's lock must be held."""
         position = self.position
+        if position.step and not position.is_restored:
+            self._warn_of_repeat()
         if not (position.is_endless or position.is_restored):
             position.restart(position.epoch)
-        self.current = object()
+        self.current = Loop()
         return self.current
 
-    def next_in(self, loop: object) -> Batch:
+    def next_in(self, loop: Loop) -> Batch:
         """The next batch of a loop that `begin` has started. The position's lock must be held."""
         if loop is not self.current:
+            if not loop.has_ended:
+                loop.has_ended = True
+                warn(
+                    "this loop ends early, because another began over the same loader, as with "
+                    "next(iter(loader)). Use next(loader) or batch_at(step), or a second Loader."
+                )
             raise StopIteration
         position = self.position
         # Called only as a check: it raises if torch.distributed has since given us another rank.
         position.ranks()
         try:
-            batch, rows, tokens, waited, width = self._feed.next(position.step, self._run_ahead)
+            filled = self._feed.next(position.step, self._run_ahead)
         except StopIteration:
-            self._warn_of_loss()
-            self._end()
+            self._hazards.warn()
+            self._end(loop)
             raise
-        if self._may_lose:
-            self._warn_of_loss()
+        batch, rows, tokens, waited, width, hazards = filled
+        if self._hazards.may_lose or hazards & self._hazards.unsaid:
+            self._hazards.warn(hazards)
         # Make no function call between here and the return. Ctrl-C can raise at any call, and the
         # batch would then be counted but never handed out.
         position.step += 1
@@ -77,6 +90,11 @@ class Loops:
     def batch_at(self, step: int) -> Batch:
         return next(self._run(*self.position.rows_at(step), is_brief=True))[0]
 
+    def set_contents(self, contents: Contents) -> None:
+        with self.position.lock:
+            self.contents = contents
+            self._feed.stop()
+
     def close(self) -> None:
         self._closed = True
         # Stop before taking the lock: a thread that is waiting for a batch holds it until woken.
@@ -90,26 +108,31 @@ class Loops:
     def _run(self, rows: _core.RowSource, slicing: _core.Slicing, is_brief: bool) -> Run:
         if self._closed:
             raise ConfigError("this loader is closed. Make a new one, and load this one's state.")
-        self._contents.check_global_batch(slicing.batch_size * self.position.ranks()[1])
-        return self._start(rows, slicing, self._contents, is_brief)
+        self.contents.check_global_batch(slicing.batch_size * self.position.ranks()[1])
+        return self._start(rows, slicing, self.contents, is_brief)
 
-    def _end(self) -> None:
+    def _end(self, loop: Loop) -> None:
         """Moves on to the next epoch, or with `num_batches` back to the top of the same one."""
         position, stream = self.position, self.position.stream
         if position.step == 0:
             raise stream.no_batches(position.batch_size * position.ranks()[1]) from None
         if not position.is_endless:
             position.restart(position.epoch + (stream.num_batches is None))
-        self.current = None
+        self.current, loop.has_ended = None, True
 
-    def _warn_of_loss(self) -> None:
-        stream = self.position.stream
-        if self._may_lose and (loss := stream.first_loss()) is not None:
-            self._may_lose = False
-            fate, cure = _LOSSY[stream.order.overflow], "overflow='split'"
-            if len(self._contents.sides) > 1:
-                fate = "dropped" if fate == "dropped" else "truncated, or dropped if it can't be"
-                cure = "a larger seq_len"
+    def _warn_of_repeat(self) -> None:
+        """Warns if the loop that is about to begin follows one that has had all of its batches."""
+        position, stream = self.position, self.position.stream
+        if position.is_endless:
+            if stream.num_batches is not None and position.step >= stream.num_batches:
+                warn(
+                    f"this loop gets no batches: num_batches={stream.num_batches} makes this blend "
+                    "or repeating loader finite, and it has given them all. Call seek(0) first to "
+                    "read the same batches again, as for validation."
+                )
+        elif stream.order.shuffle and stream.num_batches is None and position.is_at_end():
             warn(
-                f"{loss}, and is {fate}. loader.audit() counts all such tokens; {cure} keeps them."
+                f"epoch {position.epoch} starts again in the same order, as the last loop took all "
+                "its batches but stopped before the loader ended it. Call set_epoch(epoch) before "
+                "each loop; or seek(0), to repeat the epoch on purpose."
             )

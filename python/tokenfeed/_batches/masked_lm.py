@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError, check
+from tokenfeed._base import ConfigError, check, warn
+
+_SETTINGS = ("mask_id", "replace_range", "special_ids", "rate", "mask_share", "random_share")
 
 
 class MaskedLM:
@@ -50,6 +52,14 @@ class MaskedLM:
                 f"mask_share ({mask_share}) and random_share ({random_share}) add up to more than "
                 "1. Lower one of them."
             )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _SETTINGS and type(self) is MaskedLM:
+            warn(
+                f"setting {name} on a MaskedLM has no effect. Make a new one, and pass it to "
+                "loader.set_transform()."
+            )
+        super().__setattr__(name, value)
 
     def _bind(self, seed: int, source_names: Sequence[str], highest_id: int) -> _core.MaskedLM:
         check.integer("mask_id, for the batch's dtype,", self._mask_id, 0, highest_id)

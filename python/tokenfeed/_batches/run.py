@@ -8,8 +8,9 @@ from tokenfeed._base import ConfigError, check
 from tokenfeed._batches.fields import Contents
 
 Batch: TypeAlias = dict[str, Any]
-# (batch, rows without filler, tokens without padding, seconds waited for it, slots in a row)
-Filled: TypeAlias = tuple[Batch, int, int, float, int]
+# (batch, rows without filler, tokens without padding, seconds waited for it, slots in a row,
+# a bit for each of _core.HAZARDS)
+Filled: TypeAlias = tuple[Batch, int, int, float, int, int]
 
 _BYTES_AHEAD = 8 << 20
 

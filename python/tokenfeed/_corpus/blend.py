@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-from tokenfeed._base import ConfigError, ShardError, check
-from tokenfeed._corpus.corpus import Corpus
+from tokenfeed._base import ConfigError, ShardError, check, warn
+from tokenfeed._corpus.corpus import Corpus, doubts_about_tokenizers
 
 LONE_SOURCE = "data"  # The name of the one source of a loader that has no blend.
 # Weights become integers that sum to about this. Changing it would change every blend's order.
@@ -50,6 +50,8 @@ class Blend:
             (name, sources[name][0], _as_integer(weight / total))
             for name, weight in weights.items()
         ]
+        for doubt in doubts_about_tokenizers(entry[1] for entry in self._sources if entry[2]):
+            warn(doubt)
 
     def __repr__(self) -> str:
         shares = (f"{name!r}: {weight / _WEIGHT_SCALE:.3g}" for name, _, weight in self._sources)

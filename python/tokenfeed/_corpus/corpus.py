@@ -3,7 +3,7 @@
 import copy
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +12,11 @@ import numpy as np
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow, warn
+from tokenfeed._corpus import delimiters
 from tokenfeed._corpus.document_ids import DocumentIds
 from tokenfeed._corpus.identity import sample_hash
+from tokenfeed._formats import neox
 from tokenfeed._formats.documents import Tokens
-from tokenfeed._formats.finding import find_shards
 from tokenfeed._formats.opening import Describer, Options, open_native
 from tokenfeed._storage.paths import Paths
 
@@ -59,10 +60,10 @@ class Corpus:
         self._options = Options(
             format, dtype, io, eos_id, bos_id, vocab_size, label_masks, index_dir
         )
-        self._paths, masks = find_shards(paths)
+        self._paths = self._options.shards_in(paths)
         unindexed = self._open()
         self._narrow(0, self._whole.num_tokens)
-        for doubt in self._doubts(masks, unindexed):
+        for doubt in self._doubts(unindexed):
             warn(doubt)
 
     @property
@@ -160,11 +161,12 @@ class Corpus:
         describer = Describer(self._options)
         self._files = describer.describe_all(self._paths)
         self._whole = open_native(self._files, self._options)
+        self._unchecked = [self._whole]  # Shared with its splits, so that they warn only once.
         self._ids = DocumentIds(self._whole, self._files)
         return set(describer.indexes.unfit)
 
-    def _doubts(self, masks: list[str], unindexed: set[str]) -> Iterator[str]:
-        """Yields warnings about the shards. `masks` are the loss masks that `paths` matched."""
+    def _doubts(self, unindexed: set[str]) -> Iterator[str]:
+        """Yields warnings about the shards."""
         yield from (f"{files.path}: {files.warning}" for files in self._files if files.warning)
         slow = [
             files.path
@@ -176,22 +178,13 @@ class Corpus:
                 f"{slow[0]}: the index of {len(slow):,} shard(s) is missing, damaged or out of "
                 "date, so their boundaries are found without it. Run `tokenfeed index` again."
             )
-        unused = set(masks) - {files.mask.path for files in self._files if files.mask}
-        if unused and self._options.label_masks is None and self._options.format != "raw":
+        unmasked = (files.path for files in self._files if not files.mask)
+        if labels := next(filter(None, map(neox.labels_of, unmasked)), None):
             yield (
-                f"{min(unused)}: this looks like a loss mask, but its name fits no shard, so it is "
-                "not applied. To apply it, pass label_masks."
+                f"{labels}: these labels of GPT-NeoX's are not applied, so every token has loss. "
+                "To apply them, pass this file as label_masks."
             )
-        names = {
-            files.manifest.tokenizer["fingerprint"]: files.manifest.tokenizer["name"]
-            for files in self._files
-            if files.manifest and files.manifest.tokenizer
-        }
-        if len(names) > 1:
-            yield (
-                f"{self._paths[0]}: the shards were made with different tokenizers "
-                f"({', '.join(map(str, names.values()))}). Check that their ids agree."
-            )
+        yield from doubts_about_tokenizers([self])
 
     def _narrow(self, start: int, stop: int) -> None:
         """Limits this corpus to the tokens from `start` up to `stop` of all its files."""
@@ -200,9 +193,17 @@ class Corpus:
         self._table: _core.DocumentTable | None = None
         self._sample_hash: str | None = None
 
+    def _require_documents(self, purpose: str) -> None:
+        """Raises unless documents can be found, which `purpose` needs. Warns if they look wrong."""
+        self._native.require_documents(purpose)
+        if self._unchecked and not any(files.stores_boundaries for files in self._files):
+            ids = self._options.eos_id, self._options.bos_id
+            if doubt := delimiters.doubt_about(self._unchecked.pop(), *ids):
+                warn(f"{self._paths[0]}: {doubt}")
+
     def _documents(self) -> _core.DocumentTable:
         if self._table is None:
-            self._native.require_documents("counting or reading documents")
+            self._require_documents("counting or reading documents")
             with logged_when_slow("counting documents"):
                 self._table = _core.DocumentTable(self._native)
         return self._table
@@ -216,7 +217,7 @@ class Corpus:
     def _nearest_edge(self, position: int) -> int:
         if position in (0, self.num_tokens) or not self._native.has_documents:
             return position
-        self._native.require_documents("split")
+        self._require_documents("split")
         start, stop = self._native.document_at(position)
         return start if position - start <= stop - position else stop
 
@@ -230,3 +231,18 @@ class Corpus:
             "boundaries": self._native.boundary_rule,
             "sample_hash": self._sample_hash,
         }
+
+
+def doubts_about_tokenizers(corpora: Iterable[Corpus]) -> Iterator[str]:
+    """Yields a warning if `prepare` made the shards with different vocabularies."""
+    shards = [files for corpus in corpora for files in corpus._files]
+    names = {
+        files.manifest.tokenizer["fingerprint"]: files.manifest.tokenizer["name"]
+        for files in shards
+        if files.manifest and files.manifest.tokenizer
+    }
+    if len(names) > 1:
+        yield (
+            f"{shards[0].path}: the shards were made with different tokenizers "
+            f"({', '.join(map(str, names.values()))}). Check that their ids agree."
+        )

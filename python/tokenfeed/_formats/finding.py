@@ -4,7 +4,7 @@ import os
 import re
 
 from tokenfeed._base import ShardError, warn
-from tokenfeed._formats import index, masks, registry
+from tokenfeed._formats import index, masks, neox, registry
 from tokenfeed._formats.hugging_face import HuggingFace, matches_of
 from tokenfeed._storage.paths import (
     Paths,
@@ -13,28 +13,32 @@ from tokenfeed._storage.paths import (
     glob_matches,
     names_in,
     natural_order,
+    warn_of_twins,
 )
 
 # Files that people keep beside any kind of data.
 _CLUTTER = re.compile(r"(readme|licen[cs]e|manifest|md5sums?|sha\d+sums?|_success)(\.\w+)?")
 # That clutter, and also the metadata, scripts and logs that lie beside shards.
-_NOT_TOKENS = re.compile(
-    rf"{_CLUTTER.pattern}|.*\{index.SUFFIX}"
-    r"|.*\.(mask|jsonl?|ya?ml|toml|csv|md|txt|log|pkl|py|sh|model|lock|md5|sha\d+)"
+_NEVER_TOKENS = re.compile(
+    rf"{_CLUTTER.pattern}|tokenfeed\.skipped-.*|.*\{index.SUFFIX}"
+    r"|.*\.(json|ya?ml|toml|log|pkl|py|sh|model|lock|md5|sha\d+|metadata)"
 )
+# Files that are not tokens either, unless a token is a byte.
+_TEXT = (".txt", ".md", ".jsonl", ".csv")
+_MASK_WORD = re.compile("mask(?!ed|ing)")
 
 
-def find_shards(paths: Paths) -> tuple[list[str], list[str]]:
-    """The shards in reading order, and the loss masks found among them, as absolute paths."""
-    entries = entries_of("paths", paths)
-    named = set(entries)
-    found_masks: list[str] = []
-    if not (shards := [path for entry in entries for path in _expand(entry, named, found_masks)]):
+def find_shards(paths: Paths, dtype: str | None, label_masks: list[str] | None) -> list[str]:
+    """The shards in reading order, as absolute paths. The other arguments are those of Corpus."""
+    search = _Search(entries := entries_of("paths", paths), dtype, label_masks or [])
+    if not (shards := [path for entry in entries for path in search.shards_of(entry)]):
         raise ShardError(
             f"{entries[0]}: this is a companion file, not a shard. Name the file that holds the "
             "tokens."
         )
-    return list(map(absolute, shards)), list(map(absolute, found_masks))
+    neox.refuse_as_tokens(shards)
+    search.warn_of_files_left_out(shards)
+    return list(map(absolute, shards))
 
 
 def find_files(name: str, paths: Paths) -> list[str]:
@@ -47,7 +51,8 @@ def find_files(name: str, paths: Paths) -> list[str]:
         files = [path for match in matches_of(entry) for path in _files_under(match)]
         if not files:
             raise ShardError(f"{entry}: there is no such file, and none matches. Check {name}.")
-        found += dict.fromkeys(files)
+        found += (files := list(dict.fromkeys(files)))
+        warn_of_twins(entry, files)
     return list(map(absolute, found))
 
 
@@ -65,58 +70,103 @@ def _files_under(path: str) -> list[str]:
     return files
 
 
-def _expand(entry: str, named: set[str], found_masks: list[str]) -> list[str]:
-    """The shards of one entry of `paths`, tried as a file, a Megatron prefix, a folder and a glob.
+class _Search:
+    """Finds the shards of each of `entries`, and remembers the files that it passes over."""
 
-    `named` is all the entries, so that no shard is listed twice. If a shell has expanded `*`, they
-    may name one Megatron shard three times: as X.bin, as X.idx, and as X, the folder in which
-    Megatron keeps its cache.
-    """
-    is_file = os.path.isfile(entry)
-    is_folder = not is_file and os.path.isdir(entry)
-    if is_file or (not is_folder and os.path.lexists(entry)):
-        if entry.endswith(".idx"):
-            return [] if (shard := registry.shard_of(entry)) in named else [shard]
-        return [] if _is_companion(entry, found_masks) else [entry]
-    if os.path.lexists(entry + ".idx") or (not is_folder and os.path.lexists(entry + ".bin")):
-        return [] if is_folder and entry + ".bin" in named else [entry + ".bin"]
+    def __init__(self, entries: list[str], dtype: str | None, label_masks: list[str]) -> None:
+        self._named = set(entries)
+        self._given_masks = set(map(os.path.realpath, label_masks))
+        self._text_is_tokens = dtype in ("uint8", "int8")
+        self._masks: list[str] = []
+        self._others: list[str] = []
 
-    if is_folder:
-        names = names_in(entry)
-        if listed := registry.shards_listed_in(entry, names):
-            return listed
-        matches = [os.path.join(entry, name) for name in names]
-    else:
-        matches = glob_matches(entry) or glob_matches(entry + ".idx")
-    if not (shards := _choose_shards(entry, matches, found_masks)):
-        raise ShardError(f"{entry}: {_why_none(entry, is_folder, matches)}")
-    return sorted(shards, key=natural_order)
+    def shards_of(self, entry: str) -> list[str]:
+        """Tries `entry` as a file, a Megatron prefix, a folder and a glob.
 
+        If a shell has expanded `*`, the entries may name one Megatron shard three times: as X.bin,
+        as X.idx, and as X, the folder in which Megatron keeps its cache. It is listed only once.
+        """
+        is_file = os.path.isfile(entry)
+        is_folder = not is_file and os.path.isdir(entry)
+        if is_file or (not is_folder and os.path.lexists(entry)):
+            if entry.endswith(".idx"):
+                return [] if (shard := registry.shard_of(entry)) in self._named else [shard]
+            return [entry] if self._holds_tokens(entry) else []
+        if os.path.lexists(entry + ".idx") or (not is_folder and os.path.lexists(entry + ".bin")):
+            return [] if is_folder and entry + ".bin" in self._named else [entry + ".bin"]
 
-def _is_companion(path: str, found_masks: list[str]) -> bool:
-    """Whether the file holds no tokens. If it is a loss mask, it is added to `found_masks`."""
-    name = os.path.basename(path).lower()
-    if "mask" in name and masks.holds_only_flags(path):
-        found_masks.append(path)
+        if is_folder:
+            names = names_in(entry)
+            if listed := registry.shards_listed_in(entry, names):
+                return listed
+            matches = [os.path.join(entry, name) for name in names]
+        else:
+            matches = glob_matches(entry) or glob_matches(entry + ".idx")
+        if not (shards := sorted(self._choose(entry, matches), key=natural_order)):
+            raise ShardError(f"{entry}: {_why_none(entry, is_folder, matches)}")
+        warn_of_twins(entry, shards)
+        return shards
+
+    def warn_of_files_left_out(self, shards: list[str]) -> None:
+        """Warns of those that belong to none of the `shards`."""
+        owned = set(map(masks.beside, shards)) if self._masks else set()
+        if strays := sorted(set(self._masks) - owned):
+            warn(
+                f"{strays[0]}: this looks like a loss mask, but its name fits no shard, so it is "
+                "not applied. To apply it, pass label_masks."
+            )
+        stems = set(map(_stem, shards)) if self._others else set()
+        if strays := sorted(path for path in self._others if _stem(path) not in stems):
+            warn(
+                f"{strays[0]}: left out for its name, though it belongs to none of the shards. If "
+                "it holds tokens, give it a name that ends in .bin; if not, leave it out of paths."
+            )
+
+    def _holds_tokens(self, path: str) -> bool:
+        name, is_named = os.path.basename(path).lower(), path in self._named
+        if self._given_masks and os.path.realpath(path) in self._given_masks:
+            return False
+        if _MASK_WORD.search(name) and masks.holds_only_flags(path):
+            self._masks.append(path)
+            return False
+        if _is_named_as_shard(name):
+            return not registry.COMPANION.fullmatch(name)
+        if _NEVER_TOKENS.fullmatch(name):
+            return False
+        if name.endswith(_TEXT):
+            if self._text_is_tokens and (is_named or name.endswith(".txt")):
+                return True
+            self._others += [path] * is_named
+            return False
+        if name.endswith(".mask") or registry.COMPANION.fullmatch(name):
+            self._others.append(path)
+            return False
         return True
-    is_clutter = not name.endswith(registry.SUFFIXES) and _NOT_TOKENS.fullmatch(name)
-    return bool(is_clutter or registry.COMPANION.fullmatch(name))
+
+    def _choose(self, entry: str, matches: list[str]) -> set[str]:
+        """The shards among `matches`. If any has a shard's suffix, those without are left out."""
+        files = {
+            path
+            for path in set(map(registry.shard_of, matches))
+            if not os.path.isdir(path) and self._holds_tokens(path)
+        }
+        shards = {path for path in files if _is_named_as_shard(path.lower())} or files
+        if others := sorted(files - shards):
+            warn(
+                f"{entry}: left out {len(others)} file(s) not named like the shards, such as "
+                f"{others[0]}. If they hold tokens, list them in paths."
+            )
+        return shards
 
 
-def _choose_shards(entry: str, matches: list[str], found_masks: list[str]) -> set[str]:
-    """The shards among `matches`. If any has a shard's suffix, those without one are left out."""
-    files = {
-        path
-        for path in set(map(registry.shard_of, matches))
-        if not os.path.isdir(path) and not _is_companion(path, found_masks)
-    }
-    shards = {path for path in files if path.lower().endswith(registry.SUFFIXES)} or files
-    if others := sorted(files - shards):
-        warn(
-            f"{entry}: left out {len(others)} file(s) not named like the shards, such as "
-            f"{others[0]}. If they hold tokens, list them in paths."
-        )
-    return shards
+def _is_named_as_shard(name: str) -> bool:
+    return name.endswith(registry.SUFFIXES)
+
+
+def _stem(path: str) -> tuple[str, str]:
+    """What a shard and its companions share: ("a", "b") for a/b.npy and for a/b.csv.gz."""
+    folder, name = os.path.split(path)
+    return folder, name.partition(".")[0]
 
 
 def _why_none(entry: str, is_folder: bool, matches: list[str]) -> str:

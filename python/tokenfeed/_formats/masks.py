@@ -6,10 +6,12 @@ import re
 import numpy as np
 
 from tokenfeed._base import ShardError
+from tokenfeed._formats import neox
 from tokenfeed._formats.format import Bytes
 from tokenfeed._storage import disk
 
 NUMPY_MAGIC = b"\x93NUMPY"
+_SAMPLE_BYTES = 4096
 _TOKENS_WORD = re.compile("input_ids|token_ids")
 
 
@@ -24,6 +26,8 @@ def beside(path: str) -> str | None:
 
 def bytes_of(path: str) -> Bytes:
     """Where a mask's bytes are: after the header, if it is a real NumPy file."""
+    if neox.is_labels(path):
+        return neox.mask_from(path)
     if disk.head_of(path, 6) != NUMPY_MAGIC:
         return Bytes(path)
     try:
@@ -38,11 +42,18 @@ def bytes_of(path: str) -> Bytes:
 
 
 def holds_only_flags(path: str) -> bool:
-    """Whether the file starts with only the bytes 0 and 1, as a loss mask does.
+    """Whether the file's start, middle and end have only the bytes 0 and 1, as a loss mask's do.
 
     "mask" in its name is not enough: it could be a shard of a dataset for masked language models.
     """
-    head = disk.head_of(path) if os.path.isfile(path) and os.access(path, os.R_OK) else b""
-    if head.startswith(NUMPY_MAGIC):
-        head = head[10:].partition(b"\n")[2]
-    return bool(head) and set(head) <= {0, 1}
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with disk.reading(path) as file:
+        sample = file.read(_SAMPLE_BYTES)
+        if sample.startswith(NUMPY_MAGIC):
+            sample = sample[10:].partition(b"\n")[2]
+        size = file.seek(0, os.SEEK_END)
+        for start in (size // 2, size - _SAMPLE_BYTES):
+            file.seek(max(start, _SAMPLE_BYTES))
+            sample += file.read(_SAMPLE_BYTES)
+    return bool(sample) and set(sample) <= {0, 1}

@@ -9,12 +9,12 @@ from typing import Any
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow
 from tokenfeed._formats import masks, registry
-from tokenfeed._formats.finding import find_files
+from tokenfeed._formats.finding import find_files, find_shards
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
 from tokenfeed._formats.written import Written
 from tokenfeed._storage import disk
-from tokenfeed._storage.paths import absolute, as_path
+from tokenfeed._storage.paths import Paths, absolute, as_path
 
 
 @dataclass
@@ -53,6 +53,9 @@ class Options:
     def delimiter(self) -> int | None:
         """The id at which documents are told apart, where no boundaries are stored."""
         return self.bos_id if self.eos_id is None else self.eos_id
+
+    def shards_in(self, paths: Paths) -> list[str]:
+        return find_shards(paths, self.dtype, self.label_masks)
 
     def with_masks(self, paths: list[str]) -> list[tuple[str, str | None]]:
         """Pairs each shard's path with the path of the mask that the user gave for it, or None."""

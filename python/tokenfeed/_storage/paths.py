@@ -1,12 +1,13 @@
 """Checks the paths that users give, and lists folders and globs."""
 
+import functools
 import glob
 import os
 import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from tokenfeed._base import ConfigError, ShardError
+from tokenfeed._base import ConfigError, ShardError, warn
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -53,6 +54,22 @@ def natural_order(path: str) -> tuple[list[int | str], str]:
     parts: list[Any] = _NUMBER.split(path)
     parts[1::2] = map(int, parts[1::2])
     return parts, path
+
+
+def warn_of_twins(entry: str, files: list[str]) -> None:
+    """Warns if links make one file be among the `files` of a glob or a folder twice."""
+    real_folder = functools.cache(os.path.realpath)
+    seen: dict[str, str] = {}
+    for path in files if len(files) > 1 else ():
+        folder, name = os.path.split(path)
+        is_link = os.path.islink(path)
+        real = os.path.realpath(path) if is_link else os.path.join(real_folder(folder), name)
+        if seen.setdefault(real, path) != path:
+            warn(
+                f"{entry}: {seen[real]} and {path} are the same file, so it is read twice. Narrow "
+                "the pattern; or to repeat a file on purpose, list it again."
+            )
+            return
 
 
 def glob_matches(pattern: str) -> list[str]:

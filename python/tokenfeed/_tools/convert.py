@@ -78,13 +78,37 @@ def open_input(
     dtype = options["dtype"] and check.token_dtype(options["dtype"])
     is_in_place = options["format"] or options["label_masks"]
     source = None if is_in_place else _from_rows(paths, key, dtype)
-    source = source or _from_corpus(Corpus(paths, eos_id=eos_id, **options))
+    if source is None:
+        source = _from_corpus(corpus := Corpus(paths, eos_id=eos_id, **options))
+        recut |= eos_id == bos_id and corpus._native.boundary_rule.startswith("eos_id")
     if not recut:
         return source
     if (delimiter := bos_id if eos_id is None else eos_id) is None:
         raise ConfigError("--recut needs --eos-id or --bos-id, at which to cut.")
     read = functools.partial(_recut, source.read, delimiter, ends_document=eos_id is not None)
+    if eos_id == bos_id:
+        read = functools.partial(_with_their_bos, read)
     return replace(source, read=read, has_documents=True)
+
+
+def _with_their_bos(read: Reader) -> Iterator[Documents]:
+    """For one id that is both BOS and EOS. Cut after each 9, `9 5 9` has become `9` and `5 9`."""
+    held: list[Documents] = []  # A BOS whose document is in the next batch.
+    for batch in read():
+        parts = [*held, batch]
+        whole = Documents.of([p.tokens for p in parts], [p.weights for p in parts])
+        lengths: list[int] = []
+        is_open = False
+        for length in np.concatenate([part.lengths for part in parts]).tolist():
+            if is_open:
+                lengths[-1] += length
+            else:
+                lengths.append(length)
+            is_open = length == 1 and not is_open
+        joined = replace(whole, lengths=np.array(lengths, np.int64))
+        yield joined.part(0, len(joined) - is_open)
+        held = [joined.part(len(joined) - 1, len(joined))] * is_open
+    yield from held
 
 
 def _recut(read: Reader, delimiter: int, *, ends_document: bool) -> Iterator[Documents]:

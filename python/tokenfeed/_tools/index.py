@@ -11,7 +11,6 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError
 from tokenfeed._corpus import scan
 from tokenfeed._formats import dolma, index
-from tokenfeed._formats.finding import find_shards
 from tokenfeed._formats.opening import Describer, Options, open_native
 from tokenfeed._storage import disk
 
@@ -20,7 +19,7 @@ class Indexing:
     """Finds the shards. `run` then indexes them."""
 
     def __init__(self, paths: list[str], options: Options) -> None:
-        self.shards = list(dict.fromkeys(find_shards(paths)[0]))
+        self.shards = list(dict.fromkeys(options.shards_in(paths)))
         # How many shards had each outcome, and how many boundaries were written.
         self.outcomes = dict.fromkeys(("indexed", "up to date", "store their own boundaries"), 0)
         self.entries = 0

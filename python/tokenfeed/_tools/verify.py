@@ -10,7 +10,6 @@ from tokenfeed import _core
 from tokenfeed._base import ShardError
 from tokenfeed._corpus import Corpus, scan
 from tokenfeed._formats import index as indexes
-from tokenfeed._formats.finding import find_shards
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.opening import Describer, Options, open_native
 from tokenfeed._storage import disk
@@ -21,7 +20,7 @@ class Verification:
     """Finds the shards. Go through `faults`, and if there are none, call `check_together`."""
 
     def __init__(self, paths: list[str], options: Options) -> None:
-        self.shards = options.with_masks(find_shards(paths)[0])
+        self.shards = options.with_masks(options.shards_in(paths))
         self.ids: tuple[int, ...] = ()  # The lowest and the highest id seen so far.
         self.checksums = 0
         self.lacks_vocabulary = False

@@ -15,8 +15,8 @@ from tokenfeed._order.position import HasPosition, Position, position_of
 class _Loader(HasPosition, Protocol):
     """What this module needs of a Loader, which imports it and so can't be imported here."""
 
-    _contents: Contents
-
+    @property
+    def _contents(self) -> Contents: ...
     @property
     def epoch(self) -> int: ...
     @property

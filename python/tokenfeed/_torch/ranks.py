@@ -1,11 +1,12 @@
 """Finds this process's rank and the world size, for data parallelism."""
 
+import contextlib
 import os
 from typing import Any
 
 import torch.distributed as dist
 
-from tokenfeed._base import ConfigError, check
+from tokenfeed._base import ConfigError, check, launcher, warn
 
 
 def checked_ranks(rank: Any, world_size: Any, names: tuple[str, str]) -> tuple[int, int]:
@@ -39,6 +40,15 @@ class Ranks:
                 "From a DeviceMesh, pass mesh.get_group(name)."
             )
 
+    @property
+    def is_known(self) -> bool:
+        """Whether anything says yet how many ranks there are."""
+        return bool(self._resolved or _default_group()) or _from_environment() != (0, 1)
+
+    def guess(self) -> tuple[int, int]:
+        """What `get` would give now. Unlike `get`, this settles nothing."""
+        return self._resolved or _default_group() or _from_environment()
+
     def get(self) -> tuple[int, int]:
         """The rank and the world size."""
         if self._resolved is None:
@@ -49,6 +59,7 @@ class Ranks:
             else:
                 self._resolved = _from_environment()
                 self._is_guess = True
+                _warn_of_other_launchers()
         elif self._is_guess and (default := _default_group()) is not None:
             if default != self._resolved:
                 raise ConfigError(
@@ -70,7 +81,7 @@ def _default_group() -> tuple[int, int] | None:
 
 
 def _from_environment() -> tuple[int, int]:
-    names = ("RANK", "WORLD_SIZE")
+    names = launcher.TORCHRUN
     rank, world_size = (os.environ.get(name, "").strip() for name in names)
     if not rank and not world_size:
         return 0, 1
@@ -81,3 +92,17 @@ def _from_environment() -> tuple[int, int]:
             "world_size."
         )
     return checked_ranks(int(rank), int(world_size), names)
+
+
+def _warn_of_other_launchers() -> None:
+    """Their tasks may be one job or many, so their variables are not taken for ranks."""
+    found = None
+    with contextlib.suppress(ConfigError):
+        found = launcher.launch(check.MAX_COUNT)
+    if found and found.total > 1 and found.names != launcher.TORCHRUN:
+        warn(
+            f"{found.names[0]} and {found.names[1]} say that this is task {found.number} of "
+            f"{found.total}, but there is no process group and no RANK, so every task gets the "
+            "same rows. Call init_process_group first, or give the loader rank and world_size: 0 "
+            "and 1 if the tasks are separate runs."
+        )

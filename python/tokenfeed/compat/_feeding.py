@@ -41,7 +41,7 @@ def open_tokens(paths: Paths, dtype: Any = None, *, can_state_dtype: bool = True
     for files in corpus._files:
         if files.warning and files.num_tokens:
             doubt = f"{files.path}: {files.warning}"
-            if can_state_dtype:
+            if can_state_dtype and files.warning.startswith("dtype is"):
                 raise ShardError(f"{doubt} Pass it as dtype=.")
             warn(f"{doubt} `tokenfeed convert --format llmc` gives a file a header with its type.")
     return plain(corpus)

@@ -15,7 +15,7 @@ from tokenfeed._batches import Batch, Contents
 from tokenfeed._torch import Delivery, Ranks
 from tokenfeed.compat._megatron import order
 from tokenfeed.compat._megatron.fill_in_the_middle import FillInTheMiddle
-from tokenfeed.compat._megatron.loader import Batching, SampleLoader
+from tokenfeed.compat._megatron.loader import Batching, SampleLoader, checked
 
 __all__ = [
     "DatasetArgs",
@@ -99,25 +99,40 @@ def get_megatron_gpt_dataloaders(
         spm_rate = check.amount("fim_spm_rate", options.get("fim_spm_rate", 0.5), 1)
         fim = FillInTheMiddle(tokenizer, fim_rate, spm_rate, seed)
 
-    rank, world_size, loads = _data_parallel_ranks(args, rank, world_size)
+    ranks = Ranks(rank, world_size, None)
+    group_size = 1 if rank is not None else _tensor_parallel_size(args, ranks)
+    # Only the first rank of each tensor-parallel group loads data.
+    loads, likely_size = ranks.guess()[0] % group_size == 0, ranks.guess()[1] // group_size
     contents = Contents(
         ({"text": "input_ids", "dataset_id": "source_ids"},), seq_len + 1, True, (0,)
     )
     batch_size = contents.check_batch_size(_parameter(args, "micro_batch_size"))
     delivery = Delivery.checked(None, torch.cuda.is_available())
-    batching = Batching(contents, batch_size, rank, world_size, delivery)
-    sizes = _sizes(args, options, batch_size * world_size)
+
+    def data_parallel() -> tuple[int, int]:
+        own, count = ranks.get()
+        return own // group_size, count // group_size
+
+    batching = Batching(contents, batch_size, data_parallel, delivery)
+    sizes = _sizes(args, options, batch_size)
+
+    def for_world(split: int, group: _Group | None, world_size: int) -> Any:
+        return group and _samples(builder, split, group, sizes[split] * world_size)
 
     loaders: list[list[SampleLoader | None]] = [[], [], []]
     for split, groups in enumerate(_groups(builder, options)):
         for number, group in enumerate(groups):
-            samples = _samples(builder, split, group, sizes[split]) if group and loads else None
-            if samples is None:
+            # Build the order now, so that errors come early. If init_process_group is still to
+            # come and changes the world size, it is built again at the first use.
+            build = functools.lru_cache(1)(functools.partial(for_world, split, group))
+            if (samples := build(likely_size) if loads else None) is None:
                 loaders[split].append(None)
                 continue
             finish = functools.partial(_finish, samples.is_blend, fim, (split, number))
             first = consumed_samples if split == 0 else 0
-            loaders[split].append(SampleLoader(samples, batching, first, finish, slowly=bool(fim)))
+            if ranks.is_known:
+                checked(samples, first)
+            loaders[split].append(SampleLoader(build, batching, first, finish, slowly=bool(fim)))
     return loaders[0][0], loaders[1], loaders[2]
 
 
@@ -146,27 +161,20 @@ def _parameter(args: Any, name: str, default: int | None = None) -> int:
     return check.integer(name, value, 1, 2**40)
 
 
-def _data_parallel_ranks(
-    args: Any, rank: int | None, world_size: int | None
-) -> tuple[int, int, bool]:
-    """The data-parallel rank and world size, and whether this process loads data.
-
-    Only the first rank of each tensor-parallel group does.
-    """
-    given = rank is not None
-    rank, world_size = Ranks(rank, world_size, None).get()
-    group = getattr(getattr(args, "distributed_args", None), "tensor_parallel_size", 1)
-    group = 1 if given else check.integer("tensor_parallel_size", group, 1, check.MAX_WORLD_SIZE)
-    if world_size % group:
+def _tensor_parallel_size(args: Any, ranks: Ranks) -> int:
+    size = getattr(getattr(args, "distributed_args", None), "tensor_parallel_size", 1)
+    size = check.integer("tensor_parallel_size", size, 1, check.MAX_WORLD_SIZE)
+    # The ranks must be settled now, as they decide who gets a loader at all.
+    if size > 1 and (world_size := ranks.get()[1]) % size:
         raise ConfigError(
-            f"tensor_parallel_size is {group}, which does not divide the {world_size} rank(s). "
+            f"tensor_parallel_size is {size}, which does not divide the {world_size} rank(s). "
             "Call init_process_group first, or pass the data-parallel rank and world_size."
         )
-    return rank // group, world_size // group, rank % group == 0
+    return size
 
 
 def _sizes(args: Any, options: Mapping[str, Any], rows: int) -> tuple[int, int, int]:
-    """How many samples the training, validation and test splits need. `rows` is a global batch."""
+    """How many samples a rank needs of each split. `rows` is a rank's batch."""
     steps = _parameter(args, "num_training_steps")
     step = rows * _parameter(args, "gradient_accumulation_steps", 1)
     evaluation = step * check.integer("eval_steps", options.get("eval_steps") or 0, 0, 2**40)

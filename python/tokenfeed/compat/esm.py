@@ -82,7 +82,7 @@ class DistributedDataLoader:
         assert self._run is not None
         if (filled := next(self._run, None)) is None:
             return torch.empty(0, dtype=torch.int32, device=self._delivery.target or "cpu")
-        batch, _, _, _, width = filled
+        batch, _, _, _, width, _ = filled
         self._taken += 1
         row: torch.Tensor = batch["input_ids"][0]
         return row if width == self.local_batch_size else row[:width]

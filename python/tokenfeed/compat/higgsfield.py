@@ -49,9 +49,22 @@ class HiggsfieldSampler(DistributedSampler[int]):
     def __init__(
         self, dataset: Any, shuffle: bool = True, seed: int = 0, drop_last: bool = False
     ) -> None:
-        rank, world_size = Ranks(None, None, None).get()
+        self._ranks = Ranks(None, None, None)
+        rank, world_size = self._ranks.guess()
         super().__init__(dataset, world_size, rank, shuffle, seed, drop_last)
+        self._guessed = (rank, world_size)
         self._finished = False
+
+    def __len__(self) -> int:
+        self._settle_ranks()
+        return super().__len__()
+
+    def _settle_ranks(self) -> None:
+        """Takes the ranks of a process group that was made after this sampler."""
+        if (ranks := self._ranks.get()) != self._guessed:
+            epoch, self._guessed = self.epoch, ranks
+            super().__init__(self.dataset, *ranks[::-1], self.shuffle, self.seed, self.drop_last)
+            self.epoch = epoch
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self._finished = epoch, False
@@ -66,6 +79,7 @@ class HiggsfieldSampler(DistributedSampler[int]):
         # Move on only if the last epoch was finished. If every start did, a rank that only peeks at
         # a batch would get an epoch ahead of the others.
         self.set_epoch(self.epoch + self._finished)
+        self._settle_ranks()
         return list(super().__iter__())
 
 

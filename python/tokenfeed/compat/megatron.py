@@ -11,7 +11,7 @@ from tokenfeed._base import ConfigError, check
 from tokenfeed._batches import Contents
 from tokenfeed._torch import Delivery, Device, Ranks
 from tokenfeed.compat._megatron import order
-from tokenfeed.compat._megatron.loader import Batching, SampleLoader
+from tokenfeed.compat._megatron.loader import Batching, SampleLoader, checked
 
 __all__ = ["build_loaders"]
 
@@ -59,7 +59,7 @@ def build_loaders(
     batching = Batching(
         contents,
         contents.check_batch_size(batch_size),
-        *Ranks(rank, world_size, None).get(),
+        Ranks(rank, world_size, None).get,
         Delivery.checked(device),
     )
     consumed_samples = check.integer("consumed_samples", consumed_samples, 0, check.MAX_COUNT)
@@ -76,8 +76,13 @@ def build_loaders(
             _samples(builder, name, prefixes, weights, size, low, high) if low < high else None
         )
         first = consumed_samples if name == order.SPLITS[0] else 0
-        loaders.append(None if samples is None else SampleLoader(samples, batching, first))
+        loaders.append(None if samples is None else _loader(samples, batching, first))
     return loaders[0], loaders[1], loaders[2]
+
+
+def _loader(samples: order.Samples, batching: Batching, first: int) -> SampleLoader:
+    checked(samples, first)
+    return SampleLoader(lambda world_size: samples, batching, first)
 
 
 def _end_of_document(eod_id: Any, resets: Any, masks: Any) -> _core.EndOfDocument | None:

@@ -25,15 +25,17 @@ _Base: Any = object
 
 
 def check_isolation(
-    model: torch.nn.Module, *, fields: str | Iterable[str] = "transformers"
+    model: torch.nn.Module, *, fields: str | Iterable[str] = "transformers", first_position: int = 0
 ) -> None:
     """Raises `ConfigError` unless each document of a packed batch gets the logits it gets alone.
 
-    The batch has two short rows with these `fields`. The model's mode, weights and gradients, and
-    the random generators, stay as they were.
+    The batch has two short rows made with these arguments of Loader. The model's mode, weights
+    and gradients, and the random generators, stay as they were.
     """
     fields = list(fields) if isinstance(fields, Iterator) else fields
-    if fault := isolation.fault_of(model, sample.PACKED, fields=fields):
+    if fault := isolation.fault_of(
+        model, sample.PACKED, fields=fields, first_position=first_position
+    ):
         raise ConfigError(fault)
 
 

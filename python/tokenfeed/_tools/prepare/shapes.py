@@ -145,7 +145,7 @@ class _Reader:
 
     def _refuse_undesirable(self) -> None:
         for key in names.KTO_LABELS:
-            if (label := str(self._left.get(key)).lower()) == "false":
+            if (label := str(self._left.get(key)).strip().lower()) == "false":
                 raise BadRecordError(
                     f"this is KTO data, and its {key!r} is false, so its answer must not be "
                     "trained on. Keep only the records where that is true"

@@ -15,41 +15,48 @@ from tokenfeed.compat._megatron.order import Samples
 class Batching(NamedTuple):
     contents: Contents
     batch_size: int
-    rank: int
-    world_size: int
+    ranks: Callable[
+        [], tuple[int, int]
+    ]  # Gives the rank and the world size, from the first use on.
     delivery: Delivery
+
+
+def checked(samples: Samples, consumed_samples: int) -> Samples:
+    if consumed_samples and consumed_samples >= samples.size:
+        raise ConfigError(
+            f"consumed_samples is {consumed_samples:,}, but the order has only {samples.size:,} "
+            "samples. Check it, and the length of the run."
+        )
+    return samples
 
 
 class SampleLoader:
     """An iterator of batches. A new loop continues it, or starts it again if it has ended.
 
     Args:
+        samples: Gives the samples for a world size, on which dolomite's depend.
         finish: Changes each batch in place. It also gets the number of the batch's first sample.
         slowly: Whether `finish` takes so long that it should run ahead, on another thread.
     """
 
     def __init__(
         self,
-        samples: Samples,
+        samples: Callable[[int], Samples],
         batching: Batching,
         consumed_samples: int = 0,
         finish: Callable[[Batch, int], None] = lambda batch, first: None,
         *,
         slowly: bool = False,
     ) -> None:
-        if consumed_samples and consumed_samples >= samples.size:
-            raise ConfigError(
-                f"consumed_samples is {consumed_samples:,}, but the order has only "
-                f"{samples.size:,} samples. Check it, and the length of the run."
-            )
         self._samples, self._batching, self._first = samples, batching, consumed_samples
-        self._global_batch = batching.batch_size * batching.world_size
         self._finish, self._slowly = finish, slowly
         self._taken = 0
         self._feed: Feed[Batch] = Feed()
 
     def __len__(self) -> int:
-        return (self._samples.size - self._first) // self._global_batch
+        world_size = self._batching.ranks()[1]
+        left = checked(self._samples(world_size), self._first).size - self._first
+        return left // (self._batching.batch_size * world_size)
 
     def __bool__(self) -> bool:
         return True
@@ -61,6 +68,7 @@ class SampleLoader:
 
     def __next__(self) -> Batch:
         with self._feed.lock:
+            self._batching.ranks()  # It raises if torch.distributed has since given us another.
             batch = self._feed.next(self._taken, self._batches_from)
             self._taken += 1
             return batch
@@ -68,11 +76,14 @@ class SampleLoader:
     def _batches_from(self, number: int) -> Generator[Batch, None, None]:
         # The generator must not refer to `self`, or the threads would outlive the loader.
         how, finish = self._batching, self._finish
-        first = self._first + number * self._global_batch
+        rank, world_size = how.ranks()
+        first = self._first + number * how.batch_size * world_size
         has_targets = "targets" in how.contents.sides[0].values()
-        rows = self._samples.rows_from(first, end_with_target=has_targets)
-        slicing = _core.Slicing(how.batch_size, how.rank, how.world_size, True, _core.UNLIMITED)
-        firsts = itertools.count(first + how.rank * how.batch_size, self._global_batch)
+        rows = checked(self._samples(world_size), self._first).rows_from(
+            first, end_with_target=has_targets
+        )
+        slicing = _core.Slicing(how.batch_size, rank, world_size, True, _core.UNLIMITED)
+        firsts = itertools.count(first + rank * how.batch_size, how.batch_size * world_size)
         numbered = zip(how.delivery.start(rows, slicing, how.contents), firsts, strict=False)
 
         def finished(item: tuple[Filled, int]) -> Batch:

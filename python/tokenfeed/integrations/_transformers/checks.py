@@ -80,6 +80,7 @@ class Trial(NamedTuple):
 
     layout: sample.Layout
     fields: str | tuple[str, ...]
+    first_position: int
 
 
 def trial_for(loader: Loader) -> Trial | None:
@@ -93,7 +94,7 @@ def trial_for(loader: Loader) -> Trial | None:
     layout = sample.PACKED if contents.is_packed else sample.FULL if is_concat else sample.PADDED
     fields = ("transformers", "attention_mask") if "attention_mask" in keys else "transformers"
     # Some kernels take packed documents only in a batch of one row.
-    return Trial(layout[: loader.batch_size], fields)
+    return Trial(layout[: loader.batch_size], fields, contents.first_position)
 
 
 def warn_of_model(trainer: Any, trial: Trial) -> None:
@@ -103,7 +104,9 @@ def warn_of_model(trainer: Any, trial: Trial) -> None:
         log("tokenfeed: check_isolation was not run, as this process can't run the model alone.")
         return
     try:
-        fault = isolation.fault_of(trainer.model, trial.layout, fields=trial.fields)
+        fault = isolation.fault_of(
+            trainer.model, trial.layout, fields=trial.fields, first_position=trial.first_position
+        )
     except Exception as error:
         # A model that can't take the made-up batch may still train well on the real ones.
         log("tokenfeed: check_isolation could not run the model: %s", error)

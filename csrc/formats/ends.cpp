@@ -1,0 +1,89 @@
+// Notices the header or trailer of an unknown format, which would otherwise be read as tokens. It
+// compares the ends of the file with its middle.
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <set>
+
+#include "formats/parser.h"
+
+namespace tokenfeed {
+namespace {
+
+constexpr u64 kEndBytes = 64;
+constexpr u64 kSmallestFile = 1024;
+constexpr u64 kMiddleBytes = 1 << 14;
+
+/// What a stretch of the file is like, if it is taken for tokens.
+struct Traits {
+  u64 tokens = 0;
+  u64 highest = 0;
+  u64 zeros = 0;
+  u64 longest_text = 0;  ///< The most printable bytes in a row.
+};
+
+Traits traits_of(std::string_view bytes, u64 width) {
+  Traits traits{.tokens = bytes.size() / width};
+  for (u64 i = 0; i < traits.tokens; ++i) {
+    u64 id = 0;
+    std::memcpy(&id, bytes.data() + i * width, width);
+    traits.highest = std::max(traits.highest, id);
+    traits.zeros += id == 0;
+  }
+  u64 run = 0;
+  for (const char c : bytes) {
+    run = ' ' <= c && c <= '~' ? run + 1 : 0;
+    traits.longest_text = std::max(traits.longest_text, run);
+  }
+  return traits;
+}
+
+bool is_magic(std::string_view four_bytes) {
+  return std::ranges::all_of(four_bytes, [](char c) { return 'A' <= c && c <= 'Z'; });
+}
+
+/// A header has a magic number or other text, large numbers, or the zero bytes of small ones.
+bool stands_out(const Traits& end, bool has_magic, const Traits& middle) {
+  const bool middle_is_text = middle.longest_text >= 32;
+  const bool has_text = has_magic || end.longest_text >= std::max<u64>(12, 2 * middle.longest_text);
+  return (has_text && !middle_is_text) ||
+         std::bit_width(end.highest) > std::bit_width(middle.highest) + 2 ||
+         (end.zeros >= 2 && 10 * middle.zeros * end.tokens < middle.tokens);
+}
+
+std::string bytes_at(const File& file, u64 offset, u64 size) {
+  std::string bytes(size, '\0');
+  file.read({offset, offset + size}, reinterpret_cast<std::byte*>(bytes.data()));
+  return bytes;
+}
+
+}  // namespace
+
+std::string middle_of(const Probe& probe) {
+  const u64 size = probe.file.size();
+  if (size < kSmallestFile) return std::string(probe.head);
+  const u64 length = std::min(size / 2, kMiddleBytes) / 8 * 8;
+  return bytes_at(probe.file, (size - length) / 2 / 8 * 8, length);
+}
+
+std::string_view odd_ends(const Probe& probe, TokenType type) {
+  const u64 size = probe.file.size();
+  if (size < kSmallestFile) return "";
+  const std::string sample = middle_of(probe);
+  // A stretch of padding says nothing about the tokens.
+  if (std::set(sample.begin(), sample.end()).size() < 4) return "";
+  const Traits middle = traits_of(sample, type.width);
+  const std::string_view head = probe.head.substr(0, kEndBytes);
+  const std::string tail = bytes_at(probe.file, size - kEndBytes, kEndBytes);
+  Traits last = traits_of(tail, type.width);
+  // Many zeros at the very end are padding. A few may be the upper bytes of a count.
+  if (tail.ends_with(std::string(16, '\0'))) last.zeros = 0;
+  const bool has_header =
+      stands_out(traits_of(head, type.width), is_magic(head.substr(0, 4)), middle);
+  const bool has_trailer = stands_out(last, is_magic(tail.substr(kEndBytes - 4)), middle);
+  if (has_header && has_trailer) return "a header and a trailer";
+  return has_header ? "a header" : has_trailer ? "a trailer" : "";
+}
+
+}  // namespace tokenfeed

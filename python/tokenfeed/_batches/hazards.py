@@ -1,0 +1,73 @@
+"""Warns, once each, of things in a loader's batches that are allowed but seldom meant."""
+
+import numpy as np
+
+from tokenfeed import _core
+from tokenfeed._base import warn
+from tokenfeed._batches.fields import Contents
+from tokenfeed._corpus import scan
+from tokenfeed._order.stream import Stream
+
+# The overflows that lose tokens, and what each does to a document.
+_LOSSY = {"truncate": "truncated", "drop": "dropped"}
+# A warning for each of the hazards in csrc/fill/hazards.h.
+_WARNINGS = {
+    "negative id": "a batch has a negative id among its tokens, as a file of labels has. Check "
+    "that the corpus has only files of tokens, and its dtype; with vocab_size, the error names the "
+    "file.",
+    "cut before loss": "a row is full before any of its tokens has loss, as with a prompt that is "
+    "longer than seq_len. A batch of such rows has a loss of NaN, and an answer in a later row "
+    "lacks its prompt. Raise seq_len, or use packing='best_fit' with overflow='drop'.",
+    "nothing masked": "MaskedLM selected no token of a batch, so its mean loss is NaN. Put more "
+    "tokens in a batch, by packing or a larger batch_size; or add 'num_labels' to the fields, and "
+    "divide the summed loss by max(num_labels, 1).",
+}
+
+
+class Hazards:
+    def __init__(self, stream: Stream, contents: Contents) -> None:
+        self._stream, self._has_pairs = stream, len(contents.sides) > 1
+        # Whether documents may be truncated or dropped, and that has not been said yet.
+        self.may_lose = stream.order.packing != "concat" and stream.order.overflow in _LOSSY
+        self.unsaid = (1 << len(_core.HAZARDS)) - 1  # A bit for each that has had no warning.
+
+    def warn(self, hazards: int = 0) -> None:
+        """Warns of a batch's `hazards`, and of the first document that the plan has lost."""
+        if self.may_lose and (loss := self._stream.first_loss()) is not None:
+            self.may_lose = False
+            warn(self._of_loss(loss))
+        for bit, name in enumerate(_core.HAZARDS):
+            if hazards & self.unsaid & 1 << bit:
+                self.unsaid ^= 1 << bit
+                warn(_WARNINGS[name])
+
+    def _of_loss(self, loss: str) -> str:
+        order = self._stream.order
+        fate, cure, more = _LOSSY[order.overflow], "overflow='split'", ""
+        if self._has_pairs:
+            cure = "a larger seq_len"
+        if self._has_pairs and order.overflow == "truncate":
+            fate = "truncated, or dropped if it can't be"
+            corpora = (source.corpus._native for source in self._stream.sources if source.weight)
+            if alike := sum(_count_alike(corpus, order.seq_len) for corpus in corpora):
+                more = (
+                    f" Truncating leaves {alike:,} pair(s) with two sides that are the same, which "
+                    "teach nothing; overflow='drop' leaves them out."
+                )
+        advice = f"loader.audit() counts all such tokens; {cure} keeps them."
+        return f"{loss}, and is {fate}. {advice}{more}"
+
+
+def _count_alike(corpus: _core.Corpus, seq_len: int) -> int:
+    """How many of the pairs that are truncated, and not dropped, differ only after `seq_len`."""
+    count = 0
+    for start, stop in () if corpus.has_logps else scan.spans(corpus):
+        pairs = corpus.pairs(start, stop)
+        lengths = pairs["lengths"]
+        is_cut = (lengths.min(1) >= seq_len) & (lengths.max(1) > seq_len)
+        for pair in pairs[is_cut & (pairs["prompt_length"] < seq_len)]:
+            chosen = int(pair["start"])
+            starts = chosen, chosen + int(pair["lengths"][0])
+            one, other = (corpus.tokens(at, at + seq_len) for at in starts)
+            count += np.array_equal(one, other)
+    return count

@@ -1,0 +1,38 @@
+"""Looks at the first delimiters of a corpus, for signs that they don't mark its documents."""
+
+import numpy as np
+
+from tokenfeed import _core
+
+_ENOUGH_DELIMITERS = 16
+_MOST_TOKENS = 1 << 21
+# Documents with a greater mean length are rarer than a wrong id. Novels have about 100,000 tokens.
+_LONGEST_MEAN = 1 << 17
+
+
+def doubt_about(corpus: _core.Corpus, eos_id: int | None, bos_id: int | None) -> str | None:
+    """The text of a warning, or None. The corpus must be one whose documents are found by an id."""
+    name, id = ("bos_id", bos_id) if eos_id is None else ("eos_id", eos_id)
+    count = 1 << 12
+    while True:
+        count = min(4 * count, corpus.num_tokens)
+        places = np.flatnonzero(corpus.tokens(0, count) == id)
+        if len(places) >= _ENOUGH_DELIMITERS or count >= min(corpus.num_tokens, _MOST_TOKENS):
+            break
+    if count > _LONGEST_MEAN * max(len(places), 1):
+        return (
+            f"{name}={id} occurs only {len(places)} time(s) in the first {count:,} tokens, so the "
+            "documents are huge. Check that it is the id of the tokenizer that made the shards."
+        )
+
+    # The lengths of the runs of the id that lie between other tokens. Padding makes runs too, but
+    # those are of all lengths.
+    runs = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
+    inner = [len(run) for run in runs if len(run) and run[0] > 0 and run[-1] < count - 1]
+    if len(inner) >= (1 if eos_id == bos_id else 4) and set(inner) == {2}:
+        return (
+            f"the documents both start and end with {id}, so each first {id} becomes a document of "
+            "its own, and the token after it is never a target. To store the whole documents, run "
+            f"`tokenfeed convert` with --bos-id {id} --eos-id {id}."
+        )
+    return None

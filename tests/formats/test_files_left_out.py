@@ -1,0 +1,115 @@
+"""No file is left out, read twice or taken for tokens without a word."""
+
+import struct
+
+import numpy as np
+import pytest
+
+from support import shards
+from support.helpers import cli, documents, weights
+from tokenfeed import Corpus, ShardError
+
+
+def names(corpus):
+    return [shard.path.name for shard in corpus.shards]
+
+
+def text_like(count=20_000, highest=50_000):
+    """Ids at about the frequencies of real text. The id 0 is rare."""
+    return (highest ** np.random.default_rng(count).random(count)).astype(np.int64)
+
+
+@pytest.mark.parametrize("format", ["raw", None])
+def test_named_text_is_read_as_bytes(tmp_path, format):
+    for name in ("a.bin", "b.txt", "c.md", "README.md"):
+        (tmp_path / name).write_bytes(b"text")
+    options = dict(format=format, dtype="uint8")
+    assert names(Corpus(sorted(tmp_path.iterdir()), **options)) == ["a.bin", "b.txt", "c.md"]
+    assert names(Corpus(tmp_path / "*.txt", **options)) == ["b.txt"]
+    with pytest.warns(UserWarning, match=r"left out 1 file.*b\.txt"):
+        assert names(Corpus(tmp_path, **options)) == ["a.bin"]
+
+
+def test_a_named_file_that_is_left_out_belongs_to_a_shard_or_gets_a_warning(tmp_path):
+    shards.llmc(tmp_path / "a.bin", [5, 2])
+    for name in ("README.md", "a.bin.sha256", "meta.pkl"):
+        (tmp_path / name).write_text("about")
+    assert names(Corpus(sorted(tmp_path.iterdir()))) == ["a.bin"]
+    (tmp_path / "b.txt").write_text("text")
+    with pytest.warns(UserWarning, match=r"b\.txt: left out for its name"):
+        assert names(Corpus(sorted(tmp_path.iterdir()))) == ["a.bin"]
+
+
+def test_a_companion_whose_shard_is_missing(tmp_path):
+    for name in "ab":
+        shards.dolma(tmp_path / f"{name}.npy", [[5, 2]])
+    (tmp_path / "b.npy").unlink()
+    with pytest.warns(UserWarning, match=r"b\.csv\.gz: .*belongs to none of the shards"):
+        assert names(Corpus(tmp_path)) == ["a.npy"]
+
+
+@pytest.mark.parametrize("format", ["raw", None])
+def test_a_shard_is_not_taken_for_a_mask(tmp_path, format):
+    shards.raw(tmp_path / "a.bin", [5, 6])
+    shards.raw(tmp_path / "unmasked_1.bin", [0] * 9)
+    shards.raw(tmp_path / "mask_task.bin", [0] * 5000 + [7, 0] * 5000)
+    assert len(Corpus(tmp_path, format=format, dtype="uint16").shards) == 3
+    shards.raw(tmp_path / "mask_1.bin", [0, 1], "uint8")
+    with pytest.warns(UserWarning, match=r"mask_1\.bin: this looks like a loss mask"):
+        assert len(Corpus(tmp_path, format=format, dtype="uint16").shards) == 3
+
+
+def test_a_link_that_leads_to_the_same_files_again(tmp_path):
+    (folder := tmp_path / "data" / "v2").mkdir(parents=True)
+    path = shards.llmc(folder / "a.bin", [5, 2])
+    (folder / "a.txt").write_text("text")
+    (tmp_path / "data" / "latest").symlink_to("v2")
+    twice = r"latest/a\.\w+ and .*v2/a\.\w+ are the same file"
+    with pytest.warns(UserWarning, match=twice):
+        assert Corpus(tmp_path / "data" / "**" / "*.bin").num_tokens == 4
+    assert Corpus([path, path]).num_tokens == 4
+    path.unlink()
+    with pytest.warns(UserWarning, match=twice):
+        cli("prepare", tmp_path / "data", "--out", tmp_path / "out", "--tokenizer", "bytes")
+
+
+def test_gpt_neoxs_labels(tmp_path):
+    shards.megatron(tokens := tmp_path / "chat_document", [[5, 6, 7, 2], [8, 2]])
+    shards.megatron(tmp_path / "chat_label_document", [[-100, -100, 7, 2], [-100, 2]], "int32")
+    labels = tmp_path / "chat_label_document.bin"
+    with pytest.raises(ShardError, match=r"chat_label_document\.bin: .*labels.*label_masks"):
+        Corpus(tmp_path)
+    with pytest.warns(UserWarning, match="labels of GPT-NeoX's are not applied"):
+        Corpus(tokens)
+    for paths in (tokens, tmp_path):
+        corpus = Corpus(paths, label_masks=labels)
+        assert (documents(corpus), weights(corpus)) == ([[5, 6, 7, 2], [8, 2]], [[0, 1, 1], [1]])
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+@pytest.mark.parametrize(
+    ("header", "trailer", "seen"),
+    [
+        (b"TOKS" + struct.pack("<I", 20_000), b"", "a header"),
+        (struct.pack("<IIQ", 0x9E3779B9, 1, 20_000), b"", "a header"),
+        (b"", b'{"count": 20000}', "a trailer"),
+        (b"PACK", struct.pack("<Q", 20_000) + b"DONE", "a header and a trailer"),
+    ],
+)
+def test_another_tools_container(tmp_path, dtype, header, trailer, seen):
+    (path := tmp_path / "a.bin").write_bytes(header + text_like().astype(dtype).tobytes() + trailer)
+    with pytest.raises(ShardError, match=f"seems to have {seen} of another format") as error:
+        Corpus(path)
+    assert "dtype" not in str(error.value).replace(str(path), "")
+    with pytest.warns(UserWarning, match=f"seems to have {seen}, unlike the {dtype} tokens"):
+        Corpus(path, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "highest"), [("uint8", 33), ("uint16", 50_000), ("uint32", 200_000)]
+)
+def test_bare_tokens_are_not_taken_for_a_container(tmp_path, dtype, highest):
+    for count in range(2000, 2100):
+        padding = [0] * 40 * (count % 2)
+        path = shards.raw(tmp_path / f"{count}.bin", [*text_like(count, highest), *padding], dtype)
+        assert Corpus(path, dtype=dtype).num_tokens == count + len(padding)
