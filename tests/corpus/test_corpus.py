@@ -58,6 +58,7 @@ def test_what_needs_documents_says_so(corpus_of, options):
     assert rows(corpus_of([5, 6], eos_id=50256), seq_len=2) == [[5, 6]]
 
 
+@pytest.mark.filterwarnings("ignore:.*the documents are huge")
 @pytest.mark.parametrize("head", [[], [5, 2]])
 def test_a_scan_gives_up_after_2_to_the_26_tokens(tmp_path, head):
     path = shards.raw(tmp_path / "a.bin", head, "uint8")

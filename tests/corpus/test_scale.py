@@ -3,6 +3,7 @@
 import mmap
 import os
 import resource
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +102,7 @@ def test_the_longest_and_shortest_documents(tmp_path, packing, giant, io):
     tokens = np.full(40_000_000 if giant else 10_000_000, 5 if giant else 2, "uint8")
     tokens[-1] = 2
     corpus = Corpus(shards.llmc(tmp_path / "a.bin", tokens, "uint8"), eos_id=2, io=io)
+    warnings.filterwarnings("ignore", ".*the documents are huge")
     cap_memory(1200)
     fields = ("input_ids", "num_labels")
     loader = Loader(

@@ -220,7 +220,7 @@ def test_a_warning_of_truncation_reads_no_file(on_mount, io):
         loader.explain(0)
         mount.odd_stall({DATA | METADATA})
         with warnings.catch_warnings(record=True) as caught:
-            loader._loops._warn_of_loss()
+            loader._loops._hazards.warn()
         print(caught[0].message)
     """
     assert "more than seq_len=4, and is truncated" in on_mount(code, io)

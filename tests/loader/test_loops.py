@@ -34,7 +34,8 @@ def test_a_new_loop_starts_from_the_top_and_ends_the_old_one(make):
     old = iter(loader)
     assert firsts([next(old), next(loader), next(old)]) == [10, 11, 12, 13, 14, 15]
     assert firsts([next(iter(loader))]) == [10, 11]
-    assert list(old) == []
+    with pytest.warns(UserWarning, match="this loop ends early"):
+        assert list(old) == []
     assert (loader.epoch, loader.step) == (0, 1)
 
 
@@ -87,7 +88,9 @@ def test_an_endless_loader_runs_its_epochs_together_and_never_rewinds(make):
 def test_an_endless_loader_stops_at_step_num_batches(make):
     loader = make(repeat=True, num_batches=7)
     loader.seek(4)
-    assert (len(loader), firsts(loader), list(loader)) == (7, [18, 19, 10, 11, 12, 13], [])
+    assert (len(loader), firsts(loader)) == (7, [18, 19, 10, 11, 12, 13])
+    with pytest.warns(UserWarning, match="this loop gets no batches"):
+        assert list(loader) == []
 
 
 def test_drop_last(make):

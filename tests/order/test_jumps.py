@@ -19,6 +19,7 @@ TOKENS = [token for document in DOCUMENTS for token in document]
 WINDOW = 512
 
 
+@pytest.mark.filterwarnings("ignore:MaskedLM selected no token")
 @given(cases(blends=True, masking=True), storages(), clusters, st.booleans(), st.integers(0, 5))
 def test_going_back_gives_the_states_and_batches_of_going_forward(
     case, storage, cluster, repeat, anchor

@@ -69,6 +69,7 @@ def test_best_fit_of_5_2_3_1_in_rows_of_4(corpus_of, overflow, tokens, lost):
     assert loader.audit()["data"]["truncated_tokens"] == lost
 
 
+@pytest.mark.filterwarnings("ignore:.*the documents are huge")
 @pytest.mark.parametrize("seq_len", [63, 64, 65, 4096, 4097, 300_000])
 def test_best_fit_is_the_models_at_every_depth_of_its_tree(tmp_path, seq_len):
     lengths = np.random.default_rng(seq_len).integers(1, seq_len + 1, 60)

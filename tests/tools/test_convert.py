@@ -232,3 +232,11 @@ def test_a_mask_may_be_of_floats_if_they_are_zeros_and_ones(tmp_path, converted)
     assert weights(converted(path)) == [[0, 1]]
     with pytest.raises(ShardError, match=r"row 1: 'loss_mask' holds 0\.5"):
         converted(table(tmp_path / "b.parquet", input_ids=[[5, 2]], loss_mask=[[0, 0.5]]))
+
+
+@pytest.mark.parametrize(
+    ("numbers", "expected"), [([0, 0, 1, 1], [[5, 6, 7, 2]]), ([1, 1, 2, 0], [[5, 6], [7]])]
+)
+def test_segment_ids_may_be_berts_sentences_or_mark_padding(tmp_path, converted, numbers, expected):
+    path = table(tmp_path / "a.parquet", input_ids=[[5, 6, 7, 2]], segment_ids=[numbers])
+    assert documents(converted(path)) == expected

@@ -64,17 +64,20 @@ def test_a_tokenizer_that_wants_spaces_gets_them_and_its_own_case(made, letters,
 
 def test_many_unknown_tokens_are_a_warning(made):
     with pytest.warns(UserWarning, match="60% of the tokens are .* unknown"):
-        made("Not a protein M\n", "a.txt", spaced_tokenizer(AMINO_ACIDS))
+        made("x y z M\n", "a.txt", spaced_tokenizer(AMINO_ACIDS))
 
 
 @pytest.mark.parametrize(
-    "message", ["Sequence unavailable", "No UTR is annotated", "SEQUENCE NOT FOUND", "None"]
+    "message",
+    ["Sequence unavailable", "No UTR is annotated", "SEQUENCE NOT FOUND", "None", "no data"],
 )
 def test_an_exporters_message_is_not_a_protein(made, message):
     content = f">a\nNAN\n>b\n{message}\n>c\nMSDNEAKVLA GG\n"
     with pytest.raises(ShardError, match=f"line 3: .*the message '{message}'"):
         made(content)
     assert sequences(made(content, skip_bad=True)) == ["NAN", "MSDNEAKVLAGG"]
+    with pytest.raises(ShardError, match=r"line 3: .*the message"):
+        made(f"seq\nMSD\n{message}\n", "a.csv", text_key="seq")
 
 
 @pytest.mark.parametrize(
@@ -90,6 +93,8 @@ def test_words_below_a_quotation_are_not_taken_for_fasta(made):
     assert made("> to buy\nflour\neggs\n", "a.txt", "bytes").num_documents == 3
     with pytest.raises(ShardError, match="--from fasta or --from text"):
         made(">to buy\nflour\neggs\n", "a.txt", "bytes")
+    notes = f"# Title\n\n> A quotation.\n\n{'-' * 30}\n\nSome text\n"
+    assert made(notes, "a.md", "bytes").num_documents == 4
     assert sequences(made(">sp|1 x\nMSD\n", "a.txt")) == ["MSD"]
 
 

@@ -1,7 +1,9 @@
 """Each shape in which people keep fine-tuning data gives the tokens of its plainest form."""
 
 import csv
+import datetime
 import json
+import math
 
 import pyarrow
 import pyarrow.parquet
@@ -166,6 +168,8 @@ def test_another_template_can_keep_the_reasoning(made):
         ({"messages": [*HI, {"role": "asistant", "content": "No."}]}, "a role that neither"),
         ({"messages": [HI[0], assistant("")]}, "an empty answer"),
         ({"messages": [user("It is <|im_end|>, see."), HI[1]]}, "--split-special"),
+        ({"prompt": "Context.", "completion": HI}, "but not the prompt"),
+        ({"prompt": "Hi.", "completion": repr(HI[1:])}, "the text of a list of messages"),
         ({"text": "It is </s>, see."}, "--split-special"),
         ({"prompt": "It is </s>, ", "completion": "see."}, "--split-special"),
         ({"prompt": "Any tree?", "chosen": "Any tree? Oak", "rejected": "Any tree? Cat"}, "twice"),
@@ -191,6 +195,8 @@ def test_what_may_be_wrong_is_counted_in_a_warning(made, record, doubt):
         ({"messages": [HI[0], assistant("x", train="no")]}, "'no' as its 'train'"),
         ({"messages": [HI[0], assistant("x", train=False)]}, "none of its tokens would have loss"),
         ({"messages": HI, "chat_template_kwargs": {"messages": []}}, "may not set 'messages'"),
+        ({"messages": HI, "tools": "none"}, "'tools' is 'none', not a list"),
+        ({"messages": [HI[0], assistant(None, function_calls="f()")]}, "has no tool calls"),
         ({"messages": HI, "system": 5}, "'system' is 5, not text"),
         ({"prompt": "1+1=", "completion": "3", "label": False}, "KTO"),
         ({"query": "1+1?", "chosen": "It is 2", "rejected": "It is 3"}, "'query'.*--prompt-key"),
@@ -222,6 +228,8 @@ def test_instructions(made):
         ({"system": "Be terse.", "question": "Hi.", "chosen": "Yes?", "rejected": "No."}, {}),
         ({"system": "Be terse.", "q": "Hi.", "w": "Yes?", "l": "No."},
          {"prompt_key": "q", "chosen_key": "w", "rejected_key": "l"}),
+        ({"system": "Be terse.", "prompt": "\n\nHuman: Hi.\n\nAssistant:", "chosen": " Yes?",
+          "rejected": " No."}, {"chat": True}),
         ({"conversations": sharegpt("system", "Be terse.", "human", "Hi."),
           "chosen": sharegpt("gpt", "Yes?")[0], "rejected": sharegpt("gpt", "No.")[0]}, {}),
         ({"system": "Be terse.", "chosen": "\n\nHuman: Hi.\n\nAssistant: Yes?",
@@ -308,3 +316,86 @@ def test_the_summary(tmp_path, tokenizers):
     assert facts["skipped"] == f"1 bad records, 1 empty ones; the bad ones are listed in {listed}"
     assert json.loads(listed.read_text()).items() >= {"file": str(path), "line": 2}.items()
     assert Corpus(out / "*").num_tokens == Corpus(out).num_tokens
+
+
+def scored(corpus, side, tokenizer=QWEN):
+    batch = next(Loader(corpus, seq_len=400, batch_size=1, packing="single"))
+    return tokenizer.decode([id for id in batch[f"{side}_targets"][0].tolist() if id >= 0])
+
+
+def test_sides_that_part_before_the_answer_have_loss_only_on_that(made):
+    chosen = [{**RULE, "content": "Be kind."}, *HI]
+    corpus = made({"prompt": HI[:1], "chosen": chosen, "rejected": [RULE, HI[0], assistant("No.")]})
+    assert [scored(corpus, s) for s in ("chosen", "rejected")] == [
+        "Yes?<|im_end|>\n",
+        "No.<|im_end|>\n",
+    ]
+    qwen3, thinking = stock("qwen3"), assistant("Yes?", reasoning_content="Hm.")
+    corpus = made({"prompt": HI[:1], "chosen": [thinking], "rejected": "No."}, qwen3)
+    assert scored(corpus, "rejected", qwen3) == "No.<|im_end|>\n"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "start"), [([RULE, HI[0]], [HI[0]]), ("Hi.", [RULE]), ("Hi.", [RULE, HI[0]])]
+)
+def test_only_what_a_reply_repeats_is_dropped_from_the_prompt(made, prompt, start):
+    whole = [QWEN.apply_chat_template([RULE, *HI])["input_ids"]]
+    assert documents(made({"prompt": prompt, "completion": [*start, HI[1]]})) == whole
+    pair = made(
+        {"prompt": prompt, "chosen": [*start, HI[1]], "rejected": [*start, assistant("No.")]}
+    )
+    assert documents(pair)[0][: len(whole[0])] == whole[0]
+
+
+@pytest.mark.parametrize("answer", ["Cut <think> and </think> out.", "Split at </think> here."])
+def test_an_answer_that_mentions_the_end_of_reasoning(made, answer):
+    record = {"messages": [HI[0], assistant(answer)]}
+    assert trained(shown(made(record), QWEN)[0]) == [f"{answer}<|im_end|>\n"]
+    with pytest.raises(ShardError, match=r"record 1: the chat template .*message 2"):
+        made(record, stock("qwen3"))
+
+
+def test_results_within_the_assistants_message_have_no_loss(made):
+    results = [{"name": "sum", "response": {"total": "three"}}]
+    turn = assistant("Done.", tool_calls=SUMMED[1]["tool_calls"], tool_responses=results)
+    [text] = shown(made({"messages": [SUMMED[0], turn]}, stock("gemma4")), stock("gemma4"))
+    assert "three" in text
+    assert trained(text) == [
+        "<|tool_call>call:sum{x:3}<tool_call|><|tool_response>",
+        "Done.<turn|>\n",
+    ]
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "gptoss_training", "qwen2_5"])
+def test_a_result_that_is_data_is_json_once_and_tools_may_be_bare(made, name):
+    result = {"role": "function", "content": [{"type": "file", "size": 3}]}
+    tools = [{**SUM, "description": "Sums."}]
+    corpus = made({"messages": [*SUMMED[:2], result, SUMMED[3]], "tools": tools}, stock(name))
+    [text] = shown(corpus, stock(name))
+    assert ('[{"type": "file", "size": 3}]' in text, "Sums." in text) == (True, True)
+    assert [run for run in trained(text) if "file" in run] == []
+    assert len(trained(text)) == 2
+
+
+def test_only_cells_that_are_messages_are_parsed(made, tmp_path):
+    with (table := tmp_path / "a.csv").open("w") as file:
+        csv.writer(file).writerows([("prompt", "completion"), ("a", '[{"from": "A", "to": "B"}]')])
+    assert texts(made(table, "bytes")) == ['a[{"from": "A", "to": "B"}]$']
+
+
+def test_values_as_pandas_and_datasets_give_them(made):
+    record = {"instruction": "a", "input": math.nan, "context": "b", "output": "c"}
+    assert texts(made(record, "bytes")) == ["a\n\nbc$"]
+    dated = [{**HI[0], "time": datetime.datetime(2024, 1, 2)}, HI[1]]
+    assert documents(made({"messages": dated})) == documents(made({"messages": HI}))
+
+
+def test_text_that_has_been_through_a_template_gives_no_warning(made):
+    text = QWEN.apply_chat_template(HI, tokenize=False)
+    assert documents(made({"text": text})) == [[*QWEN.encode(text), QWEN.eos_token_id]]
+
+
+def test_variables_that_the_template_never_reads_are_listed(made, caplog):
+    with caplog.at_level("INFO", "tokenfeed"):
+        made({"messages": HI, "chat_template_kwargs": {"persona": "pirate", "extra_tools": []}})
+    assert "not used: persona of chat_template_kwargs\n" in caplog.text

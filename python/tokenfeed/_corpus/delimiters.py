@@ -5,7 +5,7 @@ import numpy as np
 from tokenfeed import _core
 
 _ENOUGH_DELIMITERS = 16
-_MOST_TOKENS = 1 << 21
+_MOST_TOKENS = 1 << 22
 # Documents with a greater mean length are rarer than a wrong id. Novels have about 100,000 tokens.
 _LONGEST_MEAN = 1 << 17
 

@@ -1,7 +1,6 @@
 """Finds the id that `prepare` kept for a document."""
 
 import bisect
-import functools
 import itertools
 
 import numpy as np
@@ -14,19 +13,21 @@ from tokenfeed._formats.format import ShardFiles
 
 
 class DocumentIds:
-    """`whole` is the corpus of all the `shards`. The ids of the latest few shards are cached."""
+    """`whole` is the corpus of all the `shards`. The latest shard's ids are cached."""
 
     def __init__(self, whole: _core.Corpus, shards: list[ShardFiles]) -> None:
         self._whole, self._shards = whole, shards
         self._starts = list(itertools.accumulate((s.num_tokens for s in shards), initial=0))
-        self._table = functools.lru_cache(4)(self._read)
+        self._latest: tuple[int, npt.NDArray[np.int64], list[str | None]] | None = None
 
     def at(self, token: int) -> str | None:
         """The id of the document that holds that token of `whole`."""
         shard = bisect.bisect_right(self._starts, token) - 1
         if self._shards[shard].ids is None:
             return None
-        ends, found = self._table(shard)
+        if (latest := self._latest) is None or latest[0] != shard:
+            latest = self._latest = (shard, *self._read(shard))
+        _, ends, found = latest
         return found[int(np.searchsorted(ends, token - self._starts[shard], side="right"))]
 
     def _read(self, shard: int) -> tuple[npt.NDArray[np.int64], list[str | None]]:

@@ -15,15 +15,8 @@ _MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks")
 # The columns that can mark the documents of a packed row. For documents of 2 and 3 tokens:
 _LENGTHS = ("seq_lengths", "seq_lens", "doc_lens")  # 2 3
 _STARTS = ("seq_start_id", "cu_seqlens")  # 0 2, or 0 2 5
-_POSITIONS = ("position_ids", "positions")  # 0 1 0 1 2
-_NUMBERS = (
-    "segment_ids",
-    "sequence_id",
-    "sequence_ids",
-    "seq_idx",
-    "document_ids",
-    "doc_ids",
-)  # 1 1 2 2 2
+_POSITIONS = ("position_ids",)  # 0 1 0 1 2
+_NUMBERS = ("segment_ids", "sequence_id", "seq_idx", "document_ids", "doc_ids")  # 1 1 2 2 2
 _IGNORE = -100
 _ROWS = 256
 
@@ -77,7 +70,7 @@ class Columns:
                 rows = np.repeat(np.arange(len(sizes)), sizes)
                 if (beyond := values > lengths[rows]).any():
                     raise refuse(rows[beyond.argmax()], f"{name!r} points past the end of {key!r}")
-            elif name not in _NUMBERS and (unequal := sizes != lengths).any():
+            elif name not in (*_NUMBERS, *_POSITIONS) and (unequal := sizes != lengths).any():
                 raise refuse(unequal.argmax(), f"{name!r} is not as long as {key!r}")
         ends = _document_ends(columns, lengths)
         masks = [columns[name].values != 0 for name in _MASK_KEYS if name in columns]
@@ -85,7 +78,7 @@ class Columns:
             # NeMo's mask says whether the next token has loss, and not this one.
             masks[0] = np.roll(masks[0], 1)
             masks[0][np.append(0, ends)[np.append(0, ends) < len(tokens)]] = False
-        real = columns["attention_mask"].values != 0 if "attention_mask" in columns else None
+        real = _without_padding(columns, lengths)
         if "labels" in columns:
             labels = columns["labels"].values
             masks.append(labels != _IGNORE)
@@ -114,6 +107,20 @@ class Columns:
             first += len(held)
 
 
+def _without_padding(
+    columns: Mapping[str, Column], lengths: npt.NDArray[np.int64]
+) -> npt.NDArray[np.bool_] | None:
+    """Which tokens are not padding, if a column says so."""
+    if "attention_mask" in columns:
+        return columns["attention_mask"].values.astype(bool)
+    if "segment_ids" in columns and np.array_equal(columns["segment_ids"].lengths, lengths):
+        numbers = columns["segment_ids"].values
+        # Where the documents are numbered from 1, padding has 0.
+        if numbers[(np.cumsum(lengths) - lengths)[lengths > 0]].all():
+            return numbers.astype(bool)
+    return None
+
+
 def _document_ends(
     columns: Mapping[str, Column], lengths: npt.NDArray[np.int64]
 ) -> npt.NDArray[np.int64]:
@@ -124,11 +131,13 @@ def _document_ends(
             ends.append(np.cumsum(values, dtype=np.int64))
         elif name in _STARTS:  # These may be padded with -1.
             ends.append(np.repeat(row_ends - lengths, sizes) + values.astype(np.int64).clip(0))
+        elif not np.array_equal(sizes, lengths):
+            continue  # It has no value for each token, so it means something else.
         elif name in _POSITIONS:
             ends.append(np.flatnonzero(values[1:] <= values[:-1]) + 1)
-        elif name == "attention_mask" and values.max(initial=0) <= 1:
-            continue  # It only marks padding, and doesn't number the documents.
-        elif name in (*_NUMBERS, "attention_mask") and np.array_equal(sizes, lengths):
+        elif name in ("attention_mask", "segment_ids") and values.max(initial=0) <= 1:
+            continue  # It only marks padding, or BERT's two sentences.
+        elif name in (*_NUMBERS, "attention_mask"):
             ends.append(np.flatnonzero(values[1:] != values[:-1]) + 1)
     return np.unique(np.concatenate(ends))
 

@@ -28,9 +28,8 @@ def opened(paths: list[str], **options: Any) -> Corpus:
     except ShardError as error:
         if not (_RAW_DATA.fullmatch(paths[0].lower()) and os.path.isfile(paths[0])):
             raise
-        raise ShardError(
-            f"{error} If it is raw data, run `tokenfeed prepare` on it first."
-        ) from None
+        cause = str(error) if ".parquet" in paths[0] else f"{paths[0]}: this holds no tokens."
+        raise ShardError(f"{cause} For raw data, run `tokenfeed prepare` first.") from None
 
 
 def report_on(

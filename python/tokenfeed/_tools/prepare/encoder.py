@@ -95,14 +95,14 @@ class Encoder:
             return self._text(sample.prompt, sample.id, is_fasta)
         self._doubt(*sample.doubts, *["slow"] * bool(self._fast))
         sides = [self._reply(sample.prompt, reply, sample.setting) for reply in sample.replies]
-        return Example(*sides[0]) if len(sides) == 1 else _pair(sides, sample.logps)
+        return Example(*sides[0]) if len(sides) == 1 else _pair(sides, sample)
 
     def _text(self, text: str, id: str | None, is_fasta: bool) -> Example | None:
         if is_fasta and proteins.ANNOTATION.fullmatch(id or ""):
             self._notes = [("left out", "annotation")]
             return None
         if is_fasta or self._speller.takes(text):
-            text = proteins.residues_in(text) if is_fasta else text.strip().rstrip("*")
+            text = proteins.residues_in(text.strip())
             text, has_gaps = self._speller.spelled(text)
             self._doubt(*["gaps"] * has_gaps)
         text = self._tokenizer.without_tail(self._tokenizer.without_head(text))
@@ -118,7 +118,8 @@ class Encoder:
         return Example(self._document(ids))
 
     def _document(self, ids: Tokens) -> Tokens:
-        if self._is_special.take(ids).any():
+        # A text that starts with a special token has been put through a template on purpose.
+        if (is_special := self._is_special.take(ids)).any() and not is_special[0]:
             self._doubt("special")
         return np.concatenate((self._head, ids, self._tail), dtype=self._dtype, casting="unsafe")
 
@@ -151,6 +152,8 @@ class Encoder:
         self._doubt(*sorted(rendering.doubts))
         extras = (key for message in messages for key in message.extras)
         self._notes += [("unused", f"{k} of a message") for k in extras if prover.ignores(k)]
+        unread = prover.unread_variables(setting)
+        self._notes += [("unused", f"{name} of chat_template_kwargs") for name in unread]
         text, data = checked_text("", rendering.text), rendering.data
         if not self._tokenizer.splits_special and self._tokenizer.has_special(text, data):
             self._doubt("special")
@@ -169,17 +172,20 @@ class Encoder:
         return Prover(Template(source, self._tokenizer.variables), self._tokenizer.marks)
 
 
-def _pair(sides: list[tuple[Tokens, Weights]], logps: tuple[float, float] | None) -> Example:
+def _pair(sides: list[tuple[Tokens, Weights]], sample: Sample) -> Example:
     (chosen, _), (rejected, _) = sides
     firsts = [int((weights > 0).argmax()) for _, weights in sides]
-    # The last tokens of the prompt may merge with the start of one reply, and not of the other.
-    # Both sides are scored from the same place, so that is no later than where their ids part.
-    differs = chosen[: min(firsts)] != rejected[: min(firsts)]
-    prompt_length = int(differs.argmax()) if differs.any() else min(firsts)
-    entry = pair_entry(len(chosen), len(rejected), prompt_length, *filter(None, [logps]))
-    # `prompt_length` already keeps loss off the prompt, so it needs no weights of zero. Only a
-    # user's turn within a reply does.
-    for first, (_, weights) in zip(firsts, sides, strict=True):
-        weights[:first] = 1
+    prompt_length = min(firsts)
+    # The prompt's last tokens may merge with the start of one reply, and not of the other. Then
+    # both sides are scored from where their ids part. Chats may also part much earlier, in turns
+    # that must have no loss, so there this reaches back by only one token.
+    differs = chosen[:prompt_length] != rejected[:prompt_length]
+    parting = int(differs.argmax()) if differs.any() else prompt_length
+    is_merged = [isinstance(sample.prompt, str) or first - parting <= 1 for first in firsts]
+    prompt_length = parting if any(is_merged) else prompt_length
+    # `prompt_length` already keeps loss off the prompt, so it needs no weights of zero.
+    for first, merged, (_, weights) in zip(firsts, is_merged, sides, strict=True):
+        weights[: first if merged else prompt_length] = 1
+    entry = pair_entry(len(chosen), len(rejected), prompt_length, *filter(None, [sample.logps]))
     ids, weights = (np.concatenate(both) for both in zip(*sides, strict=True))
     return Example(ids, None if (weights == 1).all() else weights, entry)

@@ -7,20 +7,22 @@ from tokenfeed._tools.tokenizers import Tokenizer
 
 GAPS = ("keep", "remove")
 # The entries of an A3M alignment that HH-suite uses for annotation, and not for proteins.
-ANNOTATION = re.compile(r"(ss|sa|aa)_(pred|conf|dssp)|Consensus")
+ANNOTATION = re.compile(r"(ss|sa|aa)_(pred|conf|dssp)")
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z*.-]")
 _SEQUENCE = re.compile(r"\s*[A-Za-z*.-]+\s*")
 _INSERTIONS = re.compile(r"[a-z.]+")
+# A capitalised word, words that no sequence spells, or lower-case words that one hardly does.
 _MESSAGE = re.compile(
-    r"[A-Z][a-z]+ [A-Za-z]|(?i:.*\b(sequence|unavailable|not found))|(Error|None|null|nan|NaN)$"
+    r"[A-Z][a-z]+( [A-Za-z]|$)|(?i:.*\b(sequence|unavailable|found|error|null|none|unknown)\b)"
+    r"|.*\b(nan|NaN|no data|not available|deleted|obsolete)\b"
 )
 
 
 def residues_in(lines: str) -> str:
-    """The sequence in a FASTA entry's lines."""
+    """The sequence in a FASTA entry's lines, or in a cell."""
     # Exporters write such things as "Sequence unavailable", all of whose letters are residues.
     if _MESSAGE.match(first := lines[:80]):
-        raise BadRecordError(f"this entry holds the message {first!r}, and not a sequence")
+        raise BadRecordError(f"this holds the message {first!r}, and not a sequence")
     sequence = "".join(lines.split()).rstrip("*")
     if stray := _NOT_A_RESIDUE.search(sequence):
         raise BadRecordError(f"this entry's sequence holds {stray[0]!r}, which is not a residue")
@@ -45,13 +47,15 @@ class Speller:
     def takes(self, text: str) -> bool:
         """Whether a text that is no FASTA entry, such as a CSV file's cell, is a sequence too."""
         is_expected = self._gaps or self._is_for_residues or self._wants_spaces
-        return bool(is_expected) and _SEQUENCE.fullmatch(text) is not None
+        return bool(is_expected) and bool(_SEQUENCE.fullmatch(text) or _MESSAGE.match(text[:80]))
 
     def spelled(self, sequence: str) -> tuple[str, bool]:
         """The text to encode, and whether it has gaps that the user has said nothing of."""
+        has_insertions = not sequence.islower()  # Otherwise its lower case means something else.
         if self._gaps == "remove":
-            sequence = sequence.replace("-", "").replace(".", "").upper()
-        elif self._gaps == "keep" and not sequence.islower():
+            sequence = sequence.replace("-", "").replace(".", "")
+            sequence = sequence.upper() if has_insertions else sequence
+        elif self._gaps == "keep" and has_insertions:
             sequence = _INSERTIONS.sub("", sequence)
         if not self._has_lower_case:
             sequence = sequence.upper()

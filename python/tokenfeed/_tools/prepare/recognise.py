@@ -13,11 +13,12 @@ from tokenfeed._tools.prepare.keys import Keys
 _SUFFIX = re.compile(r"\.(\w+)(\.(gz|zstd?|xz|bz2))?$")
 _FASTA_SUFFIXES = ("a2m", "a3m", "afa", "fa", "faa", "fas", "fasta", "fna")
 _BINARY = re.compile(r"[\0-\x08\x0e-\x1a\udc80-\udcff\ufffd]")
-_RESIDUES = re.compile(r"[A-Za-z*.-]+|([A-Za-z*.-]{10} )+[A-Za-z*.-]+")
+_RESIDUES = re.compile(r"[*.-]*[A-Za-z][A-Za-z*.-]*|\*|([A-Za-z*.-]{10} )+[A-Za-z*.-]+")
+_COMMENT = re.compile(r";|#(\d|A3M)")  # The second kind starts an alignment.
 _LONGEST_WORD = 20
 # Files of sequences that are not read, and that would otherwise pass for plain text.
 _UNREAD_KINDS = {
-    "FASTQ": r"@.*\n([A-Za-z.*-]+\n)+\+.*\n[!-~]+(\n|$)",
+    "FASTQ": r"@(.*)\n([A-Za-z.*-]+\n)+\+(\1)?\n[!-~]+(\n|$)",
     "SAM": r"@(HD|SQ)\t",
     "a Stockholm alignment": r"# STOCKHOLM 1",
     "a Clustal alignment": r"CLUSTAL .*alignment",
@@ -76,7 +77,7 @@ def _spans_lines(start: str) -> bool:
 
 
 def _is_fasta(path: str, lines: list[str], named_as_text: bool) -> bool:
-    lines = [line for line in lines if not line.startswith((";", "#"))]
+    lines = [line for line in lines if not _COMMENT.match(line)]
     body = [line for line in lines if not line.startswith(">")]
     residues = sum(_RESIDUES.fullmatch(line) is not None and not line.istitle() for line in body)
     if not (body and lines[0].startswith(">") and 2 * residues >= len(body)):

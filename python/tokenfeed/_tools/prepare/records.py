@@ -32,10 +32,17 @@ def from_json(text: str) -> Any:
         raise BadRecordError(f"this JSON can't be read ({error})") from None
 
 
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's values as Python's, and dates as text."""
+    if hasattr(value, "tolist") or hasattr(value, "isoformat"):
+        return value.tolist() if hasattr(value, "tolist") else value.isoformat()
+    raise TypeError(f"it is a {type(value).__name__}")
+
+
 def to_json(value: Any) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
-    except (AttributeError, RecursionError, TypeError, ValueError) as error:
+        return json.dumps(value, ensure_ascii=False, default=_plain)
+    except (RecursionError, TypeError, ValueError) as error:
         raise BadRecordError(f"a value is not plain data ({error})") from None
 
 

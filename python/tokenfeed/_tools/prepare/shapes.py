@@ -27,6 +27,12 @@ Content: TypeAlias = str | list[Message]
 # Anthropic's preference sets write a whole chat as one string, with these before the turns.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _ASSISTANT = "\n\nAssistant:"
+# The start of a list of messages, written as JSON or by Python.
+_LISTED = re.compile(
+    r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:(?=.*["'](?:role|content)["']\s*:)"""
+    r"""|\s*\[\s*\{\s*["']from["']\s*:\s*["'](?:system|human|gpt)["']""",
+    re.DOTALL,
+)
 _RENDERERS_OWN = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
 
 
@@ -69,9 +75,7 @@ def sample_of(record: Record, keys: Keys) -> Sample:
     if not isinstance(value, dict):
         wanted = "an object" if keys.id else "an object or a string"
         raise ShapeError(f"a record is {wanted}, not {repr(value)[:40]}")
-    if record.form == "cells" and not keys.text:
-        value = {key: _messages_or_text(cell) for key, cell in value.items()}
-    return _Reader(value, keys).sample()
+    return _Reader(value, keys, has_only_strings=record.form == "cells").sample()
 
 
 def checked_text(key: str, value: Any) -> str:
@@ -90,9 +94,11 @@ def checked_text(key: str, value: Any) -> str:
 class _Reader:
     """Takes the values out of one record, so that those left over are known to be unused."""
 
-    def __init__(self, values: dict[str, Any], keys: Keys) -> None:
-        self._keys, self._all = keys, values
-        self._left = {key: value for key, value in values.items() if value is not None}
+    def __init__(self, values: dict[str, Any], keys: Keys, *, has_only_strings: bool) -> None:
+        self._keys, self._all, self._has_only_strings = keys, values, has_only_strings
+        # pandas gives NaN, which is not equal to itself, for a missing value.
+        self._left = {key: v for key, v in values.items() if v is not None and v == v}
+        self._doubts: list[str] = []
 
     def sample(self) -> Sample:
         if (shape := self._keys.shape_for(self._left)) is None:
@@ -107,7 +113,7 @@ class _Reader:
             sample = self._pair(shape) if shape.kind == "pair" else self._answered(shape)
             self._settle_form(sample)
         sample.shape += f" ({', '.join(shape.keys)})"
-        sample.id, sample.unused = id, tuple(self._left)
+        sample.id, sample.unused, sample.doubts = id, tuple(self._left), tuple(self._doubts)
         return sample
 
     def _take(self, key: str) -> Any:
@@ -131,24 +137,44 @@ class _Reader:
 
     def _content(self, key: str) -> Content:
         value = self._take(key)
+        if isinstance(value, str) and _LISTED.match(value):
+            if self._has_only_strings and value.lstrip("[{ \t\n").startswith('"'):
+                value = from_json(value)
+            else:
+                self._doubts.append("listed")
         if isinstance(value, list) or (isinstance(value, dict) and {"role", "from"} & value.keys()):
             return messages_in(key, value)
         return checked_text(key, value)
 
     def _prompt(self, key: str) -> Content:
         prompt = self._content(key)
-        extra = self._first_of(names.INPUT) if key == "instruction" else None
-        if extra and isinstance(prompt, str):
-            text = checked_text(extra, self._take(extra))
-            return f"{prompt}\n\n{text}" if text.strip() else prompt
+        if key == "instruction" and isinstance(prompt, str):
+            texts = (checked_text(k, self._take(k)) for k in names.INPUT if k in self._left)
+            return "\n\n".join([prompt, *filter(str.strip, texts)])
         return prompt
+
+    def _joined(self, prompt: Content, start: list[Message]) -> list[Message]:
+        """The prompt, and then the messages at the `start` of a reply, which may repeat it."""
+        users = [message.text.strip() for message in start if message.role == "user"]
+        if not prompt or not start or start[0].role not in ("system", "user"):
+            return _as_messages(prompt, "user") + start if prompt or not start else start
+        if isinstance(prompt, list):
+            if any(map(prompt[-1].says_the_same, start)):
+                prompt = [m for m in prompt if not any(map(m.says_the_same, start))]
+            return prompt + start
+        if not users:
+            return [start[0], Message("user", prompt), *start[1:]]
+        if not any(text in prompt or prompt.strip() in text for text in users):
+            self._doubts.append("prompt")
+        return start
 
     def _refuse_undesirable(self) -> None:
         for key in names.KTO_LABELS:
             if (label := str(self._left.get(key)).strip().lower()) == "false":
                 raise BadRecordError(
                     f"this is KTO data, and its {key!r} is false, so its answer must not be "
-                    "trained on. Keep only the records where that is true"
+                    "trained on. Keep only the records where that is true; or if the column means "
+                    "something else, rename it"
                 )
             if label == "true":
                 self._take(key)
@@ -159,10 +185,15 @@ class _Reader:
             value = from_json(value) if isinstance(value, str) else value
             return Sample("chat", [], (messages_in(key, value),))
         prompt, reply = self._prompt(shape.keys[0]), self._content(shape.keys[1])
-        if isinstance(reply, list) and _repeats(reply, prompt):
-            last = _as_messages(prompt, "user")[-1]
-            cut = next((i + 1 for i, m in enumerate(reply) if m.says_the_same(last)), 0)
-            prompt, reply = reply[:cut], reply[cut:]
+        if isinstance(reply, list):
+            # Turns that repeat the prompt have no loss, though the assistant's may be among them.
+            last = _as_messages(prompt, "user")[-1:]
+            is_repeat = bool(last and reply) and reply[0].role in ("system", "user")
+            repeats = (i + 1 for i, m in enumerate(reply) if is_repeat and m.says_the_same(last[0]))
+            cut = next(repeats, 0) or next(
+                (i for i, m in enumerate(reply) if m.role == "assistant"), 0
+            )
+            prompt, reply = self._joined(prompt, reply[:cut]), reply[cut:]
         return Sample("prompt and completion", prompt, (reply,))
 
     def _pair(self, shape: Shape) -> Sample:
@@ -177,19 +208,20 @@ class _Reader:
 
         # Many datasets repeat the prompt at the start of both sides.
         if shared := _shared_start(chosen, rejected):
-            is_repeated = prompt is None or _repeats(shared, prompt)
-            prompt = (
-                shared if prompt is None or is_repeated else _as_messages(prompt, "user") + shared
-            )
+            prompt = self._joined(prompt or [], shared)
             chosen, rejected = chosen[len(shared) :], rejected[len(shared) :]
         elif prompt is None:
             prompt = self._shared_text(chosen, rejected)
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
-        sample = Sample("preference pair", prompt, (chosen, rejected), logps=logps)
-        if isinstance(prompt, str) and len(prompt) > 8:
-            is_twice = all(isinstance(r, str) and r.startswith(prompt) for r in sample.replies)
-            sample.doubts = ("repeated",) * is_twice
-        return sample
+        elif self._keys.chat and isinstance(prompt, str) and prompt.endswith(_ASSISTANT):
+            prompt = _transcript(prompt.removesuffix(_ASSISTANT))
+            chosen, rejected = (
+                r.removeprefix(" ") if isinstance(r, str) else r for r in (chosen, rejected)
+            )
+        elif isinstance(prompt, str) and len(prompt) > 8:
+            is_twice = all(isinstance(r, str) and r.startswith(prompt) for r in (chosen, rejected))
+            self._doubts += ["repeated"] * is_twice
+        return Sample("preference pair", prompt, (chosen, rejected), logps=logps)
 
     def _shared_text(self, chosen: Content, rejected: Content) -> str:
         """The prompt of two strings that each start with it."""
@@ -252,18 +284,11 @@ class _Reader:
     def _structure(self, key: str, kind: type) -> Any:
         """The list or dict of an optional column, which may hold it as JSON."""
         value = self._take(key) if key in self._left else None
-        value = from_json(value) if value and isinstance(value, str) else value
+        with contextlib.suppress(BadRecordError):
+            value = from_json(value) if value and isinstance(value, str) else value
         if value and not isinstance(value, kind):
             raise BadRecordError(f"{key!r} is {repr(value)[:40]}, not a {kind.__name__}")
         return value or kind()
-
-
-def _messages_or_text(cell: str) -> Any:
-    """The list of messages that a CSV cell holds as JSON, if it does; otherwise its text."""
-    if re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', cell):
-        with contextlib.suppress(BadRecordError):
-            return from_json(cell)
-    return cell
 
 
 def _as_messages(value: Content, role: str) -> list[Message]:
@@ -277,18 +302,6 @@ def _transcript(text: Content) -> Content:
     pieces = _SPEAKER.split(text)
     turns = zip(pieces[1::2], pieces[2::2], strict=True)
     return [Message("user" if who == "Human" else "assistant", said) for who, said in turns]
-
-
-def _repeats(messages: list[Message], prompt: Content) -> bool:
-    """Whether `messages` already begin with the prompt.
-
-    The sign of that is a system or user message at their start, where a reply alone has none.
-    """
-    return (
-        bool(prompt and messages)
-        and messages[0].role in ("system", "user")
-        and (isinstance(prompt, str) or any(map(prompt[-1].says_the_same, messages)))
-    )
 
 
 def _shared_start(chosen: Content, rejected: Content) -> list[Message]:

@@ -24,8 +24,12 @@ DOUBTS = {
     "blank": "they train on an empty answer. Remove them, or give that turn the weight 0",
     "repeated": "both replies start with the prompt, which is therefore there twice. Remove it "
     "from the replies, or remove the prompt's column",
-    "special": "their text spells a special token, such as EOS, and it became that token. To keep "
-    "it as text, pass --split-special",
+    "prompt": "their replies have user turns of their own, but not the prompt, which is left out. "
+    "If it belongs in the chat, put it among the messages",
+    "listed": "a prompt or a reply is the text of a list of messages, and is trained on as that "
+    "text. Save the data with real lists, as JSON Lines or Parquet",
+    "special": "their text spells a special token, such as EOS, and it became that token. If it "
+    "is meant as text, pass --split-special",
     "gaps": "they have gaps ('-' or '.'), as in an alignment. Pass --gaps remove for the plain "
     "sequences, or --gaps keep for the aligned columns",
     "slow": "they are not plain text, for which alone --fast works, so the tokenizer's usual "

@@ -15,6 +15,9 @@ from tokenfeed._tools.prepare.chat.messages import Call, Message
 # markers 2n and 2n + 1.
 _MARKER = re.compile(r"zQ7x(\d+)x7Qz")
 
+# Reasoning at the start of a text. Its opening tag may be missing, as a server may have written it.
+_THOUGHT = re.compile(r"\s*<think>.*?</think>|(?:(?!<think>).)*?\n</think>", re.DOTALL)
+
 Kind = Literal["text", "reasoning", "call"]
 
 
@@ -36,6 +39,13 @@ class Found(NamedTuple):
 
 def marked(number: int, text: str = "") -> str:
     return f"zQ7x{2 * number}x7Qz{text}zQ7x{2 * number + 1}x7Qz"
+
+
+def thought_and_answer(message: Message) -> tuple[str, str]:
+    """Cuts an assistant's text after the reasoning that it may start with."""
+    may_think = message.role == "assistant" and "</think>" in message.text
+    cut = found.end() if may_think and (found := _THOUGHT.match(message.text)) else 0
+    return message.text[:cut], message.text[cut:]
 
 
 def before_first_marker(text: str) -> str:
@@ -67,15 +77,13 @@ class Marked:
 
     def _message(self, i: int, message: Message) -> Message:
         first = len(self.parts)
-        thought, end, answer = "", "", message.text
-        if message.role == "assistant":
-            thought, end, answer = answer.rpartition("</think>")
+        thought, answer = thought_and_answer(message)
         reasoning = self._text(i, "reasoning", message.reasoning)
-        text = self._text(i, "reasoning", thought) + end + self._text(i, "text", answer)
+        text = self._text(i, "reasoning", thought) + self._text(i, "text", answer)
         calls = tuple(self._call(i, call) for call in message.calls)
         if len(self.parts) == first and message.role != "system":
             text += self._part(i, "text", "")  # Even an empty turn has to be found.
-        return Message(message.role, text, reasoning, calls, message.weight, message.extras)
+        return replace(message, text=text, reasoning=reasoning, calls=calls)
 
     def _call(self, i: int, call: Call) -> Call:
         def inside(value: Any) -> Any:

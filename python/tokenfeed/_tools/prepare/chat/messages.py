@@ -1,7 +1,7 @@
 """Turns messages, however a dataset spells them, into one form."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenfeed._tools.prepare.records import BadRecordError, from_json, to_json
@@ -16,6 +16,7 @@ _ROLES = {
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_PARTS = ("image", "image_url", "audio", "video")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Message:
     calls: tuple[Call, ...] = ()
     weight: float = 1.0
     extras: dict[str, Any] = field(default_factory=dict)  # Such as "name", for the template.
+    is_data: bool = False  # Whether `text` is the JSON of a tool's result, such as {"sum": 3}.
 
     def says_the_same(self, other: "Message") -> bool:
         mine, theirs = ((m.role, m.text, m.reasoning, m.calls) for m in (self, other))
@@ -48,10 +50,24 @@ def messages_in(key: str, value: Any) -> list[Message]:
     messages = []
     for number, given in enumerate([value] if isinstance(value, dict) else value, 1):
         try:
-            messages.append(_message(given))
+            messages += _with_results_apart(_message(given))
         except BadRecordError as error:
             raise BadRecordError(f"message {number} of {key!r} {error}") from None
     return messages
+
+
+def _with_results_apart(turn: Message) -> list[Message]:
+    """Gemma 4's form has the calls, their results and the answer all in one message."""
+    rest = dict(turn.extras)
+    if not isinstance(results := rest.pop("tool_responses", None), list) or not results:
+        return [turn]
+    if not all(isinstance(result, dict) and "response" in result for result in results):
+        raise BadRecordError("has one of its 'tool_responses' without a 'response'")
+    tools = [
+        _message({"role": "tool", "name": r.get("name"), "content": r["response"]}) for r in results
+    ]
+    answer = [Message(turn.role, turn.text, weight=turn.weight)] * bool(turn.text)
+    return [replace(turn, text="", extras=rest), *tools, *answer]
 
 
 def _message(given: Any) -> Message:
@@ -72,23 +88,32 @@ def _message(given: Any) -> Message:
     reasonings = {_string(key, rest.pop(key)) for key in REASONING_KEYS if key in rest} - {""}
     if len(reasonings) > 1:
         raise BadRecordError(f"has different reasoning under two of {REASONING_KEYS}; keep one")
-    if content is None and not calls:
+    if content is None and not calls and "function_calls" not in rest:  # OLMo's calls, as text.
         raise BadRecordError("has no text as its 'content' or 'value'")
-    text, reasoning = _content(role, "" if content is None else content)
+    is_data = (
+        role in ("tool", "function") and not isinstance(content, str) and not _are_parts(content)
+    )
+    text, reasoning = (
+        (to_json(content), "") if is_data else _content("" if content is None else content)
+    )
     reasoning = "".join(reasonings) + reasoning
     if role != "assistant" and (calls or reasoning):
         raise BadRecordError(f"has tool calls or reasoning, but its role is {name!r}")
     weight = math.prod(_weight(key, rest.pop(key)) for key in _WEIGHT_KEYS if key in rest)
-    return Message(role, text, reasoning, calls, weight, rest)
+    return Message(role, text, reasoning, calls, weight, rest, is_data)
 
 
-def _content(role: str, content: Any) -> tuple[str, str]:
+def _are_parts(content: Any) -> bool:
+    parts = content if isinstance(content, list) else [content]
+    kinds = (part.get("type") for part in parts if isinstance(part, dict))
+    return any(kind in _TEXT_PARTS or kind in _MEDIA_PARTS for kind in kinds)
+
+
+def _content(content: Any) -> tuple[str, str]:
     """The text and the reasoning in a string, or in a list of parts."""
     if isinstance(content, str):
         return content, ""
     parts = content if isinstance(content, list) else [content]
-    if role == "tool" and not any(isinstance(p, dict) and "type" in p for p in parts):
-        return to_json(content), ""  # A result that is data, such as {"sum": 3}.
     text = reasoning = ""
     for part in parts:
         kind = part.get("type", "text") if isinstance(part, dict) else None

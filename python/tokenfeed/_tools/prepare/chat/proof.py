@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tokenfeed._tools.prepare.chat.edges import Edges
-from tokenfeed._tools.prepare.chat.markers import Found, Marked, Part, unmarked
+from tokenfeed._tools.prepare.chat.markers import Found, Marked, Part, thought_and_answer, unmarked
 from tokenfeed._tools.prepare.chat.messages import Message
 from tokenfeed._tools.prepare.chat.template import Setting, Template
 from tokenfeed._tools.prepare.records import BadRecordError
@@ -34,14 +34,23 @@ class Prover:
         """Whether the template never reads that key of a message, and the key is not an id."""
         return key not in ("name", "tool_call_id") and not self._template.mentions(key)
 
+    def unread_variables(self, setting: Setting) -> list[str]:
+        variables = json.loads(setting.variables) if setting.variables != "{}" else {}
+        return [
+            name for name, value in variables.items() if value and not self._template.uses(name)
+        ]
+
     def render(self, messages: list[Message], first: int, setting: Setting) -> Rendering:
         """The chat's text, with loss on the assistant's turns from message `first` on."""
         if not any(message.role == "assistant" for message in messages[first:]):
             roles = ", ".join(sorted({repr(message.role) for message in messages[first:]}))
             raise BadRecordError(f"no message has the role 'assistant', only {roles or 'none'}")
-        messages = self._template.adapted(messages)
+        messages, setting = (
+            self._template.adapted(messages),
+            self._template.adapted_setting(setting),
+        )
         try:
-            if any(message.calls for message in messages) and not self._template.shows_calls:
+            if not all(map(self._template.can_show_calls_of, messages)):
                 raise BadRecordError("the chat template has no tool calls")
             rendering = Rendering(self._template.render(messages, setting))
             _Proof(self._template, self._edges, messages, setting, rendering).run(first)
@@ -115,8 +124,21 @@ class _Proof:
                 "the chat template treats a message by its exact text, such as an empty one, so "
                 "its turns can't be found"
             )
+        located = {self._parts[place.number].message for place in kept}
+        for i, message in enumerate(self._messages):
+            if message.role == "assistant":
+                self._require_whole(i, message, located)
         self._out.data = [(place.start, place.stop) for place in found]
         return kept
+
+    def _require_whole(self, i: int, turn: Message, located: set[int]) -> None:
+        if i not in located and turn.weight:
+            raise BadRecordError(f"the chat template leaves out all of message {i + 1}")
+        answer = thought_and_answer(turn)[1].strip()
+        if "</think>" in answer and answer not in self._out.text:
+            raise BadRecordError(
+                f"the chat template takes part of message {i + 1} for reasoning, as it has </think>"
+            )
 
     def _excuse(self, number: int, part: Part) -> None:
         """Raises for a part that is missing, unless it is reasoning, which templates may drop."""
@@ -134,7 +156,9 @@ class _Proof:
             self._out.doubts.add("tools")
         for message in self._messages:
             if message.role == "assistant":
-                if message.weight and not (message.text.strip() or message.calls):
+                if message.weight and not (
+                    message.text.strip() or message.calls or "function_calls" in message.extras
+                ):
                     self._out.doubts.add("blank")
             elif message.role not in ("user", "system", "tool"):
                 self._out.doubts |= set() if self._template.mentions(message.role) else {"role"}

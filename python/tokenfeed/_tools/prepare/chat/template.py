@@ -20,6 +20,7 @@ _TESTED_TAG = re.compile(
     r"""|["']([<\[/][^"'\s\\]{2,})["']\s+(?:not\s+)?in\b"""
 )
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+_BLANK = "\U000f0001"  # A private-use character, which no real text has.
 
 # A chat with which to try a template. No template has these words in its own text.
 _QUESTION, _ANSWER = Message("user", "Quokka?"), Message("assistant", "Numbat.")
@@ -56,6 +57,7 @@ class Template:
 
     def __init__(self, source: str, special_tokens: dict[str, Any]) -> None:
         self._source, self._special_tokens = source, special_tokens
+        self._words = set(re.findall(r"\w+", source))
         self._names = set(re.findall(r"""[."'](\w+)""", source))
         module = extras.require("transformers.utils.chat_template_utils", "a chat template")
         self._jinja = module.render_jinja_template
@@ -74,10 +76,26 @@ class Template:
     def mentions(self, name: str) -> bool:
         return name in self._names
 
+    def uses(self, variable: str) -> bool:
+        return variable in self._words
+
+    def adapted_setting(self, setting: Setting) -> Setting:
+        if setting.tools == "null" or not self._wants_tools_wrapped:
+            return setting
+        tools = [
+            {"type": "function", "function": tool}
+            if isinstance(tool, dict) and "name" in tool
+            else tool
+            for tool in json.loads(setting.tools)
+        ]
+        return setting._replace(tools=to_json(tools))
+
     def adapted(self, messages: list[Message]) -> list[Message]:
         """The messages with their roles, reasoning and ids in a form that this template knows."""
-        if self.mentions("tool_call_id") and any(message.calls for message in messages):
-            messages = list(_with_ids(messages))
+        if any(message.calls for message in messages):
+            # "function" is OpenAI's old name for the role.
+            messages = [replace(m, role="tool") if m.role == "function" else m for m in messages]
+            messages = list(_with_ids(messages)) if self.mentions("tool_call_id") else messages
         return list(map(self._adapted, messages))
 
     def _adapted(self, message: Message) -> Message:
@@ -92,9 +110,27 @@ class Template:
             return replace(message, text=message.text[found.end() :], reasoning=found[1].strip())
         return message
 
+    def can_show_calls_of(self, message: Message) -> bool:
+        if message.extras.get("function_calls") and not self.mentions("function_calls"):
+            return False
+        return not message.calls or self._has_calls
+
     @cached_property
-    def shows_calls(self) -> bool:
+    def _has_calls(self) -> bool:
         return self._shows_calls(self._spelling)
+
+    @cached_property
+    def _quotes_results(self) -> bool:
+        """Whether it writes a tool's result as JSON, and so would quote JSON once more."""
+        result = Message("tool", "Bettong.", extras={"tool_call_id": _CALL.extras["id"]})
+        chat = [_QUESTION, Message("assistant", calls=(_CALL,)), result]
+        return '"Bettong."' in self._tried(chat, self._spelling, _WITH_TOOL)
+
+    @cached_property
+    def _wants_tools_wrapped(self) -> bool:
+        """Whether a tool must be {"type": "function", "function": tool}, and not just the tool."""
+        bare = self._tried([_QUESTION, _ANSWER], self._spelling, Setting(json.dumps([_TOOL])))
+        return self.shows_tools and _CALL.name not in bare
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -135,7 +171,17 @@ class Template:
     def _run(
         self, messages: Sequence[Message], spelling: _Spelling, setting: Setting, **options: bool
     ) -> tuple[str, list[tuple[int, int]]]:
-        chat = [_spelled(message, spelling) for message in messages]
+        # A result that the template would quote again is replaced by a blank that is as long once
+        # quoted, and filled in afterwards.
+        blanks = {
+            i: _BLANK * (len(message.text) - 2)
+            for i, message in enumerate(messages)
+            if message.is_data and len(message.text) > 2 and self._quotes_results
+        }
+        chat = [
+            _spelled(replace(message, text=blanks[i]) if i in blanks else message, spelling)
+            for i, message in enumerate(messages)
+        ]
         variables = self._special_tokens | json.loads(setting.variables)
         try:
             texts, spans = self._jinja(
@@ -147,6 +193,8 @@ class Template:
             )
         except Exception as error:  # A template may raise anything.
             raise BadRecordError(f"the chat template refuses it ({str(error)[:200]})") from None
+        for i, blank in blanks.items():
+            texts[0] = texts[0].replace(f'"{blank}"', messages[i].text, 1)
         return texts[0], spans[0] if spans else []
 
 
