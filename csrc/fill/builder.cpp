@@ -61,8 +61,8 @@ Counts BatchBuilder::fill(const BatchPlan& plan, std::byte* buffer) {
   }
   if (copier_.take_negative_id()) counts.hazards |= kNegativeId;
   // Whoever asks for num_labels divides by it, and so can see that it is zero.
-  if (spec_.transform && spec_.transform->rate() > 0 && !layout_.has(kNumLabels) &&
-      counts.tokens > 0 && counts.sides[0].num_labels == 0) {
+  if (spec_.transform && spec_.transform->rate() > 0 && layout_.has(kLabels) &&
+      !layout_.has(kNumLabels) && counts.tokens > 0 && counts.sides[0].num_labels == 0) {
     counts.hazards |= kNothingMasked;
   }
   counts.used_bytes = spec_.bytes_with(segments_.size());

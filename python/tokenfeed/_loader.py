@@ -97,8 +97,7 @@ class Loader:
             | dict(num_batches=num_batches, fields=fields, dtype=dtype, max_segments=max_segments)
             | dict(transform=transform, rank=rank, world_size=world_size, device=device)
             | dict(process_group=process_group, pin_memory=pin_memory, cuda_expand=cuda_expand)
-            | dict(num_threads=num_threads, prefetch=prefetch)
-            | (dict(first_position=first_position) if first_position else {})
+            | dict(num_threads=num_threads, prefetch=prefetch, first_position=first_position)
         )
         order = Order(
             check.integer("seq_len", seq_len, 1, check.MAX_SEQ_LEN),

@@ -13,7 +13,9 @@ from support import model
 from support.cases import ALL_FIELDS, ROW_FIELDS, cases, clusters, storages
 from support.helpers import plain, take
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is (dropped|truncated)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*is (dropped|truncated)", "ignore:MaskedLM selected no token"
+)
 
 
 def real_rows(steps):

@@ -1,5 +1,5 @@
-"""What users wrote against a release, or stored with one, keeps working. Never edit a fixture or a
-line of public_names.txt; only add to them."""
+"""What users wrote against a release, or stored with one, keeps working. Never edit a fixture. To
+public_names.txt only add: a line, or a last keyword that has a default."""
 
 import importlib
 import inspect
