@@ -55,7 +55,7 @@ Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& opti
       files->all_stored &= layout.boundaries != nullptr;
       files->any_stored |= layout.boundaries != nullptr;
       files->local &= shard.file->is_local();
-      files->may_stall |= shard.file->may_stall();
+      files->may_stall |= shard.may_stall;
       files->any_weights |= shard.weights != nullptr;
     }
   }

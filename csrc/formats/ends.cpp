@@ -17,24 +17,24 @@ constexpr u64 kMiddleBytes = 1 << 14;
 
 /// What a stretch of the file is like, if it is taken for tokens.
 struct Traits {
-  u64 tokens = 0;
   u64 highest = 0;
-  u64 zeros = 0;
+  u64 zero_bytes = 0;    ///< The most in a row.
   u64 longest_text = 0;  ///< The most printable bytes in a row.
 };
 
 Traits traits_of(std::string_view bytes, u64 width) {
-  Traits traits{.tokens = bytes.size() / width};
-  for (u64 i = 0; i < traits.tokens; ++i) {
+  Traits traits;
+  for (u64 i = 0; i < bytes.size() / width; ++i) {
     u64 id = 0;
     std::memcpy(&id, bytes.data() + i * width, width);
     traits.highest = std::max(traits.highest, id);
-    traits.zeros += id == 0;
   }
-  u64 run = 0;
+  u64 run = 0, zeros = 0;
   for (const char c : bytes) {
     run = ' ' <= c && c <= '~' ? run + 1 : 0;
     traits.longest_text = std::max(traits.longest_text, run);
+    zeros = c == 0 ? zeros + 1 : 0;
+    traits.zero_bytes = std::max(traits.zero_bytes, zeros);
   }
   return traits;
 }
@@ -49,7 +49,7 @@ bool stands_out(const Traits& end, bool has_magic, const Traits& middle) {
   const bool has_text = has_magic || end.longest_text >= std::max<u64>(12, 2 * middle.longest_text);
   return (has_text && !middle_is_text) ||
          std::bit_width(end.highest) > std::bit_width(middle.highest) + 2 ||
-         (end.zeros >= 2 && 10 * middle.zeros * end.tokens < middle.tokens);
+         (end.zero_bytes >= 5 && end.zero_bytes > middle.zero_bytes + 1);
 }
 
 std::string bytes_at(const File& file, u64 offset, u64 size) {
@@ -78,7 +78,7 @@ std::string_view odd_ends(const Probe& probe, TokenType type) {
   const std::string tail = bytes_at(probe.file, size - kEndBytes, kEndBytes);
   Traits last = traits_of(tail, type.width);
   // Many zeros at the very end are padding. A few may be the upper bytes of a count.
-  if (tail.ends_with(std::string(16, '\0'))) last.zeros = 0;
+  if (tail.ends_with(std::string(8, '\0'))) last.zero_bytes = 0;
   const bool has_header =
       stands_out(traits_of(head, type.width), is_magic(head.substr(0, 4)), middle);
   const bool has_trailer = stands_out(last, is_magic(tail.substr(kEndBytes - 4)), middle);

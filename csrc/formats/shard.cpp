@@ -115,8 +115,10 @@ std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
   std::vector<Shard> shards;
   for (const ShardSource& source : sources) {
     check_interrupt();
+    const u64 stalling = File::stalling_opened();
     shards.push_back(open_tokens(source, options, shards.empty() && !options.parser));
     open_columns(source, options.io, shards.back());
+    shards.back().may_stall = File::stalling_opened() > stalling;
   }
   return shards;
 }

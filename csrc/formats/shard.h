@@ -29,6 +29,7 @@ struct Shard {
   std::unique_ptr<const WeightColumn> weights = nullptr;
   std::unique_ptr<const PairColumn> pairs = nullptr;
   std::unique_ptr<const PositionColumn> delimiters = nullptr;
+  bool may_stall = false;  ///< Whether its file or any companion may.
 
   Range bytes_of(Range tokens) const {
     return {layout.data_offset + tokens.begin * layout.type.width,

@@ -11,6 +11,8 @@
 namespace tokenfeed {
 namespace {
 
+thread_local u64 stalling_files = 0;
+
 u64 hash_of_head(const Descriptor& file, u64 size) {
   u64 words[512] = {};
   file.read(0, std::min<u64>(size, sizeof words), reinterpret_cast<std::byte*>(words));
@@ -36,7 +38,10 @@ File::File(const Descriptor& opened, IoMode mode)
   } else {
     head_hash_ = hash_of_head(opened, size());
   }
+  stalling_files += may_stall();
 }
+
+u64 File::stalling_opened() { return stalling_files; }
 
 File::File(std::string name, std::shared_ptr<const Memory> memory)
     : path_(std::move(name)),
@@ -75,7 +80,8 @@ std::shared_ptr<const Descriptor> File::descriptor() const {
   const FileIdentity now = opened->identity();
   if (!now.matches(identity_)) throw_changed(path_);
   // Shards often have equal sizes, and an archive or an object store can give them equal times.
-  if (now.inode != identity_.inode && hash_of_head(*opened, size()) != head_hash_) {
+  // A local disk may give a new file the inode of one that was removed.
+  if ((is_local_ || now.inode != identity_.inode) && hash_of_head(*opened, size()) != head_hash_) {
     throw ShardError(path_, "the file was replaced after it was opened, by one that starts with ",
                      "other bytes. Restore it, and open the corpus again.");
   }
@@ -87,7 +93,9 @@ void File::require_unchanged() const {
   // A file that was deleted, or replaced by a rename, is no error: the mapping still holds the
   // original. Only a change to the same inode shows through.
   const std::optional<FileIdentity> now = identity_at(path_);
-  if (now && now->inode == identity_.inode && !now->matches(identity_)) throw_changed(path_);
+  // On a shared file system, though, the inode's number may change by itself.
+  const bool is_same_file = now && (now->inode == identity_.inode || !is_local_);
+  if (is_same_file && !now->matches(identity_)) throw_changed(path_);
   if (mapping_->has_faulted()) {
     throw ShardError(path_, "reading it failed, as it has shrunk or the disk can't deliver it. ",
                      "Restore it, and open the corpus again.");

@@ -60,6 +60,9 @@ class File {
   /// only for memory, and for a mapped file on a local disk.
   bool may_stall() const { return data_ == nullptr || !is_local_; }
 
+  /// How many files that `may_stall` this thread has opened so far.
+  static u64 stalling_opened();
+
   /// Calls `fn(const std::byte*)` with the bytes, in place if the file is mapped.
   template <class Fn>
   void visit(Range bytes, Scratch& scratch, Fn&& fn) const {

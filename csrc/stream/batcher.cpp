@@ -18,7 +18,8 @@ std::optional<BatchPlan> Batcher::next() {
   pass(before, plan);
   source_->take(own, plan.rows);
   pass(rows - before - own, plan);
-  source_->end_batch();
+  // A lone batch is one that is only looked at, so no state is saved after it.
+  if (slicing_.max_batches > 1) source_->end_batch();
   ++planned_;
   return plan;
 }

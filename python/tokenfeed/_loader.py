@@ -1,5 +1,6 @@
 """The loader, which puts a stream of rows, a position, the fields and their delivery together."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -132,7 +133,6 @@ class Loader:
 
         self._loops = Loops(stream, contents, batch_size, ranks.get, start)
         self._position = self._loops.position
-        self.batch_sampler = BatchSampler(self._position)
 
     @property
     def _contents(self) -> Contents:
@@ -168,6 +168,11 @@ class Loader:
     def sampler(self) -> Sampler:
         """For frameworks that call `sampler.set_epoch`. That call only moves the loader forward."""
         return Sampler(self)
+
+    @functools.cached_property
+    def batch_sampler(self) -> BatchSampler:
+        """For Lightning, which looks for it beside `sampler`."""
+        return BatchSampler(self._position)
 
     def __iter__(self) -> Iterator[Batch]:
         return _Loop(self)

@@ -19,15 +19,20 @@ def text_like(count=20_000, highest=50_000):
     return (highest ** np.random.default_rng(count).random(count)).astype(np.int64)
 
 
-@pytest.mark.parametrize("format", ["raw", None])
-def test_named_text_is_read_as_bytes(tmp_path, format):
-    for name in ("a.bin", "b.txt", "c.md", "README.md"):
-        (tmp_path / name).write_bytes(b"text")
-    options = dict(format=format, dtype="uint8")
-    assert names(Corpus(sorted(tmp_path.iterdir()), **options)) == ["a.bin", "b.txt", "c.md"]
-    assert names(Corpus(tmp_path / "*.txt", **options)) == ["b.txt"]
-    with pytest.warns(UserWarning, match=r"left out 1 file.*b\.txt"):
+def test_text_is_read_if_each_byte_is_declared_a_token(tmp_path):
+    paths = [tmp_path / name for name in ("a.bin", "b.txt", "c.md")]
+    for path in [*paths, script := tmp_path / "d.py"]:
+        path.write_bytes(b"text")
+    options = dict(format="raw", dtype="uint8")
+    assert names(Corpus(paths, **options)) == ["a.bin", "b.txt", "c.md"]
+    assert names(Corpus(tmp_path / "[b-d].*", **options)) == ["b.txt", "c.md"]
+    with pytest.warns(UserWarning, match=r"left out 2 file.*b\.txt"):
         assert names(Corpus(tmp_path, **options)) == ["a.bin"]
+    with pytest.warns(UserWarning, match=r"d\.py: left out for its name"):
+        assert names(Corpus([paths[0], script], **options)) == ["a.bin"]
+    with pytest.warns(UserWarning, match=r"b\.txt: left out for its name"):
+        assert names(Corpus(paths, dtype="uint8")) == ["a.bin"]
+    assert names(Corpus(tmp_path, dtype="uint8")) == ["a.bin"]
 
 
 def test_a_named_file_that_is_left_out_belongs_to_a_shard_or_gets_a_warning(tmp_path):
@@ -54,8 +59,8 @@ def test_a_shard_is_not_taken_for_a_mask(tmp_path, format):
     shards.raw(tmp_path / "unmasked_1.bin", [0] * 9)
     shards.raw(tmp_path / "mask_task.bin", [0] * 5000 + [7, 0] * 5000)
     assert len(Corpus(tmp_path, format=format, dtype="uint16").shards) == 3
-    shards.raw(tmp_path / "mask_1.bin", [0, 1], "uint8")
-    with pytest.warns(UserWarning, match=r"mask_1\.bin: this looks like a loss mask"):
+    shards.raw(tmp_path / "is_masked.bin", [0, 1], "uint8")
+    with pytest.warns(UserWarning, match=r"is_masked\.bin: this looks like a loss mask"):
         assert len(Corpus(tmp_path, format=format, dtype="uint16").shards) == 3
 
 
@@ -113,3 +118,11 @@ def test_bare_tokens_are_not_taken_for_a_container(tmp_path, dtype, highest):
         padding = [0] * 40 * (count % 2)
         path = shards.raw(tmp_path / f"{count}.bin", [*text_like(count, highest), *padding], dtype)
         assert Corpus(path, dtype=dtype).num_tokens == count + len(padding)
+
+
+@shards.needs_samples
+def test_real_text_is_not_taken_for_a_container(tmp_path):
+    tokens = np.fromfile(shards.SHARED / "data/shards/tiny_shakespeare_train.bin", "uint16")
+    for start in range(0, 250_000, 163):
+        tokens[start : start + 50_000].tofile(path := tmp_path / "a.bin")
+        assert Corpus(path, dtype="uint16").num_tokens == 50_000

@@ -252,3 +252,33 @@ def test_only_local_file_systems_are_mapped_by_default(on_mount):
             del data
     """
     assert on_mount(code, "auto").split() == list(local)
+
+
+def test_a_stall_of_only_a_companion_can_be_interrupted(on_mount, tmp_path):
+    shards.llmc(tmp_path / "local.bin", TOKENS)
+    shards.raw(tmp_path / "mount" / "flags", [1] * len(TOKENS), "uint8")
+    code = f"""
+        mount.odd_set_type(ctypes.c_uint(0x6969))
+        data = tokenfeed.Corpus("local.bin", label_masks="mount/flags")
+        loader = tokenfeed.Loader(data, seq_len=9, batch_size=2)
+        mount.odd_stall({DATA})
+        signal_when_stuck(signal.SIGINT)
+        try:
+            data._native.weights(0, 9), next(loader)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert on_mount(code, "auto").strip() == "interrupted"
+
+
+def test_close_does_not_wait_for_a_thread_that_is_stuck_in_len(on_mount, io):
+    code = f"""
+        loader = tokenfeed.Loader(corpus(), **{OPTIONS})
+        mount.odd_stall({DATA})
+        threading.Thread(target=len, args=[loader], daemon=True).start()
+        while not mount.odd_stuck_threads():
+            time.sleep(0.01)
+        loader.close()
+        print("closed")
+    """
+    assert on_mount(code, io).strip() == "closed"

@@ -64,9 +64,10 @@ def test_a_loader_in_a_dataloaders_workers(counting):
     corpus = counting(8)
     outer, begun = (Loader(corpus, rank=0, world_size=1, **ROWS) for _ in range(2))
     next(begun)
-    for make in (lambda _: outer, lambda _: begun, lambda _: Loader(corpus, **ROWS)):
+    for make in (lambda _: outer, lambda _: begun):
         with pytest.raises(ConfigError, match=r"each batch would come 2 times.*as_dataloader"):
             through(make, 2)
+    assert "each batch comes 2 times" in through(lambda _: Loader(corpus, **ROWS), 2)[-1]
     *found, warning = through(lambda _: outer, 1)
     assert (found, "the same order" in warning) == ([0, 2, 4, 6], True)
     assert through(lambda _: outer, 0) == [0, 2, 4, 6]
@@ -117,8 +118,9 @@ def test_a_second_loop_over_a_blend_with_an_end(counting):
     first = firsts(loader := make())
     (resumed := make()).load_state_dict(loader.state_dict())
     assert list(resumed) == []
-    with pytest.warns(UserWarning, match=r"no batches: num_batches=5 .* finite.*seek\(0\)"):
-        assert list(loader) == []
+    for ended in (loader, resumed):
+        with pytest.warns(UserWarning, match=r"no batches: num_batches=5 .* finite.*seek\(0\)"):
+            assert list(ended) == []
     loader.seek(0)
     assert firsts(loader) == first
 

@@ -88,7 +88,10 @@ class Loops:
         return batch
 
     def batch_at(self, step: int) -> Batch:
-        return next(self._run(*self.position.rows_at(step), is_brief=True))[0]
+        filled = next(self._run(*self.position.rows_at(step), is_brief=True))
+        if hazards := filled[-1] & self._hazards.unsaid:
+            self._hazards.warn(hazards)
+        return filled[0]
 
     def set_contents(self, contents: Contents) -> None:
         with self.position.lock:
@@ -99,8 +102,12 @@ class Loops:
         self._closed = True
         # Stop before taking the lock: a thread that is waiting for a batch holds it until woken.
         self._feed.stop()
-        with self.position.lock:
-            self._feed.stop()  # Stop again, as that thread may have been starting a run just then.
+        # One that is in another call, such as len(), may be stuck there on a stalled mount.
+        if self.position.lock.acquire(timeout=0.1):
+            try:
+                self._feed.stop()  # Again, as that thread may have been starting a run just then.
+            finally:
+                self.position.lock.release()
 
     def _run_ahead(self, _: int) -> Run:
         return self._run(*self.position.rows_ahead(), is_brief=False)
@@ -118,7 +125,7 @@ class Loops:
             raise stream.no_batches(position.batch_size * position.ranks()[1]) from None
         if not position.is_endless:
             position.restart(position.epoch + (stream.num_batches is None))
-        self.current, loop.has_ended = None, True
+        self.current, loop.has_ended, position.is_restored = None, True, False
 
     def _warn_of_repeat(self) -> None:
         """Warns if the loop that is about to begin follows one that has had all of its batches."""
@@ -130,9 +137,14 @@ class Loops:
                     "or repeating loader finite, and it has given them all. Call seek(0) first to "
                     "read the same batches again, as for validation."
                 )
-        elif stream.order.shuffle and stream.num_batches is None and position.is_at_end():
+        elif (
+            stream.order.shuffle
+            and stream.num_batches is None
+            and position.step > 1
+            and position.is_at_end()
+        ):
             warn(
                 f"epoch {position.epoch} starts again in the same order, as the last loop took all "
-                "its batches but stopped before the loader ended it. Call set_epoch(epoch) before "
-                "each loop; or seek(0), to repeat the epoch on purpose."
+                "its batches but stopped before the loader ended it. Before each loop, call "
+                "set_epoch with a new epoch; or seek(0), to repeat this one on purpose."
             )

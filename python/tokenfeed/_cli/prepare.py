@@ -75,7 +75,7 @@ def prepare(
         started = time.perf_counter()
         with display.progress("Tokenising", job.total_bytes or 1) as advance:
             job.run(advance, on_skip)
-    seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - started
 
     if job.manifest is None:
         facts = {"task": f"{task.number} of {task.total} is done; the last to end finishes {out}"}

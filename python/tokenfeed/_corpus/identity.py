@@ -22,13 +22,8 @@ def has_same_documents(corpus: _core.Corpus, saved: Mapping[str, Any]) -> bool:
     For example, `tokenfeed convert` stores the boundaries that were found by `eos_id` before.
     """
     old, new = saved["boundaries"], corpus.boundary_rule
-    if old == "stored" and "=" in new:
-        # The hashed samples may hold no edge at all, and then would fit any delimiter.
-        name, delimiter = _delimiter_in(new)
-        at = corpus.num_tokens - 1 if name == "eos_id" else 0
-        fits = bool(corpus.tokens(at, at + 1)[0] == delimiter)
-    else:
-        fits = "=" in old and new.startswith("stored") and _is_cut_at(corpus, *_delimiter_in(old))
+    # The other way round can't be told: the state has too few of the boundaries that were stored.
+    fits = "=" in old and new.startswith("stored") and _is_cut_at(corpus, *_delimiter_in(old))
     return fits and sample_hash(corpus, old) == saved["sample_hash"]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 
 from tokenfeed._base import ShardError, warn
 from tokenfeed._formats import index, masks, neox, registry
@@ -25,12 +26,15 @@ _NEVER_TOKENS = re.compile(
 )
 # Files that are not tokens either, unless a token is a byte.
 _TEXT = (".txt", ".md", ".jsonl", ".csv")
-_MASK_WORD = re.compile("mask(?!ed|ing)")
+_MASK_WORD = re.compile("(?<!un)mask")
 
 
-def find_shards(paths: Paths, dtype: str | None, label_masks: list[str] | None) -> list[str]:
-    """The shards in reading order, as absolute paths. The other arguments are those of Corpus."""
-    search = _Search(entries := entries_of("paths", paths), dtype, label_masks or [])
+def find_shards(paths: Paths, label_masks: list[str], *, are_bytes: bool) -> list[str]:
+    """The shards in reading order, as absolute paths.
+
+    `are_bytes` says that the user has declared each byte a token, so that text files are shards.
+    """
+    search = _Search(entries := entries_of("paths", paths), label_masks, are_bytes)
     if not (shards := [path for entry in entries for path in search.shards_of(entry)]):
         raise ShardError(
             f"{entries[0]}: this is a companion file, not a shard. Name the file that holds the "
@@ -41,7 +45,7 @@ def find_shards(paths: Paths, dtype: str | None, label_masks: list[str] | None) 
     return list(map(absolute, shards))
 
 
-def find_files(name: str, paths: Paths) -> list[str]:
+def find_files(name: str, paths: Paths, *, may_repeat: bool = False) -> list[str]:
     """The absolute paths of the files that `paths` names, as files, globs or whole folder trees.
 
     Errors call the argument `name`.
@@ -52,7 +56,8 @@ def find_files(name: str, paths: Paths) -> list[str]:
         if not files:
             raise ShardError(f"{entry}: there is no such file, and none matches. Check {name}.")
         found += (files := list(dict.fromkeys(files)))
-        warn_of_twins(entry, files)
+        if not may_repeat:
+            warn_of_twins(entry, files)
     return list(map(absolute, found))
 
 
@@ -73,10 +78,10 @@ def _files_under(path: str) -> list[str]:
 class _Search:
     """Finds the shards of each of `entries`, and remembers the files that it passes over."""
 
-    def __init__(self, entries: list[str], dtype: str | None, label_masks: list[str]) -> None:
+    def __init__(self, entries: list[str], label_masks: list[str], are_bytes: bool) -> None:
         self._named = set(entries)
         self._given_masks = set(map(os.path.realpath, label_masks))
-        self._text_is_tokens = dtype in ("uint8", "int8")
+        self._text_is_tokens = are_bytes
         self._masks: list[str] = []
         self._others: list[str] = []
 
@@ -115,8 +120,8 @@ class _Search:
                 f"{strays[0]}: this looks like a loss mask, but its name fits no shard, so it is "
                 "not applied. To apply it, pass label_masks."
             )
-        stems = set(map(_stem, shards)) if self._others else set()
-        if strays := sorted(path for path in self._others if _stem(path) not in stems):
+        stems = {os.path.splitext(shard)[0] for shard in shards} if self._others else set()
+        if strays := sorted(path for path in self._others if stems.isdisjoint(_stems_of(path))):
             warn(
                 f"{strays[0]}: left out for its name, though it belongs to none of the shards. If "
                 "it holds tokens, give it a name that ends in .bin; if not, leave it out of paths."
@@ -132,9 +137,10 @@ class _Search:
         if _is_named_as_shard(name):
             return not registry.COMPANION.fullmatch(name)
         if _NEVER_TOKENS.fullmatch(name):
+            self._others += [path] * (is_named and self._text_is_tokens)
             return False
         if name.endswith(_TEXT):
-            if self._text_is_tokens and (is_named or name.endswith(".txt")):
+            if self._text_is_tokens:
                 return True
             self._others += [path] * is_named
             return False
@@ -163,10 +169,10 @@ def _is_named_as_shard(name: str) -> bool:
     return name.endswith(registry.SUFFIXES)
 
 
-def _stem(path: str) -> tuple[str, str]:
-    """What a shard and its companions share: ("a", "b") for a/b.npy and for a/b.csv.gz."""
-    folder, name = os.path.split(path)
-    return folder, name.partition(".")[0]
+def _stems_of(path: str) -> Iterator[str]:
+    """The names, without a suffix, that a companion's shard may have: a.csv and a, for a.csv.gz."""
+    while (stem := os.path.splitext(path)[0]) != path:
+        yield (path := stem)
 
 
 def _why_none(entry: str, is_folder: bool, matches: list[str]) -> str:

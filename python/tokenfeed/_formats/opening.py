@@ -40,7 +40,8 @@ class Options:
         self.eos_id = check.optional_integer("eos_id", self.eos_id, 0, highest)
         self.bos_id = check.optional_integer("bos_id", self.bos_id, 0, highest)
         if self.label_masks is not None:
-            self.label_masks = find_files("label_masks", self.label_masks)
+            # A cache may keep equal masks as links to one file.
+            self.label_masks = find_files("label_masks", self.label_masks, may_repeat=True)
         if self.index_dir is not None:
             self.index_dir = absolute(as_path("index_dir", self.index_dir))
 
@@ -55,7 +56,8 @@ class Options:
         return self.bos_id if self.eos_id is None else self.eos_id
 
     def shards_in(self, paths: Paths) -> list[str]:
-        return find_shards(paths, self.dtype, self.label_masks)
+        are_bytes = self.format == "raw" and self.dtype in ("uint8", "int8")
+        return find_shards(paths, self.label_masks or [], are_bytes=are_bytes)
 
     def with_masks(self, paths: list[str]) -> list[tuple[str, str | None]]:
         """Pairs each shard's path with the path of the mask that the user gave for it, or None."""

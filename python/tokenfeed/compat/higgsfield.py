@@ -46,6 +46,8 @@ _EXAMPLES_AT_ONCE = 64
 class HiggsfieldSampler(DistributedSampler[int]):
     """torch's DistributedSampler, which moves to the next epoch by itself after a whole one."""
 
+    _ranks: Ranks | None = None  # A sampler from an older pickle has its ranks already.
+
     def __init__(
         self, dataset: Any, shuffle: bool = True, seed: int = 0, drop_last: bool = False
     ) -> None:
@@ -61,7 +63,7 @@ class HiggsfieldSampler(DistributedSampler[int]):
 
     def _settle_ranks(self) -> None:
         """Takes the ranks of a process group that was made after this sampler."""
-        if (ranks := self._ranks.get()) != self._guessed:
+        if self._ranks and (ranks := self._ranks.get()) != self._guessed:
             epoch, self._guessed = self.epoch, ranks
             super().__init__(self.dataset, *ranks[::-1], self.shuffle, self.seed, self.drop_last)
             self.epoch = epoch
