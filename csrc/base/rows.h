@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -7,6 +8,8 @@
 #include "base/numbers.h"
 
 namespace tokenfeed {
+
+class Corpus;
 
 /// Consecutive tokens of a corpus.
 struct Piece {
@@ -31,12 +34,25 @@ struct Row {
   bool ragged = false;
   /// The target of the row's last token, if that is not the next token of the corpus.
   std::optional<u64> last_target = {};
+  /// If set, the pieces are read from this copy of a part of the source; see `Corpus::excerpt`.
+  const Corpus* excerpt = nullptr;
 };
 
 /// Planned rows: which pieces go in each, in order. The rest of a row is padding.
 class Rows {
  public:
   void add_row(const Row& row) { entries_.push_back({row, pieces_.size()}); }
+
+  /// Adds a row that is read from `excerpt`, unless that is null, and keeps the excerpt alive.
+  void add_row(Row row, const std::shared_ptr<const Corpus>& excerpt) {
+    row.excerpt = excerpt.get();
+    add_row(row);
+    if (excerpt != nullptr) excerpts_.push_back(excerpt);
+  }
+
+  /// Notes that so many bytes were copied into a new excerpt for these rows.
+  void count_fetched(u64 bytes) { fetched_bytes_ += bytes; }
+  u64 fetched_bytes() const { return fetched_bytes_; }
 
   /// Appends to the row added last.
   void add_piece(const Piece& piece) { pieces_.push_back(piece); }
@@ -71,6 +87,8 @@ class Rows {
 
   std::vector<Entry> entries_;
   std::vector<Piece> pieces_;
+  std::vector<std::shared_ptr<const Corpus>> excerpts_;
+  u64 fetched_bytes_ = 0;
 };
 
 /// Calls `fn(piece)` for each piece, after joining neighbours that also follow one another in the

@@ -1,53 +1,71 @@
 #include <array>
 
 #include "bindings/bindings.h"
+#include "plan/block_order.h"
 #include "stream/batcher.h"
 #include "stream/dataset.h"
 
 namespace tokenfeed {
 namespace {
 
-// Python holds a cursor as its four numbers, and a place as its rows and its cursors.
-using Numbers = std::pair<u64, std::vector<std::array<u64, 4>>>;
+// Python holds a cursor as its four numbers, followed by the three of its grid if it has one. It
+// holds a place as its rows and its cursors.
+using Numbers = std::pair<u64, std::vector<std::vector<u64>>>;
+using AllOfCursor = std::array<u64, 7>;
+using Sizes = std::optional<std::array<u64, 6>>;
+
+Cursor cursor_of(const std::vector<u64>& numbers) {
+  AllOfCursor all{};
+  std::copy_n(numbers.begin(), std::min(numbers.size(), all.size()), all.begin());
+  return std::bit_cast<Cursor>(all);
+}
+
+std::vector<u64> numbers_of(const Cursor& cursor) {
+  const auto all = std::bit_cast<AllOfCursor>(cursor);
+  return {all.begin(), all.begin() + (cursor.grid.lanes > 0 ? 7 : 4)};
+}
 
 Place place_of(const Numbers& numbers) {
   Place place{numbers.first, {}};
-  for (const auto& cursor : numbers.second) place.cursors.push_back(std::bit_cast<Cursor>(cursor));
+  for (const auto& cursor : numbers.second) place.cursors.push_back(cursor_of(cursor));
   return place;
 }
 
 Numbers numbers_of(const Place& place) {
   Numbers numbers{place.rows, {}};
-  for (const Cursor& cursor : place.cursors) {
-    numbers.second.push_back(std::bit_cast<std::array<u64, 4>>(cursor));
-  }
+  for (const Cursor& cursor : place.cursors) numbers.second.push_back(numbers_of(cursor));
   return numbers;
 }
 
-/// `named` has each source's name, corpus and weight. `given` is the `Order` of _order/stream.py.
+/// `given` is the `Order` of _order/order.py.
+Order order_of(py::handle given) {
+  const Sizes sizes = get<Sizes>(given, "geometry");
+  return {get<u64>(given, "seq_len"),
+          get<Packing>(given, "packing", kPackings),
+          get<Overflow>(given, "overflow", kOverflows),
+          py::bool_(py::object(given.attr("shuffle"))),
+          get<u64>(given, "seed"),
+          get<u64>(given, "lanes"),
+          sizes ? std::bit_cast<Geometry>(*sizes) : Geometry{}};
+}
+
+/// `named` has each source's name, corpus and weight.
 std::shared_ptr<Dataset> make_dataset(
-    const std::vector<std::tuple<std::string, Corpus, u64>>& named, py::handle given,
-    std::optional<std::array<u64, 3>> geometry) {
+    const std::vector<std::tuple<std::string, Corpus, u64>>& named, py::handle given) {
   std::vector<Source> sources;
   for (const auto& [name, corpus, weight] : named) sources.push_back({name, corpus, weight});
-  const Order order{get<u64>(given, "seq_len"),
-                    get<Packing>(given, "packing", kPackings),
-                    get<Overflow>(given, "overflow", kOverflows),
-                    get<bool>(given, "shuffle"),
-                    get<u64>(given, "seed"),
-                    geometry ? std::bit_cast<Geometry>(*geometry) : Geometry{}};
-  return std::make_shared<Dataset>(std::move(sources), order, get<bool>(given, "repeat"));
+  return std::make_shared<Dataset>(std::move(sources), order_of(given), get<bool>(given, "repeat"));
 }
 
 Numbers advance(std::shared_ptr<Dataset> self, const Numbers& from, u64 count) {
   const auto work = [=] { return self->advance(place_of(from), count); };
-  return numbers_of(read_without_gil(self->may_stall(), work));
+  return numbers_of(read_without_gil(self->moving_may_stall(), work));
 }
 
 Numbers between(std::shared_ptr<Dataset> self, const Numbers& first, const Numbers& last,
                 u64 rows) {
   const auto work = [=] { return self->between(place_of(first), place_of(last), rows); };
-  return numbers_of(read_without_gil(self->may_stall(), work));
+  return numbers_of(read_without_gil(self->moving_may_stall(), work));
 }
 
 /// For each row of the first batch, its pieces as (path, offset, length), cut at the files' edges.
@@ -77,23 +95,31 @@ void bind_rows(py::module_& module) {
   module.attr("PACKINGS") = std::to_array(kPackings);
   module.attr("OVERFLOWS") = std::to_array(kOverflows);
   module.attr("UNLIMITED") = kUnlimited;
+  module.attr("MOST_LANES") = kMostLanes;
   py::class_<RowSource, std::shared_ptr<RowSource>>(module, "RowSource");
   py::class_<Slicing>(module, "Slicing")
       .def(py::init<u64, u64, u64, bool, u64>())
       .def_readonly("batch_size", &Slicing::batch_size);
   module.def("explain", &explain);
+  module.def("relength", [](u64 num_tokens, py::handle order, const std::string& name,
+                            const std::vector<u64>& cursor, u64 seq_len) {
+    const Relength moved = relength(num_tokens, order_of(order), name, cursor_of(cursor), seq_len);
+    return std::tuple(numbers_of(moved.cursor), moved.skipped_tokens, moved.padding);
+  });
   py::class_<Dataset, std::shared_ptr<Dataset>>(module, "Dataset")
       .def(py::init(&make_dataset))
       .def("advance", &advance)
       .def("between", &between)
       .def("rows_from",
            [](const Dataset& self, const Numbers& from) { return self.rows_from(place_of(from)); })
+      .def("bytes_held", [](const Dataset& self, const Numbers& at,
+                            u64 ranks) { return self.bytes_held(place_of(at), ranks); })
       .def("audit",
            [](std::shared_ptr<Dataset> self, u64 source) {
              const Tally tally =
                  read_without_gil(self->may_stall(), [=] { return self->audit(source); });
              return std::tuple(tally.rows, tally.tokens, tally.truncated_tokens,
-                               tally.dropped_tokens);
+                               tally.dropped_tokens, tally.cuts);
            })
       .def("first_loss", [](const Dataset& self) -> py::object {
         const std::optional<std::string> loss = self.first_loss();

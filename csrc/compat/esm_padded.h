@@ -12,7 +12,7 @@ namespace tokenfeed {
 
 /// The rows of the ESM2 speedrun's DistributedPaddedDataLoader. Its files are in sorted order for
 /// the first pass and reshuffled for each later one. An empty, ragged row is its end signal.
-class EsmPaddedRows final : public RowSource {
+class EsmPaddedRows final : public RowSequence {
  public:
   /// The corpus must have an EOS id.
   EsmPaddedRows(Corpus corpus, const EsmShape& shape, u64 max_epochs);

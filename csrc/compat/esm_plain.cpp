@@ -4,7 +4,7 @@ namespace tokenfeed {
 namespace {
 
 /// The default mode: rows run on across shards, and from the corpus's last token to its first.
-class CyclingRows final : public RowSource {
+class CyclingRows final : public RowSequence {
  public:
   CyclingRows(Corpus corpus, u64 row_tokens)
       : corpus_(std::move(corpus)), row_tokens_(row_tokens) {}
@@ -33,7 +33,7 @@ class CyclingRows final : public RowSource {
 
 /// Exact mode: the end of each shard is skipped, and a shard shorter than a global batch gives
 /// short and empty rows.
-class ExactRows final : public RowSource {
+class ExactRows final : public RowSequence {
  public:
   ExactRows(Corpus corpus, const EsmShape& shape) : corpus_(std::move(corpus)), shape_(shape) {}
 

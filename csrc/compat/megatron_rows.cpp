@@ -11,7 +11,7 @@ namespace {
 /// Each row comes from the source that is furthest behind its share. That depends on all earlier
 /// rows, so the turns are replayed from the start as far as rows are needed. No list of them is
 /// stored.
-class MegatronRows final : public RowSource {
+class MegatronRows final : public RowSequence {
  public:
   MegatronRows(MegatronBlend blend, u64 first, bool end_with_target)
       : blend_(std::move(blend)),

@@ -1,6 +1,7 @@
 #include "corpus/corpus.h"
 
 #include "base/error.h"
+#include "formats/excerpt.h"
 
 namespace tokenfeed {
 namespace {
@@ -82,6 +83,24 @@ Corpus Corpus::whole() const {
   Corpus all = *this;
   all.range_ = {0, files_->ends.back()};
   return all;
+}
+
+Corpus Corpus::excerpt(Range tokens) const {
+  auto files = std::make_shared<Files>(Files{static_cast<const Traits&>(*files_)});
+  files->original = files_;
+  for_each_extent(tokens, [&](const Extent& extent) {
+    files->shards.push_back(excerpt_of(extent.shard, extent.tokens));
+    files->ends.push_back(range_.begin + extent.base() + extent.shard.layout.num_tokens);
+  });
+  Corpus part = *this;
+  part.files_ = std::move(files);
+  return part;
+}
+
+bool Corpus::may_stall_in(Range tokens) const {
+  bool found = false;
+  for_each_extent(tokens, [&](const Extent& extent) { found |= extent.shard.may_stall; });
+  return found;
 }
 
 Extent Corpus::locate(u64 position) const {

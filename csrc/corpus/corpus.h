@@ -33,6 +33,10 @@ class Corpus {
   /// All of the shards, even if this is a slice.
   Corpus whole() const;
 
+  /// A corpus with the same positions, of which only `tokens` may be read. They are copied into
+  /// memory now, in one read for each file, so that their rows need no further reads.
+  Corpus excerpt(Range tokens) const;
+
   u64 size() const { return range_.size(); }
   TokenType type() const { return files_->type; }
   const Kernels& kernels() const { return files_->kernels; }
@@ -46,6 +50,7 @@ class Corpus {
   /// Whether every shard that has tokens `is_local`, and whether any `may_stall`; see `File`.
   bool is_local() const { return files_->local; }
   bool may_stall() const { return files_->may_stall; }
+  bool may_stall_in(Range tokens) const;
 
   bool has_weights() const { return files_->any_weights; }
   bool has_pairs() const { return files_->pairs; }
@@ -98,9 +103,8 @@ class Corpus {
   void will_need(Range tokens) const;
 
  private:
-  struct Files {
-    std::vector<Shard> shards;
-    std::vector<u64> ends;  ///< The position after each shard.
+  /// What is true of all the shards together.
+  struct Traits {
     TokenType type;
     Kernels kernels;
     Vocabulary vocabulary;
@@ -111,6 +115,12 @@ class Corpus {
     bool any_weights = false;
     bool pairs = false;
     bool logps = false;
+  };
+
+  struct Files : Traits {
+    std::vector<Shard> shards = {};
+    std::vector<u64> ends = {};                       ///< The position after each shard.
+    std::shared_ptr<const Files> original = nullptr;  ///< Those that an excerpt was made from.
   };
 
   std::shared_ptr<const Files> files_;

@@ -12,7 +12,7 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
   const bool is_filler = index >= rows.size();
   const std::span<const Piece> planned = is_filler ? std::span<const Piece>() : rows.pieces(index);
   row_.row = is_filler ? Row{} : rows.row(index);
-  row_.corpus = is_filler ? nullptr : &corpora_[static_cast<u64>(row_.row.source)];
+  row_.corpus = is_filler ? nullptr : &corpus_of(row_.row, corpora_);
   // An index beyond the batch is another rank's row. That is only counted and never written, so any
   // `first` will do.
   row_.first = index < layout.shape().batch_size ? static_cast<u32>(index) * seq_len : 0;

@@ -5,6 +5,11 @@
 
 namespace tokenfeed {
 
+/// What a row that is not filler is read from.
+inline const Corpus& corpus_of(const Row& row, const std::vector<Corpus>& corpora) {
+  return row.excerpt != nullptr ? *row.excerpt : corpora[static_cast<u64>(row.source)];
+}
+
 /// One side of a planned row, cut into segments. All code that writes or counts fields works from a
 /// `CutRow`.
 struct CutRow {

@@ -9,7 +9,7 @@ constexpr u64 kPage = 4096;
 void TokenCopier::expect(const Rows& rows, u64 index, bool after_another) {
   next_row_ = nullptr;
   if (index >= rows.size()) return;
-  const Corpus& corpus = corpora_[static_cast<u64>(rows.row(index).source)];
+  const Corpus& corpus = corpus_of(rows.row(index), corpora_);
   const std::span<const Piece> pieces = rows.pieces(index);
   // For a row of one piece, it is quickest to let `copy` prefetch it while copying the row before.
   if (after_another && pieces.size() == 1 && pieces[0].length > 0) {

@@ -78,6 +78,11 @@ WeightColumn::WeightColumn(const Bytes& bytes, Kind kind, IoMode io, const File&
   if (count != num_tokens) throw_mismatch(data, num_tokens, bytes.path, count);
 }
 
+std::unique_ptr<const WeightColumn> WeightColumn::excerpt(Range tokens) const {
+  return std::unique_ptr<const WeightColumn>(
+      new WeightColumn(file_->excerpt(bytes_of(tokens)), offset_, kind_));
+}
+
 Range WeightColumn::bytes_of(Range tokens) const {
   const u64 width = kind_ == Kind::kFlags ? 1 : sizeof(float);
   return {offset_ + tokens.begin * width, offset_ + tokens.end * width};

@@ -43,7 +43,13 @@ class WeightColumn {
   void read(Range tokens, Scratch& scratch, float* out) const;
   void will_need(Range tokens) const { file_->will_need(bytes_of(tokens)); }
 
+  /// A column of which only the weights of `tokens` can be read, from a copy in memory.
+  std::unique_ptr<const WeightColumn> excerpt(Range tokens) const;
+
  private:
+  WeightColumn(std::unique_ptr<const File> file, u64 offset, Kind kind)
+      : file_(std::move(file)), offset_(offset), kind_(kind) {}
+
   Range bytes_of(Range tokens) const;
 
   std::unique_ptr<const File> file_;

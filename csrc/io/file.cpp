@@ -43,11 +43,12 @@ File::File(const Descriptor& opened, IoMode mode)
 
 u64 File::stalling_opened() { return stalling_files; }
 
-File::File(std::string name, std::shared_ptr<const Memory> memory)
+File::File(std::string name, std::shared_ptr<const Memory> memory, u64 first)
     : path_(std::move(name)),
-      identity_{.size = memory->size()},
+      identity_{.size = first + memory->size()},
       memory_(std::move(memory)),
-      data_(memory_->data()) {}
+      data_(memory_->data()),
+      first_(first) {}
 
 File::~File() {
   if (data_ == nullptr) forget_descriptor(this);
@@ -72,6 +73,12 @@ void File::read(Range bytes, std::byte* out) const {
     forget_descriptor(this);
     read_from(*descriptor());
   }
+}
+
+std::unique_ptr<const File> File::excerpt(Range bytes) const {
+  const auto copy = std::make_shared<Memory>(bytes.size());
+  read(bytes, copy->data());
+  return std::make_unique<const File>(path_, copy, bytes.begin);
 }
 
 std::shared_ptr<const Descriptor> File::descriptor() const {

@@ -45,7 +45,8 @@ class File {
   static std::unique_ptr<const File> open(const Bytes& bytes, IoMode mode);
 
   File(const Descriptor& opened, IoMode mode);
-  File(std::string name, std::shared_ptr<const Memory> memory);
+  /// `memory` holds the file's bytes from `first` on. No earlier ones may be read.
+  File(std::string name, std::shared_ptr<const Memory> memory, u64 first = 0);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -67,7 +68,7 @@ class File {
   template <class Fn>
   void visit(Range bytes, Scratch& scratch, Fn&& fn) const {
     if (data_ != nullptr) {
-      fn(in_place() + bytes.begin);
+      fn(in_place() + (bytes.begin - first_));
       if (mapping_ != nullptr && mapping_->has_faulted()) require_unchanged();
     } else {
       std::byte* copy = scratch.reserve(bytes.size());
@@ -77,6 +78,9 @@ class File {
   }
 
   void read(Range bytes, std::byte* out) const;
+
+  /// A file of which only these bytes may be read, by `visit` or `read`, from a copy in memory.
+  std::unique_ptr<const File> excerpt(Range bytes) const;
 
   template <class T>
   T at(u64 offset) const {
@@ -96,7 +100,9 @@ class File {
   }
 
   /// Where a byte is, for prefetching only; null unless it can be read in place.
-  const std::byte* address_of(u64 offset) const { return data_ ? data_ + offset : nullptr; }
+  const std::byte* address_of(u64 offset) const {
+    return data_ ? data_ + (offset - first_) : nullptr;
+  }
 
   /// Asks the kernel to start reading these bytes.
   void will_need(Range bytes) const;
@@ -119,6 +125,7 @@ class File {
   std::shared_ptr<const Memory> memory_;
   /// Points into `mapping_` or `memory_`. Null if the file is read with pread.
   const std::byte* data_ = nullptr;
+  u64 first_ = 0;  ///< The byte that `data_` points to. Above zero only in an excerpt.
   /// When the file was last seen to be unchanged, by the `ticks` of witness.cpp.
   mutable std::atomic<u64> verified_at_ = 0;
 };

@@ -24,9 +24,6 @@ class ConcatStream final : public RowStream {
     return count;
   }
 
-  Cursor rewind(Cursor later, u64 row) override { return {later.epoch, row, 0, row}; }
-  Cursor end_of(u64 epoch, u64 rows) override { return {epoch, rows, 0, rows}; }
-
   void append_last(const Cursor& cursor, i32 source, Rows& out) override {
     const u64 start = row_at(cursor.epoch, cursor.row - 1) * seq_len_;
     const u64 length = std::min(seq_len_, num_tokens_ - start);

@@ -26,8 +26,8 @@ struct Shared {
   std::atomic<const std::string*> first_loss = nullptr;
 };
 
-/// The rows of every packing but concat. With shuffling, each epoch permutes the windows, and the
-/// rows in each.
+/// The rows of greedy, best_fit and single. With shuffling, each epoch permutes the windows, and
+/// the rows in each.
 class PackedStream final : public RowStream {
  public:
   PackedStream(std::shared_ptr<Shared> shared, u64 piece_budget)

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "plan/best_fit.h"
+#include "plan/dense.h"
 
 namespace tokenfeed {
 namespace {
@@ -31,6 +32,7 @@ Packed pack_single(std::vector<Piece> pieces) {
 
 Packed pack(Packing packing, std::vector<Piece> pieces, u64 seq_len) {
   if (packing == Packing::kBestFit) return pack_best_fit(std::move(pieces), seq_len);
+  if (packing == Packing::kDense) return pack_dense(std::move(pieces), seq_len);
   if (packing == Packing::kGreedy) return pack_greedy(std::move(pieces), seq_len);
   if (packing == Packing::kSingle) return pack_single(std::move(pieces));
   throw std::logic_error("this packing has no packer");

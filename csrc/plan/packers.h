@@ -21,8 +21,8 @@ struct Packed {
   }
 };
 
-/// Groups the pieces into rows, without cutting any. No piece may be empty or longer than
-/// `seq_len`.
+/// Groups the pieces into rows. Only the dense packing cuts any. No piece may be empty or longer
+/// than `seq_len`.
 Packed pack(Packing packing, std::vector<Piece> pieces, u64 seq_len);
 
 }  // namespace tokenfeed

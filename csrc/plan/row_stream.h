@@ -2,27 +2,16 @@
 
 #include <memory>
 #include <optional>
+#include <stdexcept>
 #include <string>
 
 #include "base/rows.h"
 #include "corpus/corpus.h"
+#include "plan/cursor.h"
 #include "plan/order.h"
 #include "plan/window.h"
 
 namespace tokenfeed {
-
-/// How far one source has been read. `window` and `window_row` follow from `epoch` and `row`, but
-/// working them out takes a pass over the data, so they are kept too.
-///
-/// After a window's last row, the cursor stays at the end of that window, and does not move to row
-/// 0 of the next. The same goes for an epoch. So every way of getting to a row gives the same
-/// cursor.
-struct Cursor {
-  u64 epoch = 0;
-  u64 row = 0;
-  u64 window = 0;      ///< How many of the epoch's windows come before the current one.
-  u64 window_row = 0;  ///< How many rows of the current window have been passed.
-};
 
 /// The rows of one corpus, epoch by epoch. They depend only on the data, the `Order` and the
 /// source's name. A stream is for one thread; each other thread uses its own clone.
@@ -38,11 +27,12 @@ class RowStream {
   virtual u64 skip(Cursor& cursor, u64 count) = 0;
 
   /// The cursor after the first `row` rows of `later`'s epoch, found by going back from `later`.
-  /// `row` is above zero, and at most `later.row`.
-  virtual Cursor rewind(Cursor later, u64 row) = 0;
+  /// `row` is above zero, and at most `later.row`. Only a stream with windows has this and
+  /// `end_of`, as the others can skip forwards by any distance at once.
+  virtual Cursor rewind(Cursor /*later*/, u64 /*row*/) { throw std::logic_error("no windows"); }
 
   /// A cursor at the end of an epoch of `rows` rows, from which to `rewind`.
-  virtual Cursor end_of(u64 epoch, u64 rows) = 0;
+  virtual Cursor end_of(u64 /*epoch*/, u64 /*rows*/) { throw std::logic_error("no windows"); }
 
   /// Frees what `skip` has planned beyond the piece budget.
   virtual void trim() {}
@@ -60,7 +50,7 @@ class RowStream {
 std::unique_ptr<RowStream> concat_stream(const Corpus& corpus, const Order& order,
                                          std::string_view name);
 
-/// For every packing but concat: those that pack documents, a window at a time.
+/// For the packings that pack documents a window at a time.
 std::unique_ptr<RowStream> packed_stream(const Corpus& corpus, const Order& order,
                                          std::string_view name);
 

@@ -14,6 +14,7 @@ struct Tally {
   u64 tokens = 0;
   u64 truncated_tokens = 0;
   u64 dropped_tokens = 0;
+  u64 cuts = 0;  ///< For the dense packing: the cuts beyond those that documents' lengths require.
 };
 
 struct Window {

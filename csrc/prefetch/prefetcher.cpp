@@ -51,8 +51,12 @@ u64 group_size(u64 depth, u64 buffer_bytes) {
   return std::clamp<u64>(kGroupBytes / (buffer_bytes + 1), 1, ceil_div(depth, 2));
 }
 
+/// The plan's pieces. Blocks that were copied into memory for it count as pieces too, at a rate
+/// that makes `kMostQueuedPieces` stand for 64 MiB.
 u64 pieces_in(const BatchPlan& plan) {
-  return plan.rows.num_pieces() + plan.other_ranks.num_pieces();
+  constexpr u64 kBytesPerPiece = (64 << 20) / kMostQueuedPieces;
+  return plan.rows.num_pieces() + plan.other_ranks.num_pieces() +
+         plan.rows.fetched_bytes() / kBytesPerPiece;
 }
 
 }  // namespace

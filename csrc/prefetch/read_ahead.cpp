@@ -61,6 +61,7 @@ void ReadAhead::hint(const Rows& rows) const {
   };
   for (u64 i = 0; i < rows.size(); ++i) {
     check_interrupt();
+    if (rows.row(i).excerpt != nullptr) continue;
     for (const Piece& piece : rows.pieces(i)) {
       const Corpus* const own = &corpora_[static_cast<u64>(rows.row(i).source)];
       if (own != corpus || piece.start != span.end) {

@@ -15,21 +15,11 @@ std::optional<BatchPlan> Batcher::next() {
   const u64 before = slicing_.rank * each + std::min(slicing_.rank, odd);
   const u64 own = each + (slicing_.rank < odd);
   BatchPlan plan;
-  pass(before, plan);
-  source_->take(own, plan.rows);
-  pass(rows - before - own, plan);
-  // A lone batch is one that is only looked at, so no state is saved after it.
+  source_->deal(rows, {before, before + own}, plan.rows,
+                with_other_ranks_ ? &plan.other_ranks : nullptr);
   if (slicing_.max_batches > 1) source_->end_batch();
   ++planned_;
   return plan;
-}
-
-void Batcher::pass(u64 count, BatchPlan& plan) {
-  if (with_other_ranks_) {
-    source_->take(count, plan.other_ranks);
-  } else {
-    source_->skip(count);
-  }
 }
 
 }  // namespace tokenfeed

@@ -31,8 +31,6 @@ class Batcher {
   std::optional<BatchPlan> next();
 
  private:
-  void pass(u64 count, BatchPlan& plan);
-
   std::shared_ptr<RowSource> source_;
   Slicing slicing_;
   bool with_other_ranks_;

@@ -1,6 +1,8 @@
 #include "stream/dataset.h"
 
 #include "base/error.h"
+#include "plan/block_stream.h"
+#include "stream/lane_rows.h"
 
 namespace tokenfeed {
 namespace {
@@ -18,12 +20,12 @@ Schedule schedule_of(const std::vector<Source>& sources, const Order& order) {
 
 }  // namespace
 
-class Dataset::EpochRows final : public RowSource {
+class Dataset::EpochRows final : public RowSequence {
  public:
   EpochRows(std::shared_ptr<const Dataset> dataset, const Cursor& cursor)
       : dataset_(std::move(dataset)), stream_(dataset_->streams_[0]->clone()), cursor_(cursor) {}
 
-  std::vector<Corpus> corpora() const override { return dataset_->corpora(); }
+  std::vector<Corpus> corpora() const override { return corpora_of(dataset_->sources_); }
 
   u64 available(u64 wanted) override {
     Cursor ahead = cursor_;
@@ -51,7 +53,7 @@ class Dataset::EpochRows final : public RowSource {
 /// A saved state needs the cursors of all sources, even those of which only other ranks have had
 /// rows. So `end_batch` moves a second set of cursors, the scouts, past every row. That counts the
 /// rows of each window on the way, after which `advance` can get there without reading.
-class Dataset::EndlessRows final : public RowSource {
+class Dataset::EndlessRows final : public RowSequence {
  public:
   EndlessRows(std::shared_ptr<const Dataset> dataset, Place place)
       : dataset_(std::move(dataset)),
@@ -66,12 +68,12 @@ class Dataset::EndlessRows final : public RowSource {
     for (const Source& source : dataset_->sources_) total_weight_ += source.weight;
   }
 
-  std::vector<Corpus> corpora() const override { return dataset_->corpora(); }
+  std::vector<Corpus> corpora() const override { return corpora_of(dataset_->sources_); }
   u64 available(u64 wanted) override { return wanted; }
 
   void skip(u64 count) override {
     row_ += count;
-    needs_scouts_ |= count > 0 && dataset_->has_windows_;
+    needs_scouts_ |= count > 0 && dataset_->order_.has_windows();
   }
 
   void take(u64 count, Rows& out) override {
@@ -133,11 +135,16 @@ class Dataset::EndlessRows final : public RowSource {
 
 Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless)
     : sources_(std::move(sources)),
+      order_(order),
       schedule_(schedule_of(sources_, order)),
-      endless_(endless),
-      has_windows_(order.packing != Packing::kConcat) {
-  const auto make = has_windows_ ? packed_stream : concat_stream;
-  for (const Source& source : sources_) streams_.push_back(make(source.corpus, order, source.name));
+      endless_(endless) {
+  const std::vector<u64> lanes = lanes_of(sources_, order.lanes);
+  const auto make = order.has_windows() ? packed_stream : concat_stream;
+  for (const auto& [name, corpus, weight] : sources_) {
+    streams_.push_back(order.has_blocks() ? std::make_unique<BlockStream>(corpus, order, name,
+                                                                          lanes[streams_.size()])
+                                          : make(corpus, order, name));
+  }
 }
 
 Place Dataset::advance(Place place, u64 count) const {
@@ -166,7 +173,7 @@ Place Dataset::between(const Place& first, const Place& last, u64 rows) const {
     const std::unique_ptr<RowStream> stream = streams_[i]->clone();
     Cursor& cursor = place.cursors.at(i);
     const Cursor& later = last.cursors.at(i);
-    if (forward <= back) {
+    if (forward <= back || !order_.has_windows()) {
       skip_across_epochs(i, *stream, cursor, forward);
     } else if (back < later.row) {
       cursor = stream->rewind(later, later.row - back);
@@ -187,7 +194,24 @@ bool Dataset::may_stall() const {
   return std::ranges::any_of(sources_, &Corpus::may_stall, &Source::corpus);
 }
 
+u64 Dataset::bytes_held(const Place& place, u64 ranks) const {
+  const std::vector<u64> lanes = lanes_of(sources_, order_.lanes);
+  u64 bytes = 0;
+  for (u64 i = 0; i < sources_.size() && order_.has_blocks(); ++i) {
+    const Corpus& corpus = sources_[i].corpus;
+    if (sources_[i].weight == 0 || !corpus.may_stall()) continue;
+    const Grid& kept = place.cursors.at(i).grid;
+    const Grid grid = kept.lanes > 0 ? kept : grid_for(corpus.size(), order_, lanes[i]);
+    const u64 tokens = ceil_div(grid.lanes, ranks) * grid.block_rows * grid.seq_len;
+    bytes += std::min(tokens, corpus.size()) * corpus.type().width;
+  }
+  return bytes;
+}
+
 std::shared_ptr<RowSource> Dataset::rows_from(Place place) const {
+  if (order_.has_blocks() && order_.shuffle) {
+    return lane_rows(sources_, order_, schedule_, endless_, std::move(place));
+  }
   if (endless_) return std::make_shared<EndlessRows>(shared_from_this(), std::move(place));
   return std::make_shared<EpochRows>(shared_from_this(), place.cursors.at(0));
 }
@@ -202,6 +226,9 @@ std::optional<std::string> Dataset::first_loss() const {
 void Dataset::skip_across_epochs(u64 source, RowStream& stream, Cursor& cursor, u64 count) const {
   count -= stream.skip(cursor, count);
   if (count == 0) return;
+  // An epoch in which seq_len changed has another number of rows than those after it.
+  if (order_.has_blocks()) count -= stream.skip(cursor = {.epoch = cursor.epoch + 1}, count);
+  if (count == 0) return;
   const u64 epoch_rows = cursor.row;
   if (epoch_rows == 0) {
     throw ConfigError("overflow drops every document of source '", sources_[source].name,
@@ -210,12 +237,6 @@ void Dataset::skip_across_epochs(u64 source, RowStream& stream, Cursor& cursor, 
   const u64 whole_epochs = (count - 1) / epoch_rows;
   cursor = {.epoch = cursor.epoch + 1 + whole_epochs};
   stream.skip(cursor, count - whole_epochs * epoch_rows);
-}
-
-std::vector<Corpus> Dataset::corpora() const {
-  std::vector<Corpus> all;
-  for (const Source& source : sources_) all.push_back(source.corpus);
-  return all;
 }
 
 }  // namespace tokenfeed

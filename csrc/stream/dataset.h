@@ -7,20 +7,9 @@
 #include "plan/row_stream.h"
 #include "plan/schedule.h"
 #include "stream/row_source.h"
+#include "stream/source.h"
 
 namespace tokenfeed {
-
-struct Source {
-  std::string name;
-  Corpus corpus;
-  u64 weight;
-};
-
-/// A place in a dataset's rows.
-struct Place {
-  u64 rows = 0;                 ///< The rows before it, in its epoch or in the endless stream.
-  std::vector<Cursor> cursors;  ///< One for each source.
-};
 
 /// The rows of a Loader: either one corpus, an epoch at a time, or an endless stream from one or
 /// more corpora. It has no position of its own, and any thread may use it.
@@ -31,12 +20,17 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
   /// The place `count` rows further on. Unless the dataset is endless, it stops at the epoch's end.
   Place advance(Place place, u64 count) const;
 
-  /// The place that has `rows` rows before it, and lies between `first` and `last`. Each cursor is
-  /// found from whichever of those two is nearer.
+  /// The place that has `rows` rows before it, and lies between `first` and `last`. If going far
+  /// takes a pass over the data, each cursor is found from whichever of those two is nearer.
   Place between(const Place& first, const Place& last, u64 rows) const;
 
   /// Whether some source's files may stall; see `File::may_stall`.
   bool may_stall() const;
+  /// The same for `advance` and `between`, which read files only to count the rows of windows.
+  bool moving_may_stall() const { return order_.has_windows() && may_stall(); }
+
+  /// About how many bytes of blocks one of `ranks` ranks copies into memory for one round.
+  u64 bytes_held(const Place& place, u64 ranks) const;
 
   std::shared_ptr<RowSource> rows_from(Place place) const;
 
@@ -50,15 +44,14 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
   class EndlessRows;
 
   void skip_across_epochs(u64 source, RowStream& stream, Cursor& cursor, u64 count) const;
-  std::vector<Corpus> corpora() const;
 
   std::vector<Source> sources_;
+  Order order_;
   /// One for each source. A stream is for one thread, so rows are only ever read from clones of
   /// these.
   std::vector<std::unique_ptr<const RowStream>> streams_;
   Schedule schedule_;
   bool endless_;
-  bool has_windows_;
 };
 
 }  // namespace tokenfeed

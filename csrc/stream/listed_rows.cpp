@@ -3,7 +3,7 @@
 namespace tokenfeed {
 namespace {
 
-class ListedRows final : public RowSource {
+class ListedRows final : public RowSequence {
  public:
   ListedRows(Corpus corpus, std::vector<Piece> pieces, u64 per_row, bool end_with_target)
       : corpus_(std::move(corpus)),

@@ -19,14 +19,29 @@ class RowSource {
   /// The corpora that the rows come from. `Row::source` is an index into this list.
   virtual std::vector<Corpus> corpora() const = 0;
 
-  /// How many of the next `wanted` rows exist. Only those may be skipped or taken.
+  /// How many of the next `wanted` rows exist. Only those may be dealt.
   virtual u64 available(u64 wanted) = 0;
 
+  /// Moves past a global batch of `count` rows. Appends those at the places `own` to `out`, and the
+  /// rest to `others` unless that is null. The source decides which row has which place.
+  virtual void deal(u64 count, Range own, Rows& out, Rows* others) = 0;
+
+  /// Called after each `deal`, unless the batch is a lone one, after which no state is saved.
+  virtual void end_batch() {}
+};
+
+/// A source that deals a batch's rows in the order in which they come.
+class RowSequence : public RowSource {
+ public:
   virtual void skip(u64 count) = 0;
   virtual void take(u64 count, Rows& out) = 0;
 
-  /// Called after the last row of each global batch has been skipped or taken.
-  virtual void end_batch() {}
+  void deal(u64 count, Range own, Rows& out, Rows* others) final {
+    const auto pass = [&](u64 rows) { others != nullptr ? take(rows, *others) : skip(rows); };
+    pass(own.begin);
+    take(own.size(), out);
+    pass(count - own.end);
+  }
 };
 
 }  // namespace tokenfeed

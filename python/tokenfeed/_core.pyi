@@ -8,7 +8,8 @@ from tokenfeed._batches.fields import Contents
 from tokenfeed._batches.masked_lm import MaskedLM as _Settings
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.opening import Options
-from tokenfeed._order.stream import Cursor, Order
+from tokenfeed._order.order import Order
+from tokenfeed._order.stream import Cursor
 
 HAZARDS: Final[list[str]]
 FIELDS: list[str]
@@ -16,6 +17,7 @@ IO_MODES: list[str]
 PACKINGS: list[str]
 OVERFLOWS: list[str]
 UNLIMITED: int
+MOST_LANES: int
 PAIR: np.dtype[np.void]
 
 _Place: TypeAlias = tuple[int, list[Cursor]]  # The rows before it, and the cursors.
@@ -60,16 +62,19 @@ class Slicing:
     ) -> None: ...
 
 def explain(rows: RowSource, slicing: Slicing, /) -> list[list[tuple[str, int, int]]]: ...
+def relength(
+    num_tokens: int, old: Order, name: str, cursor: Cursor, seq_len: int, /
+) -> tuple[Cursor, int, int]:
+    """The members of `Relength`, in csrc/plan/block_order.h."""
 
 class Dataset:
-    def __init__(
-        self, sources: Sequence[tuple[str, Corpus, int]], order: Order, geometry: Any, /
-    ) -> None: ...
+    def __init__(self, sources: Sequence[tuple[str, Corpus, int]], order: Order, /) -> None: ...
+    def bytes_held(self, place: _Place, ranks: int, /) -> int: ...
     def advance(self, place: _Place, count: int, /) -> _Place: ...
     def between(self, first: _Place, last: _Place, rows: int, /) -> _Place: ...
     def rows_from(self, place: _Place, /) -> RowSource: ...
-    def audit(self, source: int, /) -> tuple[int, int, int, int]:
-        """One epoch's rows, tokens, truncated tokens and dropped tokens."""
+    def audit(self, source: int, /) -> tuple[int, int, int, int, int]:
+        """One epoch's rows, tokens, truncated tokens, dropped tokens and cuts."""
     def first_loss(self) -> str | None: ...
 
 class EsmShape:

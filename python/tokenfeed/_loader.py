@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 
@@ -15,7 +15,8 @@ from tokenfeed._batches.fields import bind_transform
 from tokenfeed._batches.loops import Loop, Loops
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._corpus import Blend, Corpus, sources_of
-from tokenfeed._order.stream import Order, Stream
+from tokenfeed._order.order import Order
+from tokenfeed._order.stream import Stream
 from tokenfeed._torch import Delivery, Device, Ranks, expand
 from tokenfeed._torch.dataloader import Batches, BatchSampler, LoaderView, Sampler, check_accelerate
 from tokenfeed._torch.workers import WorkerCheck
@@ -36,11 +37,13 @@ class Loader:
         data: A `Corpus` or a `Blend`.
         seq_len: Slots in a row.
         batch_size: Rows in a batch, on this rank.
-        packing: "concat", "greedy", "best_fit" or "single".
+        packing: "concat", "dense", "greedy", "best_fit" or "single".
         overflow: For documents longer than a row: "split", "truncate", "drop" or "error".
         isolate: Whether each document in a row is a segment. On by default, except for "concat".
         pad_id: The id in the slots that hold no token.
-        shuffle: Whether each epoch has its own order, which `seed` decides.
+        shuffle: Whether each epoch has its own order, which `seed` decides. "blocks" shuffles for
+            large runs, in which each rank reads only a few long stretches of the data at a time.
+        lanes: With "blocks", from how many places the data is read at once; by default 1,024.
         drop_last: Drop an epoch's incomplete global batch instead of topping it up with filler.
         repeat: Run the epochs together without end, as a blend always does.
         num_batches: The step at which a loop stops.
@@ -70,7 +73,7 @@ class Loader:
         overflow: str = "split",
         isolate: bool | None = None,
         pad_id: int = 0,
-        shuffle: bool = False,
+        shuffle: bool | Literal["blocks"] = False,
         seed: int = 0,
         drop_last: bool = False,
         repeat: bool = False,
@@ -88,6 +91,7 @@ class Loader:
         num_threads: int | None = None,
         prefetch: int | None = None,
         first_position: int = 0,
+        lanes: int | None = None,
     ) -> None:
         if isinstance(fields, Iterator):
             fields = list(fields)
@@ -99,15 +103,10 @@ class Loader:
             | dict(transform=transform, rank=rank, world_size=world_size, device=device)
             | dict(process_group=process_group, pin_memory=pin_memory, cuda_expand=cuda_expand)
             | dict(num_threads=num_threads, prefetch=prefetch, first_position=first_position)
+            | dict(lanes=lanes)
         )
-        order = Order(
-            check.integer("seq_len", seq_len, 1, check.MAX_SEQ_LEN),
-            packing,
-            overflow,
-            check.flag("shuffle", shuffle),
-            check.integer("seed", seed, 0, 2**64 - 1),
-            check.flag("repeat", repeat) or isinstance(data, Blend),
-        )
+        is_endless = check.flag("repeat", repeat) or isinstance(data, Blend)
+        order = Order.checked(seq_len, packing, overflow, shuffle, seed, is_endless, lanes)
         stream = Stream(
             sources_of(data),
             order,
@@ -243,7 +242,10 @@ class Loader:
         return self._position.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continues from a saved position, under any world size and batch size."""
+        """Continues from a saved position, under any world size and batch size.
+
+        With shuffle="blocks", `seq_len` and `lanes` may differ too.
+        """
         self._position.load(state_dict)
 
     def stats(self) -> dict[str, Any]:

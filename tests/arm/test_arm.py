@@ -6,13 +6,14 @@ import json
 import subprocess
 
 import pytest
+from contract.test_golden_blocks import BLOCK_EPOCHS
 
 from contract.test_golden import EPOCHS, large  # noqa: F401
 from support import model, shards
 from support.helpers import run
 from tokenfeed._tools import synthetic
 
-PACKINGS = ["concat", "greedy", "best_fit", "single"]
+PACKINGS = ["concat", "greedy", "best_fit", "single", "dense"]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,14 @@ def order():
 
 @pytest.mark.parametrize(("packing", "shuffle", "seq_len", "digest"), EPOCHS)
 def test_the_golden_epochs(order, large, packing, shuffle, seq_len, digest):  # noqa: F811
-    rows = [pieces for _, pieces in order(large[0].shards[0].path, packing, shuffle, seq_len)]
+    rows = [pieces for _, pieces in order(large[0].shards[0].path, packing, shuffle, seq_len, 0)]
+    assert hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16] == digest
+
+
+@pytest.mark.parametrize(("packing", "shuffle", "seq_len", "lanes", "digest"), BLOCK_EPOCHS)
+def test_the_golden_epochs_of_blocks(order, large, packing, shuffle, seq_len, lanes, digest):  # noqa: F811
+    path = large[0].shards[0].path
+    rows = [pieces for _, pieces in order(path, packing, bool(shuffle), seq_len, lanes or 1)]
     assert hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16] == digest
 
 
@@ -55,7 +63,7 @@ def test_scanning_with_neon_and_blending(order, tmp_path):
         dict(overflow="split", shuffle=True, seed=7),
     )
     expected = model.epoch_rows(data, 1, seq_len=128, packing="best_fit", **options)
-    assert [pieces for _, pieces in order(path, "best_fit", True, 128)] == expected
+    assert [pieces for _, pieces in order(path, "best_fit", True, 128, 0)] == expected
     turns = itertools.islice(model.blend_turns({"0": 1, "1": 2, "2": 5}, 7), 1000)
-    blended = order(path, "concat", True, 128, 2**45, 2 * 2**45, 5 * 2**45)
+    blended = order(path, "concat", True, 128, 0, 2**45, 2 * 2**45, 5 * 2**45)
     assert [str(source) for source, _ in blended] == list(turns)

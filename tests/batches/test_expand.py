@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import shards
-from support.cases import ALL_FIELDS, cases
+from support.cases import ALL_FIELDS, block_cases, cases
 from support.helpers import plain, take, written
 from tokenfeed import Blend, ConfigError, Corpus, Loader, MaskedLM, ShardError, _core
 from tokenfeed._torch import expand
@@ -45,7 +45,7 @@ def described(batches):
 
 @pytest.mark.filterwarnings("ignore:.*more than seq_len")
 @given(
-    cases(blends=True),
+    cases(blends=True) | block_cases(blends=True),
     st.sampled_from(["uint16", "int16", "int32", "uint32"]),
     st.fixed_dictionaries(
         {
@@ -61,6 +61,8 @@ def described(batches):
     ),
 )
 def test_expanded_batches_are_the_hosts(case, dtype, options):
+    if case.order["packing"] == "dense" or case.order["shuffle"] == "blocks":
+        options["fields"] = [f for f in options["fields"] if "num_" not in f] or ["targets"]
     with tempfile.TemporaryDirectory() as folder:
         sources = {}
         for name, (_, weight) in case.sources.items():

@@ -62,6 +62,16 @@ def test_these_models_keep_documents_apart(corpus, name):
         check_isolation(model)
 
 
+def test_each_piece_of_a_dense_row_gets_the_loss_that_it_gets_alone(corpus):
+    model, options = sensitive("Llama"), dict(packing="dense", fields="transformers")
+    loader = Loader(corpus, seq_len=10, batch_size=7, shuffle=True, **options)
+    assert loader.audit()["data"]["cuts"] > 0
+    pieces = [corpus.tokens(at, at + length) for row in loader.explain(0) for _, at, length in row]
+    alone = [torch.tensor(piece, dtype=torch.int64)[None] for piece in pieces if len(piece) > 1]
+    expected = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in alone)
+    assert model(**next(loader), num_items_in_batch=1).loss == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize(("name", "first"), SHIFTED.items())
 def test_these_need_another_first_position(corpus, name, first):
     assert largest_difference(sensitive(name), corpus, "best_fit") > 1e-2

@@ -67,9 +67,10 @@ Maker megatron_maker(const Corpus& corpus, u64 seq_len) {
 }
 
 Maker dataset_maker(const Corpus& corpus, const Order& order) {
-  std::vector<Source> sources{{"a", corpus, 3}};
+  std::vector<Source> sources{{"a", corpus, kWeightScale / 4 * 3}};
   const bool endless = up_to(1);
-  if (endless) sources.push_back({"b", corpus.slice({corpus.size() / 2, corpus.size()}), 1});
+  if (endless)
+    sources.push_back({"b", corpus.slice({corpus.size() / 2, corpus.size()}), kWeightScale / 4});
   const auto dataset = std::make_shared<Dataset>(sources, order, endless);
   const Place top{0, std::vector<Cursor>(sources.size())};
   const Place later = dataset->advance(top, up_to(400));
@@ -97,12 +98,16 @@ u64 run_case(const std::string& folder) {
   }
   const Corpus corpus(shards,
                       {{}, TokenType{}, {2, {}, 65000}, up_to(1) ? IoMode::kMmap : IoMode::kPread});
-  const Order order{1 + up_to(100),
-                    static_cast<Packing>(up_to(3)),
-                    static_cast<Overflow>(up_to(1)),
-                    up_to(1) == 0,
-                    chance(),
-                    {1 + up_to(200), 1 + up_to(3000), 1}};
+  const u64 lanes = up_to(1) ? 0 : 1 + up_to(20);
+  const Packing of_blocks = up_to(1) ? Packing::kDense : Packing::kConcat;
+  const Order order{
+      1 + up_to(100),
+      lanes > 0 ? of_blocks : static_cast<Packing>(up_to(3)),
+      static_cast<Overflow>(up_to(1)),
+      up_to(1) == 0,
+      chance(),
+      lanes,
+      {1 + up_to(200), 1 + up_to(3000), 1, 1 + up_to(500), 1 + up_to(4), 1 + up_to(4)}};
   const Slicing slicing{kind == 1 ? 1 : 1 + up_to(4), up_to(1), 2, false, up_to(200)};
   const Maker rows =
       kind == 0   ? megatron_maker(corpus, order.seq_len)

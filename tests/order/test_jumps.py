@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import shards
-from support.cases import cases, clusters, storages
+from support.cases import block_cases, cases, clusters, storages
 from support.helpers import geometry, plain, take
 from tokenfeed import Blend, Corpus, Loader
 
@@ -20,7 +20,13 @@ WINDOW = 512
 
 
 @pytest.mark.filterwarnings("ignore:MaskedLM selected no token")
-@given(cases(blends=True, masking=True), storages(), clusters, st.booleans(), st.integers(0, 5))
+@given(
+    cases(blends=True, masking=True) | block_cases(blends=True, masking=True),
+    storages(),
+    clusters,
+    st.booleans(),
+    st.integers(0, 5),
+)
 def test_going_back_gives_the_states_and_batches_of_going_forward(
     case, storage, cluster, repeat, anchor
 ):

@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from hypothesis import strategies as st
 
-from support import model, shards
+from support import blocks_model, model, shards
 from support.helpers import geometry
 from tokenfeed import Blend, Corpus, Loader, MaskedLM
 
@@ -41,6 +41,7 @@ class Case:
     geometry: tuple
     isolate: bool
     masked: bool
+    blocks: blocks_model.Sizes = blocks_model.Sizes()  # noqa: RUF009
 
     @property
     def is_blend(self):
@@ -65,8 +66,19 @@ class Case:
 
     def loader(self, data, **options):
         transform = MaskedLM(5000, (6000, 7000), [EOS], rate=0.5) if self.masked else None
-        with geometry(*self.geometry):
-            return Loader(data, isolate=self.isolate, transform=transform, **self.order, **options)
+        with geometry(*self.geometry, self.blocks):
+            return Loader(data, isolate=self.isolate, transform=transform, **self.order | options)
+
+    def shares(self, weights=None, lanes=None):
+        weights = weights or {name: weight for name, (_, weight) in self.sources.items()}
+        return blocks_model.lane_shares(weights, lanes or self.order.get("lanes") or 1024)
+
+    def block_source(self, name, epoch=0):
+        order = {key: self.order[key] for key in ("seq_len", "packing", "shuffle", "seed")}
+        share, sizes = self.shares()[name], self.blocks
+        return blocks_model.Source(
+            self.data(name), name=name, share=share, sizes=sizes, epoch=epoch, **order
+        )
 
 
 @st.composite
@@ -96,6 +108,22 @@ def cases(draw, blends=False, masking=False):
     return Case(
         sources, delimiter, order, sizes, draw(st.booleans()), masking and draw(st.booleans())
     )
+
+
+@st.composite
+def block_cases(draw, blends=False, masking=False, shuffled=False):
+    """As `cases`, in order 2."""
+    case = draw(cases(blends, masking))
+    packing, shuffle = draw(
+        st.sampled_from(
+            [("dense", "blocks"), ("concat", "blocks"), ("dense", False)][: 3 - shuffled]
+        )
+    )
+    order = case.order | dict(packing=packing, shuffle=shuffle, overflow="split")
+    if shuffle:
+        order["lanes"] = draw(st.sampled_from([None, 1, 2, 3, 4, 8, 20]))
+    sizes = draw(st.tuples(st.integers(1, 40), st.integers(1, 4), st.integers(1, 4)))
+    return replace(case, order=order, blocks=blocks_model.Sizes(*sizes))
 
 
 @dataclass

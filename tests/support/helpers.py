@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from support.shards import ROOT
 from tokenfeed import Corpus, Loader, Writer
 from tokenfeed._cli import app
-from tokenfeed._order import stream
+from tokenfeed._order import order
 
 TOKENFEED = Path(sys.executable).with_name("tokenfeed")
 
@@ -76,9 +76,9 @@ def take(loader, count):
 
 
 @contextlib.contextmanager
-def geometry(chunk_tokens, window_tokens):
-    """Shrinks the chunks and windows of the loaders made inside."""
-    with mock.patch.object(stream, "_GEOMETRY", (chunk_tokens, window_tokens, 1)):
+def geometry(chunk_tokens=1, window_tokens=1, blocks=(1, 1, 1)):
+    """Shrinks the chunks, windows and blocks of the loaders made inside."""
+    with mock.patch.object(order, "_GEOMETRY", (chunk_tokens, window_tokens, 1, *blocks)):
         yield
 
 

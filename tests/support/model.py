@@ -185,10 +185,10 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id):
         if first:
             segments.append(0)
         target = None
-        if real and (places[slot] + 1 not in edges or (concat and not isolate)):
-            target = places[slot] + 1
-        elif not isolate and slot + 1 < len(places):
+        if not isolate and slot + 1 < len(places):
             target = places[slot + 1]
+        elif real and (places[slot] + 1 not in edges or (concat and not isolate)):
+            target = places[slot] + 1
         label = places[slot] if real and not first else None
         fields["input_ids"].append(data.tokens[places[slot]] if real else pad_id)
         fields["targets"].append(data.tokens[target] if weight(target) else IGNORE)

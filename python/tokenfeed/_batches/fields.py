@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError, check
+from tokenfeed._base import ConfigError, check, warn
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._order.stream import Stream
 
@@ -24,6 +24,7 @@ TRANSFORMERS = {
 _CHOICES = {name: {name: name} for name in _core.FIELDS if name != "reference_logps"}
 _CHOICES["transformers"] = TRANSFORMERS
 _NEXT_TOKEN_FIELDS = ("targets", "loss_weights", "num_targets")
+_GLOBAL_COUNTS = {"num_targets", "num_labels"}
 
 
 def _resolve(fields: str | Iterable[str], *, packed: bool, masked: bool) -> dict[str, str]:
@@ -79,6 +80,23 @@ def _sides(stream: Stream, keys: dict[str, str], *, masked: bool) -> tuple[dict[
     )
 
 
+def _check_for_blocks(stream: Stream, keys: dict[str, str], *, needs_data: bool) -> None:
+    """`needs_data` says that a row's tokens with loss can't be counted from its length alone."""
+    weighted = [source.corpus for source in stream.sources if source.corpus._native.has_weights]
+    if (counts := _GLOBAL_COUNTS & keys.keys()) and (needs_data or weighted):
+        raise ConfigError(
+            f"fields has {min(counts)!r}, for which this rank would have to read all the other "
+            "ranks' blocks. Count this rank's own, and add the counts with all_reduce. Or use "
+            "shuffle=True, with another packing than 'dense'."
+        )
+    if weighted and stream.order.packing == "dense":
+        warn(
+            f"{weighted[0]._paths[0]}: this data has loss weights, but packing='dense' cuts a few "
+            "documents in two, which can part an answer from its prompt. packing='best_fit' cuts "
+            "none that fits in a row."
+        )
+
+
 @dataclass(frozen=True)
 class Contents:
     """All that decides a batch's contents, apart from its rows and their number."""
@@ -112,7 +130,7 @@ class Contents:
         return batch_size
 
     def check_global_batch(self, rows: int) -> None:
-        counts = {"num_targets", "num_labels"} & set(self.sides[0].values())
+        counts = _GLOBAL_COUNTS & set(self.sides[0].values())
         if counts and rows > check.MAX_COUNTED_ROWS:
             raise ConfigError(
                 f"{min(counts)} counts the global batch, but batch_size x world_size is "
@@ -158,6 +176,8 @@ def contents_for(
         for source in stream.sources:
             source.corpus._require_documents(purpose)
     sides = _sides(stream, keys, masked=transform is not None)
+    if order.version == 2:
+        _check_for_blocks(stream, keys, needs_data=isolate or not concat or transform is not None)
     return Contents(
         sides,
         order.seq_len,

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenfeed._base import ConfigError
 from tokenfeed._cli import display, options
 from tokenfeed._tools.bench import measure
 
@@ -25,7 +26,8 @@ def bench(
     packing: Annotated[
         str | None,
         typer.Option(
-            help="concat, greedy, best_fit or single. Default: best_fit if there are documents."
+            help="concat, dense, greedy, best_fit or single. Default: best_fit if there are "
+            "documents, or dense with --blocks."
         ),
     ] = None,
     shuffle: Annotated[bool, typer.Option(help="Shuffle the rows.")] = True,
@@ -34,14 +36,20 @@ def bench(
     device: Annotated[str | None, typer.Option(help="Where batches are delivered.")] = None,
     seconds: Annotated[float, typer.Option(help="How long to stream.")] = 2.0,
     as_json: options.Json = False,
+    blocks: Annotated[
+        bool, typer.Option("--blocks", help='Shuffle by blocks: shuffle="blocks".')
+    ] = False,
+    lanes: options.Lanes = None,
+    world_size: Annotated[int, typer.Option(help="Stream as rank 0 of so many.")] = 1,
 ) -> None:
     """Stream a corpus through the loader, and report tokens per second and row fill."""
     reading = dict(
         format=format, dtype=dtype, eos_id=eos_id, bos_id=bos_id, io=io, index_dir=index_dir
     )
-    batches: dict[str, Any] = dict(
-        packing=packing, shuffle=shuffle, seq_len=seq_len, batch_size=batch_size
-    )
+    batches: dict[str, Any] = dict(packing=packing, seq_len=seq_len, batch_size=batch_size)
+    if blocks and not shuffle:
+        raise ConfigError("--blocks is a way to shuffle, so it can't go with --no-shuffle.")
+    batches |= dict(shuffle="blocks" if blocks else shuffle, lanes=lanes, world_size=world_size)
     batches["fields"] = [name.strip() for name in fields.split(",")]
     report = measure(paths or [], reading, batches, seconds, device=device, num_threads=num_threads)
     if as_json:
@@ -51,7 +59,9 @@ def bench(
 
 
 def _facts(report: dict[str, Any]) -> dict[str, str]:
-    order = "shuffled" if report["shuffle"] else "in order"
+    order = {False: "in order", True: "shuffled", "blocks": "shuffled by blocks"}[report["shuffle"]]
+    if report["world_size"] > 1:
+        order += ", as rank 0 of {world_size:,}".format(**report)
     shape = "{batch_size} x {seq_len}, {packing}".format(**report)
     return {
         "data": report["data"],

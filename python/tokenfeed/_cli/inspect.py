@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenfeed import _core
 from tokenfeed._base import check
 from tokenfeed._cli import display, options
 from tokenfeed._tools.inspect import opened, report_on
@@ -28,9 +29,11 @@ def inspect(
         str | None, typer.Option(help="Decodes what is shown. Default: the dataset's own.")
     ] = None,
     as_json: options.Json = False,
+    lanes: options.Lanes = None,
 ) -> None:
     """Show a corpus's format, size and document lengths, and what each packing would lose."""
     seq_len = check.optional_integer("--seq-len", seq_len, 1, check.MAX_SEQ_LEN)
+    lanes = check.optional_integer("--lanes", lanes, 1, _core.MOST_LANES)
     show = check.integer("--show", show, 0, check.MAX_COUNT)
     corpus = opened(
         paths,
@@ -41,7 +44,7 @@ def inspect(
         label_masks=label_masks,
         index_dir=index_dir,
     )
-    report = report_on(corpus, seq_len, show, tokenizer)
+    report = report_on(corpus, seq_len, lanes, show, tokenizer)
     if as_json:
         print(json.dumps(report))
     else:
@@ -82,6 +85,8 @@ def _print(report: dict[str, Any]) -> None:
         for row in packings:
             losses = "{truncated_tokens:>17,}{dropped_tokens:>17,}".format(**row)
             print("{packing:<9}{overflow:<9}{rows:>14,}{fill:>9.2%}".format(**row) + losses)
+        for cuts in (row["cuts"] for row in packings if "cuts" in row):
+            print(f"dense makes {cuts:,} cut(s), besides those in documents longer than a row.")
     for number, parts in enumerate(report.get("shown", ())):
         title = unit[:-1] if report["documents"] else "run of tokens"
         print(f"\n{title} {number}")

@@ -1,6 +1,7 @@
 """Where a loader is in its stream, and every way of asking about that or moving it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Protocol
 
 from tokenfeed import _core
@@ -92,6 +93,16 @@ class Position(Locked):
             mark = self.stream.at_step(self._anchored(), step, needs_batch=False)
             self._move_to(mark, is_restored=True)
 
+    def renumber(self, step: int) -> None:
+        """Calls the current place `step`, as if the epoch had had today's batch size throughout."""
+        with self.lock:
+            if self.stream.order.version == 1:
+                self.restart(self.epoch)
+                return self.seek(step)
+            # The epoch may have begun under other lanes, so its start can't be the anchor.
+            here = replace(self._bookmark().here, step=step)
+            self._move_to(Bookmark(here, here), is_restored=True)
+
     def set_batch_size(self, batch_size: int) -> None:
         with self.lock:
             if batch_size != self.batch_size:
@@ -134,8 +145,9 @@ class Position(Locked):
         return self._bookmark().under(self.batch_size * self.ranks()[1])
 
     def _rows_from(self, here: Place, steps: int) -> tuple[_core.RowSource, _core.Slicing]:
-        slicing = _core.Slicing(self.batch_size, *self.ranks(), self.stream.drop_last, steps)
-        return self.stream.rows_from(here), slicing
+        rank, world_size = self.ranks()
+        slicing = _core.Slicing(self.batch_size, rank, world_size, self.stream.drop_last, steps)
+        return self.stream.rows_from(here, self.batch_size, world_size), slicing
 
     def _move_to(self, mark: Bookmark, is_restored: bool) -> None:
         with self.lock:

@@ -1,5 +1,6 @@
 """Turns a bookmark into a saved state, and back. docs/formats.md describes the format."""
 
+import itertools
 import json
 import zlib
 from collections.abc import Mapping
@@ -9,13 +10,15 @@ from typing import Any
 from tokenfeed._base import StateError, check, warn
 from tokenfeed._corpus import LONE_SOURCE
 from tokenfeed._corpus.identity import has_same_documents
+from tokenfeed._order.order import BLOCKS
+from tokenfeed._order.relength import at_new_length
 from tokenfeed._order.stream import Bookmark, Cursor, Place, Stream
 
-_VERSIONS = {"version": 1, "order_version": 1}
+_NEWEST = {"version": 2, "order_version": 2}
 # The keys of "order" in state version 1. Never add to them: torch.distributed.checkpoint can't load
 # an old checkpoint into a state that has more keys. Anything new goes inside "position".
 _ORDER_KEYS = ("seq_len", "packing", "overflow", "shuffle", "seed", "repeat")
-_IN_POSITION = ("rows", "steps_behind", "sources")
+_IN_POSITION = ("rows", "steps_behind", "sources", "lanes")
 _TOP: Cursor = (0, 0, 0, 0)
 _DATA_TERMS = {
     "num_tokens": "token count",
@@ -36,6 +39,7 @@ class Checkpoints:
         # The saved entries of sources that have left the blend. They are saved again each time, so
         # that a source that returns continues where it was.
         self._absent: list[dict[str, Any]] = []
+        self._skipped: dict[str, int] = {}  # The tokens that changes of seq_len have passed over.
 
     def save(self, mark: Bookmark, steps: int = 0) -> dict[str, Any]:
         """The state for `steps` batches past `mark`.
@@ -52,10 +56,17 @@ class Checkpoints:
                 "cursor": here.cursors[i],
                 "anchor": anchor.cursors[i],
             }
+            | (
+                {"skipped_tokens": self._skipped[source.name]}
+                if source.name in self._skipped
+                else {}
+            )
             for i, (source, data) in enumerate(zip(self._stream.sources, self._data, strict=True))
         ]
+        order = self._stream.order
         content = {
-            **_VERSIONS,
+            "version": order.version,
+            "order_version": order.version,
             "order": dict(self._order),
             "step": here.step + steps,
             "anchor_step": anchor.step,
@@ -65,7 +76,7 @@ class Checkpoints:
             "steps_behind": steps,
             "sources": sources + self._absent,
         }
-        return seal(content)
+        return seal(content | ({"lanes": order.lanes} if order.lanes else {}))
 
     def restore(self, state: Mapping[str, Any]) -> Bookmark:
         content = unseal(state)
@@ -82,11 +93,15 @@ class Checkpoints:
         sources = self._stream.sources
         saved = {entry["name"]: entry for entry in state["sources"]}
         self._check_data(saved)
+        order, old_length = self._stream.order, state["order"]["seq_len"]
+        if old_length != order.seq_len:
+            saved = at_new_length(saved, old_length, order)
 
         def place(step: str, rows: str, cursor: str) -> Place:
             cursors = [tuple(saved[s.name][cursor]) if s.name in saved else _TOP for s in sources]
-            numbers = [number for a, b, c, d in cursors for number in (a, b, c, d)]
-            for number in (state[step], state[rows], *numbers):
+            if not set(map(len, cursors)) <= ({4, 7} if order.lanes else {4}):
+                raise ValueError("a cursor has the wrong length")
+            for number in itertools.chain((state[step], state[rows]), *cursors):
                 check.integer("each count", number, 0, check.MAX_COUNT)
             return Place(state[step], state[rows], cursors)
 
@@ -95,7 +110,7 @@ class Checkpoints:
         same_mix = old_weights == {
             source.name: source.weight for source in sources if source.weight
         }
-        if same_mix:
+        if same_mix and (old_length, state.get("lanes", 0)) == (order.seq_len, order.lanes):
             anchor = place("anchor_step", "anchor_rows", "anchor")
         global_batch = check.integer("global_batch", state["global_batch"], 0, check.MAX_COUNT)
         mark = Bookmark(here, anchor, global_batch)
@@ -108,6 +123,11 @@ class Checkpoints:
             check.integer("the rows to pass", behind * global_batch, 1, check.MAX_COUNT - here.rows)
             earlier = Place(here.step - behind, here.rows, here.cursors)
             mark = self._stream.after(replace(mark, here=earlier), behind)
+        self._skipped = {
+            name: int(entry["skipped_tokens"])
+            for name, entry in saved.items()
+            if "skipped_tokens" in entry
+        }
         present = {source.name for source in sources}
         self._absent = [
             {**entry, "weight": 0, "anchor": entry["cursor"]}
@@ -117,16 +137,15 @@ class Checkpoints:
         return mark
 
     def _check_order(self, saved: Mapping[str, Any]) -> None:
-        changes = [
-            f"{name} was {saved[name]!r} and is now {value!r}"
-            for name, value in self._order.items()
-            if saved[name] != value
-        ]
-        if changes:
-            raise StateError(
-                f"the state belongs to another order of rows: {'; '.join(changes)}. Use the saved "
-                "settings, or start without the state."
-            )
+        changed = [name for name, value in self._order.items() if saved[name] != value]
+        if not changed or (changed == ["seq_len"] and saved["shuffle"] == BLOCKS):
+            return
+        changes = (f"{key} was {saved[key]!r} and is now {self._order[key]!r}" for key in changed)
+        more = " Only a run with shuffle='blocks' can go on at another seq_len."
+        raise StateError(
+            f"the state belongs to another order of rows: {'; '.join(changes)}. Use the saved "
+            f"settings, or start without the state.{more * (changed == ['seq_len'])}"
+        )
 
     def _check_data(self, saved: Mapping[str, Any]) -> None:
         names = [source.name for source in self._stream.sources]
@@ -172,7 +191,8 @@ def seal(content: Mapping[str, Any]) -> dict[str, Any]:
       different cursors. One string can't be mixed from two ranks.
     - It flattens lists into keys, so a list of sources would not load into a blend of another size.
     """
-    position = {key: content[key] for key in _IN_POSITION} | {"checksum": _checksum(content)}
+    position = {key: content[key] for key in _IN_POSITION if key in content}
+    position["checksum"] = _checksum(content)
     plain = {key: value for key, value in content.items() if key not in _IN_POSITION}
     return plain | {"position": json.dumps(position, separators=(",", ":"))}
 
@@ -183,11 +203,11 @@ def _checksum(content: Mapping[str, Any]) -> str:
 
 def unseal(state: Any) -> dict[str, Any]:
     """The reverse of `seal`. Raises if the state's version is too new or its checksum is wrong."""
-    if not isinstance(state, Mapping) or not _VERSIONS.keys() <= state.keys():
+    if not isinstance(state, Mapping) or not _NEWEST.keys() <= state.keys():
         raise StateError(
             f"this {type(state).__name__} is not a loader's state. Pass what state_dict() returned."
         )
-    for key, known in _VERSIONS.items():
+    for key, known in _NEWEST.items():
         if type(state[key]) is int and state[key] > known:
             raise StateError(
                 f"the state has {key} {state[key]}, but this tokenfeed reads up to {known}. "

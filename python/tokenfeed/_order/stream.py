@@ -8,26 +8,12 @@ from typing import TypeAlias
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, StateError, check, logged_when_slow
 from tokenfeed._corpus import Source
+from tokenfeed._order.order import BLOCKS, Order
 
 # How far one source has been read: its epoch, the rows taken from that epoch, the windows passed in
-# it, and the rows taken from the current window.
+# it, and the rows taken from the current window. In order 2, rounds stand for the windows, and the
+# three numbers of the grid follow; see csrc/plan/cursor.h.
 Cursor: TypeAlias = Sequence[int]
-
-# Tests set this to shrink the chunks and windows, and so get several of each from little data. Any
-# value but None changes the order of the rows.
-_GEOMETRY: tuple[int, int, int] | None = None
-
-
-@dataclass(frozen=True)
-class Order:
-    """The settings that, with the data, decide the rows."""
-
-    seq_len: int
-    packing: str
-    overflow: str
-    shuffle: bool
-    seed: int
-    repeat: bool
 
 
 @dataclass(frozen=True)
@@ -77,11 +63,9 @@ class Stream:
         self.order = order
         self.num_batches = num_batches
         self.drop_last = drop_last
-        self._epoch_rows: int | None = None  # Known once an epoch's end has been found.
-        check.choice("packing", order.packing, _core.PACKINGS)
-        check.choice("overflow", order.overflow, _core.OVERFLOWS)
+        self._epoch_rows: int | None = None  # With windows: known once an epoch's end was found.
         corpora = [(name, corpus._native, weight) for name, corpus, weight in sources]
-        self._native = _core.Dataset(corpora, order, _GEOMETRY)
+        self._native = _core.Dataset(corpora, order)
 
     def top_of(self, epoch: int) -> Bookmark:
         top = Place(0, 0, [(epoch, 0, 0, 0)] * len(self.sources))
@@ -126,7 +110,7 @@ class Stream:
         wanted = min((limit - here.step) * mark.global_batch, check.MAX_COUNT)
         if self._epoch_rows is None:
             rows = self._native.advance(here.native, wanted)[0] - here.rows
-            if rows < wanted:
+            if rows < wanted and self.order.has_windows:
                 self._epoch_rows = here.rows + rows
         else:
             rows = min(wanted, self._epoch_rows - here.rows)
@@ -134,7 +118,7 @@ class Stream:
         return here.step + (rows + spare) // mark.global_batch
 
     def length(self, mark: Bookmark) -> int:
-        is_known = self.order.repeat or self._epoch_rows is not None
+        is_known = self.order.repeat or self._epoch_rows is not None or not self.order.has_windows
         with contextlib.nullcontext() if is_known else logged_when_slow("len(loader)"):
             steps = self.end_step(mark, check.MAX_COUNT)
         if steps == 0:
@@ -154,8 +138,24 @@ class Stream:
             f"takes {global_batch:,}. Lower batch_size, or leave drop_last off."
         )
 
-    def rows_from(self, here: Place) -> _core.RowSource:
+    def rows_from(self, here: Place, batch_size: int, world_size: int) -> _core.RowSource:
+        if self.order.shuffle == BLOCKS:
+            self._check_blocks(here, batch_size, world_size)
         return self._native.rows_from(here.native)
+
+    def _check_blocks(self, here: Place, batch_size: int, world_size: int) -> None:
+        if (rows := batch_size * world_size) > check.MAX_COUNTED_ROWS:
+            raise ConfigError(
+                f"batch_size x world_size is {rows:,}, but shuffle='blocks' allows at most "
+                f"{check.MAX_COUNTED_ROWS:,}. Lower batch_size."
+            )
+        # Where one round ends and the next begins, a rank may hold its blocks of both.
+        if (held := 2 * self._native.bytes_held(here.native, world_size)) > check.MEMORY:
+            raise ConfigError(
+                f"this rank would keep up to {held:,} bytes of blocks in memory, more than this "
+                f"machine has. Lower lanes from {self.order.lanes:,}; that applies to a resumed run "
+                "from its next epoch. Or use more ranks."
+            )
 
     def steps_left(self, here: Place) -> int:
         """How many batches `num_batches` still allows. The epoch may end sooner."""
@@ -169,7 +169,7 @@ class Stream:
         report = {}
         with logged_when_slow("audit()"):
             for i, source in enumerate(self.sources):
-                rows, tokens, truncated, dropped = self._native.audit(i)
+                rows, tokens, truncated, dropped, cuts = self._native.audit(i)
                 slots = self.order.seq_len * (2 if source.corpus._native.has_pairs else 1)
                 report[source.name] = {
                     "rows": rows,
@@ -177,5 +177,5 @@ class Stream:
                     "padding": rows * slots - tokens,
                     "truncated_tokens": truncated,
                     "dropped_tokens": dropped,
-                }
+                } | ({"cuts": cuts} if self.order.packing == "dense" else {})
         return report

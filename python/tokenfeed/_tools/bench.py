@@ -8,6 +8,7 @@ from typing import Any
 from tokenfeed import _core
 from tokenfeed._base import check
 from tokenfeed._corpus import Corpus
+from tokenfeed._order.position import position_of
 from tokenfeed._tools import synthetic
 
 _BUILT_IN_TOKENS = 64_000_000
@@ -37,8 +38,9 @@ def measure(
                 reading = reading | {"eos_id": synthetic.EOS_ID}
         started = time.perf_counter()
         corpus = Corpus(paths or built_in, **reading)
-        batches = batches | {"packing": batches["packing"] or _default_packing(corpus._native)}
-        with Loader(corpus, repeat=True, rank=0, world_size=1, **batches, **rest) as loader:
+        packing = batches["packing"] or _default_packing(corpus._native, batches["shuffle"])
+        batches = batches | {"packing": packing}
+        with Loader(corpus, repeat=True, rank=0, **batches, **rest) as loader:
             next(loop := iter(loader))
             first_batch = time.perf_counter() - started
             while (elapsed := time.perf_counter() - started) < first_batch + seconds:
@@ -50,6 +52,7 @@ def measure(
         "corpus_tokens": corpus.num_tokens,
         "dtype": corpus.dtype.name,
         **batches,
+        "shuffle": position_of(loader).stream.order.shuffle,
         "simd": _core.simd_path(),
         "batches": stats["batches"],
         "tokens": stats["tokens"],
@@ -60,7 +63,9 @@ def measure(
     }
 
 
-def _default_packing(corpus: _core.Corpus) -> str:
+def _default_packing(corpus: _core.Corpus, shuffle: bool | str) -> str:
     if corpus.has_pairs:
         return "single"
-    return "best_fit" if corpus.has_documents else "concat"
+    if not corpus.has_documents:
+        return "concat"
+    return "dense" if shuffle == "blocks" else "best_fit"

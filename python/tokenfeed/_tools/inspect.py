@@ -12,7 +12,8 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, warn
 from tokenfeed._corpus import Corpus, scan, sources_of
 from tokenfeed._formats.documents import Documents, Tokens
-from tokenfeed._order.stream import Order, Stream
+from tokenfeed._order.order import Order
+from tokenfeed._order.stream import Stream
 from tokenfeed._tools import tokenizers
 
 _TOKENS_SHOWN = 2048
@@ -33,7 +34,7 @@ def opened(paths: list[str], **options: Any) -> Corpus:
 
 
 def report_on(
-    corpus: Corpus, seq_len: int | None, show: int, tokenizer: str | None
+    corpus: Corpus, seq_len: int | None, lanes: int | None, show: int, tokenizer: str | None
 ) -> dict[str, Any]:
     """The report that `--json` prints. `show` is how many documents to decode with `tokenizer`."""
     native, manifest = corpus._native, corpus._files[0].manifest
@@ -54,7 +55,7 @@ def report_on(
         report["sides"] = _sides(native)
     if seq_len is not None and corpus.num_tokens:
         report["seq_len"] = seq_len
-        report["packings"] = list(_packings(corpus, seq_len))
+        report["packings"] = list(_packings(corpus, seq_len, lanes))
     if show:
         report["shown"] = list(_shown(native, show, _decoder(tokenizer, own)))
     return report
@@ -104,7 +105,7 @@ def _sides(corpus: _core.Corpus) -> dict[str, dict[str, float]]:
     }
 
 
-def _packings(corpus: Corpus, seq_len: int) -> Iterator[dict[str, Any]]:
+def _packings(corpus: Corpus, seq_len: int, lanes: int | None) -> Iterator[dict[str, Any]]:
     native = corpus._native
     choices = [("concat", "split")]
     if native.has_pairs:
@@ -112,11 +113,18 @@ def _packings(corpus: Corpus, seq_len: int) -> Iterator[dict[str, Any]]:
     elif native.has_documents:
         packings, overflows = ("greedy", "best_fit", "single"), ("split", "truncate", "drop")
         choices += [(packing, overflow) for packing in packings for overflow in overflows]
+        choices.append(("dense", "split"))
     lossless = set()
     for packing, overflow in choices:
         if packing in lossless:  # No document is too long, so the overflow makes no difference.
             continue
-        order = Order(seq_len, packing, overflow, shuffle=False, seed=0, repeat=False)
+        order = Order.checked(
+            seq_len,
+            packing,
+            overflow,
+            shuffle=packing == "dense",
+            lanes=lanes if packing == "dense" else None,
+        )
         [tally] = Stream(sources_of(corpus), order, False, None).audit().values()
         if overflow == "truncate" and tally["tokens"] == corpus.num_tokens:
             lossless.add(packing)

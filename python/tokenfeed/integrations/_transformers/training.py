@@ -138,8 +138,7 @@ class Training:
         rows = unseal(loader.state_dict())["rows"]
         step, spare = divmod(rows, loader.batch_size * loader.world_size)
         if step != loader.step and not spare:
-            self._position.restart(loader.epoch)
-            loader.seek(step)
+            self._position.renumber(step)
 
     def steer(self, state: Any) -> None:
         """Makes Trainer, which has just loaded its `state`, resume where its loop really was.
