@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from compare.measure import Figures
-from compare.workloads import Result
+from compare.race import Result
 
 _COLUMNS = {
     "tokens_per_second": "M tokens/s",
@@ -17,6 +17,14 @@ _COLUMNS = {
     "peak_rss_mb": "Peak resident MB",
     "cache_mb": "Cache MB",
     "fill": "Fill",
+    "reads_per_batch": "Reads a batch",
+    "bytes_per_used": "Bytes read / used",
+    "len_us": "len(), µs",
+    "seek_us": "seek(), µs",
+    "state_dict_us": "state_dict(), µs",
+    "early_mb": "Private MB, first half",
+    "late_mb": "Private MB, second half",
+    "bound_mb": "Bound, MB",
 }
 
 

@@ -6,7 +6,6 @@ import resource
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,68 +14,22 @@ import numpy as np
 import torch
 
 import originals
-from compare import cold, peers
+from compare import blocks, cold, peers
 from compare.data import EOS, ROWS, SEQ_LEN, VOCAB_SIZE, Data
-from compare.measure import Contender, Figures, fastest, in_turn, isolated, measure, waits
+from compare.measure import Contender, Figures, in_turn, isolated, measure, waits
+from compare.race import ROUNDS, Result, loader_entry, race, text_of
 from memory_use import megabytes
 from tokenfeed import Blend, Corpus, Loader
 from tokenfeed.compat import gigagpt
 from tokenfeed.compat.megatron import build_loaders
 
-ROUNDS = 5
 WORKERS = sorted({0, 1, 2, min(len(os.sched_getaffinity(0)), 8)})
 BATCH = ROWS * SEQ_LEN
 PROTEIN_ROW = 65_536
 
 
-@dataclass
-class Result:
-    title: str
-    figures: dict[str, Figures]
-    targets: list[tuple[str, float, float]] = field(default_factory=list)  # Label, ratio, at least.
-
-    def rate(self, *names: str) -> float:
-        """The best of the contenders whose name, but for a worker count, is one of these."""
-        found = self.figures.items()
-        return max(
-            f["tokens_per_second"]
-            for name, f in found
-            if name in names or name.split(" (")[0] in names
-        )
-
-    def versus(self, label: str, least: float, *names: str, ours: str = "tokenfeed") -> None:
-        self.targets.append(
-            (f"{ours} / {label}", self.rate(ours) / self.rate(*(names or [label])), least)
-        )
-
-
-def _race(data: Data, title: str, entries: list[list[Contender]]) -> Result:
-    def trial(contender: Contender, number: int) -> Figures:
-        data.warm()
-        return measure(contender, with_waits=number == 0)
-
-    os.sync()
-    data.warm()
-    return Result(
-        title, in_turn({c.name: partial(trial, c) for c in map(fastest, entries)}, ROUNDS)
-    )
-
-
 def _at_each_count(name: str, start: Callable[[int], Iterator[Any]]) -> list[Contender]:
     return [Contender(f"{name} ({n} workers)", partial(start, n), BATCH) for n in WORKERS]
-
-
-def _ours(name: str, data: Callable[[], Corpus | Blend], **options: Any) -> list[Contender]:
-    options = {"seq_len": SEQ_LEN, "batch_size": ROWS, "shuffle": True, "repeat": True} | options
-    tallies = Loader(data(), **options).audit().values()
-    per_row = sum(tally["tokens"] for tally in tallies) / sum(tally["rows"] for tally in tallies)
-    return [
-        Contender(name, lambda: iter(Loader(data(), **options)), per_row * options["batch_size"])
-    ]
-
-
-def _text(data: Data) -> Callable[[], Corpus]:
-    return partial(Corpus, data.text, dtype="uint16", eos_id=EOS)
 
 
 def _concat_loaders(data: Data) -> dict[str, Callable[[int], Iterator[Any]]]:
@@ -94,7 +47,7 @@ def check_same_tokens(data: Data) -> None:
     """In an epoch, each delivers nearly every token of the data, none twice, with its successor."""
 
     def ours(**options: Any) -> Iterator[Any]:
-        loader = Loader(_text(data)(), seq_len=SEQ_LEN, batch_size=ROWS, shuffle=True, **options)
+        loader = Loader(text_of(data)(), seq_len=SEQ_LEN, batch_size=ROWS, shuffle=True, **options)
         return (tuple(batch.values()) for batch in loader)
 
     def counts(start: Callable[[], Iterator[Any]]) -> Any:
@@ -132,12 +85,12 @@ def concat(data: Data) -> Result:
     assert data.limit
     loaders = _concat_loaders(data)
     options = peers.megatron_options(data.megatron, None)
-    result = _race(
+    result = race(
         data,
         "Shuffled concat: 250M uint16 tokens, 8 x 2,048, int64 inputs and targets",
         [
             [Contender("limit", partial(peers.limit_of_windows, data, 200), 200 * BATCH, False)],
-            _ours("tokenfeed", _text(data)),
+            loader_entry("tokenfeed", text_of(data)),
             [Contender("NumPy", partial(peers.vectorised_numpy, data), BATCH)],
             [
                 Contender(
@@ -159,7 +112,7 @@ def concat(data: Data) -> Result:
 def proteins(data: Data) -> Result:
     corpus = partial(Corpus, data.proteins, eos_id=EOS)
     options = {"packing": "greedy", "shuffle": False, "fields": "input_ids", "dtype": torch.int32}
-    ours = _ours("tokenfeed", corpus, seq_len=PROTEIN_ROW, batch_size=1, **options)
+    ours = loader_entry("tokenfeed", corpus, seq_len=PROTEIN_ROW, batch_size=1, **options)
     assert data.limit
     whole_rows = corpus().num_tokens // PROTEIN_ROW
     limit = partial(peers.limit_of_proteins, data, PROTEIN_ROW)
@@ -174,7 +127,7 @@ def proteins(data: Data) -> Result:
         entries.append(
             [Contender("ESM2 speedrun", original, ours[0].tokens_per_batch, passes=whole_rows + 5)]
         )
-    result = _race(
+    result = race(
         data, "Proteins, greedy: 100M uint8 tokens, 1 x 65,536, int32, scan included", entries
     )
     result.versus("limit", 0.6)
@@ -194,7 +147,7 @@ def best_fit(data: Data) -> Result:
             "fill": data.size / rows / SEQ_LEN,
         }
 
-    [ours] = _ours("tokenfeed", _text(data), packing="best_fit", fields="transformers")
+    [ours] = loader_entry("tokenfeed", text_of(data), packing="best_fit", fields="transformers")
     fill = {"fill": ours.tokens_per_batch / BATCH}
 
     def tokenfeed(_: int) -> Figures:
@@ -219,11 +172,11 @@ def best_fit(data: Data) -> Result:
 def blend(data: Data) -> Result:
     sources = list(zip(data.thirds, (0.5, 0.3, 0.2), strict=True))
     options = peers.megatron_options(data.megatron, None, isolated=True)
-    result = _race(
+    result = race(
         data,
         "Blend of three, isolated, with position_ids (megatron-core: one source)",
         [
-            _ours(
+            loader_entry(
                 "tokenfeed",
                 lambda: Blend(
                     {prefix.name: (Corpus(prefix), weight) for prefix, weight in sources}
@@ -249,7 +202,7 @@ def giga(data: Data) -> Result:
         entries.append(
             _at_each_count("gigaGPT", lambda n: batches(originals.load_gigagpt(workers=n)))
         )
-    result = _race(data, "gigaGPT's batches: 8 x 2,048, int32 inputs and labels", entries)
+    result = race(data, "gigaGPT's batches: 8 x 2,048, int32 inputs and labels", entries)
     if originals.GIGAGPT.exists():
         result.versus("gigaGPT", 10, ours="compat.gigagpt")
     return result
@@ -321,13 +274,15 @@ def settings(data: Data) -> Result:
         "64 x 8,192": {"batch_size": 64, "seq_len": 8192},
         "64 x 8,192, two threads": {"batch_size": 64, "seq_len": 8192, "num_threads": 2},
     }
-    result = _race(
-        data, "tokenfeed's settings", [_ours(n, _text(data), **o) for n, o in variants.items()]
+    result = race(
+        data,
+        "tokenfeed's settings",
+        [loader_entry(n, text_of(data), **o) for n, o in variants.items()],
     )
 
     # 5,000 steps cross two windows' edges.
     def long_waits(options: dict[str, Any], _: int) -> Figures:
-        next(batches := _ours("", _text(data), **options)[0].start())
+        next(batches := loader_entry("", text_of(data), **options)[0].start())
         return waits(batches, 5000)
 
     kinds = {"5,000 steps of concat": {}, "5,000 steps of best_fit": {"packing": "best_fit"}}
@@ -341,6 +296,10 @@ WORKLOADS: dict[str, Callable[[Data], Result]] = {
     "best_fit": best_fit,
     "blend": blend,
     "gigagpt": giga,
+    "dense": blocks.speed,
+    "block_reads": blocks.reads,
+    "block_jumps": blocks.jumps,
+    "block_memory": blocks.memory,
     "settings": settings,
     "cold_shuffled": partial(_cold, True),
     "cold_in_order": partial(_cold, False),

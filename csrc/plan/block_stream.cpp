@@ -27,7 +27,7 @@ void BlockStream::release_before(const Cursor& cursor) {
   open_.erase(open_.begin(), open_.lower_bound({cursor.epoch, cursor.window}));
 }
 
-void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool will_be_read) {
+void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
   const std::pair when(cursor.epoch, cursor.window);
   auto found = open_.find(when);
   if (found == open_.end()) {
@@ -44,7 +44,8 @@ void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool will_
     entry = round.blocks.emplace(turn.lane, std::move(opened)).first;
   }
   Block& block = entry->second;
-  if (will_be_read && !block.is_fetched) fetch(block, out);
+  const bool is_scanned = is_dense_ && !corpus_.all_boundaries_stored();
+  if (!block.is_fetched && (is_in_use || is_scanned)) fetch(block, out);
   if (is_dense_ && block.packed.pieces.empty()) {
     block.packed = pack_block(block.excerpt ? *block.excerpt : corpus_, block.tokens);
   }

@@ -23,9 +23,9 @@ class BlockStream final : public RowStream {
   /// For rows that are taken in order, as it releases all earlier rounds.
   void append_last(const Cursor& cursor, i32 source, Rows& out) override;
 
-  /// Appends the row that the cursor has just moved past, of any round. Unless it `will_be_read`,
-  /// its block is not copied into memory.
-  void append(const Cursor& cursor, i32 source, Rows& out, bool will_be_read);
+  /// Appends the row that the cursor has just moved past, of any round. If not `is_in_use`, the
+  /// block's other rows will hardly be read, so it is fetched only if it must be scanned.
+  void append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use);
 
   /// Frees the blocks of the rounds before the cursor's.
   void release_before(const Cursor& cursor);

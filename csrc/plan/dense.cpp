@@ -1,5 +1,7 @@
 #include "plan/dense.h"
 
+#include <array>
+
 #include "base/interrupt.h"
 #include "plan/successor_set.h"
 
@@ -23,14 +25,24 @@ class Pool {
     return seq_len_ - gaps_.at_least(seq_len_ - most).value_or(seq_len_);
   }
 
-  /// The shorter length of the most even two pieces that make `room`, or 0 if no two do.
-  u64 shorter_half(u64 room) const {
-    const u64 most = longest(room);
+  /// The shorter length of the most even two pieces that make `room`, or 0 if no two do. Neither is
+  /// longer than `most`. One piece of length `taken` is left out of account.
+  u64 shorter_half(u64 room, u64 most, u64 taken = 0) const {
     for (u64 half = longest(room / 2); half > 0 && room - half <= most; half = longest(half - 1)) {
-      const u32 other = top_[room - half];
-      if (other != kNone && (2 * half < room || under_[other] != kNone)) return half;
+      const u64 other = room - half;
+      if (has(other, 1u + (other == half) + (other == taken))) return half;
     }
     return 0;
+  }
+
+  /// The length of the piece to cut for a row that has `room` left.
+  u64 best_to_cut(u64 room) const {
+    const u64 most = longest(seq_len_);
+    for (u64 partner = most; room + seq_len_ - partner <= most; partner = longest(partner - 1)) {
+      const u64 length = room + seq_len_ - partner;
+      if (has(length, 1u + (length == partner))) return length;
+    }
+    return most;
   }
 
   Piece take(u64 length) { return pieces_[pop(length)]; }
@@ -47,6 +59,13 @@ class Pool {
 
  private:
   static constexpr u32 kNone = ~u32{0};
+
+  bool has(u64 length, u64 count) const {
+    for (u32 i = top_[length]; i != kNone; i = under_[i]) {
+      if (--count == 0) return true;
+    }
+    return false;
+  }
 
   void push(u32 i) {
     const u64 length = pieces_[i].length;
@@ -69,21 +88,32 @@ class Pool {
   std::vector<u32> under_;  ///< For each piece, the next one down in its stack.
 };
 
-/// Adds one or two pieces to a row that has `room` slots left, and returns the room left then.
-u64 add_to_row(Pool& pool, u64 room, u64 seq_len, std::vector<Piece>& out) {
+/// The lengths of up to three pieces that make exactly `room`, followed by zeros.
+std::array<u64, 3> closing_lengths(const Pool& pool, u64 room) {
   const u64 fitting = pool.longest(room);
-  if (fitting == 0) {
-    if (const u64 longest = pool.longest(seq_len); longest > 0)
-      out.push_back(pool.cut(longest, room));
-    return 0;
+  if (fitting == room) return {room};
+  if (const u64 half = pool.shorter_half(room, fitting)) return {room - half, half};
+  for (u64 first = fitting; 3 * first >= room; first = pool.longest(first - 1)) {
+    const u64 rest = room - first;
+    if (const u64 half = pool.shorter_half(rest, first, first)) return {first, rest - half, half};
   }
-  if (const u64 half = fitting < room ? pool.shorter_half(room) : 0; half > 0) {
-    out.push_back(pool.take(room - half));
-    out.push_back(pool.take(half));
-    return 0;
+  return {};
+}
+
+/// Appends one row's pieces. The pool is not empty.
+void fill_row(Pool& pool, u64 seq_len, std::vector<Piece>& out) {
+  u64 room = seq_len;
+  while (const u64 longest = pool.longest(seq_len)) {
+    check_interrupt();
+    if (longest > room) return out.push_back(pool.cut(pool.best_to_cut(room), room));
+    out.push_back(pool.take(longest));
+    if ((room -= longest) == 0) return;
+    const std::array<u64, 3> lengths = closing_lengths(pool, room);
+    for (const u64 length : lengths) {
+      if (length > 0) out.push_back(pool.take(length));
+    }
+    if (lengths[0] > 0) return;
   }
-  out.push_back(pool.take(fitting));
-  return room - fitting;
 }
 
 }  // namespace
@@ -92,13 +122,9 @@ Packed pack_dense(std::vector<Piece> pieces, u64 seq_len) {
   Packed packed;
   packed.pieces.reserve(pieces.size() + pieces.size() / 8);
   Pool pool(std::move(pieces), seq_len);
-  while (const u64 longest = pool.longest(seq_len)) {
-    check_interrupt();
+  while (pool.longest(seq_len) > 0) {
     packed.row_starts.push_back(packed.pieces.size());
-    packed.pieces.push_back(pool.take(longest));
-    for (u64 room = seq_len - longest; room > 0;) {
-      room = add_to_row(pool, room, seq_len, packed.pieces);
-    }
+    fill_row(pool, seq_len, packed.pieces);
   }
   return packed;
 }

@@ -17,7 +17,6 @@ std::optional<BatchPlan> Batcher::next() {
   BatchPlan plan;
   source_->deal(rows, {before, before + own}, plan.rows,
                 with_other_ranks_ ? &plan.other_ranks : nullptr);
-  if (slicing_.max_batches > 1) source_->end_batch();
   ++planned_;
   return plan;
 }

@@ -26,7 +26,9 @@ struct BatchPlan {
 class Batcher {
  public:
   Batcher(std::shared_ptr<RowSource> source, const Slicing& slicing, bool with_other_ranks)
-      : source_(std::move(source)), slicing_(slicing), with_other_ranks_(with_other_ranks) {}
+      : source_(std::move(source)), slicing_(slicing), with_other_ranks_(with_other_ranks) {
+    if (slicing.max_batches == 1) source_->expect_one_batch();
+  }
 
   std::optional<BatchPlan> next();
 

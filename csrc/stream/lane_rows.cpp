@@ -26,6 +26,8 @@ class LaneRows final : public RowSource {
 
   std::vector<Corpus> corpora() const override { return corpora_; }
 
+  void expect_one_batch() override { is_lone_ = true; }
+
   u64 available(u64 wanted) override {
     Cursor ahead = place_.cursors[0];
     return endless_ ? wanted : streams_[0].skip(ahead, wanted);
@@ -33,7 +35,7 @@ class LaneRows final : public RowSource {
 
   void deal(u64 count, Range own, Rows& out, Rows* others) override {
     cut_into_stripes(count);
-    append(own, out, true);
+    append(own, out, !is_lone_);
     if (others == nullptr) return;
     append({0, own.begin}, *others, false);
     append({own.end, count}, *others, false);
@@ -66,19 +68,20 @@ class LaneRows final : public RowSource {
     return turns;
   }
 
-  void append(Range places, Rows& out, bool will_be_read) {
+  void append(Range places, Rows& out, bool is_in_use) {
     for (const LaneSort::Pick& pick : sort_.at(places)) {
       const auto& [source, stripe] = stripes_[pick.stripe];
       Cursor after = stripe.before;
       after.row += pick.row + 1;
       after.window_row += pick.row + 1;
-      streams_[source].append(after, static_cast<i32>(source), out, will_be_read);
+      streams_[source].append(after, static_cast<i32>(source), out, is_in_use);
     }
   }
 
   std::vector<Corpus> corpora_;
   Schedule schedule_;
   bool endless_;
+  bool is_lone_ = false;
   Place place_;
   std::vector<u64> turns_;  ///< For each source, how many of the rows before `place_` are its.
   std::vector<BlockStream> streams_;

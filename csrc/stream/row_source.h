@@ -26,8 +26,8 @@ class RowSource {
   /// rest to `others` unless that is null. The source decides which row has which place.
   virtual void deal(u64 count, Range own, Rows& out, Rows* others) = 0;
 
-  /// Called after each `deal`, unless the batch is a lone one, after which no state is saved.
-  virtual void end_batch() {}
+  /// Says that only one batch will be dealt, so that nothing need be done for later ones.
+  virtual void expect_one_batch() {}
 };
 
 /// A source that deals a batch's rows in the order in which they come.
@@ -41,7 +41,11 @@ class RowSequence : public RowSource {
     pass(own.begin);
     take(own.size(), out);
     pass(count - own.end);
+    end_batch();
   }
+
+ private:
+  virtual void end_batch() {}
 };
 
 }  // namespace tokenfeed

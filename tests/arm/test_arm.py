@@ -6,9 +6,9 @@ import json
 import subprocess
 
 import pytest
-from contract.test_golden_blocks import BLOCK_EPOCHS
 
 from contract.test_golden import EPOCHS, large  # noqa: F401
+from contract.test_golden_blocks import BLOCK_EPOCHS
 from support import model, shards
 from support.helpers import run
 from tokenfeed._tools import synthetic

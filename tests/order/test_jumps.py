@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support import shards
 from support.cases import block_cases, cases, clusters, storages
-from support.helpers import geometry, plain, take
+from support.helpers import counts_reads, geometry, plain, reads_of, take
 from tokenfeed import Blend, Corpus, Loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is (dropped|truncated)")
@@ -52,13 +52,7 @@ def test_going_back_gives_the_states_and_batches_of_going_forward(
 
 
 def bytes_read_by(call):
-    def so_far():
-        with open("/proc/self/io") as counts:
-            return int(counts.readline().split()[1])
-
-    before = so_far()
-    call()
-    return so_far() - before
+    return reads_of(call)[1]
 
 
 @pytest.fixture
@@ -74,11 +68,6 @@ def make(tmp_path):
             return Loader(data, **defaults | options)
 
     return loader_of
-
-
-counts_reads = pytest.mark.skipif(
-    not os.path.exists("/proc/self/io"), reason="reads aren't counted"
-)
 
 
 @counts_reads

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+from collections import Counter
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -60,29 +61,41 @@ def stretches_of(num_tokens, grid):
         yield list(itertools.pairwise(min(edge * seq_len, num_tokens) for edge in edges))
 
 
+def closing_lengths(counts, room):
+    """Of the one, two or three pieces that fill `room`; `counts` has how many are of each length."""
+
+    def two(room, counts):
+        pairs = ([room - half, half] for half in sorted(counts, reverse=True) if 2 * half <= room)
+        return next((pair for pair in pairs if Counter(pair) <= counts), None)
+
+    if counts[room]:
+        return [room]
+    threes = (
+        [first, *rest]
+        for first in sorted(counts, reverse=True)
+        if (rest := two(room - first, counts - Counter([first])))
+    )
+    return two(room, counts) or next(threes, None)
+
+
 def pack_dense(pieces, seq_len):
     pool, rows = list(pieces), []
 
     def take(length):
-        pool.remove(piece := next(piece for piece in pool if size(piece) == length))
+        pool.remove(piece := next(piece for piece in pool if piece[1] - piece[0] == length))
         return piece
 
     while pool:
-        rows.append(row := [take(max(map(size, pool)))])
+        rows.append(row := [])
         while pool and (room := seq_len - size(*row)):
-            lengths = [stop - start for start, stop in pool]
-            fitting = [length for length in lengths if length <= room]
-            halves = [
-                length
-                for length in set(fitting)
-                if 2 * length <= room and lengths.count(room - length) > (2 * length == room)
-            ]
-            if room not in fitting and halves:
-                row += [take(room - max(halves)), take(max(halves))]
-            elif fitting:
-                row.append(take(max(fitting)))
+            counts = Counter(stop - start for start, stop in pool)
+            if row and (lengths := closing_lengths(counts, room)):
+                row += map(take, lengths)
+            elif max(counts) <= room:
+                row.append(take(max(counts)))
             else:
-                start, stop = take(max(lengths))
+                pairs = ([room + seq_len - other, other] for other in sorted(counts, reverse=True))
+                start, stop = take(next((p[0] for p in pairs if Counter(p) <= counts), max(counts)))
                 row.append((start, start + room))
                 pool.insert(0, (start + room, stop))
     return rows

@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from typer.testing import CliRunner
 
@@ -80,6 +81,23 @@ def geometry(chunk_tokens=1, window_tokens=1, blocks=(1, 1, 1)):
     """Shrinks the chunks, windows and blocks of the loaders made inside."""
     with mock.patch.object(order, "_GEOMETRY", (chunk_tokens, window_tokens, 1, *blocks)):
         yield
+
+
+counts_reads = pytest.mark.skipif(
+    not os.path.exists("/proc/self/io"), reason="reads aren't counted"
+)
+
+
+def reads_of(call):
+    """How many reads this process makes during the call, and their bytes."""
+
+    def so_far():
+        counts = Path("/proc/self/io").read_text().split()
+        return int(counts[counts.index("syscr:") + 1]), int(counts[1])
+
+    before = so_far()
+    call()
+    return [after - earlier for after, earlier in zip(so_far(), before, strict=True)]
 
 
 def run(*command, env=None, cwd=None):
