@@ -18,12 +18,7 @@ class IndexArray {
 
   T operator[](u64 i) {
     if (in_place_ != nullptr) return load<T>(in_place_ + offset_ + i * sizeof(T));
-    if (!held_.contains(i)) {
-      const u64 first = i - i % kHeldEntries;
-      const u64 end = std::min(first + kHeldEntries, size_);
-      file_.read(bytes_of({first, end}), reinterpret_cast<std::byte*>(entries_.data()));
-      held_ = {first, end};
-    }
+    if (!held_.contains(i)) hold_from(i);
     return entries_[i - held_.begin];
   }
 
@@ -33,9 +28,10 @@ class IndexArray {
     Range open{0, size_};
     while (open.size() > 0) {
       const u64 middle = open.begin + open.size() / 2;
-      if ((in_place_ != nullptr || open.size() <= kHeldEntries
-               ? (*this)[middle]
-               : file_.at<T>(offset_ + middle * sizeof(T))) < value) {
+      const bool is_far = in_place_ == nullptr && !held_.contains(middle);
+      if (is_far && open.size() <= kHeldEntries - kBehind) {
+        hold_from(open.begin);
+      } else if ((is_far ? file_.at<T>(offset_ + middle * sizeof(T)) : (*this)[middle]) < value) {
         open.begin = middle + 1;
       } else {
         open.end = middle;
@@ -45,7 +41,16 @@ class IndexArray {
   }
 
  private:
-  static constexpr u64 kHeldEntries = 128;
+  static constexpr u64 kHeldEntries = 4096 / sizeof(T);
+  static constexpr u64 kBehind = 2;  ///< Entries are checked against so many before them.
+
+  void hold_from(u64 i) {
+    const u64 first = i - std::min(i, kBehind);
+    const u64 end = std::min(first + kHeldEntries, size_);
+    held_ = {};
+    file_.read(bytes_of({first, end}), reinterpret_cast<std::byte*>(entries_.data()));
+    held_ = {first, end};
+  }
 
   Range bytes_of(Range entries) const {
     return {offset_ + entries.begin * sizeof(T), offset_ + entries.end * sizeof(T)};

@@ -42,6 +42,8 @@ class BlockOrder {
  public:
   BlockOrder(u64 num_tokens, const Order& order, std::string_view name, u64 most_lanes);
 
+  u64 seq_len() const { return seq_len_; }
+
   /// The rounds of the cursor's epoch.
   Rounds rounds_at(const Cursor& cursor) const;
 

@@ -7,15 +7,8 @@
 
 namespace tokenfeed {
 
-BlockStream::BlockStream(Corpus corpus, const Order& order, std::string_view name, u64 most_lanes)
-    : corpus_(std::move(corpus)),
-      order_(corpus_.size(), order, name, most_lanes),
-      seq_len_(order.seq_len),
-      is_dense_(order.packing == Packing::kDense) {}
-
-// Only streams that have given no rows are cloned, so there are no blocks to copy.
 std::unique_ptr<RowStream> BlockStream::clone(u64) const {
-  return std::make_unique<BlockStream>(*this);
+  return std::make_unique<BlockStream>(corpus_, order_, is_dense_);
 }
 
 void BlockStream::append_last(const Cursor& cursor, i32 source, Rows& out) {
@@ -27,38 +20,41 @@ void BlockStream::release_before(const Cursor& cursor) {
   open_.erase(open_.begin(), open_.lower_bound({cursor.epoch, cursor.window}));
 }
 
-void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
+BlockStream::OpenRound& BlockStream::round_at(const Cursor& cursor) {
   const std::pair when(cursor.epoch, cursor.window);
-  auto found = open_.find(when);
-  if (found == open_.end()) {
-    found =
-        open_.emplace(when, OpenRound{order_.rounds_at(cursor), order_.stretches_at(cursor)}).first;
-  }
-  OpenRound& round = found->second;
-  const Rounds::Turn turn = round.rounds.turn(cursor.window, cursor.window_row - 1);
-  auto entry = round.blocks.find(turn.lane);
-  if (entry == round.blocks.end()) {
+  if (const auto found = open_.find(when); found != open_.end()) return found->second;
+  OpenRound round{order_.rounds_at(cursor), order_.stretches_at(cursor), {}};
+  round.blocks.resize(round.stretches.size());
+  return open_.emplace(when, std::move(round)).first->second;
+}
+
+void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
+  OpenRound& round = round_at(cursor);
+  const auto [lane, pass, width, passes_left] =
+      round.rounds.turn(cursor.window, cursor.window_row - 1);
+  if (round.blocks[lane] == nullptr) {
     check_interrupt();
-    const u64 stretch = round.stretches[turn.lane];
-    Block opened{order_.block_at(cursor, stretch), order_.passes_at(cursor, stretch)};
-    entry = round.blocks.emplace(turn.lane, std::move(opened)).first;
+    const u64 stretch = round.stretches[lane];
+    round.blocks[lane].reset(new Block{
+        {}, nullptr, false, order_.block_at(cursor, stretch), order_.passes_at(cursor, stretch)});
   }
-  Block& block = entry->second;
+  Block& block = *round.blocks[lane];
   const bool is_scanned = is_dense_ && !corpus_.all_boundaries_stored();
   if (!block.is_fetched && (is_in_use || is_scanned)) fetch(block, out);
-  if (is_dense_ && block.packed.pieces.empty()) {
-    block.packed = pack_block(block.excerpt ? *block.excerpt : corpus_, block.tokens);
-  }
 
   out.add_row({source, cursor.epoch, cursor.row - 1}, block.excerpt);
-  const u64 row = block.passes(turn.pass);
-  if (is_dense_) {
-    out.add_pieces(block.packed.row(row));
-  } else {
-    const u64 start = block.tokens.begin + row * seq_len_;
+  if (!is_dense_) {
+    const u64 start = block.tokens.begin + block.passes(pass) * seq_len_;
     const u64 length = std::min(seq_len_, block.tokens.end - start);
-    out.add_piece({start, static_cast<u32>(length), start + length < corpus_.size()});
+    return out.add_piece({start, static_cast<u32>(length), start + length < corpus_.size()});
   }
+  if (block.packed.pieces.empty()) {
+    const Packed packed = pack_block(block.excerpt ? *block.excerpt : corpus_, block.tokens);
+    block.packed.pieces.reserve(packed.pieces.size());
+    block.packed.row_starts.reserve(packed.num_rows());
+    for (u64 i = 0; i < packed.num_rows(); ++i) block.packed.add_row(packed.row(block.passes(i)));
+  }
+  out.add_pieces(block.packed.row(pass));
 }
 
 void BlockStream::fetch(Block& block, Rows& out) const {

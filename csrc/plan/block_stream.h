@@ -1,7 +1,7 @@
 #pragma once
 
 #include <map>
-#include <unordered_map>
+#include <memory>
 
 #include "plan/block_order.h"
 #include "plan/row_stream.h"
@@ -12,7 +12,11 @@ namespace tokenfeed {
 /// when one of its rows is asked for. It is then kept until `release_before` drops its round.
 class BlockStream final : public RowStream {
  public:
-  BlockStream(Corpus corpus, const Order& order, std::string_view name, u64 most_lanes);
+  BlockStream(Corpus corpus, const BlockOrder& order, bool is_dense)
+      : corpus_(std::move(corpus)), order_(order), is_dense_(is_dense) {}
+  BlockStream(const Corpus& corpus, const Order& order, std::string_view name, u64 most_lanes)
+      : BlockStream(corpus, {corpus.size(), order, name, most_lanes},
+                    order.packing == Packing::kDense) {}
 
   const BlockOrder& order() const { return order_; }
 
@@ -32,25 +36,26 @@ class BlockStream final : public RowStream {
 
  private:
   struct Block {
+    Packed packed;                          ///< For the dense packing: the row of each pass.
+    std::shared_ptr<const Corpus> excerpt;  ///< Null if the files are read in place.
+    bool is_fetched;
     Range tokens;
     PassOrder passes;
-    bool is_fetched = false;
-    std::shared_ptr<const Corpus> excerpt = nullptr;  ///< Null if the files are read in place.
-    Packed packed = {};                               ///< Only for the dense packing.
   };
 
   struct OpenRound {
     Rounds rounds;
     std::vector<u32> stretches;                  ///< For each lane.
-    std::unordered_map<u64, Block> blocks = {};  ///< By lane.
+    std::vector<std::unique_ptr<Block>> blocks;  ///< For each lane; null until it is needed.
   };
 
+  OpenRound& round_at(const Cursor& cursor);
   void fetch(Block& block, Rows& out) const;
   Packed pack_block(const Corpus& corpus, Range block);
 
   Corpus corpus_;
   BlockOrder order_;
-  u64 seq_len_;
+  u64 seq_len_ = order_.seq_len();
   bool is_dense_;
   std::map<std::pair<u64, u64>, OpenRound> open_;  ///< By epoch and round.
   Scratch scratch_;

@@ -179,8 +179,7 @@ class PackedStream final : public RowStream {
     for (u64 i = first.window_row; i < order.size(); ++i) {
       const std::span<const Piece> pieces = packed.row(order[i]);
       if (i > first.window_row && rows.pieces.size() + pieces.size() > piece_budget_) break;
-      rows.row_starts.push_back(rows.pieces.size());
-      rows.pieces.insert(rows.pieces.end(), pieces.begin(), pieces.end());
+      rows.add_row(pieces);
     }
     held_ = first;
     held_rows_ = std::move(rows);

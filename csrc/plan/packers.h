@@ -15,6 +15,11 @@ struct Packed {
 
   u64 num_rows() const { return row_starts.size(); }
 
+  void add_row(std::span<const Piece> row) {
+    row_starts.push_back(pieces.size());
+    pieces.insert(pieces.end(), row.begin(), row.end());
+  }
+
   std::span<const Piece> row(u64 i) const {
     const u64 end = i + 1 < num_rows() ? row_starts[i + 1] : pieces.size();
     return {pieces.data() + row_starts[i], pieces.data() + end};

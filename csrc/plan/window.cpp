@@ -22,10 +22,7 @@ Window WindowPlanner::plan(u64 window) {
   Window planned;
   Packed& packed = planned.packed;
   if (corpus_.has_pairs()) {
-    for (const Sides& sides : gather<Sides>(window, planned)) {
-      packed.row_starts.push_back(packed.pieces.size());
-      packed.pieces.insert(packed.pieces.end(), sides.begin(), sides.end());
-    }
+    for (const Sides& sides : gather<Sides>(window, planned)) packed.add_row(sides);
   } else {
     packed = pack(order_.packing, gather<Piece>(window, planned), order_.seq_len);
   }

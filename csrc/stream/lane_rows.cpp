@@ -1,5 +1,6 @@
 #include "stream/lane_rows.h"
 
+#include <deque>
 #include <utility>
 
 #include "plan/block_stream.h"
@@ -84,7 +85,7 @@ class LaneRows final : public RowSource {
   bool is_lone_ = false;
   Place place_;
   std::vector<u64> turns_;  ///< For each source, how many of the rows before `place_` are its.
-  std::vector<BlockStream> streams_;
+  std::deque<BlockStream> streams_;
   std::vector<u32> offsets_;
   std::vector<std::pair<u64, Stripe>> stripes_;  ///< Of the current batch, each with its source.
   LaneSort sort_;

@@ -7,6 +7,7 @@ import re
 import shlex
 import sys
 import types
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -73,7 +74,8 @@ def run_page(page, folder, monkeypatch):
             commands = (shlex.split(line, comments=True)[1:] for line in example.splitlines())
             names["printed"] = "".join(cli(*command) for command in commands)
         else:
-            with monkeypatch.context() as patch:
+            warns = pytest.warns(UserWarning, match="passed over")
+            with monkeypatch.context() as patch, warns if "# Warns" in example else nullcontext():
                 if "flash_attn" in example:
                     patch.setitem(sys.modules, "flash_attn", flash_attn)
                 exec(compile(example, str(page), "exec"), names)
@@ -120,6 +122,9 @@ def check_guide(after):
     resuming = after("resumed =")
     unbroken = resuming.Loader(start.train, batch_size=11, **resuming.options)
     assert rows_of([next(resuming.resumed)]) == rows_of([next(unbroken)])[8:]
+
+    assert after('"cuts"').tally["rows"] == math.ceil(start.train.num_tokens / 1024)
+    assert after("long =").long.epoch == 1  # So small a source has only one round.
 
     spike = after("batch_at")
     last_piece = start.web.tokens(spike.offset, spike.offset + spike.length).tolist()

@@ -223,7 +223,7 @@ def starts_at(loader, step):
 
 @pytest.mark.parametrize(("num_rows", "batch_size"), [(1000, 32), (1000, 250), (5_000_000, 256)])
 def test_a_batch_has_as_many_topics_as_under_a_uniform_shuffle(tmp_path, num_rows, batch_size):
-    corpus, topics, firsts_seen = sparse(tmp_path / "a", num_rows * 2048), {}, set()
+    corpus, topics, firsts = sparse(tmp_path / "a", num_rows * 2048), {}, []
     for shuffle, epoch in itertools.product((True, "blocks"), range(4)):
         loader = Loader(corpus, seq_len=2048, batch_size=batch_size, shuffle=shuffle)
         loader.set_epoch(epoch)
@@ -231,10 +231,9 @@ def test_a_batch_has_as_many_topics_as_under_a_uniform_shuffle(tmp_path, num_row
             starts = starts_at(loader, step)
             found = {100 * start // corpus.num_tokens for start in starts}
             topics.setdefault(shuffle, []).append(len(found))
-        assert len(firsts_seen & (first := set(starts_at(loader, 0)))) < 0.6 * batch_size * (
-            1 + epoch
-        )
-        firsts_seen |= first if shuffle == "blocks" else set()
+        if shuffle == "blocks":
+            firsts.append(set(starts_at(loader, 0)))
+    assert max(len(a & b) for a, b in itertools.combinations(firsts, 2)) < 0.4 * batch_size
     assert np.mean(topics["blocks"]) > 0.95 * np.mean(topics[True])
 
 

@@ -62,7 +62,7 @@ def stretches_of(num_tokens, grid):
 
 
 def closing_lengths(counts, room):
-    """Of the one, two or three pieces that fill `room`; `counts` has how many are of each length."""
+    """Of the one, two or three pieces that fill `room`; `counts` counts them by length."""
 
     def two(room, counts):
         pairs = ([room - half, half] for half in sorted(counts, reverse=True) if 2 * half <= room)

@@ -28,6 +28,14 @@ def test_counts_lengths_and_packings(tmp_path):
     assert all(words in printed for words in ("3 to 4", "87.50%", "11 12 2"))
 
 
+def test_the_cuts_of_dense_are_counted(tmp_path):
+    tokens = [id for document in shards.counting_documents([6, 6, 4]) for id in document]
+    options = [shards.llmc(tmp_path / "a.bin", tokens), "--eos-id", 2, "--seq-len", 8, "--lanes", 4]
+    dense = json.loads(cli("inspect", *options, "--json"))["packings"][-1]
+    assert [dense[key] for key in ("packing", "rows", "fill", "cuts")] == ["dense", 2, 1, 1]
+    assert "dense makes 1 cut(s)" in cli("inspect", *options)
+
+
 def test_a_corpus_without_documents(tmp_path):
     printed = cli("inspect", shards.llmc(tmp_path / "a.bin", [7, 8]), "--seq-len", 4, "--show", 5)
     assert all(words in printed for words in ("--eos-id", "50.00%", "7 8"))

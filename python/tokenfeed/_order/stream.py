@@ -153,8 +153,8 @@ class Stream:
         if (held := 2 * self._native.bytes_held(here.native, world_size)) > check.MEMORY:
             raise ConfigError(
                 f"this rank would keep up to {held:,} bytes of blocks in memory, more than this "
-                f"machine has. Lower lanes from {self.order.lanes:,}; that applies to a resumed run "
-                "from its next epoch. Or use more ranks."
+                f"machine has. Use more ranks, or lower lanes from {self.order.lanes:,}; that "
+                "applies to a resumed run from its next epoch."
             )
 
     def steps_left(self, here: Place) -> int:
