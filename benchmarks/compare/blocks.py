@@ -86,9 +86,8 @@ def jumps(data: Data) -> Result:
             sizes: dict[str, Any] = dict(seq_len=SEQ_LEN, batch_size=4, rank=0, world_size=1024)
             loader = Loader(corpus, packing="dense", shuffle=True, **sizes)
             late = partial(loader.seek, corpus.num_tokens // (4 * 1024 * SEQ_LEN) - 1)
-            for found, call in zip(
-                times.values(), (loader.__len__, late, loader.state_dict), strict=True
-            ):
+            calls: list[Callable[[], object]] = [loader.__len__, late, loader.state_dict]
+            for found, call in zip(times.values(), calls, strict=True):
                 started = time.perf_counter()
                 call()
                 found.append(1e6 * (time.perf_counter() - started))
