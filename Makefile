@@ -19,8 +19,9 @@ NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 run: build
 	$(BIN)/tokenfeed bench $(if $(DATA),'$(DATA)') $(ARGS)
 
+# Two workers fill two cores, so more threads for torch only get in each other's way.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 ## Compare with the real megatron-core, litdata, datatrove, datasets and Lightning. Then run the
 ## framework tests under the newest and the oldest transformers.

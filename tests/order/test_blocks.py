@@ -303,7 +303,7 @@ def test_more_blocks_than_memory_holds_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(check, "MEMORY", 2**30)
     corpus = sparse(tmp_path / "a", 2**33, io="pread")
     options = dict(seq_len=2048, batch_size=1, shuffle="blocks", num_batches=1)
-    with pytest.raises(ConfigError, match="Lower lanes from 1,024"):
+    with pytest.raises(ConfigError, match="lower lanes from 1,024"):
         next(Loader(corpus, **options))
     assert len(list(Loader(corpus, lanes=256, **options))) == 1
     assert len(list(Loader(corpus, rank=0, world_size=4, **options))) == 1

@@ -136,8 +136,8 @@ def test_a_bad_state_is_refused_and_the_loader_stays_put(corpus, state):
         with pytest.raises(StateError, match=r"damaged|not a loader's state"):
             loader.load_state_dict(bad)
     for key in ("version", "order_version"):
-        with pytest.raises(StateError, match=f"has {key} 2.*Upgrade"):
-            loader.load_state_dict({**state, key: 2})
+        with pytest.raises(StateError, match=f"has {key} 3.*Upgrade"):
+            loader.load_state_dict({**state, key: 3})
     assert loader.step == 1
 
 
@@ -156,8 +156,8 @@ def test_sources_may_come_and_go_under_torch_distributed_checkpoint(corpus, tmp_
 
 
 def test_a_new_setting_of_the_order_does_not_change_the_state(corpus, state, monkeypatch):
-    fields = [("lanes", int, 1024)]
+    fields = [("new", int, 7)]
     later = dataclasses.make_dataclass("Order", fields, bases=(_loader.Order,), frozen=True)
     monkeypatch.setattr(_loader, "Order", later)
     (loader := make(corpus)).load_state_dict(state)
-    assert (position_of(loader).stream.order.lanes, loader.state_dict()) == (1024, state)
+    assert (position_of(loader).stream.order.new, loader.state_dict()) == (7, state)
