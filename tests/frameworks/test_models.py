@@ -62,7 +62,9 @@ def test_these_models_keep_documents_apart(corpus, name):
         check_isolation(model)
 
 
-def test_each_piece_of_a_dense_row_gets_the_loss_that_it_gets_alone(corpus):
+def test_each_piece_of_a_dense_row_gets_the_loss_that_it_gets_alone(corpus_of):
+    random = np.random.default_rng(0)  # No two documents of seven fit a row, so some must be cut.
+    corpus = corpus_of(*([*random.integers(3, 12, 6), 2] for _ in range(10)))
     model, options = sensitive("Llama"), dict(packing="dense", fields="transformers")
     loader = Loader(corpus, seq_len=10, batch_size=7, shuffle=True, **options)
     assert loader.audit()["data"]["cuts"] > 0

@@ -208,7 +208,10 @@ def test_batch_at_and_explain_lead_to_the_very_tokens(tmp_path, packing, blend):
     assert loader.stats()["batches"] == len(loader) >= 4
 
 
-def test_a_slow_pass_is_logged(make, monkeypatch, caplog):
+def test_a_slow_pass_is_logged(corpus_of, monkeypatch, caplog):
+    def make():
+        return Loader(corpus_of(*[[5, 2]] * 5), seq_len=2, batch_size=1, packing="greedy")
+
     def slowly(*arguments, real=Stream.end_step):
         deadline = time.monotonic() + 20
         while not caplog.records and time.monotonic() < deadline:

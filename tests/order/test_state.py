@@ -7,7 +7,8 @@ import torch.distributed.checkpoint as dcp
 
 from support import shards
 from support.helpers import cli, firsts, plain, run_python, take
-from tokenfeed import Blend, Corpus, Loader, MaskedLM, StateError, _loader
+from tokenfeed import Blend, Corpus, Loader, MaskedLM, StateError
+from tokenfeed._order import order
 from tokenfeed._order.position import position_of
 
 DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7] * 5)
@@ -157,7 +158,7 @@ def test_sources_may_come_and_go_under_torch_distributed_checkpoint(corpus, tmp_
 
 def test_a_new_setting_of_the_order_does_not_change_the_state(corpus, state, monkeypatch):
     fields = [("new", int, 7)]
-    later = dataclasses.make_dataclass("Order", fields, bases=(_loader.Order,), frozen=True)
-    monkeypatch.setattr(_loader, "Order", later)
+    later = dataclasses.make_dataclass("Order", fields, bases=(order.Order,), frozen=True)
+    monkeypatch.setattr(order, "Order", later)
     (loader := make(corpus)).load_state_dict(state)
     assert (position_of(loader).stream.order.new, loader.state_dict()) == (7, state)
