@@ -53,7 +53,8 @@ def curve(corpus: Corpus, shuffle: Any, seed: int) -> list[float]:
 def main() -> None:
     report = Report()
     torch.set_num_threads(1)
-    for rows in (1000, 20_000, 1_000_000):
+    report.note("The loss after steps", " ".join(f"{step:5}" for step in STEPS))
+    for rows in (1000, 20_000, 120_000, 1_000_000):
         with tempfile.TemporaryDirectory() as folder:
             np.save(path := Path(folder, "sorted.npy"), text(rows, seed=1))
             curves = {}
@@ -61,7 +62,7 @@ def main() -> None:
                 runs = [curve(Corpus(path), shuffle, seed) for seed in range(SEEDS)]
                 curves[shuffle] = np.mean(runs, axis=0)
                 figures = " ".join(f"{loss:.3f}" for loss in curves[shuffle])
-                report.note(f"{rows:,} rows, shuffle={shuffle!r}, steps {STEPS}", figures)
+                report.note(f"{rows:,} rows, shuffle={shuffle!r}", figures)
         gap = max(abs(curves["blocks"] / curves[True] - 1))
         report.check("  the largest gap between the shuffles", f"{gap:.1%}", "under 2%", gap < 0.02)
     report.finish()

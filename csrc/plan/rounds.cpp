@@ -11,7 +11,9 @@ namespace tokenfeed {
 // that its epoch still has 8 rounds: a change of seq_len passes over the rest of a round.
 Grid grid_for(u64 num_tokens, const Order& order, u64 most_lanes) {
   constexpr u64 kRounds = 8;
-  constexpr u64 kEnoughLanes = 32;  // Below this, lanes matter more than rounds.
+  // Below this, lanes matter more than rounds. For a whole round, a model sees only as many places
+  // of the source as there are lanes, and with 32 it learns sorted data markedly more slowly.
+  constexpr u64 kEnoughLanes = 128;
   const u64 full = order.geometry.full_block_rows(order.seq_len);
   if (!order.shuffle) return {order.seq_len, 1, full};
   const u64 rows = ceil_div(num_tokens, order.seq_len);

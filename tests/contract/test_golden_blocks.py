@@ -45,8 +45,8 @@ def test_the_first_token_of_each_row_in_two_epochs(corpus_of, packing, shuffle, 
 
 
 BLOCK_EPOCHS = [
-    ("concat", "blocks", 20_000, 1024, "c28ab2a560ded0ad"),
-    ("dense", "blocks", 30_000, 1024, "42e11de028089c35"),
+    ("concat", "blocks", 20_000, 32, "c28ab2a560ded0ad"),
+    ("dense", "blocks", 30_000, 32, "42e11de028089c35"),
     ("dense", "blocks", 50_000, 5, "dc57feb16cdf955a"),
     ("dense", False, 50_000, None, "ef36bf3df8df7df0"),
 ]
@@ -66,17 +66,12 @@ def test_a_whole_epoch_of_many_rounds(large, packing, shuffle, seq_len, lanes, d
 @pytest.mark.parametrize(
     ("tokens", "seq_len", "lanes", "grid", "digest"),
     [
-        (
-            5_000_000_001,
-            100,
-            2,
-            (2, 5242),
-            "6929e80b1a1fc7b6",
-        ),  # Too many blocks and rows for a table.
+        # Too many blocks and rows for a table.
+        (5_000_000_001, 100, 2, (2, 5242), "6929e80b1a1fc7b6"),
         (5_000_000_001, 2048, 1024, (1024, 256), "d4495fbe99750bc1"),
         (1_200_000_000, 2048, 1024, (1024, 71), "004caa663075d181"),
-        (100_000_000, 2048, 1024, (64, 95), "ed50a1030cd114f3"),
-        (10_000_000, 2048, 1024, (32, 64), "5a962b4dffaec54e"),
+        (100_000_000, 2048, 1024, (128, 64), "9a72638430843e1f"),
+        (10_000_000, 2048, 1024, (64, 77), "c808bba9a6137c92"),
         (2_000_000, 2048, 1024, (8, 123), "6e4f2e78bc75917a"),
         (5_000_000_001, 131_072, 1024, (256, 16), "0b89e1d1df1adfde"),
     ],

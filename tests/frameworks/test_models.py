@@ -71,7 +71,8 @@ def test_each_piece_of_a_dense_row_gets_the_loss_that_it_gets_alone(corpus_of):
     pieces = [corpus.tokens(at, at + length) for row in loader.explain(0) for _, at, length in row]
     alone = [torch.tensor(piece, dtype=torch.int64)[None] for piece in pieces if len(piece) > 1]
     expected = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in alone)
-    assert model(**next(loader), num_items_in_batch=1).loss == pytest.approx(expected, rel=1e-5)
+    found = model(**next(loader), num_items_in_batch=1).loss
+    assert found.item() == pytest.approx(float(expected), rel=1e-5)
 
 
 @pytest.mark.parametrize(("name", "first"), SHIFTED.items())

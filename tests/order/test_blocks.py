@@ -221,7 +221,9 @@ def starts_at(loader, step):
     return [row[0].offset for row in loader.explain(step) if row]
 
 
-@pytest.mark.parametrize(("num_rows", "batch_size"), [(1000, 32), (1000, 250), (5_000_000, 256)])
+@pytest.mark.parametrize(
+    ("num_rows", "batch_size"), [(1000, 32), (1000, 250), (20_000, 256), (5_000_000, 256)]
+)
 def test_a_batch_has_as_many_topics_as_under_a_uniform_shuffle(tmp_path, num_rows, batch_size):
     corpus, topics, firsts = sparse(tmp_path / "a", num_rows * 2048), {}, []
     for shuffle, epoch in itertools.product((True, "blocks"), range(4)):

@@ -42,7 +42,7 @@ def lane_shares(weights, lanes):
 def grid_of(num_tokens, seq_len, share, sizes):
     rows, full = -(-num_tokens // seq_len), sizes.full_rows(seq_len)
     small = min(sizes.small_rows, full)
-    most, lanes = min(share, max(rows // (8 * small), min(32, rows // small))), 1
+    most, lanes = min(share, max(rows // (8 * small), min(128, rows // small))), 1
     while 2 * lanes <= most:
         lanes *= 2
     if rows <= 2 * lanes * small:
