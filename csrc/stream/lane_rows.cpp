@@ -95,7 +95,8 @@ class LaneRows final : public RowSource {
 
 // The order of rows depends on this function.
 std::vector<u64> lanes_of(const std::vector<Source>& sources, u64 lanes) {
-  constexpr u64 kFewestLanes = 8;  // So that even a light source is sampled in several places.
+  // A light source keeps its lanes for its epoch, even if its weight is raised, as in annealing.
+  constexpr u64 kFewestLanes = 64;
   const auto active = std::ranges::count_if(sources, [](auto& each) { return each.weight > 0; });
   const u64 fewest = std::min(kFewestLanes, lanes / static_cast<u64>(active));
   std::vector<u64> shares;

@@ -35,7 +35,7 @@ def lane_shares(weights, lanes):
         share = 1
         while share < Fraction(round(weight * 2**48 / total), 2**48) * lanes:
             share *= 2
-        shares[name] = min(lanes, max(share, min(8, lanes // count)))
+        shares[name] = min(lanes, max(share, min(64, lanes // count)))
     return shares
 
 

@@ -24,7 +24,8 @@ def test_the_built_in_corpus_needs_no_arguments():
         (["--eos-id", 2], "best_fit", 0.75),
         (["--bos-id", 5, "--packing", "single"], "single", 0.375),
         (["--blocks"], "concat", 1),
-        (["--eos-id", 2, "--blocks", "--lanes", 2, "--world-size", 3], "dense", 1),
+        (["--eos-id", 2, "--blocks", "--world-size", 3], "dense", 1),
+        (["--eos-id", 2, "--lanes", 2], "dense", 1),
     ],
 )
 def test_json_counts_only_real_tokens(tmp_path, options, packing, fill):

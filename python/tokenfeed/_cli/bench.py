@@ -37,7 +37,8 @@ def bench(
     seconds: Annotated[float, typer.Option(help="How long to stream.")] = 2.0,
     as_json: options.Json = False,
     blocks: Annotated[
-        bool, typer.Option("--blocks", help='Shuffle by blocks: shuffle="blocks".')
+        bool,
+        typer.Option("--blocks", help='Shuffle by blocks: shuffle="blocks". --lanes implies it.'),
     ] = False,
     lanes: options.Lanes = None,
     world_size: Annotated[int, typer.Option(help="Stream as rank 0 of so many.")] = 1,
@@ -47,8 +48,9 @@ def bench(
         format=format, dtype=dtype, eos_id=eos_id, bos_id=bos_id, io=io, index_dir=index_dir
     )
     batches: dict[str, Any] = dict(packing=packing, seq_len=seq_len, batch_size=batch_size)
+    blocks = blocks or lanes is not None
     if blocks and not shuffle:
-        raise ConfigError("--blocks is a way to shuffle, so it can't go with --no-shuffle.")
+        raise ConfigError("--blocks and --lanes shuffle, so they can't go with --no-shuffle.")
     batches |= dict(shuffle="blocks" if blocks else shuffle, lanes=lanes, world_size=world_size)
     batches["fields"] = [name.strip() for name in fields.split(",")]
     report = measure(paths or [], reading, batches, seconds, device=device, num_threads=num_threads)

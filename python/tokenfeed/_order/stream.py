@@ -87,7 +87,8 @@ class Stream:
         if step < mark.anchor.step:
             raise StateError(
                 f"step {step:,} lies before step {mark.anchor.step:,}, at which the global batch "
-                "size or the weights changed. Load a state from before the change to go back."
+                "size, the weights, seq_len or lanes changed. Load a state from before the change "
+                "to go back."
             )
         with logged_when_slow("finding a step"):
             end = self.end_step(mark, step + needs_batch)

@@ -123,10 +123,11 @@ class Training:
         if self._position.is_endless:
             return
         if old_pace != self._pace:
+            paces = *old_pace.values(), *self._pace.values()
             raise StateError(
                 "{}: an epoch was {:,} rows x {:,} updates and is now {:,} x {:,}, so Trainer "
-                "would lose its place. Keep batch_size, the ranks and gradient_accumulation_steps, "
-                "or train with repeat=True.".format(path, *old_pace.values(), *self._pace.values())
+                "would lose its place. Keep seq_len, batch_size, the ranks and "
+                "gradient_accumulation_steps, or train with repeat=True.".format(path, *paces)
             )
         self._load(state)
         self._restored = state
