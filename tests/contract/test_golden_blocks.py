@@ -4,14 +4,13 @@ batches are of one row, or are sorted."""
 
 import hashlib
 import json
-import os
 
 import numpy as np
 import pytest
 
 from contract.test_golden import DOCUMENTS, large  # noqa: F401
 from support import blocks_model, model, shards
-from support.helpers import firsts, rows_of
+from support.helpers import firsts, rows_of, sparse
 from tokenfeed import Blend, Corpus, Loader, MaskedLM
 
 STATES = shards.FIXTURES / "states_v2.json"
@@ -77,18 +76,29 @@ def test_a_whole_epoch_of_many_rounds(large, packing, shuffle, seq_len, lanes, d
     ],
 )
 def test_the_last_rounds_of_corpora_of_many_sizes(tmp_path, tokens, seq_len, lanes, grid, digest):
-    (path := tmp_path / "sparse.bin").touch()
-    os.truncate(path, tokens)
     source = source_of(model.Data(range(tokens), []), 0, seq_len, "concat", "blocks", lanes)
     rounds = source.epoch_rounds()
     assert source.grid == (seq_len, *grid)
     expected = [row for last in rounds[-2:] for row in source.round_rows(*last)]
     options = dict(seq_len=seq_len, shuffle="blocks", seed=7, lanes=lanes)
-    loader = Loader(Corpus(path, format="raw", dtype="uint8"), batch_size=1, **options)
+    loader = Loader(sparse(tmp_path / "a", tokens), batch_size=1, **options)
     steps = range(len(loader) - len(expected), len(loader))[:: len(expected) // 300]
     found = [pieces_at(loader, step)[0] for step in steps]
     assert found == expected[:: steps.step]
     assert digest_of(found) == digest
+
+
+@pytest.mark.parametrize(
+    ("weights", "lanes"),
+    [([99, 1], [1024, 64]), ([5, 3, 2], [512, 512, 256]), ([81] + [1] * 19, [1024] + [32] * 19)],
+)
+def test_the_lanes_of_each_source_of_a_blend(tmp_path, weights, lanes):
+    corpus = sparse(tmp_path / "a", 2**33)
+    blend = Blend({str(i): (corpus, weight) for i, weight in enumerate(weights)})
+    loader = Loader(blend, seq_len=2048, batch_size=1000, shuffle="blocks")
+    loader.seek(1)
+    sources = json.loads(loader.state_dict()["position"])["sources"]
+    assert [source["cursor"][5] for source in sources] == lanes
 
 
 def test_short_documents_in_full_sized_blocks(tmp_path):

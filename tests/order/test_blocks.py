@@ -17,6 +17,7 @@ from support.helpers import (
     plain,
     reads_of,
     rows,
+    sparse,
     take,
     written,
 )
@@ -209,12 +210,6 @@ def test_no_cursor_ends_in_a_signal(counting, index, value):
         assert len(firsts(take(loader, 3))) == 6
     except StateError as error:
         assert "damaged" in str(error)  # noqa: PT017
-
-
-def sparse(path, tokens, **options):
-    path.touch()
-    os.truncate(path, 2 * tokens)
-    return Corpus(path, format="raw", dtype="uint16", **options)
 
 
 def starts_at(loader, step):

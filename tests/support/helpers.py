@@ -24,6 +24,13 @@ from tokenfeed._order import order
 TOKENFEED = Path(sys.executable).with_name("tokenfeed")
 
 
+def sparse(path, tokens, **options):
+    """A corpus of that many zeros, which takes no room on the disk."""
+    path.touch()
+    os.truncate(path, 2 * tokens)
+    return Corpus(path, format="raw", dtype="uint16", **options)
+
+
 def plain(batch):
     return {k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in batch.items()}
 
