@@ -35,9 +35,11 @@ ShardSource source_of(u8 kind, std::string_view content) {
 /// If nothing throws, the rows must hold every token.
 void read_all(const Corpus& corpus) {
   fingerprint(corpus, corpus.all_boundaries_stored());
-  const Order order{
-      7, Packing::kSingle, corpus.has_pairs() ? Overflow::kTruncate : Overflow::kSplit, true,
-      0, {16, 48, 1}};
+  const Order order{.seq_len = 7,
+                    .packing = Packing::kSingle,
+                    .overflow = corpus.has_pairs() ? Overflow::kTruncate : Overflow::kSplit,
+                    .shuffle = true,
+                    .geometry = {16, 48, 1}};
   const auto dataset =
       std::make_shared<Dataset>(std::vector<Source>{{"a", corpus, 1}}, order, false);
   const u64 sides = corpus.has_pairs() ? 2 : 1;

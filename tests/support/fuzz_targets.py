@@ -42,7 +42,7 @@ class States(Target):
                 data, seq_len=6, batch_size=2, packing=packing, shuffle=True
             )
             for data in (corpus, blend)
-            for packing in ("concat", "best_fit")
+            for packing in ("concat", "best_fit", "dense")
         ]
         self.originals = []
         for loader in (make() for make in self.makers):
@@ -51,7 +51,7 @@ class States(Target):
 
     def run(self, kind, content):
         try:
-            state = seal(json.loads(content))  # Or nothing would get past the checksum.
+            state = seal(dict(json.loads(content)))  # Or nothing would get past the checksum.
         except (LookupError, RecursionError, TypeError, ValueError):
             return
         with self.makers[kind]() as loader:
