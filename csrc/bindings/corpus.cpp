@@ -95,6 +95,18 @@ py::array_t<Pair> read_pairs(const Corpus& self, u64 start, u64 stop) {
   return py::array_t<Pair>(std::ssize(pairs), pairs.data());
 }
 
+using Ranges = py::array_t<u64, py::array::c_style | py::array::forcecast>;
+
+/// An array with a line for each range.
+Ranges lines_of(std::span<const Range> ranges) {
+  return Ranges({std::ssize(ranges), py::ssize_t{2}}, reinterpret_cast<const u64*>(ranges.data()));
+}
+
+Corpus without(const Corpus& self, const Ranges& lines) {
+  const auto* const first = reinterpret_cast<const Range*>(lines.data());
+  return self.without({first, first + lines.size() / 2});
+}
+
 std::pair<u64, u64> as_pair(Range range) { return {range.begin, range.end}; }
 
 }  // namespace
@@ -112,6 +124,14 @@ void bind_corpus(py::module_& module) {
       .def_property_readonly("has_weights", &Corpus::has_weights)
       .def_property_readonly("has_pairs", &Corpus::has_pairs)
       .def_property_readonly("has_logps", &Corpus::has_logps)
+      .def_property_readonly("has_exclusions",
+                             [](const Corpus& self) { return self.exclusions() != nullptr; })
+      .def("exclusions",
+           [](const Corpus& self) {
+             return lines_of(self.exclusions() ? self.exclusions()->ranges()
+                                               : std::span<const Range>());
+           })
+      .def("without", &without)
       .def("weights", &read_weights)
       .def("pairs", &read_pairs)
       .def("edges_around", &edges_around)
@@ -142,9 +162,14 @@ void bind_corpus(py::module_& module) {
         return read_corpus(given, [](const Corpus& corpus) { return DocumentTable(corpus); });
       }))
       .def("__len__", &DocumentTable::size)
-      .def("document", [](std::shared_ptr<DocumentTable> self, u64 number) {
+      .def("documents",
+           [](std::shared_ptr<DocumentTable> self, const std::vector<u64>& numbers) {
+             const bool may_stall = self->corpus().may_stall();
+             return lines_of(read_without_gil(may_stall, [=] { return self->documents(numbers); }));
+           })
+      .def("number_at", [](std::shared_ptr<DocumentTable> self, u64 position) {
         const bool may_stall = self->corpus().may_stall();
-        return as_pair(read_without_gil(may_stall, [=] { return self->document(number); }));
+        return read_without_gil(may_stall, [=] { return self->number_at(position); });
       });
 }
 

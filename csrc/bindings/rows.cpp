@@ -37,6 +37,10 @@ Numbers numbers_of(const Place& place) {
   return numbers;
 }
 
+std::array<u64, 6> numbers_of(const Tally& tally) {
+  return std::bit_cast<std::array<u64, 6>>(tally);
+}
+
 /// `given` is the `Order` of _order/order.py.
 Order order_of(py::handle given) {
   const Sizes sizes = get<Sizes>(given, "geometry");
@@ -55,6 +59,21 @@ std::shared_ptr<Dataset> make_dataset(
   std::vector<Source> sources;
   for (const auto& [name, corpus, weight] : named) sources.push_back({name, corpus, weight});
   return std::make_shared<Dataset>(std::move(sources), order_of(given), get<bool>(given, "repeat"));
+}
+
+Schedule make_schedule(const std::vector<std::pair<std::string, u64>>& weights, py::handle order,
+                       bool is_periodic) {
+  std::vector<Schedule::Share> shares;
+  for (const auto& [name, weight] : weights) shares.push_back({name, weight});
+  return Schedule(shares, order_of(order), is_periodic);
+}
+
+u64 tokens_before(u64 num_tokens, py::handle given, const std::string& name,
+                  const std::vector<u64>& numbers) {
+  const Order order = order_of(given);
+  const Cursor cursor = cursor_of(numbers);
+  if (!order.has_blocks()) return concat_tokens_before(num_tokens, order, name, cursor);
+  return cursor.row == 0 ? 0 : BlockOrder(num_tokens, order, name, 1).tokens_before(cursor);
 }
 
 Numbers advance(std::shared_ptr<Dataset> self, const Numbers& from, u64 count) {
@@ -99,6 +118,7 @@ void bind_rows(py::module_& module) {
   py::class_<RowSource, std::shared_ptr<RowSource>>(module, "RowSource");
   py::class_<Slicing>(module, "Slicing")
       .def(py::init<u64, u64, u64, bool, u64>())
+      .def_readwrite("max_rows", &Slicing::max_rows)
       .def_readonly("batch_size", &Slicing::batch_size);
   module.def("explain", &explain);
   module.def("relength", [](u64 num_tokens, py::handle order, const std::string& name,
@@ -106,8 +126,27 @@ void bind_rows(py::module_& module) {
     const Relength moved = relength(num_tokens, order_of(order), name, cursor_of(cursor), seq_len);
     return std::tuple(numbers_of(moved.cursor), moved.skipped_tokens, moved.padding);
   });
+  module.def("tokens_before", &tokens_before);
+  module.def("count_windows", [](u64 num_tokens, py::handle order) {
+    return order_of(order).count_windows(num_tokens);
+  });
+  module.def("pack_sample", [](const Corpus& given, py::handle settings, const std::string& name) {
+    const Order order = order_of(settings);
+    return numbers_of(
+        read_corpus(given, [=](const Corpus& corpus) { return pack_sample(corpus, order, name); }));
+  });
+  py::class_<Schedule>(module, "Schedule")
+      .def(py::init(&make_schedule))
+      .def("counts", &Schedule::counts);
   py::class_<Dataset, std::shared_ptr<Dataset>>(module, "Dataset")
       .def(py::init(&make_dataset))
+      .def("reweighted", &Dataset::reweighted)
+      .def_property_readonly("schedule", &Dataset::schedule)
+      .def("count_rows",
+           [](std::shared_ptr<Dataset> self, u64 source) {
+             return read_without_gil(self->moving_may_stall(),
+                                     [=] { return self->count_rows(source); });
+           })
       .def("advance", &advance)
       .def("between", &between)
       .def("rows_from",
@@ -116,10 +155,8 @@ void bind_rows(py::module_& module) {
                             u64 ranks) { return self.bytes_held(place_of(at), ranks); })
       .def("audit",
            [](std::shared_ptr<Dataset> self, u64 source) {
-             const Tally tally =
-                 read_without_gil(self->may_stall(), [=] { return self->audit(source); });
-             return std::tuple(tally.rows, tally.tokens, tally.truncated_tokens,
-                               tally.dropped_tokens, tally.cuts);
+             return numbers_of(
+                 read_without_gil(self->may_stall(), [=] { return self->audit(source); }));
            })
       .def("first_loss", [](const Dataset& self) -> py::object {
         const std::optional<std::string> loss = self.first_loss();

@@ -85,6 +85,24 @@ Corpus Corpus::whole() const {
   return all;
 }
 
+Corpus Corpus::without(std::vector<Range> tokens) const {
+  for (Range& each : tokens) each = {range_.begin + each.begin, range_.begin + each.end};
+  if (exclusions_ != nullptr) std::ranges::copy(exclusions_->ranges(), std::back_inserter(tokens));
+  Corpus rest = *this;
+  rest.exclusions_ = std::make_shared<Exclusions>(std::move(tokens));
+  return rest;
+}
+
+u64 Corpus::count_excluded(Range tokens) const {
+  u64 count = 0;
+  while (tokens.size() > 0) {
+    const Range excluded = first_excluded(tokens);
+    count += excluded.size();
+    tokens.begin = excluded.end;
+  }
+  return count;
+}
+
 Corpus Corpus::excerpt(Range tokens) const {
   auto files = std::make_shared<Files>(Files{static_cast<const Traits&>(*files_)});
   files->original = files_;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/numbers.h"
+#include "corpus/exclusions.h"
 #include "formats/shard.h"
 #include "simd/kernels.h"
 
@@ -36,6 +37,22 @@ class Corpus {
   /// A corpus with the same positions, of which only `tokens` may be read. They are copied into
   /// memory now, in one read for each file, so that their rows need no further reads.
   Corpus excerpt(Range tokens) const;
+
+  /// This corpus, with those tokens excluded too. They can still be read; see `RowCutter`.
+  Corpus without(std::vector<Range> tokens) const;
+  /// Null unless this was made by `without`. Its positions are those of `whole()`.
+  const Exclusions* exclusions() const { return exclusions_.get(); }
+
+  /// The first run of excluded tokens among `tokens`; or an empty range at their end.
+  Range first_excluded(Range tokens) const {
+    if (exclusions_ == nullptr) return {tokens.end, tokens.end};
+    const Range next = exclusions_->next(range_.begin + tokens.begin);
+    const auto inside = [&](u64 at) {
+      return std::clamp(at, range_.begin + tokens.begin, range_.begin + tokens.end) - range_.begin;
+    };
+    return {inside(next.begin), inside(next.end)};
+  }
+  u64 count_excluded(Range tokens) const;
 
   u64 size() const { return range_.size(); }
   TokenType type() const { return files_->type; }
@@ -125,6 +142,7 @@ class Corpus {
 
   std::shared_ptr<const Files> files_;
   Range range_;
+  std::shared_ptr<const Exclusions> exclusions_;
 };
 
 }  // namespace tokenfeed

@@ -18,6 +18,12 @@ Range with_margins(Range tokens) {
   return {tokens.begin - std::min(tokens.begin, kMargin), tokens.end + kMargin};
 }
 
+/// How many documents start in `tokens`.
+u64 count_starts(DocumentFinder& finder, Range tokens) {
+  const std::vector<u64> edges = finder.edges_around(tokens);
+  return edges.size() - 1 - (edges.front() < tokens.begin);
+}
+
 }  // namespace
 
 std::vector<u64> DocumentFinder::edges_around(Range tokens) {
@@ -81,8 +87,7 @@ u64 DocumentFinder::search_edge(u64 position, bool forward) {
 DocumentTable::DocumentTable(Corpus corpus) : corpus_(std::move(corpus)), started_before_{0} {
   DocumentFinder finder(corpus_);
   for (u64 index = 0; index < ceil_div(corpus_.size(), kSpanTokens); ++index) {
-    const std::vector<u64> edges = finder.edges_around(span(index));
-    started_before_.push_back(size() + edges.size() - 1 - (edges.front() < span(index).begin));
+    started_before_.push_back(size() + count_starts(finder, span(index)));
   }
 }
 
@@ -90,16 +95,30 @@ Range DocumentTable::span(u64 index) const {
   return {index * kSpanTokens, std::min((index + 1) * kSpanTokens, corpus_.size())};
 }
 
-Range DocumentTable::document(u64 number) const {
-  const auto after = std::ranges::upper_bound(started_before_, number);
-  const Range tokens = span(static_cast<u64>(after - started_before_.begin()) - 1);
-  const std::vector<u64> edges = DocumentFinder(corpus_).edges_around(tokens);
-  const u64 at = number - after[-1] + (edges.front() < tokens.begin);
-  if (at + 1 >= edges.size()) {
-    throw ShardError(corpus_.locate(tokens.begin).shard.file->path(), "the file has changed since ",
-                     "its documents were counted. Open the corpus again.");
+std::vector<Range> DocumentTable::documents(const std::vector<u64>& numbers) const {
+  DocumentFinder finder(corpus_);
+  std::vector<Range> found;
+  std::vector<u64> edges;
+  Range searched;
+  for (const u64 number : numbers) {
+    const auto after = std::ranges::upper_bound(started_before_, number);
+    const Range tokens = span(static_cast<u64>(after - started_before_.begin()) - 1);
+    if (tokens.end != searched.end) edges = finder.edges_around(searched = tokens);
+    const u64 at = number - after[-1] + (edges.front() < tokens.begin);
+    if (at + 1 >= edges.size()) {
+      throw ShardError(corpus_.locate(tokens.begin).shard.file->path(), "the file has changed ",
+                       "since its documents were counted. Open the corpus again.");
+    }
+    found.push_back({edges[at], edges[at + 1]});
   }
-  return {edges[at], edges[at + 1]};
+  return found;
+}
+
+u64 DocumentTable::number_at(u64 position) const {
+  const u64 index = position / kSpanTokens;
+  const Range tokens{span(index).begin, position + 1};
+  DocumentFinder finder(corpus_);
+  return started_before_.at(index) + count_starts(finder, tokens) - 1;
 }
 
 }  // namespace tokenfeed

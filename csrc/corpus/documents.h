@@ -43,7 +43,10 @@ class DocumentTable {
 
   const Corpus& corpus() const { return corpus_; }
   u64 size() const { return started_before_.back(); }
-  Range document(u64 number) const;
+  /// The tokens of each of these documents. Numbers in rising order take at most one pass.
+  std::vector<Range> documents(const std::vector<u64>& numbers) const;
+  /// The number of the document that holds a token.
+  u64 number_at(u64 position) const;
 
  private:
   Range span(u64 index) const;

@@ -47,7 +47,7 @@ void count_losses(const CutRow& row, Scalars& counts) {
 }
 
 bool is_cut_before_loss(const CutRow& row) {
-  return !row.label_weights.empty() && row.pieces.back().continues &&
+  return !row.label_weights.empty() && row.excluded == 0 && row.pieces.back().continues &&
          std::ranges::all_of(row.label_weights, [](float weight) { return weight == 0; });
 }
 
@@ -77,10 +77,13 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     check_interrupt();
     if (side == 0) copier_.expect(plan.rows, index + 1, true);
     const CutRow& row = cutter_.cut(plan.rows, index, side);
+    u32 begin = row.first;
     for (const Segment& segment : row.segments) {
+      if (row.is_rejoined && segment.end < row.first + row.tokens) continue;
       // The mask changes nothing. It shows the compiler that `end` fits in its 30 bits.
       segments_.push_back({segment.end & 0x3fffffff, segment.kind, 0});
-      scalars.max_seqlen = std::max<u64>(scalars.max_seqlen, segment.end - segment.begin);
+      scalars.max_seqlen = std::max<u64>(scalars.max_seqlen, segment.end - begin);
+      begin = segment.end;
     }
     if (spec_.transform) scalars.num_labels += mask(row);
     if (!spec_.transform && spec_.counts_global_batch()) count_losses(row, scalars);
@@ -92,7 +95,7 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
       write_row(row, index, static_cast<i32>(spec_.pad_ids[side]), buffer);
     }
     if (is_cut_before_loss(row)) counts.hazards |= kCutBeforeLoss;
-    counts.tokens += row.tokens;
+    counts.tokens += row.tokens - row.excluded;
     if (row.row.ragged) counts.width = row.tokens;
   }
   for (u64 index = 0; index < plan.other_ranks.size(); ++index) {
@@ -122,7 +125,11 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Id pad_id, std::byte*
   float* const weights = fields.at<float>(buffer, kLossWeights, row.first);
   const AllSlots out{fields, buffer};
 
-  if (!spec_.transform) copier_.copy(row, ids, targets, labels);
+  if (!spec_.transform) {
+    copier_.copy(row, ids, targets, labels);
+  } else if (ids != nullptr) {
+    std::ranges::transform(masked_ids_, ids, [](i64 id) { return static_cast<Id>(id); });
+  }
   i32 number = 0;
   const auto first_position = static_cast<Id>(spec_.first_position);
   for (const Segment& segment : row.segments) {
@@ -131,16 +138,18 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Id pad_id, std::byte*
   out.set(kSourceIds, index, index + 1, row.row.source);
   out.set(kReferenceLogps, index, index + 1, row.logps);
 
-  // Stored weights, `MaskedLM` and Megatron's rules change the values written above. The compact
-  // form supports none of them, so they are not part of `write_segment`.
+  // Exclusions, stored weights, `MaskedLM` and Megatron's rules change the values written above.
+  // The compact form supports none of them, so they are not part of `write_segment`.
+  if (row.is_rejoined) {
+    const u64 end = row.first + row.tokens;
+    out.count(kPositionIds, row.first, end, first_position);
+    out.set(kSegmentIds, row.first, end, i32{0});
+    out.set(kSegmentIds, end, row.segments.back().end, i32{1});
+  }
   ignore_unweighted(labels, row.label_weights);
   ignore_unweighted(targets, row.target_weights);
   if (weights != nullptr) std::ranges::copy(row.target_weights, weights);
-  if (spec_.transform) {
-    const auto narrow = [](i64 id) { return static_cast<Id>(id); };
-    if (ids != nullptr) std::ranges::transform(masked_ids_, ids, narrow);
-    if (labels != nullptr) std::ranges::copy(masked_labels_, labels);
-  }
+  if (spec_.transform && labels != nullptr) std::ranges::copy(masked_labels_, labels);
   if (spec_.end_of_document) {
     Id* const positions = fields.at<Id>(buffer, kPositionIds, row.first);
     spec_.end_of_document->apply<Id>({ids, row.tokens}, positions, weights);

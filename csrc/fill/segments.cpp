@@ -16,7 +16,7 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
   // An index beyond the batch is another rank's row. That is only counted and never written, so any
   // `first` will do.
   row_.first = index < layout.shape().batch_size ? static_cast<u32>(index) * seq_len : 0;
-  row_.tokens = 0;
+  row_.tokens = row_.excluded = 0;
   row_.logps = 0;
   row_.pieces.clear();
   row_.segments.clear();
@@ -30,9 +30,11 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
                                     : add_piece(piece, how == Segmentation::kPieces);
   }
   if (row_.tokens > seq_len) throw std::logic_error("a planned row is too long");
+  row_.is_rejoined = how == Segmentation::kWholeRow && row_.excluded > 0;
   if (row_.row.last_target) row_.segments.back().kind = Segment::kContinued;
   if (row_.tokens > 0 && (layout.needs(Needs::kWeights) || spec_.transform) &&
-      (row_.corpus->has_weights() || row_.corpus->has_pairs())) {
+      (row_.corpus->has_weights() || row_.corpus->has_pairs() ||
+       (spec_.transform && row_.excluded > 0))) {
     weigh(planned[0].start, side);
   }
   if (row_.tokens < seq_len) {
@@ -43,6 +45,33 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
 
 /// Adds a piece to the row: as a new segment if `starts_segment`, and otherwise to the last one.
 void RowCutter::add_piece(Piece piece, bool starts_segment) {
+  row_.corpus->exclusions() == nullptr ? append(piece, starts_segment)
+                                       : add_without_excluded(piece, starts_segment);
+}
+
+void RowCutter::add_without_excluded(Piece piece, bool starts_segment) {
+  for (u64 at = piece.start; at < piece.end();) {
+    // The token after the piece matters too, as it may be the last one's target.
+    const Range gap = row_.corpus->first_excluded({at, piece.end() + piece.continues});
+    const u64 begin = std::min(gap.begin, piece.end());
+    const u64 end = std::min(gap.end, piece.end());
+    const bool follows_gap = row_.tokens > 0 && row_.pieces.back().start == kExcluded;
+    append({at, static_cast<u32>(begin - at), gap.begin > piece.end()},
+           starts_segment || follows_gap);
+    if (begin == end) return;
+    if (!starts_segment && row_.tokens > 0 && row_.pieces.back().continues) {
+      // The last token's target would be the next one in the row, which is excluded.
+      row_.pieces.back().continues = false;
+      row_.segments.back().kind = Segment::kEnded;
+    }
+    append({kExcluded, static_cast<u32>(end - begin), false}, true);
+    row_.segments.back().kind = Segment::kPadding;
+    row_.excluded += row_.pieces.back().length;
+    at = end;
+  }
+}
+
+void RowCutter::append(Piece piece, bool starts_segment) {
   if (piece.length == 0) return;
   if (starts_segment || row_.tokens == 0)
     row_.segments.push_back({row_.first + row_.tokens, 0, {}});
@@ -70,7 +99,7 @@ void RowCutter::weigh(u64 start, u64 side) {
   if (row_.corpus->has_pairs()) {
     row_.corpus->find_pairs({start, start + 1}, pairs_);
     prompt_length = pairs_.at(0).prompt_length;
-    row_.logps = pairs_[0].logps[side];
+    row_.logps = row_.excluded > 0 ? 0 : pairs_[0].logps[side];
   }
   row_.label_weights.resize(row_.tokens + 1);
   float* const weights = row_.label_weights.data();
@@ -83,7 +112,11 @@ void RowCutter::weigh(u64 start, u64 side) {
     weights[end] = 0;
     for (u32 at = begin; at < end; at += piece++->length) {
       const Range read{piece->start, piece->end() + piece->continues};
-      row_.corpus->read_weights(read, scratch_, weights + at);
+      if (piece->start == kExcluded) {
+        std::fill_n(weights + at, piece->length, 0.0f);
+      } else {
+        row_.corpus->read_weights(read, scratch_, weights + at);
+      }
     }
     std::fill_n(weights, std::min(prompt_length, end), 0.0f);
     row_.target_weights.insert(row_.target_weights.end(), weights + begin + 1, weights + end + 1);

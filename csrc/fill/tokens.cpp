@@ -32,6 +32,10 @@ void TokenCopier::copy(const CutRow& row, Id* ids, i64* targets, i64* labels) {
   const Segment* segment = row.segments.data();
   u64 at = 0;
   for_each_joined(row.pieces, [&](const Piece& joined) {
+    if (joined.start == kExcluded) {
+      at += joined.length;
+      return;
+    }
     const Range range{joined.start, joined.end() + (targets != nullptr && joined.continues)};
     read(*row.corpus, range, [&](const std::byte* tokens) {
       // Prefetch the next row, unless `joined` is long. Then prefetch its own later tokens, as
@@ -58,6 +62,13 @@ template void TokenCopier::copy(const CutRow&, i32*, i64*, i64*);
 template void TokenCopier::copy(const CutRow&, i64*, i64*, i64*);
 
 void TokenCopier::copy_compact(const CutRow& row, std::byte* batch, CompactSegment* segment) {
+  // The Loader has checked the sources that had a weight when it was made.
+  if (const Corpus* const corpus = row.corpus;
+      corpus &&
+      (corpus->type() != spec_.compact || corpus->has_weights() || corpus->exclusions())) {
+    throw ConfigError("cuda_expand=True can't serve ", corpus->locate(0).shard.file->path(),
+                      ", whose source was paused at first. Leave cuda_expand out.");
+  }
   const u64 width = spec_.compact->width;
   u64 at = row.first;
   for (const Piece& piece : row.pieces) {

@@ -4,6 +4,8 @@
 namespace tokenfeed {
 namespace {
 
+constexpr std::string_view kRowsKey = "rows";
+
 /// Row i is the seq_len tokens from token i * seq_len on. Shuffling permutes all the rows at once,
 /// so to a cursor the whole corpus is one window.
 class ConcatStream final : public RowStream {
@@ -57,7 +59,17 @@ std::unique_ptr<RowStream> concat_stream(const Corpus& corpus, const Order& orde
                                          std::string_view name) {
   return std::make_unique<ConcatStream>(
       corpus.size(), order.seq_len,
-      order.shuffle ? std::optional(order.key(name, "rows")) : std::nullopt);
+      order.shuffle ? std::optional(order.key(name, kRowsKey)) : std::nullopt);
+}
+
+u64 concat_tokens_before(u64 num_tokens, const Order& order, std::string_view name,
+                         const Cursor& cursor) {
+  if (cursor.row == 0) return 0;
+  // Only the corpus's last row can be short.
+  const u64 rows = ceil_div(num_tokens, order.seq_len);
+  const Key key = order.key(name, kRowsKey).with(cursor.epoch);
+  const u64 turn = order.shuffle ? Permutation(rows, key).index_of(rows - 1) : rows - 1;
+  return cursor.row * order.seq_len - (turn < cursor.row ? rows * order.seq_len - num_tokens : 0);
 }
 
 }  // namespace tokenfeed

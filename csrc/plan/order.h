@@ -48,6 +48,12 @@ struct Order {
   /// Whether rows are packed a window at a time, so that counting them means reading the data.
   bool has_windows() const { return !has_blocks() && packing != Packing::kConcat; }
 
+  u64 count_windows(u64 num_tokens) const {
+    const u64 window_tokens = std::max(geometry.window_tokens, geometry.window_rows * seq_len);
+    return ceil_div(ceil_div(num_tokens, geometry.chunk_tokens),
+                    ceil_div(window_tokens, geometry.chunk_tokens));
+  }
+
   /// The random key for one source and one purpose, as in `key("web", "rows")`.
   Key key(std::string_view source, std::string_view use) const {
     return Key().with(seed).with(source).with(use);

@@ -45,7 +45,8 @@ class PackedStream final : public RowStream {
     for (; left > 0 && probe.window < planner_.num_windows(); ++probe.window) {
       // A cursor that is sure to stay in its window can move without reading that window.
       const u64 fewest = planner_.fewest_rows();
-      const u64 rows = probe.window_row + left <= fewest ? fewest : rows_in(window_at(probe));
+      const u64 rows =
+          left <= fewest - std::min(fewest, probe.window_row) ? fewest : rows_in(window_at(probe));
       if (probe.window_row > rows) throw_misplaced(probe);
       if (const u64 step = std::min(left, rows - probe.window_row); step > 0) {
         probe.row += step;
@@ -93,7 +94,11 @@ class PackedStream final : public RowStream {
   Tally audit() override {
     Tally total;
     for (u64 window = 0; window < planner_.num_windows(); ++window) {
-      const Tally part = plan(window).tally;
+      const Window planned = plan(window);
+      const Tally& part = planned.tally;
+      for (const Piece& piece : planned.packed.pieces) {
+        total.excluded_tokens += shared_->corpus.count_excluded({piece.start, piece.end()});
+      }
       total.rows += part.rows;
       total.tokens += part.tokens;
       total.truncated_tokens += part.truncated_tokens;

@@ -1,12 +1,13 @@
 #include "plan/permutation.h"
 
+#include <algorithm>
 #include <numeric>
 
 namespace tokenfeed {
 namespace {
 
 constexpr u64 kLargestTable = 4096;
-constexpr u64 kRoundPairs = 3;
+constexpr u64 kRounds = 6;
 
 }  // namespace
 
@@ -22,11 +23,21 @@ u64 Permutation::operator()(u64 index) const {
   // `encrypt` permutes the numbers below the next power of two, so a result may be too large. It is
   // then encrypted again ("cycle walking"). More than half of those numbers are in range.
   do {
-    index = encrypt(index);
+    index = encrypt<false>(index);
   } while (index >= size_);
   return index;
 }
 
+u64 Permutation::index_of(u64 value) const {
+  if (size_ <= kLargestTable)
+    return static_cast<u64>(std::ranges::find(table_, value) - table_.begin());
+  do {
+    value = encrypt<true>(value);
+  } while (value >= size_);
+  return value;
+}
+
+template <bool is_inverse>
 u64 Permutation::encrypt(u64 value) const {
   const auto bits = static_cast<u64>(std::bit_width(size_ - 1));
   const u64 low_bits = bits / 2;
@@ -34,9 +45,12 @@ u64 Permutation::encrypt(u64 value) const {
   const u64 high_mask = (u64{1} << (bits - low_bits)) - 1;
   u64 low = value & low_mask;
   u64 high = value >> low_bits;
-  for (u64 round = 0; round < 2 * kRoundPairs; round += 2) {
-    high ^= key_.bits(round << 32 | low) & high_mask;
-    low ^= key_.bits((round + 1) << 32 | high) & low_mask;
+  for (u64 i = 0; i < kRounds; ++i) {
+    if (const u64 round = is_inverse ? kRounds - 1 - i : i; round % 2 == 0) {
+      high ^= key_.bits(round << 32 | low) & high_mask;
+    } else {
+      low ^= key_.bits(round << 32 | high) & low_mask;
+    }
   }
   return high << low_bits | low;
 }

@@ -21,8 +21,12 @@ class Permutation {
  public:
   Permutation(u64 size, Key key);
   u64 operator()(u64 index) const;
+  /// The inverse: the index that gives `value`.
+  u64 index_of(u64 value) const;
 
  private:
+  /// With `is_inverse`, it decrypts.
+  template <bool is_inverse>
   u64 encrypt(u64 value) const;
 
   u64 size_;

@@ -50,6 +50,10 @@ class RowStream {
 std::unique_ptr<RowStream> concat_stream(const Corpus& corpus, const Order& order,
                                          std::string_view name);
 
+/// How many tokens of its epoch lie before a cursor of a `concat_stream`.
+u64 concat_tokens_before(u64 num_tokens, const Order& order, std::string_view name,
+                         const Cursor& cursor);
+
 /// For the packings that pack documents a window at a time.
 std::unique_ptr<RowStream> packed_stream(const Corpus& corpus, const Order& order,
                                          std::string_view name);

@@ -1,11 +1,14 @@
 #include "plan/schedule.h"
 
 #include <queue>
+#include <stdexcept>
 #include <tuple>
 
 namespace tokenfeed {
 
-Schedule::Schedule(const std::vector<Share>& shares, Key key) : num_sources_(shares.size()) {
+Schedule::Schedule(const std::vector<Share>& shares, const Order& order, bool is_periodic)
+    : num_sources_(shares.size()) {
+  const Key key = order.key("", "blend");
   // Ties go by name, so that the order in which sources are listed plays no part.
   using Entry = std::tuple<u64, std::string_view, u64>;
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> lightest;
@@ -22,7 +25,9 @@ Schedule::Schedule(const std::vector<Share>& shares, Key key) : num_sources_(sha
     lightest.emplace(weight, name, nodes_.size());
     nodes_.push_back({weight, nodes_[light].key.with(nodes_[heavy].key.bits(0)), light, heavy});
   }
+  if (lightest.empty()) throw std::invalid_argument("no source has a weight");
   root_ = std::get<2>(lightest.top());
+  period_ = is_periodic ? nodes_[root_].weight : kUnlimited;
 }
 
 Schedule::Split Schedule::split(const Node& node, u64 row) const {
@@ -35,6 +40,8 @@ Schedule::Split Schedule::split(const Node& node, u64 row) const {
 }
 
 Schedule::Turn Schedule::at(u64 row) const {
+  const u64 periods = row / period_;
+  row %= period_;
   u64 at = root_;
   while (at >= num_sources_) {
     const Node& node = nodes_[at];
@@ -42,18 +49,19 @@ Schedule::Turn Schedule::at(u64 row) const {
     at = parts.is_light ? node.light : node.heavy;
     row = parts.is_light ? parts.light_before : row - parts.light_before;
   }
-  return {at, row};
+  return {at, periods * nodes_[at].weight + row};
 }
 
 std::vector<u64> Schedule::counts(u64 rows) const {
   std::vector<u64> reaching(nodes_.size());
-  reaching[root_] = rows;
+  reaching[root_] = rows % period_;
   for (u64 at = nodes_.size(); at-- > num_sources_;) {
     const Node& node = nodes_[at];
     reaching[node.light] = split(node, reaching[at]).light_before;
     reaching[node.heavy] = reaching[at] - reaching[node.light];
   }
   reaching.resize(num_sources_);
+  for (u64 i = 0; i < num_sources_; ++i) reaching[i] += rows / period_ * nodes_[i].weight;
   return reaching;
 }
 

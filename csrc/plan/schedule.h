@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "base/hash.h"
+#include "plan/order.h"
 
 namespace tokenfeed {
 
@@ -27,7 +27,13 @@ class Schedule {
     u64 count;  ///< How many earlier rows came from this source.
   };
 
-  Schedule(const std::vector<Share>& shares, Key key);
+  /// A finite blend has each source's number of rows as its weight. The strata of every node then
+  /// end together with the epoch, which has each row once. If `is_periodic`, every later epoch
+  /// takes its turns in the same order as that first one.
+  Schedule(const std::vector<Share>& shares, const Order& order, bool is_periodic);
+
+  /// The rows after which the turns repeat, or kUnlimited.
+  u64 period() const { return period_; }
 
   Turn at(u64 row) const;
 
@@ -53,6 +59,7 @@ class Schedule {
   u64 num_sources_;
   std::vector<Node> nodes_;  ///< The sources first; a parent comes after its children.
   u64 root_;
+  u64 period_;
 };
 
 }  // namespace tokenfeed

@@ -12,11 +12,8 @@ WindowPlanner::WindowPlanner(const Corpus& corpus, const Order& order, std::stri
       finder_(corpus),
       deal_key_(order.key(name, "deal")),
       piece_key_(order.key(name, "pieces")),
-      num_chunks_(ceil_div(corpus.size(), order.geometry.chunk_tokens)) {
-  const Geometry& sizes = order.geometry;
-  const u64 window_tokens = std::max(sizes.window_tokens, sizes.window_rows * order.seq_len);
-  num_windows_ = ceil_div(num_chunks_, ceil_div(window_tokens, sizes.chunk_tokens));
-}
+      num_chunks_(ceil_div(corpus.size(), order.geometry.chunk_tokens)),
+      num_windows_(order.count_windows(corpus.size())) {}
 
 Window WindowPlanner::plan(u64 window) {
   Window planned;
@@ -156,6 +153,17 @@ std::string WindowPlanner::describe_overflow(Range document) const {
                  " at token ", place.tokens.begin, " has ", pairs.empty() ? "" : "a side of ",
                  pairs.empty() ? document.size() : u64{std::ranges::max(pairs[0].lengths)},
                  " tokens, more than seq_len=", std::to_string(order_.seq_len));
+}
+
+Tally pack_sample(const Corpus& corpus, Order order, std::string_view name) {
+  order.geometry = {.chunk_tokens = 1 << 14, .window_tokens = 1 << 17, .window_rows = 16};
+  order.shuffle |= order.count_windows(corpus.size()) > 1;
+  // A long document is an error of the batch that needs it.
+  if (order.overflow == Overflow::kError ||
+      (corpus.has_pairs() && order.overflow == Overflow::kSplit)) {
+    order.overflow = Overflow::kTruncate;
+  }
+  return WindowPlanner(corpus, order, name).plan(0).tally;
 }
 
 }  // namespace tokenfeed

@@ -15,6 +15,7 @@ struct Tally {
   u64 truncated_tokens = 0;
   u64 dropped_tokens = 0;
   u64 cuts = 0;  ///< For the dense packing: the cuts beyond those that documents' lengths require.
+  u64 excluded_tokens = 0;  ///< Those of `tokens` that become padding. Only an audit counts them.
 };
 
 struct Window {
@@ -62,5 +63,8 @@ class WindowPlanner {
   /// `reserve`.
   u64 last_items_ = 0;
 };
+
+/// Packs about 131,072 tokens, from evenly spread places, to estimate what a whole epoch holds.
+Tally pack_sample(const Corpus& corpus, Order order, std::string_view name);
 
 }  // namespace tokenfeed

@@ -4,7 +4,7 @@ namespace tokenfeed {
 
 std::optional<BatchPlan> Batcher::next() {
   if (planned_ == slicing_.max_batches) return std::nullopt;
-  const u64 full = slicing_.batch_size * slicing_.world_size;
+  const u64 full = std::min(slicing_.batch_size * slicing_.world_size, slicing_.max_rows);
   const u64 rows = source_->available(full);
   if (rows == 0 || (rows < full && slicing_.drop_last)) return std::nullopt;
 

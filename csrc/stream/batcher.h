@@ -14,6 +14,7 @@ struct Slicing {
   u64 world_size = 1;
   bool drop_last = false;
   u64 max_batches = kUnlimited;
+  u64 max_rows = kUnlimited;  ///< In a global batch. Filler makes up for the rest.
 };
 
 struct BatchPlan {

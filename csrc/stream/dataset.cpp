@@ -12,10 +12,10 @@ namespace {
 constexpr u64 kBlendPieces = u64{1} << 23;
 constexpr u64 kFewestPieces = 256;
 
-Schedule schedule_of(const std::vector<Source>& sources, const Order& order) {
+Schedule schedule_of(const std::vector<Source>& sources, const Order& order, bool is_periodic) {
   std::vector<Schedule::Share> shares;
   for (const Source& source : sources) shares.push_back({source.name, source.weight});
-  return Schedule(shares, order.key("", "blend"));
+  return Schedule(shares, order, is_periodic);
 }
 
 }  // namespace
@@ -47,15 +47,15 @@ class Dataset::EpochRows final : public RowSequence {
   Cursor cursor_;
 };
 
-/// The rows of an endless stream. `skip` only counts, and a source's cursor catches up when one of
-/// its rows is next taken.
+/// The rows of a blend or an endless stream. `skip` only counts, and a source's cursor catches up
+/// when one of its rows is next taken.
 ///
 /// A saved state needs the cursors of all sources, even those of which only other ranks have had
 /// rows. So `end_batch` moves a second set of cursors, the scouts, past every row. That counts the
 /// rows of each window on the way, after which `advance` can get there without reading.
-class Dataset::EndlessRows final : public RowSequence {
+class Dataset::MixedRows final : public RowSequence {
  public:
-  EndlessRows(std::shared_ptr<const Dataset> dataset, Place place)
+  MixedRows(std::shared_ptr<const Dataset> dataset, Place place)
       : dataset_(std::move(dataset)),
         row_(place.rows),
         cursors_(std::move(place.cursors)),
@@ -69,7 +69,7 @@ class Dataset::EndlessRows final : public RowSequence {
   }
 
   std::vector<Corpus> corpora() const override { return corpora_of(dataset_->sources_); }
-  u64 available(u64 wanted) override { return wanted; }
+  u64 available(u64 wanted) override { return std::min(wanted, dataset_->end_row() - row_); }
 
   void skip(u64 count) override {
     row_ += count;
@@ -137,25 +137,50 @@ class Dataset::EndlessRows final : public RowSequence {
   std::vector<u64> scouted_;  ///< As `passed_`, for `scouts_`. kUnlimited after an error.
 };
 
-Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless)
+Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless, bool is_periodic,
+                 const Dataset* counted)
     : sources_(std::move(sources)),
       order_(order),
-      schedule_(schedule_of(sources_, order)),
+      schedule_(schedule_of(sources_, order, is_periodic)),
+      lanes_(lanes_of(sources_, order.lanes, is_periodic ? schedule_.period() : kWeightScale)),
       endless_(endless) {
-  const std::vector<u64> lanes = lanes_of(sources_, order.lanes);
   const auto make = order.has_windows() ? packed_stream : concat_stream;
   for (const auto& [name, corpus, weight] : sources_) {
-    streams_.push_back(order.has_blocks() ? std::make_unique<BlockStream>(corpus, order, name,
-                                                                          lanes[streams_.size()])
-                                          : make(corpus, order, name));
+    const u64 i = streams_.size();
+    if (order.has_blocks()) {
+      streams_.push_back(std::make_unique<BlockStream>(corpus, order, name, lanes_[i]));
+    } else {
+      streams_.push_back(counted ? counted->streams_[i]->clone() : make(corpus, order, name));
+    }
   }
 }
 
+std::shared_ptr<Dataset> Dataset::reweighted(const std::vector<u64>& weights, bool are_rows) const {
+  std::vector<Source> sources = sources_;
+  for (u64 i = 0; i < sources.size(); ++i) sources[i].weight = weights.at(i);
+  return std::shared_ptr<Dataset>(
+      new Dataset(std::move(sources), order_, endless_, are_rows, this));
+}
+
+u64 Dataset::count_rows(u64 source) const {
+  Cursor top;
+  return streams_.at(source)->clone()->skip(top, kUnlimited);
+}
+
+Tally Dataset::audit(u64 source) const {
+  Tally tally = streams_.at(source)->clone()->audit();
+  // Only a packing with windows can leave tokens out of the rows, and so it counts by itself.
+  const Corpus& corpus = sources_[source].corpus;
+  if (!order_.has_windows()) tally.excluded_tokens = corpus.count_excluded({0, corpus.size()});
+  return tally;
+}
+
 Place Dataset::advance(Place place, u64 count) const {
-  if (!endless_) {
+  if (is_lone()) {
     place.rows += streams_[0]->clone()->skip(place.cursors.at(0), count);
     return place;
   }
+  count = std::min(count, end_row() - std::min(place.rows, end_row()));
   const std::vector<u64> before = schedule_.counts(place.rows);
   const std::vector<u64> after = schedule_.counts(place.rows += count);
   for (u64 i = 0; i < sources_.size(); ++i) {
@@ -199,13 +224,12 @@ bool Dataset::may_stall() const {
 }
 
 u64 Dataset::bytes_held(const Place& place, u64 ranks) const {
-  const std::vector<u64> lanes = lanes_of(sources_, order_.lanes);
   u64 bytes = 0;
   for (u64 i = 0; i < sources_.size() && order_.has_blocks(); ++i) {
     const Corpus& corpus = sources_[i].corpus;
     if (sources_[i].weight == 0 || !corpus.may_stall()) continue;
     const Grid& kept = place.cursors.at(i).grid;
-    const Grid grid = kept.lanes > 0 ? kept : grid_for(corpus.size(), order_, lanes[i]);
+    const Grid grid = kept.lanes > 0 ? kept : grid_for(corpus.size(), order_, lanes_[i]);
     const u64 tokens = ceil_div(grid.lanes, ranks) * grid.block_rows * grid.seq_len;
     bytes += std::min(tokens, corpus.size()) * corpus.type().width;
   }
@@ -214,9 +238,10 @@ u64 Dataset::bytes_held(const Place& place, u64 ranks) const {
 
 std::shared_ptr<RowSource> Dataset::rows_from(Place place) const {
   if (order_.has_blocks() && order_.shuffle) {
-    return lane_rows(sources_, order_, schedule_, endless_, std::move(place));
+    const u64 end = is_lone() ? advance(place, kUnlimited).rows : end_row();
+    return lane_rows(sources_, order_, schedule_, lanes_, std::move(place), end);
   }
-  if (endless_) return std::make_shared<EndlessRows>(shared_from_this(), std::move(place));
+  if (!is_lone()) return std::make_shared<MixedRows>(shared_from_this(), std::move(place));
   return std::make_shared<EpochRows>(shared_from_this(), place.cursors.at(0));
 }
 

@@ -11,11 +11,21 @@
 
 namespace tokenfeed {
 
-/// The rows of a Loader: either one corpus, an epoch at a time, or an endless stream from one or
-/// more corpora. It has no position of its own, and any thread may use it.
+/// The rows of a Loader, from one or more corpora: an epoch at a time, or as an endless stream. It
+/// has no position of its own, and any thread may use it.
 class Dataset : public std::enable_shared_from_this<Dataset> {
  public:
-  Dataset(std::vector<Source> sources, const Order& order, bool endless);
+  Dataset(std::vector<Source> sources, const Order& order, bool endless)
+      : Dataset(std::move(sources), order, endless, false, nullptr) {}
+
+  /// The same corpora under other weights. The rows that either dataset counts are known to both.
+  /// If `are_rows`, each weight is the source's `count_rows`, which makes a finite blend.
+  std::shared_ptr<Dataset> reweighted(const std::vector<u64>& weights, bool are_rows) const;
+
+  const Schedule& schedule() const { return schedule_; }
+
+  /// The rows in one epoch of a source.
+  u64 count_rows(u64 source) const;
 
   /// The place `count` rows further on. Unless the dataset is endless, it stops at the epoch's end.
   Place advance(Place place, u64 count) const;
@@ -34,14 +44,22 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
 
   std::shared_ptr<RowSource> rows_from(Place place) const;
 
-  Tally audit(u64 source) const { return streams_.at(source)->clone()->audit(); }
+  Tally audit(u64 source) const;
 
   /// A description of a document that was truncated or dropped, once one has been planned.
   std::optional<std::string> first_loss() const;
 
  private:
   class EpochRows;
-  class EndlessRows;
+  class MixedRows;
+
+  Dataset(std::vector<Source> sources, const Order& order, bool endless, bool is_periodic,
+          const Dataset* counted);
+
+  /// Whether this is one corpus, an epoch at a time. Then no schedule says where the epoch ends.
+  bool is_lone() const { return !endless_ && schedule_.period() == kUnlimited; }
+  /// The row at which a dataset that is not lone ends.
+  u64 end_row() const { return endless_ ? kUnlimited : schedule_.period(); }
 
   void skip_across_epochs(u64 source, RowStream& stream, Cursor& cursor, u64 count) const;
 
@@ -51,6 +69,7 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
   /// these.
   std::vector<std::unique_ptr<const RowStream>> streams_;
   Schedule schedule_;
+  std::vector<u64> lanes_;  ///< The most that each source may have, in order 2.
   bool endless_;
 };
 

@@ -11,14 +11,13 @@ namespace {
 
 class LaneRows final : public RowSource {
  public:
-  LaneRows(const std::vector<Source>& sources, const Order& order, Schedule schedule, bool endless,
-           Place place)
+  LaneRows(const std::vector<Source>& sources, const Order& order, Schedule schedule,
+           const std::vector<u64>& lanes, Place place, u64 end_row)
       : corpora_(corpora_of(sources)),
         schedule_(std::move(schedule)),
-        endless_(endless),
+        end_row_(end_row),
         place_(std::move(place)),
         turns_(schedule_.counts(place_.rows)) {
-    const std::vector<u64> lanes = lanes_of(sources, order.lanes);
     for (u64 i = 0; i < sources.size(); ++i) {
       streams_.emplace_back(sources[i].corpus, order, sources[i].name, lanes[i]);
       offsets_.push_back(static_cast<u32>(Key().with(sources[i].name).bits(0)));
@@ -29,10 +28,7 @@ class LaneRows final : public RowSource {
 
   void expect_one_batch() override { is_lone_ = true; }
 
-  u64 available(u64 wanted) override {
-    Cursor ahead = place_.cursors[0];
-    return endless_ ? wanted : streams_[0].skip(ahead, wanted);
-  }
+  u64 available(u64 wanted) override { return std::min(wanted, end_row_ - place_.rows); }
 
   void deal(u64 count, Range own, Rows& out, Rows* others) override {
     cut_into_stripes(count);
@@ -81,7 +77,7 @@ class LaneRows final : public RowSource {
 
   std::vector<Corpus> corpora_;
   Schedule schedule_;
-  bool endless_;
+  u64 end_row_;
   bool is_lone_ = false;
   Place place_;
   std::vector<u64> turns_;  ///< For each source, how many of the rows before `place_` are its.
@@ -94,23 +90,23 @@ class LaneRows final : public RowSource {
 }  // namespace
 
 // The order of rows depends on this function.
-std::vector<u64> lanes_of(const std::vector<Source>& sources, u64 lanes) {
+std::vector<u64> lanes_of(const std::vector<Source>& sources, u64 lanes, u64 scale) {
   // A light source keeps its lanes for its epoch, even if its weight is raised, as in annealing.
   constexpr u64 kFewestLanes = 64;
   const auto active = std::ranges::count_if(sources, [](auto& each) { return each.weight > 0; });
   const u64 fewest = std::min(kFewestLanes, lanes / static_cast<u64>(active));
   std::vector<u64> shares;
   for (const Source& source : sources) {
-    const auto share =
-        static_cast<u64>((u128{source.weight} * lanes + kWeightScale - 1) / kWeightScale);
+    const auto share = static_cast<u64>((u128{source.weight} * lanes + scale - 1) / scale);
     shares.push_back(std::min(lanes, std::max(std::bit_ceil(share), fewest)));
   }
   return shares;
 }
 
 std::shared_ptr<RowSource> lane_rows(const std::vector<Source>& sources, const Order& order,
-                                     const Schedule& schedule, bool endless, Place place) {
-  return std::make_shared<LaneRows>(sources, order, schedule, endless, std::move(place));
+                                     const Schedule& schedule, const std::vector<u64>& lanes,
+                                     Place place, u64 end_row) {
+  return std::make_shared<LaneRows>(sources, order, schedule, lanes, std::move(place), end_row);
 }
 
 }  // namespace tokenfeed

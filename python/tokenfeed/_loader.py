@@ -14,11 +14,12 @@ from tokenfeed._batches import Batch, Contents, Run, contents_for
 from tokenfeed._batches.fields import bind_transform
 from tokenfeed._batches.loops import Loop, Loops
 from tokenfeed._batches.masked_lm import MaskedLM
-from tokenfeed._corpus import Blend, Corpus, sources_of
+from tokenfeed._corpus import Blend, Corpus
+from tokenfeed._corpus.blend import weights_of
 from tokenfeed._order.order import Order
 from tokenfeed._order.stream import Stream
-from tokenfeed._torch import Delivery, Device, Ranks, expand
-from tokenfeed._torch.dataloader import Batches, BatchSampler, LoaderView, Sampler, check_accelerate
+from tokenfeed._torch import Delivery, Device, Ranks, dataloader, expand
+from tokenfeed._torch.dataloader import Batches, BatchSampler, LoaderView, Sampler
 from tokenfeed._torch.workers import WorkerCheck
 
 _NO_DATASET = "In place of DataLoader(loader), use the loader itself, or its as_dataloader()."
@@ -45,7 +46,7 @@ class Loader:
             large runs, in which each rank reads only a few long stretches of the data at a time.
         lanes: With "blocks", from how many places the data is read at once; by default 1,024.
         drop_last: Drop an epoch's incomplete global batch instead of topping it up with filler.
-        repeat: Run the epochs together without end, as a blend always does.
+        repeat: Run the epochs together without end, as a blend with weights always does.
         num_batches: The step at which a loop stops.
         fields: The batch's keys; "transformers" stands for the set which that library needs.
         dtype: torch.int64 or torch.int32, for `input_ids` and `position_ids`.
@@ -105,10 +106,10 @@ class Loader:
             | dict(num_threads=num_threads, prefetch=prefetch, first_position=first_position)
             | dict(lanes=lanes)
         )
-        is_endless = check.flag("repeat", repeat) or isinstance(data, Blend)
+        is_endless = check.flag("repeat", repeat) or bool(weights_of(data))
         order = Order.checked(seq_len, packing, overflow, shuffle, seed, is_endless, lanes)
         stream = Stream(
-            sources_of(data),
+            data,
             order,
             check.flag("drop_last", drop_last),
             check.optional_integer("num_batches", num_batches, 1, check.MAX_COUNT),
@@ -182,7 +183,7 @@ class Loader:
             return self._loops.next_in(self._loops.current or self._begin())
 
     def _begin(self) -> Loop:
-        check_accelerate(self)
+        dataloader.check_accelerate(self)
         return self._loops.begin()
 
     def __len__(self) -> int:
@@ -207,6 +208,14 @@ class Loader:
         """Applies from the next batch on; no row is skipped or repeated. Call it on every rank."""
         self._position.set_batch_size(self._contents.check_batch_size(batch_size))
 
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """Gives these sources new weights from the next batch on. Call it on every rank.
+
+        The other sources keep theirs. A state holds the new weights, and restores them in a loader
+        that was made with the same weights as this one.
+        """
+        self._position.set_weights(weights)
+
     def set_transform(self, transform: MaskedLM) -> None:
         """Masks like this from the next batch on. A pickle keeps that; a state doesn't."""
         if not isinstance(transform, MaskedLM) or self._contents.transform is None:
@@ -230,16 +239,19 @@ class Loader:
 
     def explain(self, step: int) -> list[list[Piece]]:
         """For each row of that step's batch, the `path`, `offset` and `length` of its pieces."""
-        rows = _core.explain(*self._position.rows_at(step))
-        rows += [[]] * (self.batch_size - len(rows))
+        source, slicing = self._position.rows_at(step)
+        rows = _core.explain(source, slicing)
+        rows += [[]] * (slicing.batch_size - len(rows))
         return [[Piece(Path(path), *place) for path, *place in row] for row in rows]
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out.
+    def state_dict(self, unconsumed: int = 0) -> dict[str, Any]:
+        """The position after the last batch handed out, or before the last `unconsumed` of them.
 
         It can be stored as JSON, and the state of any one rank can be loaded on all of them.
         """
-        return self._position.save()
+        if not unconsumed:
+            dataloader.check_lightning(self._position)
+        return self._position.save(check.integer("unconsumed", unconsumed, 0, check.MAX_COUNT))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues from a saved position, under any world size and batch size.
@@ -251,6 +263,13 @@ class Loader:
     def stats(self) -> dict[str, Any]:
         """Counts of what this loader has handed out. Filler counts as `padding`, not as `rows`."""
         return dict(self._loops.stats)
+
+    def progress(self, step: int | None = None) -> dict[str, dict[str, Any]]:
+        """For each source, the `rows`, `tokens`, `epochs` and `skipped_tokens` of the run so far.
+
+        They count all ranks, across resumes. With a later `step`, they are the forecast for it.
+        """
+        return self._position.progress(step)
 
     def audit(self) -> dict[str, dict[str, int]]:
         """For each source, the rows and tokens of one epoch, its padding, and the tokens left out.

@@ -28,6 +28,16 @@ def test_each_example_learns(losses, name):
     assert last < first / 3
 
 
+def test_the_changing_run_tells_its_story(capsys):
+    runpy.run_path(str(ROOT / "examples" / "changing_run.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "the spike at step 54 came from web/1249.txt\n" in printed
+    assert "spikes without it: []\n" in printed
+    found = dict(re.findall(r"^(\w+): (.*) epochs", printed, re.MULTILINE))
+    # Web had 0.22 at step 100. Since then it has had 0.3 of its rest, as much as crawl has had.
+    assert found == {"web": "0.46", "code": "2.35", "crawl": "0.31"}
+
+
 def test_train_is_the_same_when_it_is_resumed_on_two_ranks(losses, tmp_path):
     start = losses("train.py", "--steps", 30, "--checkpoint", tmp_path / "run.pt")
     done = torchrun(ROOT / "examples" / "train.py", "--checkpoint", tmp_path / "run.pt")

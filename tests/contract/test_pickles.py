@@ -66,6 +66,21 @@ def test_a_finite_loader_in_the_middle_of_a_loop(stored):
     assert (rest, loader.epoch) == ([[66, 26], [2, 42], [74, 10], [34, 50]], 2)
 
 
+def test_an_old_blend_takes_new_weights(stored):
+    loader = Loader(stored("blend"), seq_len=8, batch_size=8, fields="source_ids")
+    loader.set_weights({"b": 0})
+    assert next(loader)["source_ids"].tolist() == [0] * 8
+
+
+def test_exclusions_a_finite_blend_and_changed_weights():
+    def stored(name):
+        return pickle.loads((FIXTURES / "pickles_v2" / f"{name}.pickle").read_bytes())
+
+    loader = Loader(stored("finite_blend"), seq_len=8, batch_size=1)
+    assert firsts(loader) == [0, 10, 18, 55, 63, 26, 71, 34, 42, 79]
+    assert firsts(take(stored("reweighted_loader"), 1)) == [47, 55]
+
+
 def test_results_and_the_drop_ins_datasets():
     def stored(name):
         return pickle.loads((FIXTURES / "pickles_v1" / f"{name}.pickle").read_bytes())

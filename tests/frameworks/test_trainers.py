@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from support import planned_runs
 from support import trainer_runs as runs
 from support.helpers import firsts, geometry, take, torchrun, written
 from support.shards import ROOT
@@ -30,6 +31,11 @@ def folder(tmp_path):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_one_process(folder, framework):
     runs.check([runs.logs_of(framework, folder)])
+
+
+@pytest.mark.parametrize("framework", ["trainer", "accelerate"])
+def test_a_run_that_changes(folder, framework):
+    planned_runs.check(framework, folder)
 
 
 def test_two_processes(folder):

@@ -8,8 +8,7 @@ from support import shards
 from support.helpers import firsts, plain, rows_of, take
 from tokenfeed import Blend, ConfigError, Corpus, Loader, StateError
 from tokenfeed._base import slow
-from tokenfeed._order.position import position_of
-from tokenfeed._order.stream import Stream
+from tokenfeed._order.bookmark import Bookmark
 
 
 @pytest.fixture
@@ -153,8 +152,9 @@ def test_another_global_batch_at_resume_sets_an_anchor_that_is_saved(make):
     resumed = make(repeat=True, batch_size=4)
     resumed.load_state_dict(larger.state_dict())
     assert (resumed.step, firsts([resumed.batch_at(3)])) == (5, [16, 17, 18, 19])
+    assert [row[0].offset for row in resumed.explain(2)] == [4, 5]
     with pytest.raises(StateError, match="before step 3"):
-        resumed.explain(2)
+        resumed.seek(2)
 
 
 def test_steps_beyond_the_end_are_refused(make):
@@ -212,7 +212,7 @@ def test_a_slow_pass_is_logged(corpus_of, monkeypatch, caplog):
     def make():
         return Loader(corpus_of(*[[5, 2]] * 5), seq_len=2, batch_size=1, packing="greedy")
 
-    def slowly(*arguments, real=Stream.end_step):
+    def slowly(*arguments, real=Bookmark.end_step):
         deadline = time.monotonic() + 20
         while not caplog.records and time.monotonic() < deadline:
             time.sleep(0.001)
@@ -220,7 +220,7 @@ def test_a_slow_pass_is_logged(corpus_of, monkeypatch, caplog):
 
     assert (len(make()), caplog.text) == (5, "")
     monkeypatch.setattr(slow, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(Stream, "end_step", slowly)
+    monkeypatch.setattr(Bookmark, "end_step", slowly)
     assert len(make()) == 5
     assert "len(loader) takes one pass" in caplog.text
 
@@ -228,14 +228,13 @@ def test_a_slow_pass_is_logged(corpus_of, monkeypatch, caplog):
 def test_a_jump_from_a_signal_handler_stands_though_a_state_was_being_saved(counting, monkeypatch):
     loader = Loader(counting(40), seq_len=4, batch_size=1, repeat=True)
     take(loader, 5)
-    stream = position_of(loader).stream
 
     def interrupted(mark, steps):
         monkeypatch.undo()
         loader.seek(2)
-        return stream.after(mark, steps)
+        return mark.after(steps)
 
-    monkeypatch.setattr(stream, "after", interrupted)
+    monkeypatch.setattr(Bookmark, "after", interrupted)
     assert loader.state_dict()["step"] == 2
     assert firsts(take(loader, 2)) == [8, 12]
 

@@ -135,6 +135,13 @@ def test_a_source_that_can_keep_only_part_of_a_window_gives_the_same_rows(corpus
 def test_senseless_blends(counting):
     corpus = counting(3)
     weights = [{"a": (corpus, weight)} for weight in (0, -1, float("inf"), 10**400, "1", None)]
-    for sources in [*weights, {}, [corpus], {"a": corpus}, {"a": (1, corpus)}, {3: (corpus, 1)}]:
+    for sources in [
+        *weights,
+        {},
+        [corpus],
+        {"a": corpus, "b": (corpus, 1)},
+        {"a": (1, corpus)},
+        {3: (corpus, 1)},
+    ]:
         with pytest.raises(ConfigError, match="source"):
             Blend(sources)

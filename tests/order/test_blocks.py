@@ -23,7 +23,7 @@ from support.helpers import (
 )
 from tokenfeed import Blend, ConfigError, Corpus, Loader, MaskedLM, ShardError, StateError
 from tokenfeed._base import check
-from tokenfeed._order.state import seal, unseal
+from tokenfeed._order.seal import seal, unseal
 from tokenfeed._tools import synthetic
 
 

@@ -4,6 +4,7 @@ import lightning
 import pytest
 import torch
 
+from support import planned_runs
 from support import trainer_runs as runs
 from support.helpers import firsts, torchrun
 from tokenfeed import Loader
@@ -34,6 +35,18 @@ def test_an_endless_loader_with_a_length_resumes(tmp_path):
     runs.in_lightning(tmp_path, broken, stop=15, **endless)
     runs.in_lightning(tmp_path, broken, resume=True, **endless)
     assert (len(whole), broken) == (20, whole)
+
+
+def test_a_run_that_changes(tmp_path):
+    runs.write_data(tmp_path)
+    planned_runs.check("lightning", tmp_path)
+
+
+def test_reading_ahead_of_a_loader_without_a_length_is_warned_of(tmp_path):
+    runs.write_data(tmp_path)
+    with pytest.warns(UserWarning, match="skips that batch. Give the Loader num_batches"):
+        loader = planned_runs.in_lightning(tmp_path, log := [], num_batches=None)
+    assert loader.step == len(log) + 1
 
 
 def test_with_an_estimate_lightning_alone_loses_the_position(tmp_path, monkeypatch):

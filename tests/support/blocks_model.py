@@ -27,13 +27,13 @@ class Grid(NamedTuple):
     block_rows: int
 
 
-def lane_shares(weights, lanes):
+def lane_shares(weights, lanes, scale=2**48):
     """How many lanes each source may have."""
     total, count = sum(weights.values()), sum(map(bool, weights.values()))
     shares = {}
     for name, weight in weights.items():
         share = 1
-        while share < Fraction(round(weight * 2**48 / total), 2**48) * lanes:
+        while share < Fraction(round(weight * scale / total), scale) * lanes:
             share *= 2
         shares[name] = min(lanes, max(share, min(64, lanes // count)))
     return shares

@@ -31,6 +31,10 @@ ALL_FIELDS = [
 ROW_FIELDS = ["input_ids", "labels", "position_ids", "attention_mask", "source_ids"]
 
 
+def masked_lm(rate):
+    return MaskedLM(5000, (6000, 7000), [EOS], rate=rate)
+
+
 @dataclass
 class Case:
     """All that the rows depend on."""
@@ -46,6 +50,10 @@ class Case:
     @property
     def is_blend(self):
         return "data" not in self.sources
+
+    @property
+    def has_blocks(self):
+        return "lanes" in self.order or self.order["packing"] == "dense"
 
     def data(self, name):
         return model.Data.of(self.sources[name][0])
@@ -65,9 +73,9 @@ class Case:
         return (next(streams[name]) for name in model.blend_turns(weights, self.order["seed"]))
 
     def loader(self, data, **options):
-        transform = MaskedLM(5000, (6000, 7000), [EOS], rate=0.5) if self.masked else None
+        options = dict(transform=masked_lm(0.5) if self.masked else None) | options
         with geometry(*self.geometry, self.blocks):
-            return Loader(data, isolate=self.isolate, transform=transform, **self.order | options)
+            return Loader(data, isolate=self.isolate, **self.order | options)
 
     def shares(self, weights=None, lanes=None):
         weights = weights or {name: weight for name, (_, weight) in self.sources.items()}

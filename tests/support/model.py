@@ -60,6 +60,7 @@ class Data:
     tokens: list
     edges: list  # From 0 to len(tokens).
     weights: list | None = None
+    excluded: frozenset = frozenset()  # The positions of the tokens that `without` took out.
 
     @staticmethod
     def of(documents):
@@ -143,8 +144,8 @@ def epoch_rows(
     return rows
 
 
-def blend_turns(weights, seed):
-    """The name of each row's source, without end."""
+def blend_turns(weights, seed, scale=2**48):
+    """The name of each row's source, without end. The weights are made to add up to `scale`."""
     total = sum(weights.values())
 
     def merge(light, heavy, share, whole, key):
@@ -154,7 +155,7 @@ def blend_turns(weights, seed):
             yield from (next(light if i == chosen else heavy) for i in range(length))
 
     nodes = [
-        (round(w * 2**48 / total), name, derive(0, seed, "", "blend", name), itertools.repeat(name))
+        (round(w * scale / total), name, derive(0, seed, "", "blend", name), itertools.repeat(name))
         for name, w in weights.items()
         if w
     ]
@@ -171,17 +172,21 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id):
     edges = set(data.edges)
     starts = {start for start, _ in pieces} | edges
     names = ("input_ids", "targets", "labels", "loss_weights", "position_ids", "segment_ids")
-    fields = {name: [] for name in names}
+    fields = {name: [] for name in (*names, "attention_mask")}
 
     def weight(at):
-        if at is None or at == len(data.tokens):
+        if at is None or at == len(data.tokens) or at in data.excluded:
             return 0.0
         return data.weights[at] if data.weights else 1.0
 
     segments = []
     for slot in range(seq_len):
         real = slot < len(places)
-        first = slot in (0, len(places)) or (real and isolate and places[slot] in starts)
+        gone, follows_gone = (
+            0 <= i < len(places) and places[i] in data.excluded for i in (slot, slot - 1)
+        )
+        is_edge = real and isolate and (places[slot] in starts or gone != follows_gone)
+        first = slot in (0, len(places)) or is_edge
         if first:
             segments.append(0)
         target = None
@@ -189,15 +194,16 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id):
             target = places[slot + 1]
         elif real and (places[slot] + 1 not in edges or (concat and not isolate)):
             target = places[slot] + 1
-        label = places[slot] if real and not first else None
-        fields["input_ids"].append(data.tokens[places[slot]] if real else pad_id)
+        target = None if gone else target
+        label = places[slot] if real and not first and not follows_gone else None
+        fields["attention_mask"].append(real and not gone)
+        fields["input_ids"].append(data.tokens[places[slot]] if real and not gone else pad_id)
         fields["targets"].append(data.tokens[target] if weight(target) else IGNORE)
         fields["loss_weights"].append(weight(target))
         fields["labels"].append(data.tokens[label] if weight(label) else IGNORE)
         fields["position_ids"].append(segments[-1])
         fields["segment_ids"].append(len(segments) - 1)
         segments[-1] += 1
-    fields["attention_mask"] = [slot < len(places) for slot in range(seq_len)]
     return fields, segments
 
 

@@ -323,11 +323,15 @@ def verdicts_on_distributed_models():
 
 
 if __name__ == "__main__":
+    from support import planned_runs
+
     folder, frameworks = Path(sys.argv[1]), sys.argv[2:]
     dist.init_process_group("gloo")
     # Or transformers 4 would load the optimizer's state to "cpu:0", which torch refuses.
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     found = {framework: logs_of(framework, folder) for framework in frameworks}
+    for framework in sorted({"trainer", "accelerate", "lightning"}.intersection(frameworks)):
+        planned_runs.check(framework, folder)
     found["evaluated"] = evaluated(folder)
     found["masked loss"] = masked_losses(folder)
     found["weighted"] = weighted_losses(folder)

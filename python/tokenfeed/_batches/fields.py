@@ -83,6 +83,7 @@ def _sides(stream: Stream, keys: dict[str, str], *, masked: bool) -> tuple[dict[
 def _check_for_blocks(stream: Stream, keys: dict[str, str], *, needs_data: bool) -> None:
     """`needs_data` says that a row's tokens with loss can't be counted from its length alone."""
     weighted = [source.corpus for source in stream.sources if source.corpus._native.has_weights]
+    needs_data |= any(source.corpus._native.has_exclusions for source in stream.sources)
     if (counts := _GLOBAL_COUNTS & keys.keys()) and (needs_data or weighted):
         raise ConfigError(
             f"fields has {min(counts)!r}, for which this rank would have to read all the other "

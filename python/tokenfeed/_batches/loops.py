@@ -49,8 +49,7 @@ class Loops:
         position = self.position
         if position.step and not position.is_restored:
             self._warn_of_repeat()
-        if not (position.is_endless or position.is_restored):
-            position.restart(position.epoch)
+        position.begin_loop()
         self.current = Loop()
         return self.current
 
@@ -115,17 +114,16 @@ class Loops:
     def _run(self, rows: _core.RowSource, slicing: _core.Slicing, is_brief: bool) -> Run:
         if self._closed:
             raise ConfigError("this loader is closed. Make a new one, and load this one's state.")
+        self.contents.check_batch_size(slicing.batch_size)  # An earlier step's may be larger.
         self.contents.check_global_batch(slicing.batch_size * self.position.ranks()[1])
         return self._start(rows, slicing, self.contents, is_brief)
 
     def _end(self, loop: Loop) -> None:
-        """Moves on to the next epoch, or with `num_batches` back to the top of the same one."""
         position, stream = self.position, self.position.stream
         if position.step == 0:
             raise stream.no_batches(position.batch_size * position.ranks()[1]) from None
-        if not position.is_endless:
-            position.restart(position.epoch + (stream.num_batches is None))
-        self.current, loop.has_ended, position.is_restored = None, True, False
+        position.end_loop()
+        self.current, loop.has_ended = None, True
 
     def _warn_of_repeat(self) -> None:
         """Warns if the loop that is about to begin follows one that has had all of its batches."""

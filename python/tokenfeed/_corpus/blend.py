@@ -1,8 +1,9 @@
-"""Corpora mixed by weight."""
+"""Corpora mixed by weight, or each row of each once."""
 
+import copy
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenfeed._base import ConfigError, ShardError, check, warn
 from tokenfeed._corpus.corpus import Corpus, doubts_about_tokenizers
@@ -10,6 +11,7 @@ from tokenfeed._corpus.corpus import Corpus, doubts_about_tokenizers
 LONE_SOURCE = "data"  # The name of the one source of a loader that has no blend.
 # Weights become integers that sum to about this. Changing it would change every blend's order.
 _WEIGHT_SCALE = 2**48
+_EXAMPLE = 'as in Blend({"web": (web, 0.7), "code": (code, 0.3)})'
 
 
 class Source(NamedTuple):
@@ -19,47 +21,98 @@ class Source(NamedTuple):
 
 
 class Blend:
-    """An endless mix of corpora, given as `{name: (corpus, weight)}`.
+    """A mix of corpora, its sources.
 
-    Weights are shares of the rows, and a weight of zero pauses a source. A source's name seeds its
-    shuffling and identifies it in a checkpoint, so keep the names the same when you resume.
+    `Blend({name: (corpus, weight)})` is endless. Weights are shares of the rows, and a weight of
+    zero pauses a source. `Blend({name: corpus})` is finite: an epoch has each source's rows once.
+
+    A source's name seeds its shuffling and identifies it in a checkpoint, so keep the names the
+    same when you resume.
     """
 
     __module__ = "tokenfeed"  # The name under which it is pickled.
+    # A pickle of the first release has neither of these.
+    _is_finite = False
+    _given: dict[str, float] | None = None  # The weights on the user's own scale.
 
-    def __init__(self, sources: Mapping[str, tuple[Corpus, float]]) -> None:
-        example = 'as in Blend({"web": (web, 0.7), "code": (code, 0.3)})'
+    def __init__(self, sources: Mapping[str, tuple[Corpus, float]] | Mapping[str, Corpus]) -> None:
         if not isinstance(sources, Mapping):
-            raise ConfigError(f"sources must be a dict, {example}, not {type(sources).__name__}.")
-        weights = {}
+            raise ConfigError(f"sources must be a dict, {_EXAMPLE}, not {type(sources).__name__}.")
+        self._is_finite = all(isinstance(entry, Corpus) for entry in sources.values())
+        corpora, weights = {}, {}
         for name, entry in sources.items():
             if not (isinstance(name, str) and name.isprintable()):
                 raise ConfigError(f"a source's name must be printable text, not {name!r}.")
+            pair: Any = (entry, 1) if self._is_finite else entry
             if not (
-                isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[0], Corpus)
+                isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Corpus)
             ):
                 raise ConfigError(
-                    f"source {name!r} must be a Corpus and a weight, {example}, not {entry!r}."
+                    f"source {name!r} must be a Corpus and a weight, {_EXAMPLE}, not {entry!r}. "
+                    "For a finite blend, give every source without a weight."
                 )
-            weights[name] = Fraction(check.amount(f"the weight of source {name!r}", entry[1]))
-        total = sum(weights.values())
-        if not total:
-            raise ConfigError(f"a blend needs a source with a weight above zero, {example}.")
-        # Plain tuples, so that a pickle names no private class.
-        self._sources = [
-            (name, sources[name][0], _as_integer(weight / total))
-            for name, weight in weights.items()
-        ]
-        for doubt in doubts_about_tokenizers(entry[1] for entry in self._sources if entry[2]):
-            warn(doubt)
+            corpora[name], weights[name] = pair
+        self._sources = [(name, corpus, 0) for name, corpus in corpora.items()]
+        self._weigh(weights)
 
     def __repr__(self) -> str:
+        if self._is_finite:
+            return f"<finite Blend of {', '.join(repr(name) for name, _, _ in self._sources)}>"
         shares = (f"{name!r}: {weight / _WEIGHT_SCALE:.3g}" for name, _, weight in self._sources)
         return f"<Blend of {', '.join(shares)}>"
 
+    def _weigh(self, weights: Mapping[str, Any]) -> None:
+        """Sets every source's weight."""
+        given = {
+            name: check.amount(f"the weight of source {name!r}", weight)
+            for name, weight in weights.items()
+        }
+        if not any(given.values()):
+            raise ConfigError(f"a blend needs a source with a weight above zero, {_EXAMPLE}.")
+        shares, before = shares_of(given), self._sources
+        self._given = given
+        # Plain tuples, so that a pickle names no private class.
+        self._sources = [(name, corpus, shares.get(name, 0)) for name, corpus, _ in before]
+        if any(name in shares and not weight for name, _, weight in before):
+            for doubt in doubts_about_tokenizers(entry[1] for entry in self._sources if entry[2]):
+                warn(doubt)
 
-def _as_integer(share: Fraction) -> int:
-    return max(round(share * _WEIGHT_SCALE), 1) if share else 0
+
+def shares_of(weights: Mapping[str, float]) -> dict[str, int]:
+    """The weights above zero, as the integers that decide the order."""
+    exact = {name: Fraction(weight) for name, weight in weights.items() if weight}
+    total = sum(exact.values())
+    return {name: max(round(weight / total * _WEIGHT_SCALE), 1) for name, weight in exact.items()}
+
+
+def is_finite_blend(data: Corpus | Blend) -> bool:
+    return isinstance(data, Blend) and data._is_finite
+
+
+def weights_of(data: Corpus | Blend) -> dict[str, float]:
+    """The weights as they were given. It is empty for a corpus and for a finite blend."""
+    if not isinstance(data, Blend) or data._is_finite:
+        return {}
+    return data._given or {name: weight / _WEIGHT_SCALE for name, _, weight in data._sources}
+
+
+def reweighted(data: Corpus | Blend, changes: Mapping[str, float]) -> Blend:
+    """The same blend, with other weights for the sources in `changes`."""
+    if not isinstance(data, Blend) or data._is_finite:
+        raise ConfigError(
+            f"set_weights needs a blend with weights, {_EXAMPLE}, but this loader has {data!r}."
+        )
+    if not isinstance(changes, Mapping):
+        raise ConfigError(f'weights must be a dict, such as {{"code": 0.5}}, not {changes!r}.')
+    weights = weights_of(data)
+    if unknown := [name for name in changes if name not in weights]:
+        raise ConfigError(
+            f"weights has {unknown[0]!r}, but the sources are {', '.join(map(repr, weights))}. To "
+            "add one, make a new Loader with it, and load this one's state."
+        )
+    blend = copy.copy(data)
+    blend._weigh({**weights, **changes})
+    return blend
 
 
 def sources_of(data: Corpus | Blend) -> list[Source]:

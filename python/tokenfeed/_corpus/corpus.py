@@ -3,18 +3,20 @@
 import copy
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow, warn
 from tokenfeed._corpus import delimiters
 from tokenfeed._corpus.document_ids import DocumentIds
 from tokenfeed._corpus.identity import sample_hash
+from tokenfeed._corpus.pieces import PieceFinder, is_piece
 from tokenfeed._formats import neox
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.opening import Describer, Options, open_native
@@ -43,6 +45,7 @@ class Corpus:
     """
 
     __module__ = "tokenfeed"  # The name under which it is pickled.
+    _whole: _core.Corpus  # All the files, of which a split has only a part.
 
     def __init__(
         self,
@@ -108,6 +111,33 @@ class Corpus:
         """The id that `prepare` kept for document `i`, such as a FASTA entry's name; or None."""
         return self._ids.at(self._range[0] + self._span_of(i)[0])
 
+    def find(self, piece: Sequence[Any]) -> int:
+        """The number of the document in which a piece from `Loader.explain` starts."""
+        start, _ = self._pieces().spans_of(piece)[0]
+        return self._documents().number_at(start)
+
+    def without(self, items: Iterable[int | Sequence[Any]]) -> "Corpus":
+        """A corpus with the same rows, in which these items are padding.
+
+        Each item is a document's number, or a piece from `Loader.explain`. A preference pair goes
+        whole. A saved state does not depend on the items, so they may change at any resume.
+        """
+        if not isinstance(items, Iterable) or isinstance(items, str | bytes) or is_piece(items):
+            raise ConfigError(f"items must be a list of numbers or pieces, not {items!r}.")
+        numbers, spans = [], []
+        for item in items:
+            if is_piece(item):
+                spans += self._pieces().spans_of(item)
+            else:
+                numbers.append(self._number("each of items that is not a piece", item))
+        if self._native.has_pairs:
+            spans = [tuple(self._native.edges_around(*span)[[0, -1]]) for span in spans]
+        rest = copy.copy(self)
+        rest._exclude(np.array(spans, np.uint64))
+        if numbers:
+            rest._exclude(self._documents().documents(sorted(numbers)))
+        return rest
+
     def split(self, *shares: float) -> tuple["Corpus", ...]:
         """Cuts the corpus into consecutive parts, as `split(98, 1, 1)` does into 98%, 1% and 1%.
 
@@ -142,12 +172,15 @@ class Corpus:
 
     def __getstate__(self) -> tuple[Any, ...]:
         options = vars(self._options)
-        return self._paths, options, self._range, self._whole.num_tokens, self._identity()
+        state = self._paths, options, self._range, self._whole.num_tokens, self._identity()
+        return (*state, self._native.exclusions()) if self._native.has_exclusions else state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._paths, options, (start, stop), num_tokens, identity = state
+        self._paths, options, (start, stop), num_tokens, identity, *exclusions = state
         self._options = Options(**options)
         self._open()
+        if exclusions:
+            self._whole = self._whole.without(*exclusions)
         if same_size := self._whole.num_tokens == num_tokens:
             self._narrow(start, stop)
         if not same_size or self._identity() != identity:
@@ -191,7 +224,13 @@ class Corpus:
         self._range = (start, stop)
         self._native = self._whole.slice(start, stop)
         self._table: _core.DocumentTable | None = None
+        self._finder: PieceFinder | None = None
         self._sample_hash: str | None = None
+
+    def _exclude(self, spans: npt.NDArray[np.uint64]) -> None:
+        """`spans` has a line for each range of this corpus's tokens."""
+        self._whole = self._whole.without(spans + np.uint64(self._range[0]))
+        self._native = self._whole.slice(*self._range)
 
     def _require_documents(self, purpose: str) -> None:
         """Raises unless documents can be found, which `purpose` needs. Warns if they look wrong."""
@@ -208,11 +247,20 @@ class Corpus:
                 self._table = _core.DocumentTable(self._native)
         return self._table
 
-    def _span_of(self, i: int) -> tuple[int, int]:
+    def _pieces(self) -> PieceFinder:
+        self._finder = self._finder or PieceFinder(self._files, *self._range)
+        return self._finder
+
+    def _number(self, name: str, i: Any) -> int:
+        """`i` as the number of a document, from 0."""
         count = self.num_documents
         if not count:
             raise ConfigError(f"there is no document {i!r}, as this corpus has no tokens.")
-        return self._documents().document(check.integer("i", i, -count, count - 1) % count)
+        return check.integer(name, i, -count, count - 1) % count
+
+    def _span_of(self, i: int) -> tuple[int, int]:
+        [[start, stop]] = self._documents().documents([self._number("i", i)]).tolist()
+        return start, stop
 
     def _nearest_edge(self, position: int) -> int:
         if position in (0, self.num_tokens) or not self._native.has_documents:

@@ -1,14 +1,18 @@
 """Where a loader is in its stream, and every way of asking about that or moving it."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
 from tokenfeed import _core
-from tokenfeed._base import ShardError
+from tokenfeed._base import ShardError, StateError
 from tokenfeed._base.forks import Locked
+from tokenfeed._order.bookmark import Bookmark
+from tokenfeed._order.progress import progress_at
 from tokenfeed._order.state import Checkpoints
-from tokenfeed._order.stream import Bookmark, Place, Stream
+from tokenfeed._order.stream import Place, Stream
 
 
 class Position(Locked):
@@ -18,7 +22,7 @@ class Position(Locked):
     take a while, so it is put off until something needs them.
 
     A thread holds the lock while it waits for a batch, which takes for ever if a mount has stalled.
-    So `save` and `epoch`, which a signal handler may need just then, do without the lock.
+    So `save`, `progress` and `epoch`, which a signal handler may need just then, do without it.
 
     Args:
         ranks: Gives this process's rank, and the world size.
@@ -33,15 +37,23 @@ class Position(Locked):
         on_move: Callable[[], None],
     ) -> None:
         super().__init__()
-        self.stream, self.batch_size, self.ranks = stream, batch_size, ranks
+        self.batch_size, self.ranks = batch_size, ranks
         self.is_endless = stream.order.repeat
         self.step = 0
         # Whether `load` or `seek` has set the position since the last batch. If so, the next loop
         # starts here, and not at the top of the epoch.
         self.is_restored = False
-        self._mark = stream.top_of(0)  # The latest bookmark. It may lag behind `step`.
+        self._mark = Bookmark.at_top(stream)  # The latest bookmark. It may lag behind `step`.
+        self._first_step = 0  # Where the loop began, or last jumped or changed.
+        # `_mark`, `step` and `_first_step` at the end of a finite loop, until the next move. A
+        # caller that fetches ahead meets that end before it has used the last batches.
+        self._ended: tuple[Bookmark, int, int] | None = None
         self._on_move = on_move
         self._checkpoints = Checkpoints(stream)
+
+    @property
+    def stream(self) -> Stream:
+        return self._mark.stream
 
     @property
     def epoch(self) -> int:
@@ -56,32 +68,52 @@ class Position(Locked):
 
     def length(self) -> int:
         with self.lock:
-            return self.stream.length(self._anchored())
+            return self._anchored().length()
 
     def is_at_end(self) -> bool:
         """Whether the current loop has no batch left."""
         with self.lock:
             if self.is_endless:
                 return self.step == self.stream.num_batches
-            return self.stream.end_step(self._anchored(), self.step + 1) <= self.step
+            return self._anchored().end_step(self.step + 1) <= self.step
+
+    def progress(self, step: int | None) -> dict[str, dict[str, Any]]:
+        return progress_at(self._bookmark() if step is None else self._anchored(), step)
 
     def rows_at(self, step: int) -> tuple[_core.RowSource, _core.Slicing]:
         """The rows of that one step, and this rank's share of them. The position does not move."""
         with self.lock:
-            here = self.stream.at_step(self._anchored(), step, needs_batch=True).here
-            return self._rows_from(here, 1)
+            return self._rows_from(*self._anchored().looked_at(step), steps=1)
 
     def rows_ahead(self) -> tuple[_core.RowSource, _core.Slicing]:
         """The rows from here to the end of the loop, and this rank's share of them."""
         with self.lock:
             mark = self._anchored()
             self._mark, self.step = mark, mark.here.step
-            return self._rows_from(mark.here, self.stream.steps_left(mark.here))
+            return self._rows_from(mark.here, mark.global_batch, self.stream.steps_left(mark.here))
+
+    def begin_loop(self) -> None:
+        if not self.is_restored:
+            self.restart(self._mark.here.epoch)
+        self._first_step = self.step
+
+    def end_loop(self) -> None:
+        """Moves on to the next epoch, or with `num_batches` back to the top of the same one."""
+        if not self.is_endless:
+            ended = self._mark, self.step, self._first_step
+            self.restart(self.epoch + (self.stream.num_batches is None))
+            self._ended = ended
+        self.is_restored = False
 
     def restart(self, epoch: int) -> None:
         """Moves to the top of that epoch. An endless stream has no top, and stays where it is."""
-        if not self.is_endless:
-            self._move_to(self.stream.top_of(epoch), is_restored=False)
+        if self.is_endless:
+            return
+        top = self._mark.top_of(epoch)
+        if self.step and epoch == self.epoch + 1:
+            with contextlib.suppress(ShardError):  # Then only `progress` is less exact.
+                top = self._bookmark().next_epoch()
+        self._move_to(top, is_restored=False)
 
     def set_epoch(self, epoch: int) -> None:
         with self.lock:
@@ -90,8 +122,7 @@ class Position(Locked):
 
     def seek(self, step: int) -> None:
         with self.lock:
-            mark = self.stream.at_step(self._anchored(), step, needs_batch=False)
-            self._move_to(mark, is_restored=True)
+            self._move_to(self._anchored().sought(step), is_restored=True)
 
     def renumber(self, step: int) -> None:
         """Calls the current place `step`, as if the epoch had had today's batch size throughout."""
@@ -99,9 +130,10 @@ class Position(Locked):
             if self.stream.order.version == 1:
                 self.restart(self.epoch)
                 return self.seek(step)
-            # The epoch may have begun under other lanes, so its start can't be the anchor.
-            here = replace(self._bookmark().here, step=step)
-            self._move_to(Bookmark(here, here), is_restored=True)
+            # The epoch may have begun under other lanes, so its start can't be the origin.
+            mark = self._bookmark()
+            mark = replace(mark, here=replace(mark.here, step=step))
+            self._move_to(mark.from_here(), is_restored=True)
 
     def set_batch_size(self, batch_size: int) -> None:
         with self.lock:
@@ -109,32 +141,54 @@ class Position(Locked):
                 self._move_to(self._bookmark(), self.is_restored)
                 self.batch_size = batch_size
 
-    def save(self) -> dict[str, Any]:
-        try:
-            return self._checkpoints.save(self._bookmark())
-        except ShardError:
-            # Moving the cursors needs a file that has failed, and that only other ranks have used
-            # so far. So the state records how many steps the cursors are behind.
-            mark, step = self._mark, self.step
-            return self._checkpoints.save(mark, step - mark.here.step)
+    def set_weights(self, changes: Mapping[str, float]) -> None:
+        with self.lock:
+            mark = self._bookmark().reweighted(changes)
+            if mark.stream.shares == self.stream.shares:
+                self._mark = mark  # The batches made ahead are still the right ones.
+            else:
+                self._move_to(mark, self.is_restored)
 
-    def save_later(self) -> Callable[[], dict[str, Any]]:
-        """Returns a function that gives the state as of this call, however far the loader moves.
+    def save(self, unconsumed: int = 0) -> dict[str, Any]:
+        """The state before the last `unconsumed` batches."""
+        with contextlib.suppress(ShardError):
+            self._bookmark()
+        return self.save_later(unconsumed)()
+
+    def save_later(self, unconsumed: int = 0) -> Callable[[], dict[str, Any]]:
+        """Returns a function that gives the state as of this call, however the loader changes.
 
         The work of moving the cursors is done only if that function is called.
         """
-        mark, steps = self._mark, self.step - self._mark.here.step
-        return lambda: self._checkpoints.save(self.stream.after(mark, steps))
+        now = self._mark, self.step, self._first_step
+        mark, step, first_step = (self._ended or now) if unconsumed else now
+        if unconsumed > step - first_step:
+            raise StateError(
+                f"unconsumed is {unconsumed:,}, but only {step - first_step:,} batches have been "
+                "handed out since this loop began, or since the last seek, load or change of the "
+                "batch size or weights. Save before such a change, or once the earlier batches "
+                "have been used."
+            )
+        return functools.partial(self._state_at, mark, step - unconsumed)
 
     def load(self, state: Mapping[str, Any], is_restored: bool = True) -> None:
         with self.lock:
-            self._move_to(self._checkpoints.restore(state), is_restored)
+            self._move_to(self._checkpoints.restore(state, self.stream), is_restored)
+
+    def _state_at(self, mark: Bookmark, step: int) -> dict[str, Any]:
+        try:
+            return self._checkpoints.save(mark.at_step(step))
+        except ShardError:
+            # Moving the cursors needs a file that has failed, and that only other ranks have used
+            # so far. So the state records how many steps the cursors are behind.
+            here = mark.here if mark.here.step <= step else mark.anchor
+            return self._checkpoints.save(replace(mark, here=here), step - here.step)
 
     def _bookmark(self) -> Bookmark:
         """Brings the cursors up to `step`."""
         while True:
             mark, step = self._mark, self.step
-            moved = self.stream.after(mark, step - mark.here.step)
+            moved = mark.after(step - mark.here.step)
             # A signal handler or another thread may have made the loader jump meanwhile.
             if self._mark is mark:
                 self._mark = moved
@@ -144,15 +198,20 @@ class Position(Locked):
         """The current bookmark, with a new anchor here if the global batch size has changed."""
         return self._bookmark().under(self.batch_size * self.ranks()[1])
 
-    def _rows_from(self, here: Place, steps: int) -> tuple[_core.RowSource, _core.Slicing]:
+    def _rows_from(
+        self, here: Place, global_batch: int, steps: int
+    ) -> tuple[_core.RowSource, _core.Slicing]:
         rank, world_size = self.ranks()
-        slicing = _core.Slicing(self.batch_size, rank, world_size, self.stream.drop_last, steps)
-        return self.stream.rows_from(here, self.batch_size, world_size), slicing
+        batch_size = -(-global_batch // world_size)  # An earlier step may have had other ranks.
+        slicing = _core.Slicing(batch_size, rank, world_size, self.stream.drop_last, steps)
+        slicing.max_rows = global_batch
+        return self.stream.rows_from(here, batch_size, world_size), slicing
 
     def _move_to(self, mark: Bookmark, is_restored: bool) -> None:
         with self.lock:
             self._on_move()
             self._mark, self.step, self.is_restored = mark, mark.here.step, is_restored
+            self._first_step, self._ended = mark.here.step, None
 
 
 class HasPosition(Protocol):

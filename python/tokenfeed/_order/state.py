@@ -1,24 +1,27 @@
 """Turns a bookmark into a saved state, and back. docs/formats.md describes the format."""
 
 import itertools
-import json
-import zlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
+from tokenfeed import _core
 from tokenfeed._base import StateError, check, warn
 from tokenfeed._corpus import LONE_SOURCE
+from tokenfeed._corpus.blend import is_finite_blend, shares_of, weights_of
 from tokenfeed._corpus.identity import has_same_documents
-from tokenfeed._order.order import BLOCKS
+from tokenfeed._order.bookmark import MOST_LEGS, Bookmark, Leg
+from tokenfeed._order.history import History, turns_between
+from tokenfeed._order.order import BLOCKS, Order
 from tokenfeed._order.relength import at_new_length
-from tokenfeed._order.stream import Bookmark, Cursor, Place, Stream
+from tokenfeed._order.seal import seal, unseal
+from tokenfeed._order.stream import Cursor, Place, Stream
 
-_NEWEST = {"version": 2, "order_version": 2}
+_Entries: TypeAlias = dict[str, dict[str, Any]]  # A state's "sources", by name.
+
 # The keys of "order" in state version 1. Never add to them: torch.distributed.checkpoint can't load
 # an old checkpoint into a state that has more keys. Anything new goes inside "position".
 _ORDER_KEYS = ("seq_len", "packing", "overflow", "shuffle", "seed", "repeat")
-_IN_POSITION = ("rows", "steps_behind", "sources", "lanes")
 _TOP: Cursor = (0, 0, 0, 0)
 _DATA_TERMS = {
     "num_tokens": "token count",
@@ -29,17 +32,13 @@ _DATA_TERMS = {
 
 
 class Checkpoints:
-    """Saves and restores the bookmarks of one stream."""
+    """Saves and restores the bookmarks of the loader that was made with `stream`."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._order = {key: getattr(stream.order, key) for key in _ORDER_KEYS}
         # Read at once, so that a state can still be saved if the files fail later.
         self._data = [source.corpus._identity() for source in stream.sources]
-        # The saved entries of sources that have left the blend. They are saved again each time, so
-        # that a source that returns continues where it was.
-        self._absent: list[dict[str, Any]] = []
-        self._skipped: dict[str, int] = {}  # The tokens that changes of seq_len have passed over.
 
     def save(self, mark: Bookmark, steps: int = 0) -> dict[str, Any]:
         """The state for `steps` batches past `mark`.
@@ -47,25 +46,20 @@ class Checkpoints:
         `steps` is 0 unless a failing file kept the cursors from being moved that far. Then they are
         moved when the state is loaded.
         """
-        here, anchor = mark.here, mark.anchor
-        sources = [
-            {
-                "name": source.name,
-                "weight": source.weight,
-                "data": data,
-                "cursor": here.cursors[i],
-                "anchor": anchor.cursors[i],
-            }
-            | (
-                {"skipped_tokens": self._skipped[source.name]}
-                if source.name in self._skipped
-                else {}
-            )
-            for i, (source, data) in enumerate(zip(self._stream.sources, self._data, strict=True))
-        ]
-        order = self._stream.order
+        here, anchor, order = mark.here, mark.anchor, mark.stream.order
+        made_with, given = weights_of(self._stream.data), weights_of(mark.stream.data)
+        is_reweighted, is_finite = made_with != given, is_finite_blend(mark.stream.data)
+        sources = []
+        for i, (name, _, weight) in enumerate(mark.stream.sources):
+            entry = dict(name=name, weight=weight, data=self._data[i])
+            entry |= dict(cursor=here.cursors[i], anchor=anchor.cursors[i])
+            if list(mark.origin.cursors[i]) != list(anchor.cursors[i]):
+                entry["origin"] = mark.origin.cursors[i]
+            if is_reweighted:
+                entry |= dict(made_with=made_with[name], given=given[name])
+            sources.append(entry | mark.history_of(name).to_save())
         content = {
-            "version": order.version,
+            "version": 2 if is_reweighted or is_finite else order.version,
             "order_version": order.version,
             "order": dict(self._order),
             "step": here.step + steps,
@@ -74,67 +68,84 @@ class Checkpoints:
             "global_batch": mark.global_batch if here.step + steps > anchor.step else 0,
             "rows": here.rows,
             "steps_behind": steps,
-            "sources": sources + self._absent,
+            "sources": [*sources, *mark.absent],
         }
-        return seal(content | ({"lanes": order.lanes} if order.lanes else {}))
+        if mark.legs:
+            content |= dict(origin_rows=mark.origin.rows, legs=mark.legs)
+        optional = dict(lanes=order.lanes, is_finite_blend=is_finite)
+        return seal(content | {key: value for key, value in optional.items() if value})
 
-    def restore(self, state: Mapping[str, Any]) -> Bookmark:
+    def restore(self, state: Mapping[str, Any], current: Stream) -> Bookmark:
+        """`current` has the loader's present weights."""
         content = unseal(state)
         try:
-            return self._restore(content)
+            return self._restore(content, current)
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise StateError(
                 f"the state is damaged ({type(error).__name__}: {str(error)[:100]}). Load it "
                 "exactly as state_dict() returned it."
             ) from None
 
-    def _restore(self, state: Mapping[str, Any]) -> Bookmark:
+    def _restore(self, state: Mapping[str, Any], current: Stream) -> Bookmark:
+        saved: _Entries = {entry["name"]: entry for entry in state["sources"]}
+        for entry in saved.values():  # `save` leaves it out if they are the same.
+            entry.setdefault("origin", entry["anchor"])
+        self._check_kind(state, saved)
         self._check_order(state["order"])
-        sources = self._stream.sources
-        saved = {entry["name"]: entry for entry in state["sources"]}
         self._check_data(saved)
-        order, old_length = self._stream.order, state["order"]["seq_len"]
+        old_shares = {name: entry["weight"] for name, entry in saved.items() if entry["weight"]}
+        stream = self._with_saved_weights(saved, old_shares) or current
+        order, old_length = stream.order, state["order"]["seq_len"]
+        old_order = replace(
+            order, seq_len=check.integer("seq_len", old_length, 1, check.MAX_SEQ_LEN)
+        )
+        is_same_mix = old_shares == stream.shares
+        if not is_same_mix and state["steps_behind"]:
+            raise StateError(
+                "the state was saved while its files were failing, so it needs the sources and "
+                "weights that it had. Load it with those, and save it again."
+            )
+        if not is_same_mix or (old_length, state.get("lanes", 0)) != (order.seq_len, order.lanes):
+            state, saved = _from_here(state, saved, old_order)
         if old_length != order.seq_len:
-            saved = at_new_length(saved, old_length, order)
-
-        def place(step: str, rows: str, cursor: str) -> Place:
-            cursors = [tuple(saved[s.name][cursor]) if s.name in saved else _TOP for s in sources]
-            if not set(map(len, cursors)) <= ({4, 7} if order.lanes else {4}):
-                raise ValueError("a cursor has the wrong length")
-            for number in itertools.chain((state[step], state[rows]), *cursors):
-                check.integer("each count", number, 0, check.MAX_COUNT)
-            return Place(state[step], state[rows], cursors)
-
-        here = anchor = place("step", "rows", "cursor")
-        old_weights = {name: entry["weight"] for name, entry in saved.items() if entry["weight"]}
-        same_mix = old_weights == {
-            source.name: source.weight for source in sources if source.weight
-        }
-        if same_mix and (old_length, state.get("lanes", 0)) == (order.seq_len, order.lanes):
-            anchor = place("anchor_step", "anchor_rows", "anchor")
-        global_batch = check.integer("global_batch", state["global_batch"], 0, check.MAX_COUNT)
-        mark = Bookmark(here, anchor, global_batch)
+            saved = at_new_length(saved, old_order, order.seq_len)
+        mark = _bookmark_of(state, saved, stream)
+        here = mark.here
         if behind := check.integer("steps_behind", state["steps_behind"], 0, here.step):
-            if not same_mix:
-                raise StateError(
-                    "the state was saved while its files were failing, so it needs the sources "
-                    "and weights that it had. Load it with those, and save it again."
-                )
-            check.integer("the rows to pass", behind * global_batch, 1, check.MAX_COUNT - here.rows)
-            earlier = Place(here.step - behind, here.rows, here.cursors)
-            mark = self._stream.after(replace(mark, here=earlier), behind)
-        self._skipped = {
-            name: int(entry["skipped_tokens"])
-            for name, entry in saved.items()
-            if "skipped_tokens" in entry
-        }
-        present = {source.name for source in sources}
-        self._absent = [
-            {**entry, "weight": 0, "anchor": entry["cursor"]}
-            for name, entry in saved.items()
-            if name not in present
-        ]
+            rows = behind * mark.global_batch
+            check.integer("the rows to pass", rows, 1, check.MAX_COUNT - here.rows)
+            mark = replace(mark, here=replace(here, step=here.step - behind)).after(behind)
         return mark
+
+    def _with_saved_weights(self, saved: _Entries, shares: dict[str, int]) -> Stream | None:
+        """None unless this loader was made with the weights that the saved one was made with."""
+        stream, ours = self._stream, weights_of(self._stream.data)
+        theirs = {name: entry["made_with"] for name, entry in saved.items() if "made_with" in entry}
+        if not theirs:  # set_weights was not in force.
+            return stream if shares == stream.shares else None
+        if shares_of(theirs) != stream.shares or not shares.keys() <= ours.keys():
+            return None
+        heaviest = max(theirs, key=theirs.__getitem__)
+        scale = ours[heaviest] / theirs[heaviest]  # As from 0.7 and 0.3 to 7 and 3.
+        return stream.reweighted(
+            {name: saved[name]["given"] * scale for name in theirs.keys() & ours}
+        )
+
+    def _check_kind(self, state: Mapping[str, Any], saved: _Entries) -> None:
+        """A finite blend's turns follow from its sources' rows, so none of those may change."""
+        was, now = state.get("is_finite_blend", False), is_finite_blend(self._stream.data)
+        if not (was or now):
+            return
+        names = [source.name for source in self._stream.sources]
+        same_length = state["order"]["seq_len"] == self._order["seq_len"]
+        if not (was and now and same_length and saved.keys() == set(names)):
+            kinds = "no finite blend", "a finite blend"
+            raise StateError(
+                f"the state has {kinds[was]} ({', '.join(map(repr, saved))}) at seq_len="
+                f"{state['order']['seq_len']}, and this loader has {kinds[now]} "
+                f"({', '.join(map(repr, names))}) at seq_len={self._order['seq_len']}. A finite "
+                "blend resumes only as it was; for a run that changes, give the sources weights."
+            )
 
     def _check_order(self, saved: Mapping[str, Any]) -> None:
         changed = [name for name, value in self._order.items() if saved[name] != value]
@@ -183,45 +194,50 @@ class Checkpoints:
                 )
 
 
-def seal(content: Mapping[str, Any]) -> dict[str, Any]:
-    """Makes the state: the cursors and a checksum go into one JSON string, under "position".
-
-    They are one string for the sake of torch.distributed.checkpoint, for two reasons:
-    - It takes each value of a state from any rank, and a failing file can leave ranks with
-      different cursors. One string can't be mixed from two ranks.
-    - It flattens lists into keys, so a list of sources would not load into a blend of another size.
-    """
-    position = {key: content[key] for key in _IN_POSITION if key in content}
-    position["checksum"] = _checksum(content)
-    plain = {key: value for key, value in content.items() if key not in _IN_POSITION}
-    return plain | {"position": json.dumps(position, separators=(",", ":"))}
-
-
-def _checksum(content: Mapping[str, Any]) -> str:
-    return f"{zlib.crc32(json.dumps(content, sort_keys=True).encode()):08x}"
+def _from_here(
+    state: Mapping[str, Any], saved: _Entries, order: Order
+) -> tuple[dict[str, Any], _Entries]:
+    """As `Bookmark.from_here`, for a state whose own stream this loader doesn't have."""
+    weights = [(name, check.integer("weight", e["weight"], 0, 2**48)) for name, e in saved.items()]
+    schedule = _core.Schedule(weights, order, state.get("is_finite_blend", False))
+    turns = turns_between(schedule, state.get("origin_rows", state["anchor_rows"]), state["rows"])
+    moved = {}
+    for (name, entry), count in zip(saved.items(), turns, strict=True):
+        origin, size = entry["origin"], entry["data"]["num_tokens"]
+        history = History.saved_in(entry).after(count, origin, size, order)
+        moved[name] = entry | history.to_save() | {"anchor": entry["cursor"]}
+    step = state["step"] - state["steps_behind"]
+    return {**state, "anchor_step": step, "anchor_rows": state["rows"], "legs": []}, moved
 
 
-def unseal(state: Any) -> dict[str, Any]:
-    """The reverse of `seal`. Raises if the state's version is too new or its checksum is wrong."""
-    if not isinstance(state, Mapping) or not _NEWEST.keys() <= state.keys():
-        raise StateError(
-            f"this {type(state).__name__} is not a loader's state. Pass what state_dict() returned."
-        )
-    for key, known in _NEWEST.items():
-        if type(state[key]) is int and state[key] > known:
-            raise StateError(
-                f"the state has {key} {state[key]}, but this tokenfeed reads up to {known}. "
-                "Upgrade tokenfeed."
-            )
-    try:
-        content = dict(state)
-        content = json.loads(content.pop("position")) | content
-        intact = content.pop("checksum") == _checksum(content)
-    except (KeyError, TypeError, ValueError, RecursionError):
-        intact = False
-    if not intact:
-        raise StateError(
-            "the state is damaged or was edited: its checksum does not match. Load it exactly as "
-            "state_dict() returned it, or load an earlier one and seek()."
-        )
-    return content
+def _bookmark_of(state: Mapping[str, Any], saved: _Entries, stream: Stream) -> Bookmark:
+    def count(number: Any) -> int:
+        return check.integer("each count", number, 0, check.MAX_COUNT)
+
+    def place(step: int, rows: int, key: str) -> Place:
+        cursors = [tuple(saved[name][key]) if name in saved else _TOP for name in names]
+        if not set(map(len, cursors)) <= ({4, 7} if stream.order.lanes else {4}):
+            raise ValueError("a cursor has the wrong length")
+        for number in itertools.chain(*cursors):
+            count(number)
+        return Place(count(step), count(rows), cursors)
+
+    names = dict.fromkeys(source.name for source in stream.sources)
+    legs = tuple(Leg(*map(count, leg)) for leg in state.get("legs", ()))[-MOST_LEGS:]
+    anchor = place(state["anchor_step"], state["anchor_rows"], "anchor")
+    histories = {name: History.saved_in(entry) for name, entry in saved.items()}
+    return Bookmark(
+        stream,
+        place(state["step"], state["rows"], "cursor"),
+        anchor,
+        place(legs[0].step, state["origin_rows"], "origin") if legs else anchor,
+        count(state["global_batch"]),
+        legs,
+        {name: history for name, history in histories.items() if name in names},
+        tuple(
+            dict(name=name, weight=0, data=entry["data"], cursor=entry["cursor"])
+            | dict(anchor=entry["cursor"], **histories[name].to_save())
+            for name, entry in saved.items()
+            if name not in names
+        ),
+    )

@@ -1,13 +1,14 @@
-"""A loader's stream of rows, and the arithmetic between steps and places in it."""
+"""A loader's stream of rows, and places in it."""
 
-import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError, StateError, check, logged_when_slow
-from tokenfeed._corpus import Source
+from tokenfeed._base import ConfigError, check, logged_when_slow
+from tokenfeed._corpus import Blend, Corpus, sources_of
+from tokenfeed._corpus.blend import is_finite_blend, reweighted
 from tokenfeed._order.order import BLOCKS, Order
 
 # How far one source has been read: its epoch, the rows taken from that epoch, the windows passed in
@@ -34,101 +35,80 @@ class Place:
         return self.rows, self.cursors
 
 
-@dataclass(frozen=True)
-class Bookmark:
-    """A place, and what is needed to find the steps before it.
+class Tally(NamedTuple):
+    """As in csrc/plan/window.h."""
 
-    The anchor is the place at which the global batch size or the weights last changed. Every step
-    since then has taken `global_batch` rows, so the place of any of them can be computed.
-    """
-
-    here: Place
-    anchor: Place
-    global_batch: int = 0
-
-    def under(self, global_batch: int) -> "Bookmark":
-        """This bookmark, for steps of `global_batch` rows. A new size makes `here` the anchor."""
-        if global_batch == self.global_batch:
-            return self
-        return Bookmark(self.here, self.here, global_batch)
+    rows: int
+    tokens: int
+    truncated_tokens: int
+    dropped_tokens: int
+    cuts: int
+    excluded_tokens: int
 
 
 class Stream:
-    """A loader's rows. It computes bookmarks from one another, and has no position of its own."""
+    """A loader's rows under one set of weights. It has no position of its own."""
 
     def __init__(
-        self, sources: list[Source], order: Order, drop_last: bool, num_batches: int | None
+        self, data: Corpus | Blend, order: Order, drop_last: bool, num_batches: int | None
     ) -> None:
-        self.sources = sources
+        self.data, self.sources = data, sources_of(data)
         self.order = order
         self.num_batches = num_batches
         self.drop_last = drop_last
-        self._epoch_rows: int | None = None  # With windows: known once an epoch's end was found.
-        corpora = [(name, corpus._native, weight) for name, corpus, weight in sources]
-        self._native = _core.Dataset(corpora, order)
+        self.epoch_rows: int | None = None  # With windows: known once an epoch's end was found.
+        self._samples: dict[int, Tally] = {}
+        corpora = [(name, corpus._native, weight) for name, corpus, weight in self.sources]
+        self.native = _core.Dataset(corpora, order)
+        if is_finite_blend(data):
+            self._weigh_by_rows()
 
-    def top_of(self, epoch: int) -> Bookmark:
-        top = Place(0, 0, [(epoch, 0, 0, 0)] * len(self.sources))
-        return Bookmark(top, top)
+    def _weigh_by_rows(self) -> None:
+        with logged_when_slow("counting a finite blend's rows"):
+            rows = [self.native.count_rows(i) for i in range(len(self.sources))]
+        if not any(rows):
+            raise self.no_batches(1)
+        self.sources = [s._replace(weight=n) for s, n in zip(self.sources, rows, strict=True)]
+        self.native = self.native.reweighted(rows, True)
+        self.epoch_rows = None if self.order.repeat else sum(rows)
 
-    def after(self, mark: Bookmark, steps: int) -> Bookmark:
-        if steps == 0:
-            return mark
-        here = mark.here
-        rows, cursors = self._native.advance(here.native, steps * mark.global_batch)
-        return replace(mark, here=Place(here.step + steps, rows, cursors))
+    def reweighted(self, changes: Mapping[str, float]) -> "Stream":
+        """The stream in which those sources of the blend have other weights."""
+        other = copy.copy(self)
+        other.data = reweighted(self.data, changes)
+        other.sources = sources_of(other.data)
+        other.native = self.native.reweighted([source.weight for source in other.sources], False)
+        return other
 
-    def at_step(self, mark: Bookmark, step: int, *, needs_batch: bool) -> Bookmark:
-        """The bookmark just before `step`.
+    @property
+    def shares(self) -> dict[str, int]:
+        """The weights that are above zero."""
+        return {source.name: source.weight for source in self.sources if source.weight}
 
-        If `needs_batch`, that step must have a batch. Otherwise it may also be the end of the loop.
-        """
-        step = check.integer("step", step, 0, check.MAX_COUNT // mark.global_batch)
-        if step < mark.anchor.step:
-            raise StateError(
-                f"step {step:,} lies before step {mark.anchor.step:,}, at which the global batch "
-                "size, the weights, seq_len or lanes changed. Load a state from before the change "
-                "to go back."
-            )
-        with logged_when_slow("finding a step"):
-            end = self.end_step(mark, step + needs_batch)
-            if end < step + needs_batch:
-                raise ConfigError(
-                    f"step is {step:,}, but there are only {end:,} batches, counted from 0."
-                )
-            if step >= mark.here.step:
-                return self.after(mark, step - mark.here.step)
-            rows = mark.anchor.rows + (step - mark.anchor.step) * mark.global_batch
-            earlier = self._native.between(mark.anchor.native, mark.here.native, rows)
-            return replace(mark, here=Place(step, *earlier))
+    @property
+    def is_counted(self) -> bool:
+        """Whether the end of a loop can be found without a pass over the data."""
+        return self.order.repeat or self.epoch_rows is not None or not self.order.has_windows
 
-    def end_step(self, mark: Bookmark, limit: int) -> int:
-        """The step at which a loop from `mark` ends, or `limit` if that is sooner."""
-        limit = min(limit, self.num_batches or limit)
-        here = mark.here
-        if self.order.repeat or limit <= here.step:
-            return limit
-        wanted = min((limit - here.step) * mark.global_batch, check.MAX_COUNT)
-        if self._epoch_rows is None:
-            rows = self._native.advance(here.native, wanted)[0] - here.rows
-            if rows < wanted and self.order.has_windows:
-                self._epoch_rows = here.rows + rows
-        else:
-            rows = min(wanted, self._epoch_rows - here.rows)
-        spare = 0 if self.drop_last else mark.global_batch - 1
-        return here.step + (rows + spare) // mark.global_batch
+    def rows_after(self, here: Place, wanted: int) -> int:
+        """How many of the next `wanted` rows a finite stream's epoch has."""
+        if self.epoch_rows is not None:
+            return min(wanted, self.epoch_rows - here.rows)
+        rows = self.native.advance(here.native, wanted)[0] - here.rows
+        if rows < wanted and self.order.has_windows:
+            self.epoch_rows = here.rows + rows
+        return rows
 
-    def length(self, mark: Bookmark) -> int:
-        is_known = self.order.repeat or self._epoch_rows is not None or not self.order.has_windows
-        with contextlib.nullcontext() if is_known else logged_when_slow("len(loader)"):
-            steps = self.end_step(mark, check.MAX_COUNT)
-        if steps == 0:
-            raise self.no_batches(mark.global_batch)
-        return steps
+    def sample_of(self, source: int) -> Tally:
+        """What packing a small part of that source gives."""
+        if source not in self._samples:
+            name, corpus, _ = self.sources[source]
+            self._samples[source] = Tally(*_core.pack_sample(corpus._native, self.order, name))
+        return self._samples[source]
 
     def no_batches(self, global_batch: int) -> ConfigError:
         """The error that says why a loop would be empty."""
-        rows = self._native.audit(0)[0]
+        rows = sum(map(self.native.count_rows, range(len(self.sources))))
         if rows == 0:
             return ConfigError(
                 f"overflow={self.order.overflow!r} drops every document, as none fits in a row. "
@@ -142,7 +122,7 @@ class Stream:
     def rows_from(self, here: Place, batch_size: int, world_size: int) -> _core.RowSource:
         if self.order.shuffle == BLOCKS:
             self._check_blocks(here, batch_size, world_size)
-        return self._native.rows_from(here.native)
+        return self.native.rows_from(here.native)
 
     def _check_blocks(self, here: Place, batch_size: int, world_size: int) -> None:
         if (rows := batch_size * world_size) > check.MAX_COUNTED_ROWS:
@@ -151,7 +131,7 @@ class Stream:
                 f"{check.MAX_COUNTED_ROWS:,}. Lower batch_size."
             )
         # Where one round ends and the next begins, a rank may hold its blocks of both.
-        if (held := 2 * self._native.bytes_held(here.native, world_size)) > check.MEMORY:
+        if (held := 2 * self.native.bytes_held(here.native, world_size)) > check.MEMORY:
             raise ConfigError(
                 f"this rank would keep up to {held:,} bytes of blocks in memory, more than this "
                 f"machine has. Use more ranks, or lower lanes from {self.order.lanes:,}; that "
@@ -164,19 +144,25 @@ class Stream:
 
     def first_loss(self) -> str | None:
         """Describes a document that was truncated or dropped, once one has been planned."""
-        return self._native.first_loss()
+        return self.native.first_loss()
 
     def audit(self) -> dict[str, dict[str, int]]:
         report = {}
+        has_exclusions = any(source.corpus._native.has_exclusions for source in self.sources)
         with logged_when_slow("audit()"):
             for i, source in enumerate(self.sources):
-                rows, tokens, truncated, dropped, cuts = self._native.audit(i)
+                tally = Tally(*self.native.audit(i))
                 slots = self.order.seq_len * (2 if source.corpus._native.has_pairs else 1)
-                report[source.name] = {
-                    "rows": rows,
+                tokens = tally.tokens - tally.excluded_tokens
+                report[source.name] = counts = {
+                    "rows": tally.rows,
                     "tokens": tokens,
-                    "padding": rows * slots - tokens,
-                    "truncated_tokens": truncated,
-                    "dropped_tokens": dropped,
-                } | ({"cuts": cuts} if self.order.packing == "dense" else {})
+                    "padding": tally.rows * slots - tokens,
+                    "truncated_tokens": tally.truncated_tokens,
+                    "dropped_tokens": tally.dropped_tokens,
+                }
+                if self.order.packing == "dense":
+                    counts["cuts"] = tally.cuts
+                if has_exclusions:
+                    counts["excluded_tokens"] = tally.excluded_tokens
         return report

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, warn
-from tokenfeed._corpus import Corpus, scan, sources_of
+from tokenfeed._corpus import Corpus, scan
 from tokenfeed._formats.documents import Documents, Tokens
 from tokenfeed._order.order import Order
 from tokenfeed._order.stream import Stream
@@ -125,7 +125,7 @@ def _packings(corpus: Corpus, seq_len: int, lanes: int | None) -> Iterator[dict[
             shuffle=packing == "dense",
             lanes=lanes if packing == "dense" else None,
         )
-        [tally] = Stream(sources_of(corpus), order, False, None).audit().values()
+        [tally] = Stream(corpus, order, False, None).audit().values()
         if overflow == "truncate" and tally["tokens"] == corpus.num_tokens:
             lossless.add(packing)
             if not native.has_pairs:

@@ -59,6 +59,16 @@ def check_accelerate(loader: _Loader) -> None:
         )
 
 
+def check_lightning(position: Position) -> None:
+    """Call it from `state_dict`. Warns if Lightning is saving a loader that it reads ahead of."""
+    saver = sys._getframe(2).f_globals.get("__name__", "")
+    if not position.has_end and saver.endswith(".utilities.combined_loader"):
+        warn(
+            "Lightning reads a batch ahead of a loader that has no length, so a resume from this "
+            "checkpoint skips that batch. Give the Loader num_batches."
+        )
+
+
 class ShardedDataLoader(DataLoader[Any]):
     """A DataLoader whose batches are already this rank's share.
 

@@ -20,6 +20,7 @@ def compact_dtype(sources: list[Source], *, masked: bool) -> str:
     obstacles = {
         "a transform": masked,
         "loss weights": any(corpus.has_weights for corpus in corpora),
+        "a corpus made by without()": any(corpus.has_exclusions for corpus in corpora),
         "preference pairs": any(corpus.has_pairs for corpus in corpora),
         f"sources of different types ({', '.join(dtypes)})": len(dtypes) > 1,
         "64-bit tokens": dtypes[0].endswith("64"),

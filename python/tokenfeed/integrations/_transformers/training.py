@@ -16,7 +16,7 @@ import transformers.trainer
 from tokenfeed._base import ShardError, StateError, warn
 from tokenfeed._loader import Loader
 from tokenfeed._order.position import position_of
-from tokenfeed._order.state import unseal
+from tokenfeed._order.seal import unseal
 from tokenfeed._storage import disk
 
 _STATE_FILE = "tokenfeed_state.json"
@@ -40,6 +40,7 @@ class Training:
         self._epoch = 0  # Trainer's.
         self._taken = 0  # The batches that Trainer has had in that epoch.
         self._skipped = 0  # The batches that it had before the checkpoint, until its loop starts.
+        self._starts_epoch = False  # Whether a resume must begin at the top of its epoch.
         self._restored: dict[str, Any] | None = None
         # The number of the latest update, and the loader's state and Trainer's epoch at its start.
         self._update: tuple[int, Callable[[], dict[str, Any]], float] | None = None
@@ -56,6 +57,9 @@ class Training:
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch, self._taken = epoch, 0
+        if self._starts_epoch:
+            self._position.restart(epoch)
+        self._starts_epoch = False
         self.loader.set_epoch(epoch)
 
     def skip(self, num_batches: int) -> "Training":
@@ -158,9 +162,9 @@ class Training:
             epoch, done = epoch + 1, 0
             state.epoch = float(epoch)
         if not done and not (self.loader.epoch == epoch and self.loader.step):
-            # From epoch 0, Trainer's set_epoch is sure to move the loader to the top. That undoes
-            # any seek that a callback repeats as training begins.
-            self._position.restart(epoch=0)
+            self._position.restart(epoch)
+            # A callback may repeat a seek as training begins. That was meant for epoch 0.
+            self._starts_epoch = epoch > 0
         true_step = state.global_step
 
         def put_back(*arguments: Any, **options: Any) -> Any:

@@ -1,0 +1,53 @@
+"""Finds the pieces that `Loader.explain` gives in a corpus."""
+
+import functools
+import os
+from collections import defaultdict
+from typing import Any
+
+from tokenfeed._base import ConfigError, check
+from tokenfeed._formats.format import ShardFiles
+from tokenfeed._storage.paths import as_path
+
+
+def is_piece(item: Any) -> bool:
+    """Whether `item` looks like a piece. One that was stored as JSON is a list."""
+    is_triple = isinstance(item, tuple | list) and len(item) == 3
+    return is_triple and isinstance(item[0], str | os.PathLike)
+
+
+class PieceFinder:
+    """For the corpus that has the tokens from `start` up to `stop` of all the `shards`."""
+
+    def __init__(self, shards: list[ShardFiles], start: int, stop: int) -> None:
+        self._shards, self._start, self._stop = shards, start, stop
+        self._real_path = functools.cache(os.path.realpath)
+
+    @functools.cached_property
+    def _files(self) -> dict[str, list[tuple[int, int]]]:
+        """For each file, where it starts and its length. A corpus may list a file several times."""
+        files, first = defaultdict(list), 0
+        for shard in self._shards:
+            files[self._real_path(shard.path)].append((first, shard.num_tokens))
+            first += shard.num_tokens
+        return dict(files)
+
+    def spans_of(self, piece: Any) -> list[tuple[int, int]]:
+        """The start and stop of each place at which the corpus has that piece, or a part of it."""
+        if not is_piece(piece):
+            raise ConfigError(
+                f"piece must be a path, an offset and a length, as explain gives, not {piece!r}."
+            )
+        path, spans = as_path("a piece's path", piece[0]), []
+        for first, size in self._files.get(self._real_path(path), ()):
+            offset = check.integer(f"{path}: a piece's offset", piece[1], 0, size - 1)
+            length = check.integer(f"{path}: a piece's length", piece[2], 1, size - offset)
+            start, stop = max(first + offset, self._start), min(first + offset + length, self._stop)
+            if start < stop:
+                spans.append((start - self._start, stop - self._start))
+        if not spans:
+            raise ConfigError(
+                f"{path}: its tokens from {piece[1]} on are not in this corpus. Use the corpus "
+                "that the piece's row came from; in a blend, the field source_ids says which."
+            )
+        return spans
