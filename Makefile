@@ -73,9 +73,10 @@ format: $(VENV)/.tools
 bench: peers
 	PYTHONPATH=benchmarks .venv-peers/bin/python -m compare $(ARGS)
 
-## Start-up, memory and `prepare`, as the data grows; and what the two shuffles do to a loss.
+## Start-up, changes to a run, memory and `prepare`, as the data grows; and what the two shuffles do to a loss.
 bench-scale: build
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/changes.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/shuffle.py
 	$(BIN)/python benchmarks/prepare.py

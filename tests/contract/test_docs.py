@@ -47,6 +47,7 @@ def run_page(page, folder, monkeypatch):
     (data := folder / "data").mkdir()
     shards.llmc(data / "proteins_0.bin", TOKENS, "uint8")
     shards.llmc(data / "train_0.bin", [50256 if id == 2 else id for id in TOKENS.tolist()])
+    shards.llmc(data / "crawl_0.bin", [*range(3, 30), 50256] * 300)
     shards.raw(data / "plain.bin", TOKENS)
     shards.megatron(data / "code_document", CODE)
     (folder / "raw").mkdir()
@@ -119,23 +120,44 @@ def check_guide(after):
     assert len(training.steps) == 2 * math.ceil(start.train.num_tokens / (4 * 1024))
     assert after("cross_entropy").loss.item() == pytest.approx(math.log(50257))
 
-    resuming = after("resumed =")
-    unbroken = resuming.Loader(start.train, batch_size=11, **resuming.options)
-    assert rows_of([next(resuming.resumed)]) == rows_of([next(unbroken)])[8:]
+    resuming = after("unconsumed")
+    unbroken = rows_of([next(resuming.Loader(start.train, batch_size=14, **resuming.options))])
+    resuming.resumed.load_state_dict(resuming.state)
+    assert rows_of([resuming.batch, next(resuming.resumed)]) == unbroken[8:]
 
     assert after('"cuts"').tally["rows"] == math.ceil(start.train.num_tokens / 1024)
     assert after("long =").long.epoch == 1  # So small a source has only one round.
 
-    spike = after("batch_at")
-    last_piece = start.web.tokens(spike.offset, spike.offset + spike.length).tolist()
-    length = sum(piece.length for piece in spike.loader.explain(12)[0])
-    assert rows_of([spike.batch])[0][length - spike.length : length] == last_piece
-    assert (spike.loader.step, after("annealing").later.step) == (13, 1)
+    check_changes(after)
 
     masked = after("MaskedLM").batch
     selected = masked["labels"] != -100
     assert selected.sum() / masked["attention_mask"].sum() == pytest.approx(0.15, abs=0.04)
     assert (masked["input_ids"][selected] == 32).float().mean() == pytest.approx(0.8, abs=0.1)
+
+
+def check_changes(after):
+    assert after("held_out").code_rows == math.ceil(sum(map(len, CODE)) / 128)
+
+    spike, cleaned = after("batch_at"), after("without").loader
+    before, now = spike.batch["input_ids"], cleaned.batch_at(0)["input_ids"]
+    assert before[before != now].tolist() == [
+        id for id in spike.train.document(spike.suspect) if id
+    ]
+
+    added = after("web_left")
+    (loader := added.Loader(added.Blend(added.sources), **added.options)).load_state_dict(
+        added.state
+    )
+    end = next(step for step in range(2, 99) if loader.progress(step)["web"]["epochs"] >= 1)
+    assert loader.progress(end)["crawl"]["rows"] == pytest.approx(
+        added.crawl.num_tokens / 128, abs=1.5
+    )
+
+    annealed = after("same_script")
+    now, later = annealed.same_script.progress(), annealed.same_script.progress(1000)
+    web, code = (later[name]["rows"] - now[name]["rows"] for name in ("web", "code"))
+    assert code / web == pytest.approx(4, rel=0.01)
 
 
 def check_migrating(after):
