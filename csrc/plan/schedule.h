@@ -28,8 +28,8 @@ class Schedule {
   };
 
   /// A finite blend has each source's number of rows as its weight. The strata of every node then
-  /// end together with the epoch, which has each row once. If `is_periodic`, every later epoch
-  /// takes its turns in the same order as that first one.
+  /// end together with the epoch, which has each row once. `is_periodic` says that the blend is
+  /// finite. Every later epoch then takes its turns in the same order as the first.
   Schedule(const std::vector<Share>& shares, const Order& order, bool is_periodic);
 
   /// The rows after which the turns repeat, or kUnlimited.

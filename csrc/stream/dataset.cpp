@@ -155,11 +155,12 @@ Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless, 
   }
 }
 
-std::shared_ptr<Dataset> Dataset::reweighted(const std::vector<u64>& weights, bool are_rows) const {
+std::shared_ptr<Dataset> Dataset::reweighted(const std::vector<u64>& weights,
+                                             bool is_periodic) const {
   std::vector<Source> sources = sources_;
   for (u64 i = 0; i < sources.size(); ++i) sources[i].weight = weights.at(i);
   return std::shared_ptr<Dataset>(
-      new Dataset(std::move(sources), order_, endless_, are_rows, this));
+      new Dataset(std::move(sources), order_, endless_, is_periodic, this));
 }
 
 u64 Dataset::count_rows(u64 source) const {

@@ -19,8 +19,8 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
       : Dataset(std::move(sources), order, endless, false, nullptr) {}
 
   /// The same corpora under other weights. The rows that either dataset counts are known to both.
-  /// If `are_rows`, each weight is the source's `count_rows`, which makes a finite blend.
-  std::shared_ptr<Dataset> reweighted(const std::vector<u64>& weights, bool are_rows) const;
+  /// If `is_periodic`, each weight is the source's `count_rows`, which makes a finite blend.
+  std::shared_ptr<Dataset> reweighted(const std::vector<u64>& weights, bool is_periodic) const;
 
   const Schedule& schedule() const { return schedule_; }
 

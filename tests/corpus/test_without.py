@@ -122,6 +122,7 @@ def test_the_global_count_of_targets_leaves_it_out(corpus):
     assert next(Loader(corpus.without([2]), **options))["num_targets"] == 4
     with pytest.raises(ConfigError, match="num_targets"):
         Loader(corpus.without([2]), shuffle="blocks", **options)
+    assert next(Loader(corpus.without([]), shuffle="blocks", **options))["num_targets"] == 6
 
 
 def test_cuda_expand_refuses_it(corpus, monkeypatch):
@@ -137,9 +138,13 @@ def test_senseless_items(corpus, counting):
         ("12", "must be a list"),
         ((path, 0, 1), "must be a list"),
         ([3], "from -3 to 2"),
-        (["1"], "each of items"),
-        ([1.0], "each of items"),
-        ([True], "each of items"),
+        (["1"], "number in items"),
+        ([1.0], "number in items"),
+        ([True], "number in items"),
+        (np.array([True]), "number in items"),
+        (torch.tensor([True]), "number in items"),
+        (torch.tensor(1), "must be a list"),
+        ([[(path, 0, 1)]], "pass one row's list"),
         ([(path, 7, 1)], "a piece's offset"),
         ([(path, 6, 2)], "a piece's length"),
         ([(path.with_name("other.bin"), 0, 1)], "other.bin.*not in this corpus"),

@@ -25,7 +25,7 @@ def end_epoch(loader, state, control):
 
 def run(folder, action, checkpoint=None, options=None, **arguments):
     """For each training batch, the updates before it, its rows and its loss."""
-    log, updates, (event, act) = [], [], action
+    log, updates, (*events, act) = [], [], action
     loader = runs.loader_in(folder, **{"batch_size": 4} | (options or {}))  # 7 batches an epoch.
     model = runs.recorded(log, resumed=checkpoint is not None)
     model.config.attention_dropout = model.model.layers[0].self_attn.attention_dropout = 0.5
@@ -40,7 +40,9 @@ def run(folder, action, checkpoint=None, options=None, **arguments):
     if checkpoint is not None:
         arguments["save_strategy"] = "no"
     trainer = runs.trainer_of(folder, model, loader, **arguments)
-    trainer.add_callback(type("Mover", (transformers.TrainerCallback,), {event: handle}))
+    trainer.add_callback(
+        type("Mover", (transformers.TrainerCallback,), dict.fromkeys(events, handle))
+    )
     trainer.train(checkpoint and str(checkpoint))
     assert loader.stats()["batches"] == len(log)  # Nothing was replayed.
     return [(update, *entry) for update, entry in zip(updates, log, strict=True)]
@@ -119,15 +121,17 @@ def test_a_batch_size_that_grows(folder):
     def grow(loader, state, _):
         loader.set_batch_size(4 if state.global_step < 2 else 8)
 
-    whole = run(folder, ("on_step_end", grow), save_steps=3)
-    assert sorted(id for _, ids, _ in whole for id in ids if id) == sorted(runs.IDS * 2)
-    # A state doesn't hold the batch size, so only the order of the rows carries over.
-    for step in (3, 6):
-        checkpoint = folder / "trainer" / f"checkpoint-{step}"
-        resumed = run(folder, ("on_step_end", grow), checkpoint)
-        assert [id for _, ids, _ in resumed for id in ids if id] == [
-            id for _, ids, _ in whole[step:] for id in ids if id
-        ]
+    found = check_every_resume(folder, ("on_train_begin", "on_step_end", grow))
+    assert sorted(id for ids in found for id in ids if id) == sorted(runs.IDS * 2)
+
+
+def test_a_resume_keeps_the_steps_by_which_a_plan_goes(folder):
+    def grow(loader, *_):
+        loader.set_batch_size(4 if loader.step < 2 else 8 if loader.step < 4 else 12)
+
+    action = "on_train_begin", "on_step_end", grow
+    found = check_every_resume(folder, action, num_train_epochs=1)
+    assert list(map(len, found)) == [4, 4, 8, 8, 12]
 
 
 def test_a_seek_in_an_endless_loader(folder):

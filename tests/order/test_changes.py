@@ -75,6 +75,12 @@ def test_a_roll_back_in_the_same_loader_brings_the_old_weights_back(make):
     assert next_rows(loader) == [1000, 1001, 2000, 2001]
 
 
+def test_a_roll_back_to_another_scripts_state_brings_this_scripts_weights_back(make):
+    (loader := make(A=1, B=1)).set_weights({"B": 50})
+    loader.load_state_dict(make(A=1).state_dict())
+    assert next_rows(loader) == [1000, 1001, 2000, 2001]
+
+
 def test_a_pickle_keeps_the_new_weights(make):
     (loader := make(A=1, B=1)).set_weights({"A": 0})
     assert next_rows(pickle.loads(pickle.dumps(loader))) == [2000, 2001, 2002, 2003]

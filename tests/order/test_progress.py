@@ -86,9 +86,27 @@ def test_whole_epochs_are_exact_with_any_packing(corpus_of):
         assert loader.progress() == {"data": counts(6 * epoch, 24 * epoch, epoch)}
 
 
+@pytest.mark.parametrize(("num_batches", "rows"), [(None, 5), (2, 4)])
+def test_a_forecast_ends_with_the_loop(corpus_of, num_batches, rows):
+    corpus = corpus_of(*shards.counting_documents([3] * 5))
+    loader = Loader(corpus, seq_len=4, batch_size=2, packing="single", num_batches=num_batches)
+    assert loader.progress(num_batches or 3)["data"]["rows"] == rows
+    with pytest.raises(ConfigError, match=f"only {num_batches or 3} batches"):
+        loader.progress(4)
+
+
+@pytest.mark.filterwarnings("ignore:.*is dropped")
+def test_a_source_that_has_left_has_no_more_tokens_than_its_rows_hold(corpus_of):
+    source = corpus_of(*shards.counting_documents([4, 90, 4])), 1
+    options = dict(seq_len=4, batch_size=10, packing="best_fit", overflow="drop")
+    next(saver := Loader(Blend({"a": source, "b": source}), **options))
+    (loader := Loader(Blend({"a": source}), **options)).load_state_dict(saver.state_dict())
+    assert loader.progress()["b"]["tokens"] == 20
+
+
 def test_steps_that_cannot_be_forecast(counting):
     take(loader := Loader(counting(40), seq_len=4, batch_size=2), 2)
     assert loader.progress(5)["data"]["epochs"] == 1
-    for step, message in [(1, "step must be"), (2.5, "step must be"), (6, "only 5 batches")]:
+    for step, message in [(1, "only looks ahead"), (2.5, "step must be"), (6, "only 5 batches")]:
         with pytest.raises(ConfigError, match=message):
             loader.progress(step)

@@ -26,7 +26,9 @@ MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 def integer(name: str, value: Any, low: int, high: int) -> int:
     """`value` as an int from `low` to `high`, both included."""
     try:
-        number = None if isinstance(value, bool) else operator.index(value)
+        # Python and torch both let a bool pass for 0 or 1.
+        is_bool = isinstance(value, bool) or _is_torch_bool(value)
+        number = None if is_bool else operator.index(value)
     except TypeError:
         number = None
     if number is None or not low <= number <= high:
@@ -35,6 +37,12 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
             span = f"from {low:,} to {high:,}"
         raise ConfigError(f"{name} must be a whole number, {span}, not {value!r}.")
     return number
+
+
+def _is_torch_bool(value: Any) -> bool:
+    return (
+        not isinstance(value, int | np.integer) and str(getattr(value, "dtype", "")) == "torch.bool"
+    )
 
 
 def optional_integer(name: str, value: Any, low: int, high: int) -> int | None:

@@ -122,18 +122,25 @@ class Corpus:
         Each item is a document's number, or a piece from `Loader.explain`. A preference pair goes
         whole. A saved state does not depend on the items, so they may change at any resume.
         """
-        if not isinstance(items, Iterable) or isinstance(items, str | bytes) or is_piece(items):
+        is_single = isinstance(items, str | bytes) or getattr(items, "ndim", 1) == 0
+        if is_single or is_piece(items) or not isinstance(items, Iterable):
             raise ConfigError(f"items must be a list of numbers or pieces, not {items!r}.")
         numbers, spans = [], []
         for item in items:
             if is_piece(item):
                 spans += self._pieces().spans_of(item)
+            elif isinstance(item, list | tuple):
+                raise ConfigError(
+                    f"items has {item!r}, which is neither a number nor a piece. explain gives a "
+                    "list of pieces for each row, so pass one row's list, or join the lists."
+                )
             else:
-                numbers.append(self._number("each of items that is not a piece", item))
+                numbers.append(self._number("a document's number in items", item))
         if self._native.has_pairs:
             spans = [tuple(self._native.edges_around(*span)[[0, -1]]) for span in spans]
         rest = copy.copy(self)
-        rest._exclude(np.array(spans, np.uint64))
+        if spans:
+            rest._exclude(np.array(spans, np.uint64))
         if numbers:
             rest._exclude(self._documents().documents(sorted(numbers)))
         return rest

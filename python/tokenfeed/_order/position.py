@@ -173,7 +173,7 @@ class Position(Locked):
 
     def load(self, state: Mapping[str, Any], is_restored: bool = True) -> None:
         with self.lock:
-            self._move_to(self._checkpoints.restore(state, self.stream), is_restored)
+            self._move_to(self._checkpoints.restore(state), is_restored)
 
     def _state_at(self, mark: Bookmark, step: int) -> dict[str, Any]:
         try:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tokenfeed import _core
-from tokenfeed._base import check
+from tokenfeed._base import ConfigError
 from tokenfeed._corpus.blend import is_finite_blend
 from tokenfeed._order.bookmark import Bookmark
 from tokenfeed._order.history import History, turns_between
@@ -34,21 +34,30 @@ class _Reading(NamedTuple):
 def progress_at(mark: Bookmark, step: int | None) -> dict[str, dict[str, Any]]:
     stream, ahead = mark.stream, 0
     if step is not None:
-        step = check.integer("step", step, mark.here.step, check.MAX_COUNT // mark.global_batch)
-        if stream.is_counted:
-            mark.checked(step, 0, needs_batch=False)
+        if (step := mark.checked(step, 0, needs_batch=False)) < mark.here.step:
+            raise ConfigError(
+                f"step is {step:,}, but progress only looks ahead, from step {mark.here.step:,}. "
+                "For an earlier step, load a state from then."
+            )
         if stream.order.has_windows:  # Moving the cursors would take a pass.
             ahead = (step - mark.here.step) * mark.global_batch
-            ahead = min(ahead, (stream.epoch_rows or check.MAX_COUNT) - mark.here.rows)
+            ahead = ahead if stream.order.repeat else stream.rows_after(mark.here, ahead)
         else:
             mark = mark.at_step(step)
-    here, origin, is_counted = mark.here, mark.origin, is_finite_blend(stream.data)
+    here, origin = mark.here, mark.origin
     turns = turns_between(stream.native.schedule, origin.rows, here.rows)
     more = turns_between(stream.native.schedule, here.rows, here.rows + ahead)
     readings = [
         _Reading(
-            *(name, corpus.num_tokens, mark.history_of(name), origin.cursors[i], here.cursors[i]),
-            *(turns[i], more[i], weight * is_counted, partial(stream.sample_of, i)),
+            name,
+            corpus.num_tokens,
+            mark.history_of(name),
+            origin.cursors[i],
+            here.cursors[i],
+            turns=turns[i],
+            ahead=more[i],
+            epoch_rows=weight if is_finite_blend(stream.data) else 0,
+            sample=partial(stream.sample_of, i),
         )
         for i, (name, corpus, weight) in enumerate(stream.sources)
     ]
@@ -72,9 +81,11 @@ def _progress_of(source: _Reading, order: Order) -> dict[str, Any]:
             epoch_rows = source.epoch_rows or _sampled_rows(source, order)
             rows += round(source.origin[0] * epoch_rows) + source.origin[1]
         passed = size * _estimated_epochs(source, order, None if known is None else rows)
-        if order.overflow in ("truncate", "drop") and source.sample:
-            sample = source.sample()
-            kept = sample.tokens / _covered(sample) if sample.tokens else kept
+        if order.overflow in ("truncate", "drop"):
+            if source.sample and (sample := source.sample()).tokens:
+                kept = sample.tokens / _covered(sample)
+            elif passed > skipped:  # All that is known is how much the rows can hold.
+                kept = min(rows * order.seq_len / (passed - skipped), 1)
     return {
         "rows": rows,
         "tokens": round((passed - skipped) * kept) if kept < 1 else round(passed) - skipped,

@@ -75,18 +75,17 @@ class Checkpoints:
         optional = dict(lanes=order.lanes, is_finite_blend=is_finite)
         return seal(content | {key: value for key, value in optional.items() if value})
 
-    def restore(self, state: Mapping[str, Any], current: Stream) -> Bookmark:
-        """`current` has the loader's present weights."""
+    def restore(self, state: Mapping[str, Any]) -> Bookmark:
         content = unseal(state)
         try:
-            return self._restore(content, current)
+            return self._restore(content)
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise StateError(
                 f"the state is damaged ({type(error).__name__}: {str(error)[:100]}). Load it "
                 "exactly as state_dict() returned it."
             ) from None
 
-    def _restore(self, state: Mapping[str, Any], current: Stream) -> Bookmark:
+    def _restore(self, state: Mapping[str, Any]) -> Bookmark:
         saved: _Entries = {entry["name"]: entry for entry in state["sources"]}
         for entry in saved.values():  # `save` leaves it out if they are the same.
             entry.setdefault("origin", entry["anchor"])
@@ -94,7 +93,7 @@ class Checkpoints:
         self._check_order(state["order"])
         self._check_data(saved)
         old_shares = {name: entry["weight"] for name, entry in saved.items() if entry["weight"]}
-        stream = self._with_saved_weights(saved, old_shares) or current
+        stream = self._stream_for(saved, old_shares)
         order, old_length = stream.order, state["order"]["seq_len"]
         old_order = replace(
             order, seq_len=check.integer("seq_len", old_length, 1, check.MAX_SEQ_LEN)
@@ -117,14 +116,15 @@ class Checkpoints:
             mark = replace(mark, here=replace(here, step=here.step - behind)).after(behind)
         return mark
 
-    def _with_saved_weights(self, saved: _Entries, shares: dict[str, int]) -> Stream | None:
-        """None unless this loader was made with the weights that the saved one was made with."""
+    def _stream_for(self, saved: _Entries, shares: dict[str, int]) -> Stream:
+        """The weights that set_weights gave the saved loader, if this one was made as that was.
+
+        Otherwise the weights that this loader was made with.
+        """
         stream, ours = self._stream, weights_of(self._stream.data)
         theirs = {name: entry["made_with"] for name, entry in saved.items() if "made_with" in entry}
-        if not theirs:  # set_weights was not in force.
-            return stream if shares == stream.shares else None
-        if shares_of(theirs) != stream.shares or not shares.keys() <= ours.keys():
-            return None
+        if not theirs or shares_of(theirs) != stream.shares or not shares.keys() <= ours.keys():
+            return stream
         heaviest = max(theirs, key=theirs.__getitem__)
         scale = ours[heaviest] / theirs[heaviest]  # As from 0.7 and 0.3 to 7 and 3.
         return stream.reweighted(

@@ -31,7 +31,7 @@ class Training:
         is_endless = self._position.is_endless
         # Fixed here, because Trainer plans all its epochs by the length that it sees first.
         self._length = None if is_endless and args.max_steps > 0 else len(loader)
-        accumulation = int(args.gradient_accumulation_steps)
+        self._accumulation = accumulation = int(args.gradient_accumulation_steps)
         self._pace = {
             "rows_per_update": loader.batch_size * loader.world_size * accumulation,
             "updates_per_epoch": 0 if is_endless else -(-len(self) // accumulation),
@@ -70,7 +70,7 @@ class Training:
     def __iter__(self) -> Iterator[Any]:
         if self._skipped and self._restored is not None:
             # Callbacks that move the loader as training or an epoch begins have now run again.
-            self._load(self._restored)
+            self.loader.load_state_dict(self._restored)
         self._taken, self._skipped = self._skipped, 0
         self._has_begun = True
         return self._batches()
@@ -106,6 +106,7 @@ class Training:
             _, loader_state, epoch = self._update
         os.makedirs(folder, exist_ok=True)
         saved = {"version": _VERSION, **self._pace, "loader": loader_state()}
+        saved["accumulation"] = self._accumulation
         disk.write_json(os.path.join(folder, _STATE_FILE), saved)
         if self._has_begun and not self._position.is_endless:
             state.epoch = self._epoch + 1.0 if ends_epoch else epoch
@@ -119,6 +120,7 @@ class Training:
                         f"{path}: it has version {saved['version']}. Upgrade tokenfeed."
                     )
                 old_pace, state = {key: int(saved[key]) for key in self._pace}, saved["loader"]
+                old_accumulation = saved.get("accumulation")  # The first release has none.
         except ShardError as error:
             raise StateError(
                 f"{error} To resume without the data's position, set ignore_data_skip=True."
@@ -133,13 +135,13 @@ class Training:
                 "would lose its place. Keep seq_len, batch_size, the ranks and "
                 "gradient_accumulation_steps, or train with repeat=True.".format(path, *paces)
             )
-        self._load(state)
-        self._restored = state
+        if old_accumulation != self._accumulation:
+            self._renumber()
+        self._restored = self.loader.state_dict()
 
-    def _load(self, state: dict[str, Any]) -> None:
-        """Loads a finite loader's state, and numbers its steps in batches of the current size."""
+    def _renumber(self) -> None:
+        """Numbers a finite loader's steps in batches of the current size."""
         loader = self.loader
-        loader.load_state_dict(state)
         rows = unseal(loader.state_dict())["rows"]
         step, spare = divmod(rows, loader.batch_size * loader.world_size)
         if step != loader.step and not spare:
