@@ -77,6 +77,7 @@ bench: peers
 bench-scale: build
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/changes.py
+	$(BIN)/python benchmarks/long_context.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/shuffle.py
 	$(BIN)/python benchmarks/prepare.py

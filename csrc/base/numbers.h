@@ -21,6 +21,11 @@ inline constexpr u64 kUnlimited = ~u64{0};
 
 constexpr u64 ceil_div(u64 a, u64 b) { return a / b + (a % b != 0); }
 
+/// The test for 1 spares the usual case a division.
+constexpr u64 round_up(u64 a, u64 multiple) {
+  return multiple == 1 ? a : ceil_div(a, multiple) * multiple;
+}
+
 /// Reads a value that may be unaligned, as the arrays of a Megatron index are.
 template <class T>
 T load(const std::byte* at) {

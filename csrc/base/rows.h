@@ -41,13 +41,23 @@ struct Row {
 /// Planned rows: which pieces go in each, in order. The rest of a row is padding.
 class Rows {
  public:
-  void add_row(const Row& row) { entries_.push_back({row, pieces_.size()}); }
+  void add_row(const Row& row) { entries_.push_back({row, pieces_.size(), nullptr}); }
 
   /// Adds a row that is read from `excerpt`, unless that is null, and keeps the excerpt alive.
   void add_row(Row row, const std::shared_ptr<const Corpus>& excerpt) {
     row.excerpt = excerpt.get();
-    add_row(row);
-    if (excerpt != nullptr) excerpts_.push_back(excerpt);
+    entries_.push_back({row, pieces_.size(), excerpt});
+  }
+
+  void add_row_of(const Rows& other, u64 i) {
+    add_row(other.row(i), other.entries_[i].excerpt);
+    add_pieces(other.pieces(i));
+  }
+
+  void clear() {
+    entries_.clear();
+    pieces_.clear();
+    fetched_bytes_ = 0;
   }
 
   /// Notes that so many bytes were copied into a new excerpt for these rows.
@@ -83,11 +93,11 @@ class Rows {
   struct Entry {
     Row row;
     u64 first_piece;
+    std::shared_ptr<const Corpus> excerpt;
   };
 
   std::vector<Entry> entries_;
   std::vector<Piece> pieces_;
-  std::vector<std::shared_ptr<const Corpus>> excerpts_;
   u64 fetched_bytes_ = 0;
 };
 

@@ -50,7 +50,8 @@ Order order_of(py::handle given) {
           py::bool_(py::object(given.attr("shuffle"))),
           get<u64>(given, "seed"),
           get<u64>(given, "lanes"),
-          sizes ? std::bit_cast<Geometry>(*sizes) : Geometry{}};
+          sizes ? std::bit_cast<Geometry>(*sizes) : Geometry{},
+          get<u64>(given, "pad_segments_to")};
 }
 
 /// `named` has each source's name, corpus and weight.
@@ -118,6 +119,8 @@ void bind_rows(py::module_& module) {
   py::class_<RowSource, std::shared_ptr<RowSource>>(module, "RowSource");
   py::class_<Slicing>(module, "Slicing")
       .def(py::init<u64, u64, u64, bool, u64>())
+      .def("balance", [](Slicing& self, u64 steps, u64 skipped,
+                         py::handle order) { self.balance = {steps, skipped, order_of(order)}; })
       .def_readwrite("max_rows", &Slicing::max_rows)
       .def_readonly("batch_size", &Slicing::batch_size);
   module.def("explain", &explain);

@@ -143,7 +143,8 @@ class Run {
     if (entry.field == kNumLabels) return py::int_(side.num_labels);
     const std::vector<u64>& most = layout_.region(entry.field).shape;
     std::vector<py::ssize_t> shape(most.begin(), most.end());
-    if (entry.field == kCuSeqlens) shape[0] = static_cast<i64>(side.segments + 1);
+    if (kFields[entry.field].per == Per::kSegmentEdge)
+      shape[0] = static_cast<i64>(side.segments + 1);
     const u64 offset = entry.side * layout_.side_bytes() + layout_.offsets().bytes[entry.field];
     if (wrap_.is_none()) {
       return py::make_tuple(layout_.region(entry.field).dtype, offset) + py::tuple(py::cast(shape));
@@ -165,15 +166,24 @@ class Run {
 FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, u64 batch_size) {
   const auto pad_ids = get<std::vector<i64>>(contents, "pad_ids");
   if (pad_ids.empty() || pad_ids.size() > kMostSides) throw py::value_error("wrong sides");
-  const BatchShape shape{batch_size, get<u64>(contents, "seq_len"), get<bool>(contents, "wide_ids"),
-                         get<std::optional<u64>>(contents, "max_segments"), pad_ids.size()};
+  const py::object part = contents.attr("slice");
+  const Slice slice{get<u32>(part, "rank"), get<u32>(part, "size"),
+                    get<SliceLayout>(part, "layout", kSliceLayouts)};
+  const BatchShape shape{batch_size,
+                         get<u64>(contents, "seq_len"),
+                         get<bool>(contents, "wide_ids"),
+                         get<std::optional<u64>>(contents, "max_segments"),
+                         pad_ids.size(),
+                         get<u64>(contents, "pad_segments_to"),
+                         slice};
   return {BufferLayout(fields, shape),
           pad_ids,
           get<Segmentation>(contents, "segmentation", kSegmentations),
           get<std::optional<MaskedLM>>(contents, "transform"),
           get<std::optional<EndOfDocument>>(contents, "end_of_document"),
           get_type(contents, "compact"),
-          get<i64>(contents, "first_position")};
+          get<i64>(contents, "first_position"),
+          get<i64>(contents, "ignore_index")};
 }
 
 /// `given` is a tokenfeed.MaskedLM, and `names` are those of the sources.
@@ -190,6 +200,7 @@ MaskedLM make_masked_lm(py::handle given, u64 seed, const std::vector<std::strin
 
 void bind_run(py::module_& module) {
   module.attr("FIELDS") = field_names();
+  module.attr("SLICE_LAYOUTS") = std::to_array(kSliceLayouts);
   module.attr("HAZARDS") = std::to_array(kHazards);
   py::class_<MaskedLM>(module, "MaskedLM").def(py::init(&make_masked_lm));
   py::class_<EndOfDocument>(module, "EndOfDocument").def(py::init<u64, bool, bool>());

@@ -1,35 +1,48 @@
 #include "fill/builder.h"
 
-#include <numeric>
-
 #include "base/error.h"
 #include "base/interrupt.h"
 
 namespace tokenfeed {
 namespace {
 
-/// The `out` of `write_segment` on the host, which writes a whole range of slots at a time.
-struct AllSlots {
+/// The `out` of `write_span` on the host. Of each range, it writes the slots that lie in `part`.
+struct PartSlots {
   const Offsets& fields;
   void* buffer;
+  Part part;
 
   template <class T>
-  void set(Field field, u64 begin, u64 end, T value) const {
-    if (T* const out = fields.at<T>(buffer, field, begin)) std::fill_n(out, end - begin, value);
+  std::span<T> elements(Field field, u32 begin, u32 end) const {
+    begin = std::max(begin, part.begin);
+    end = std::min(end, part.end);
+    T* const first = begin < end ? fields.at<T>(buffer, field, part.element_of(begin)) : nullptr;
+    return {first, first == nullptr ? 0 : end - begin};
   }
 
   template <class T>
-  void count(Field field, u64 begin, u64 end, T first) const {
-    if (T* const out = fields.at<T>(buffer, field, begin)) {
-      first == 0 ? count_from_zero(out, end - begin) : std::iota(out, out + (end - begin), first);
+  void set(Field field, u32 begin, u32 end, T value) const {
+    std::ranges::fill(elements<T>(field, begin, end), value);
+  }
+
+  template <class T>
+  void count(Field field, u32 begin, u32 end, T first) const {
+    if (const std::span<T> out = elements<T>(field, begin, end); !out.empty()) {
+      count_from(static_cast<u64>(first) + (std::max(begin, part.begin) - begin), out.data(),
+                 out.size());
     }
   }
-};
 
-void ignore_unweighted(i64* field, std::span<const float> weights) {
-  if (field == nullptr) return;
-  for (u64 i = 0; i < weights.size(); ++i) field[i] = weights[i] == 0 ? kIgnore : field[i];
-}
+  /// Replaces each element by `fn(element, value)`. `values` has one for each of the row's first
+  /// slots, or is empty.
+  template <class T, class Value, class Fn>
+  void merge(Field field, const CutRow& row, const std::vector<Value>& values, Fn fn) const {
+    const std::span<T> out =
+        elements<T>(field, row.first, row.first + static_cast<u32>(values.size()));
+    const u64 first = part.begin - row.first;
+    for (u64 i = 0; i < out.size(); ++i) out[i] = fn(out[i], values[first + i]);
+  }
+};
 
 /// How many of a row's slots from `begin` up to `end` have a weight above zero.
 u64 count_weighted(const std::vector<float>& weights, i64 begin, i64 end) {
@@ -38,11 +51,11 @@ u64 count_weighted(const std::vector<float>& weights, i64 begin, i64 end) {
 }
 
 void count_losses(const CutRow& row, Scalars& counts) {
-  for (const Segment& segment : row.segments) {
-    counts.num_labels += count_weighted(row.label_weights, segment.labels_begin() - row.first,
-                                        segment.end - row.first);
-    counts.num_targets += count_weighted(row.target_weights, segment.begin - row.first,
-                                         segment.targets_end() - row.first);
+  for (const Span& span : row.spans) {
+    counts.num_labels +=
+        count_weighted(row.label_weights, span.labels_begin() - row.first, span.end - row.first);
+    counts.num_targets +=
+        count_weighted(row.target_weights, span.begin - row.first, span.targets_end() - row.first);
   }
 }
 
@@ -72,30 +85,24 @@ Counts BatchBuilder::fill(const BatchPlan& plan, std::byte* buffer) {
 void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer, Counts& counts) {
   Scalars& scalars = counts.sides[side];
   segments_.clear();
+  roundings_.clear();
   if (side == 0) copier_.expect(plan.rows, 0, false);
   for (u64 index = 0; index < layout_.shape().batch_size; ++index) {
     check_interrupt();
     if (side == 0) copier_.expect(plan.rows, index + 1, true);
     const CutRow& row = cutter_.cut(plan.rows, index, side);
-    u32 begin = row.first;
-    for (const Segment& segment : row.segments) {
-      if (row.is_rejoined && segment.end < row.first + row.tokens) continue;
-      // The mask changes nothing. It shows the compiler that `end` fits in its 30 bits.
-      segments_.push_back({segment.end & 0x3fffffff, segment.kind, 0});
-      scalars.max_seqlen = std::max<u64>(scalars.max_seqlen, segment.end - begin);
-      begin = segment.end;
-    }
+    list_segments(row, scalars);
     if (spec_.transform) scalars.num_labels += mask(row);
     if (!spec_.transform && spec_.counts_global_batch()) count_losses(row, scalars);
     if (spec_.compact) {
       write_compact_row(row, index, buffer);
     } else if (layout_.shape().wide_ids) {
-      write_row(row, index, spec_.pad_ids[side], buffer);
+      write_row<i64>(row, index, spec_.constants(side), buffer);
     } else {
-      write_row(row, index, static_cast<i32>(spec_.pad_ids[side]), buffer);
+      write_row<i32>(row, index, spec_.constants(side), buffer);
     }
     if (is_cut_before_loss(row)) counts.hazards |= kCutBeforeLoss;
-    counts.tokens += row.tokens - row.excluded;
+    counts.tokens += row.tokens - row.excluded - row.rounding;
     if (row.row.ragged) counts.width = row.tokens;
   }
   for (u64 index = 0; index < plan.other_ranks.size(); ++index) {
@@ -107,68 +114,85 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
   finish_segments(buffer, scalars);
 }
 
-/// Masks the row into `masked_ids_` and `masked_labels_`, and returns how many labels it got.
+void BatchBuilder::list_segments(const CutRow& row, Scalars& counts) {
+  row_segment_ = segments_.size();
+  for (const Span& span : row.spans) {
+    if (!span.starts_segment()) segments_.pop_back();
+    // The mask changes nothing. It shows the compiler that `end` fits in its 30 bits.
+    segments_.push_back({span.end & 0x3fffffff, span.kind, 0});
+    counts.max_seqlen = std::max<u64>(counts.max_seqlen, span.end - span.segment_begin);
+    if (span.kind == Span::kRounding) {
+      roundings_.emplace_back(segments_.size() - 1, span.end - span.begin);
+    }
+  }
+}
+
+/// Masks the whole row into `masked_ids_` and `masked_labels_`, and returns how many labels it got.
 u64 BatchBuilder::mask(const CutRow& row) {
   masked_ids_.resize(row.tokens);
-  masked_labels_.resize(row.tokens);
+  masked_labels_.assign(row.tokens, spec_.ignore_index);
   if (row.tokens == 0) return 0;
-  copier_.copy(row, masked_ids_.data(), nullptr, nullptr);
+  const Part whole[]{{row.first, row.first + row.tokens, 0}};
+  copier_.copy(row, whole, masked_ids_.data(), nullptr, nullptr);
   return spec_.transform->apply(row.row, masked_ids_, row.label_weights, masked_labels_.data());
 }
 
 template <class Id>
-void BatchBuilder::write_row(const CutRow& row, u64 index, Id pad_id, std::byte* buffer) {
+void BatchBuilder::write_row(const CutRow& row, u64 index, Constants constants, std::byte* buffer) {
   const Offsets& fields = layout_.offsets();
-  Id* const ids = fields.at<Id>(buffer, kInputIds, row.first);
-  i64* const targets = fields.at<i64>(buffer, kTargets, row.first);
-  i64* const labels = fields.at<i64>(buffer, kLabels, row.first);
-  float* const weights = fields.at<float>(buffer, kLossWeights, row.first);
-  const AllSlots out{fields, buffer};
-
+  const Slice& slice = layout_.shape().slice;
+  slice.find_parts(row.spans, parts_);
+  Id* const ids = fields.at<Id>(buffer, kInputIds, 0);
   if (!spec_.transform) {
-    copier_.copy(row, ids, targets, labels);
-  } else if (ids != nullptr) {
-    std::ranges::transform(masked_ids_, ids, [](i64 id) { return static_cast<Id>(id); });
+    if (slice.size > 1) copier_.expect(row, parts_);
+    copier_.copy(row, parts_, ids, fields.at<i64>(buffer, kTargets, 0),
+                 fields.at<i64>(buffer, kLabels, 0));
   }
+  const Span* span = row.spans.data();
   i32 number = 0;
-  const auto first_position = static_cast<Id>(spec_.first_position);
-  for (const Segment& segment : row.segments) {
-    write_segment(segment, number++, pad_id, first_position, out);
+  for (const Part& part : parts_) {
+    const PartSlots out{fields, buffer, part};
+    if (spec_.transform) {
+      out.merge<Id>(kInputIds, row, masked_ids_, [](Id, i64 id) { return static_cast<Id>(id); });
+    }
+    for (;; number += (++span)->starts_segment()) {
+      const SegmentNumber numbers{number, static_cast<i32>(row_segment_) + number};
+      if (span->end > part.begin) write_span<Id>(*span, numbers, constants, out);
+      if (span->end >= part.end) break;
+    }
+    // Stored weights, `MaskedLM` and Megatron's rules change the values written above. The compact
+    // form supports none of them, so they are not part of `write_span`.
+    const auto ignore_unweighted = [&](i64 id, float weight) {
+      return weight == 0 ? constants.ignore_index : id;
+    };
+    const auto replace = [](auto, auto value) { return value; };
+    out.merge<i64>(kLabels, row, row.label_weights, ignore_unweighted);
+    out.merge<i64>(kTargets, row, row.target_weights, ignore_unweighted);
+    out.merge<float>(kLossWeights, row, row.target_weights, replace);
+    out.merge<i64>(kLabels, row, masked_labels_, replace);
   }
-  out.set(kSourceIds, index, index + 1, row.row.source);
-  out.set(kReferenceLogps, index, index + 1, row.logps);
-
-  // Exclusions, stored weights, `MaskedLM` and Megatron's rules change the values written above.
-  // The compact form supports none of them, so they are not part of `write_segment`.
-  if (row.is_rejoined) {
-    const u64 end = row.first + row.tokens;
-    out.count(kPositionIds, row.first, end, first_position);
-    out.set(kSegmentIds, row.first, end, i32{0});
-    out.set(kSegmentIds, end, row.segments.back().end, i32{1});
-  }
-  ignore_unweighted(labels, row.label_weights);
-  ignore_unweighted(targets, row.target_weights);
-  if (weights != nullptr) std::ranges::copy(row.target_weights, weights);
-  if (spec_.transform && labels != nullptr) std::ranges::copy(masked_labels_, labels);
   if (spec_.end_of_document) {
-    Id* const positions = fields.at<Id>(buffer, kPositionIds, row.first);
-    spec_.end_of_document->apply<Id>({ids, row.tokens}, positions, weights);
+    spec_.end_of_document->apply<Id>({ids + row.first, row.tokens},
+                                     fields.at<Id>(buffer, kPositionIds, row.first),
+                                     fields.at<float>(buffer, kLossWeights, row.first));
   }
+  if (i32* const source = fields.at<i32>(buffer, kSourceIds, index)) *source = row.row.source;
+  if (float* const logps = fields.at<float>(buffer, kReferenceLogps, index)) *logps = row.logps;
 }
 
 void BatchBuilder::write_compact_row(const CutRow& row, u64 index, std::byte* buffer) {
   auto* const rows = reinterpret_cast<CompactRow*>(buffer + spec_.expansion().rows_offset);
-  const u64 first = segments_.size() - row.segments.size();
-  rows[index] = {static_cast<u32>(first), row.row.source};
+  rows[index] = {static_cast<u32>(row_segment_), row.row.source};
   rows[index + 1] = {static_cast<u32>(segments_.size()), Row::kFiller};
-  copier_.copy_compact(row, buffer, &segments_[first]);
+  copier_.copy_compact(row, buffer, &segments_[row_segment_]);
 }
 
 void BatchBuilder::finish_segments(std::byte* buffer, Scalars& counts) const {
   const BatchShape& shape = layout_.shape();
   counts.segments = shape.max_segments.value_or(segments_.size());
   if (shape.max_segments) counts.max_seqlen = shape.seq_len;
-  if (layout_.has(kCuSeqlens) && segments_.size() > counts.segments) {
+  if (segments_.size() > counts.segments &&
+      (layout_.has(kCuSeqlens) || layout_.has(kCuSeqlensUnpadded))) {
     throw ConfigError("max_segments is ", counts.segments, ", but this batch has ",
                       segments_.size(), " segments, padding included. Raise max_segments; it ",
                       "does not change the order, so a checkpoint still resumes.");
@@ -176,9 +200,17 @@ void BatchBuilder::finish_segments(std::byte* buffer, Scalars& counts) const {
   if (spec_.compact) {
     auto* const table = buffer + spec_.expansion().segments_offset;
     std::ranges::copy(segments_, reinterpret_cast<CompactSegment*>(table));
-  } else if (u32* const edges = layout_.offsets().at<u32>(buffer, kCuSeqlens, 0)) {
-    for (u64 i = 0; i <= counts.segments; ++i) {
-      edges[i] = segment_edge(segments_.data(), segments_.size(), i);
+    return;
+  }
+  const auto edge = [&](u64 i) { return segment_edge(segments_.data(), segments_.size(), i); };
+  if (u32* const edges = layout_.offsets().at<u32>(buffer, kCuSeqlens, 0)) {
+    for (u64 i = 0; i <= counts.segments; ++i) edges[i] = edge(i);
+  }
+  if (u32* const edges = layout_.offsets().at<u32>(buffer, kCuSeqlensUnpadded, 0)) {
+    auto next = roundings_.begin();
+    for (u32 i = 0, rounding = 0; i <= counts.segments; ++i) {
+      edges[i] = edge(i) - rounding;
+      if (next != roundings_.end() && next->first == i) rounding += next++->second;
     }
   }
 }

@@ -36,8 +36,9 @@ class BatchBuilder {
 
  private:
   void fill_side(const BatchPlan& plan, u64 side, std::byte* buffer, Counts& counts);
+  void list_segments(const CutRow& row, Scalars& counts);
   template <class Id>
-  void write_row(const CutRow& row, u64 index, Id pad_id, std::byte* buffer);
+  void write_row(const CutRow& row, u64 index, Constants constants, std::byte* buffer);
   void write_compact_row(const CutRow& row, u64 index, std::byte* buffer);
   u64 mask(const CutRow& row);
   void finish_segments(std::byte* buffer, Scalars& counts) const;
@@ -47,6 +48,10 @@ class BatchBuilder {
   RowCutter cutter_;
   TokenCopier copier_;
   std::vector<CompactSegment> segments_;  ///< The segments of the current side, so far.
+  u64 row_segment_ = 0;                   ///< The index of the latest row's first one.
+  /// The index of each of those segments that pad_segments_to has made longer, and by how much.
+  std::vector<std::pair<u64, u32>> roundings_;
+  std::vector<Part> parts_;  ///< Of the latest row.
   /// The latest row's ids and labels, as `MaskedLM` made them.
   std::vector<i64> masked_ids_, masked_labels_;
 };

@@ -21,7 +21,7 @@ struct EndOfDocument {
     u32 found[kStep];
     u64 start = 0;
     const auto restart_until = [&](u64 end) {
-      if (resets_positions && start > 0) count_from_zero(positions + start, end - start);
+      if (resets_positions && start > 0) count_from(0, positions + start, end - start);
       start = end;
     };
     for (u64 first = 0; first < ids.size(); first += kStep) {

@@ -17,11 +17,11 @@ struct CompactRow {
   std::int32_t source;
 };
 
-/// A `Segment` without its `begin`, which is the `end` of the segment before it. 30 bits are enough
+/// A segment of one `Span`. Its `begin` is the `end` of the segment before it. 30 bits are enough
 /// for `end`, as a batch has at most 2^28 slots.
 struct CompactSegment {
   std::uint32_t end : 30;
-  Segment::Kind kind : 2;
+  Span::Kind kind : 2;
   std::int32_t last_target;  ///< The id that follows its last token, if it is kContinued.
 };
 
@@ -37,11 +37,11 @@ struct Expansion {
   std::uint64_t batch_size, seq_len, token_width;
   std::uint64_t rows_offset, segments_offset;  ///< In the compact buffer.
   Offsets fields;                              ///< In the buffer that the fields go to.
-  std::int64_t pad_id, first_position;
+  Constants constants;
   bool token_is_signed, wide_ids;
 };
 
-/// The `out` of `write_segment` on the GPU. Each thread runs the rules for its whole segment, but
+/// The `out` of `write_span` on the GPU. Each thread runs the rules for its whole segment, but
 /// this writes only the thread's own element, `index`, of each field.
 struct OneSlot {
   const Offsets& fields;
@@ -82,7 +82,10 @@ struct Expander {
     const auto* table = reinterpret_cast<const CompactSegment*>(compact + layout.segments_offset);
     const std::uint64_t count = rows[layout.batch_size].first_segment;
     const OneSlot out{layout.fields, buffer, index};
-    if (index <= listed) out.set(kCuSeqlens, 0, listed + 1, segment_edge(table, count, index));
+    if (index <= listed) {
+      out.set(kCuSeqlens, 0, listed + 1, segment_edge(table, count, index));
+      out.set(kCuSeqlensUnpadded, 0, listed + 1, segment_edge(table, count, index));
+    }
     if (index < layout.batch_size) out.set(kSourceIds, 0, layout.batch_size, rows[index].source);
     if (index >= layout.batch_size * layout.seq_len) return;
 
@@ -97,23 +100,24 @@ struct Expander {
         found = middle + 1;
       }
     }
-    const Segment segment{segment_edge(table, count, found), table[found].end, table[found].kind};
-    const auto number = static_cast<std::int32_t>(found - row->first_segment);
+    const std::uint32_t begin = segment_edge(table, count, found);
+    const Span segment{begin, table[found].end, table[found].kind, begin};
+    const SegmentNumber number{static_cast<std::int32_t>(found - row->first_segment),
+                               static_cast<std::int32_t>(found)};
     layout.wide_ids ? write<std::int64_t>(segment, number, table[found].last_target, out)
                     : write<std::int32_t>(segment, number, table[found].last_target, out);
   }
 
   template <class Id>
-  TOKENFEED_HOST_DEVICE void write(Segment segment, std::int32_t number, std::int64_t last_target,
+  TOKENFEED_HOST_DEVICE void write(Span segment, SegmentNumber number, std::int64_t last_target,
                                    OneSlot out) const {
-    const auto [begin, end, kind] = segment;
-    if (kind != Segment::kPadding) {
+    const std::uint32_t begin = segment.begin, end = segment.end;
+    if (segment.has_tokens()) {
       out.set(kInputIds, begin, end, static_cast<Id>(token(out.index)));
       out.set(kLabels, begin, end, token(out.index));
       out.set(kTargets, begin, end, out.index + 1 < end ? token(out.index + 1) : last_target);
     }
-    write_segment(segment, number, static_cast<Id>(layout.pad_id),
-                  static_cast<Id>(layout.first_position), out);
+    write_span<Id>(segment, number, layout.constants, out);
   }
 
   template <class Signed, class Unsigned>

@@ -15,7 +15,8 @@ BufferLayout::BufferLayout(const std::vector<std::string>& fields, const BatchSh
   // Each tensor starts at a multiple of this many bytes, as GPU kernels use their faster,
   // vectorised code only on aligned tensors.
   constexpr u64 kAlignment = 256;
-  const u64 slots = shape.batch_size * shape.seq_len;
+  const u64 row_slots = shape.seq_len / shape.slice.size;
+  const u64 most_segments = shape.batch_size * shape.seq_len / shape.pad_segments_to;
   for (u64 i = 0; i < kNumFields; ++i) {
     auto [name, per, needs, dtype, width] = kFields[i];
     offsets_.bytes[i] = Offsets::kAbsent;
@@ -27,11 +28,10 @@ BufferLayout::BufferLayout(const std::vector<std::string>& fields, const BatchSh
     if (dtype.empty()) dtype = shape.wide_ids ? "int64" : "int32";
     if (width == 0) width = shape.wide_ids ? 8 : 4;
     std::vector<u64> sizes{per == Per::kRow ? shape.batch_size
-                                            : shape.max_segments.value_or(slots) + 1};
-    if (per == Per::kSlot) sizes = {shape.batch_size, shape.seq_len};
+                                            : shape.max_segments.value_or(most_segments) + 1};
+    if (per == Per::kSlot) sizes = {shape.batch_size, row_slots};
     regions_[i] = {dtype, sizes};
-    side_bytes_ +=
-        ceil_div(width * (per == Per::kSlot ? slots : sizes[0]), kAlignment) * kAlignment;
+    side_bytes_ += round_up(width * sizes[0] * (per == Per::kSlot ? row_slots : 1), kAlignment);
   }
 }
 

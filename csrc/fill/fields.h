@@ -7,6 +7,7 @@
 
 #include "base/numbers.h"
 #include "fill/rules.h"
+#include "fill/slice.h"
 
 namespace tokenfeed {
 
@@ -32,9 +33,11 @@ inline constexpr FieldInfo kFields[kNumFields] = {
     {"loss_weights", Per::kSlot, Needs::kWeights, "float32", 4},
     {"position_ids", Per::kSlot, Needs::kSegments},
     {"segment_ids", Per::kSlot, Needs::kSegments, "int32", 4},
+    {"seq_idx", Per::kSlot, Needs::kSegments, "int32", 4},
     {"attention_mask", Per::kSlot, Needs::kTokens, "bool", 1},
     {"source_ids", Per::kRow, Needs::kTokens, "int32", 4},
     {"reference_logps", Per::kRow, Needs::kWeights, "float32", 4},
+    {"cu_seqlens_unpadded", Per::kSegmentEdge, Needs::kSegments, "int32", 4},
     {"cu_seqlens", Per::kSegmentEdge, Needs::kSegments, "int32", 4},
     {"max_seqlen", Per::kBatch, Needs::kSegments},
     {"num_targets", Per::kBatch, Needs::kWeights},
@@ -52,12 +55,14 @@ struct BatchShape {
   /// How many times the batch has every field: 2 for preference pairs, chosen and rejected. With
   /// more than one side, side i of a row holds only the row's i-th piece.
   u64 sides = 1;
+  u64 pad_segments_to = 1;
+  Slice slice = {};
 };
 
 /// The type and shape of one field's tensor.
 struct Region {
   std::string_view dtype;
-  std::vector<u64> shape;  ///< For cu_seqlens, the largest shape that it can have.
+  std::vector<u64> shape;  ///< For a list of edges, the largest shape that it can have.
 };
 
 /// The chosen fields of a batch, laid out one after the other in a single buffer.

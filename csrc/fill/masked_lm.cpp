@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "fill/rules.h"
-
 namespace tokenfeed {
 namespace {
 
@@ -28,7 +26,6 @@ u64 MaskedLM::apply(const Row& row, std::span<i64> ids, std::span<const float> w
   const u64 masked_below = threshold(settings_.mask_share);
   const u64 replaced_below = masked_below + threshold(settings_.random_share);
   const Range replacements = settings_.replacements;
-  std::fill_n(labels, ids.size(), kIgnore);
   u64 selected = 0;
   for (u64 i = 0; i < ids.size(); ++i) {
     if (draw(key.bits(3 * i)) >= selected_below) continue;

@@ -26,8 +26,9 @@ class MaskedLM {
 
   double rate() const { return settings_.rate; }
 
-  /// Masks a row's `ids` in place, writes one of `labels` for each id, and returns how many tokens
-  /// were selected. Tokens with a weight of zero are never selected; `weights` may be empty.
+  /// Masks a row's `ids` in place, copies each selected id to its place in `labels`, and returns
+  /// how many tokens were selected. Tokens with a weight of zero are never selected; `weights` may
+  /// be empty.
   u64 apply(const Row& row, std::span<i64> ids, std::span<const float> weights, i64* labels) const;
 
  private:

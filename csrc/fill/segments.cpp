@@ -1,6 +1,7 @@
 #include "fill/segments.h"
 
 #include <stdexcept>
+#include <utility>
 
 #include "corpus/boundaries.h"
 
@@ -16,69 +17,86 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
   // An index beyond the batch is another rank's row. That is only counted and never written, so any
   // `first` will do.
   row_.first = index < layout.shape().batch_size ? static_cast<u32>(index) * seq_len : 0;
-  row_.tokens = row_.excluded = 0;
+  row_.tokens = row_.excluded = row_.rounding = 0;
+  segment_is_due_ = true;
   row_.logps = 0;
   row_.pieces.clear();
-  row_.segments.clear();
+  row_.spans.clear();
   row_.label_weights.clear();
   row_.target_weights.clear();
 
-  const auto how = layout.needs(Needs::kSegments) ? spec_.segmentation : Segmentation::kWholeRow;
+  const bool is_cut = layout.needs(Needs::kSegments) || layout.shape().pad_segments_to > 1;
+  const auto how = is_cut ? spec_.segmentation : Segmentation::kWholeRow;
   const bool has_sides = layout.shape().sides > 1 && !planned.empty();
   for (const Piece& piece : has_sides ? planned.subspan(side, 1) : planned) {
     how == Segmentation::kDocuments ? add_documents(piece)
                                     : add_piece(piece, how == Segmentation::kPieces);
   }
   if (row_.tokens > seq_len) throw std::logic_error("a planned row is too long");
-  row_.is_rejoined = how == Segmentation::kWholeRow && row_.excluded > 0;
-  if (row_.row.last_target) row_.segments.back().kind = Segment::kContinued;
+  if (row_.row.last_target) row_.spans.back().kind = Span::kContinued;
   if (row_.tokens > 0 && (layout.needs(Needs::kWeights) || spec_.transform) &&
       (row_.corpus->has_weights() || row_.corpus->has_pairs() ||
-       (spec_.transform && row_.excluded > 0))) {
+       (spec_.transform && row_.excluded + row_.rounding > 0))) {
     weigh(planned[0].start, side);
   }
   if (row_.tokens < seq_len) {
-    row_.segments.push_back({row_.first + row_.tokens, row_.first + seq_len, Segment::kPadding});
+    const u32 begin = row_.first + row_.tokens;
+    row_.spans.push_back({begin, row_.first + seq_len, Span::kPadding, begin});
   }
   return row_;
 }
 
 /// Adds a piece to the row: as a new segment if `starts_segment`, and otherwise to the last one.
 void RowCutter::add_piece(Piece piece, bool starts_segment) {
-  row_.corpus->exclusions() == nullptr ? append(piece, starts_segment)
-                                       : add_without_excluded(piece, starts_segment);
+  const u64 multiple = spec_.layout.shape().pad_segments_to;
+  segment_is_due_ |= starts_segment;
+  // Making segments of a piece's excluded tokens would leave lengths that are no multiples.
+  row_.corpus->exclusions() == nullptr
+      ? add_tokens(piece)
+      : add_without_excluded(piece, starts_segment && multiple == 1);
+  if (multiple == 1) return;
+  const auto rounding = static_cast<u32>(round_up(piece.length, multiple) - piece.length);
+  append({kBlank, rounding}, Span::kRounding);
+  row_.rounding += rounding;
 }
 
-void RowCutter::add_without_excluded(Piece piece, bool starts_segment) {
+/// If `is_isolated`, each run of excluded tokens becomes a segment, and otherwise only a span.
+void RowCutter::add_without_excluded(Piece piece, bool is_isolated) {
   for (u64 at = piece.start; at < piece.end();) {
     // The token after the piece matters too, as it may be the last one's target.
     const Range gap = row_.corpus->first_excluded({at, piece.end() + piece.continues});
     const u64 begin = std::min(gap.begin, piece.end());
     const u64 end = std::min(gap.end, piece.end());
-    const bool follows_gap = row_.tokens > 0 && row_.pieces.back().start == kExcluded;
-    append({at, static_cast<u32>(begin - at), gap.begin > piece.end()},
-           starts_segment || follows_gap);
+    add_tokens({at, static_cast<u32>(begin - at), gap.begin > piece.end()});
     if (begin == end) return;
-    if (!starts_segment && row_.tokens > 0 && row_.pieces.back().continues) {
+    if (!segment_is_due_ && row_.pieces.back().continues) {
       // The last token's target would be the next one in the row, which is excluded.
       row_.pieces.back().continues = false;
-      row_.segments.back().kind = Segment::kEnded;
+      row_.spans.back().kind = Span::kEnded;
     }
-    append({kExcluded, static_cast<u32>(end - begin), false}, true);
-    row_.segments.back().kind = Segment::kPadding;
+    segment_is_due_ |= is_isolated;
+    append({kBlank, static_cast<u32>(end - begin)}, Span::kPadding);
+    segment_is_due_ |= is_isolated;
     row_.excluded += row_.pieces.back().length;
     at = end;
   }
 }
 
-void RowCutter::append(Piece piece, bool starts_segment) {
+void RowCutter::append(Piece piece, Span::Kind kind) {
   if (piece.length == 0) return;
-  if (starts_segment || row_.tokens == 0)
-    row_.segments.push_back({row_.first + row_.tokens, 0, {}});
+  const u32 begin = row_.first + row_.tokens;
+  Span span{begin, begin + piece.length, kind, begin};
   row_.pieces.push_back(piece);
   row_.tokens += piece.length;
-  row_.segments.back().end = row_.first + row_.tokens;
-  row_.segments.back().kind = piece.continues ? Segment::kContinued : Segment::kEnded;
+  if (!std::exchange(segment_is_due_, false)) {
+    const Span last = row_.spans.back();
+    span.segment_begin = last.segment_begin;
+    if (last.has_tokens() && span.has_tokens()) {
+      span.begin = last.begin;
+      row_.spans.pop_back();
+    }
+  }
+  row_.spans.push_back(span);
 }
 
 /// Makes a segment of each document, or part of one, in the piece.
@@ -104,15 +122,15 @@ void RowCutter::weigh(u64 start, u64 side) {
   row_.label_weights.resize(row_.tokens + 1);
   float* const weights = row_.label_weights.data();
   const Piece* piece = row_.pieces.data();
-  for (const Segment& segment : row_.segments) {
-    const u32 begin = segment.begin - row_.first;
-    const u32 end = segment.end - row_.first;
-    // `weights[end]` is borrowed for the weight of the segment's last target, which stays 0 if
-    // there is none. The next segment overwrites it, or `pop_back` below removes it.
+  for (const Span& span : row_.spans) {
+    const u32 begin = span.begin - row_.first;
+    const u32 end = span.end - row_.first;
+    // `weights[end]` is borrowed for the weight of the span's last target, which stays 0 if
+    // there is none. The next span overwrites it, or `pop_back` below removes it.
     weights[end] = 0;
     for (u32 at = begin; at < end; at += piece++->length) {
       const Range read{piece->start, piece->end() + piece->continues};
-      if (piece->start == kExcluded) {
+      if (piece->start == kBlank) {
         std::fill_n(weights + at, piece->length, 0.0f);
       } else {
         row_.corpus->read_weights(read, scratch_, weights + at);

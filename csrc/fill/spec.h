@@ -27,6 +27,9 @@ struct FillSpec {
   /// If set, batches are made in the compact form of expand.h, with tokens of this type.
   std::optional<TokenType> compact = {};
   i64 first_position = 0;  ///< What each segment's position_ids start from.
+  i64 ignore_index = -100;
+
+  Constants constants(u64 side) const { return {pad_ids[side], first_position, ignore_index}; }
 
   /// How large a buffer must be to hold any batch.
   u64 buffer_bytes() const;

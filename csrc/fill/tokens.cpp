@@ -3,12 +3,42 @@
 #include "base/error.h"
 
 namespace tokenfeed {
+namespace {
 
 constexpr u64 kPage = 4096;
 
+/// Starts loading the first of these tokens into the CPU's cache. Copying them loads the rest.
+void prefetch(const Corpus& corpus, Range tokens) {
+  const std::byte* const first = tokens.size() > 0 ? corpus.address_of(tokens.begin) : nullptr;
+  const u64 bytes = first == nullptr ? 0 : std::min(tokens.size() * corpus.type().width, kPage / 2);
+  for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(first + at, 0, 2);
+}
+
+/// Calls `fn(piece, slot, part)` for each run of a row's tokens that lies in one of the parts and
+/// is consecutive in the corpus. `slot` is that of its first token. Where a part ends just before
+/// such a run, `piece` is empty: the part may need that token as its last target.
+template <class Fn>
+void for_each_in(std::span<const Part> parts, const CutRow& row, Fn&& fn) {
+  u32 at = row.first;
+  for_each_joined(row.pieces, [&](const Piece& joined) {
+    const u32 begin = std::exchange(at, at + joined.length);
+    while (!parts.empty() && parts.front().end < begin) parts = parts.subspan(1);
+    if (joined.start == kBlank) return;
+    for (const Part& part : parts) {
+      if (part.begin >= at) return;
+      const u32 from = std::max(begin, part.begin);
+      const u32 until = std::min(at, part.end);
+      fn(Piece{joined.start + (from - begin), until - from, until < at || joined.continues}, from,
+         part);
+    }
+  });
+}
+
+}  // namespace
+
 void TokenCopier::expect(const Rows& rows, u64 index, bool after_another) {
   next_row_ = nullptr;
-  if (index >= rows.size()) return;
+  if (index >= rows.size() || spec_.layout.shape().slice.size > 1) return;
   const Corpus& corpus = corpus_of(rows.row(index), corpora_);
   const std::span<const Piece> pieces = rows.pieces(index);
   // For a row of one piece, it is quickest to let `copy` prefetch it while copying the row before.
@@ -16,50 +46,50 @@ void TokenCopier::expect(const Rows& rows, u64 index, bool after_another) {
     next_row_ = corpus.address_of(pieces[0].start);
     return;
   }
-  for_each_joined(pieces, [&](const Piece& joined) {
-    const std::byte* const first = joined.length > 0 ? corpus.address_of(joined.start) : nullptr;
-    const u64 bytes =
-        first == nullptr ? 0 : std::min(joined.length * corpus.type().width, kPage / 2);
-    for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(first + at, 0, 2);
+  for_each_joined(pieces, [&](const Piece& each) { prefetch(corpus, {each.start, each.end()}); });
+}
+
+void TokenCopier::expect(const CutRow& row, std::span<const Part> parts) const {
+  for_each_in(parts, row, [&](const Piece& piece, u32, const Part&) {
+    prefetch(*row.corpus, {piece.start, piece.end()});
   });
 }
 
 template <class Id>
-void TokenCopier::copy(const CutRow& row, Id* ids, i64* targets, i64* labels) {
+void TokenCopier::copy(const CutRow& row, std::span<const Part> parts, Id* ids, i64* targets,
+                       i64* labels) {
   if (row.tokens == 0 || (ids == nullptr && targets == nullptr && labels == nullptr)) return;
   const Kernels& kernels = row.corpus->kernels();
   const u64 width = row.corpus->type().width;
-  const Segment* segment = row.segments.data();
-  u64 at = 0;
-  for_each_joined(row.pieces, [&](const Piece& joined) {
-    if (joined.start == kExcluded) {
-      at += joined.length;
-      return;
-    }
-    const Range range{joined.start, joined.end() + (targets != nullptr && joined.continues)};
+  const Span* span = row.spans.data();
+  for_each_in(parts, row, [&](const Piece& piece, u32 slot, const Part& part) {
+    // If the piece starts inside a span, its first token is the target of the slot before it.
+    while (span->end <= slot) ++span;
+    const bool is_target = targets != nullptr && std::max(span->begin, part.begin) < slot;
+    if (piece.length == 0 && !is_target) return;
+    const u64 at = part.element_of(slot);
+    const Range range{piece.start, piece.end() + (targets != nullptr && piece.continues)};
     read(*row.corpus, range, [&](const std::byte* tokens) {
-      // Prefetch the next row, unless `joined` is long. Then prefetch its own later tokens, as
+      // Prefetch the next row, unless the piece is long. Then prefetch its own later tokens, as
       // the CPU's prefetcher stops at the edge of a page.
-      const std::byte* ahead = next_row_ == nullptr ? nullptr : next_row_ + at * width;
-      if (joined.length * width > (ahead ? kPage : kPage / 2)) ahead = tokens + kPage / 2;
-      if (ids != nullptr) kernels.widen(tokens, joined.length, ids + at, ahead);
-      if (labels != nullptr) kernels.widen(tokens, joined.length, labels + at);
-      if (targets == nullptr) return;
-      // If `joined` starts inside a segment, its first token is the target of the slot before it.
-      while (segment->end <= row.first + at) ++segment;
-      if (segment->begin < row.first + at) kernels.widen(tokens, 1, targets + at - 1);
-      kernels.widen(tokens + width, range.size() - 1, targets + at);
+      const std::byte* ahead = next_row_ ? next_row_ + (slot - row.first) * width : nullptr;
+      if (piece.length * width > (ahead ? kPage : kPage / 2)) ahead = tokens + kPage / 2;
+      if (ids != nullptr) kernels.widen(tokens, piece.length, ids + at, ahead);
+      if (labels != nullptr) kernels.widen(tokens, piece.length, labels + at);
+      if (is_target) kernels.widen(tokens, 1, targets + at - 1);
+      if (targets != nullptr) kernels.widen(tokens + width, range.size() - 1, targets + at);
     });
-    at += joined.length;
   });
+  // Only the drop-ins have such rows, and they are never sliced.
   if (const std::optional<u64> last = row.row.last_target; last && targets != nullptr) {
+    i64* const out = targets + row.first + row.tokens - 1;
     read(*row.corpus, {*last, *last + 1},
-         [&](const std::byte* token) { kernels.widen(token, 1, targets + at - 1); });
+         [&](const std::byte* token) { kernels.widen(token, 1, out); });
   }
 }
 
-template void TokenCopier::copy(const CutRow&, i32*, i64*, i64*);
-template void TokenCopier::copy(const CutRow&, i64*, i64*, i64*);
+template void TokenCopier::copy(const CutRow&, std::span<const Part>, i32*, i64*, i64*);
+template void TokenCopier::copy(const CutRow&, std::span<const Part>, i64*, i64*, i64*);
 
 void TokenCopier::copy_compact(const CutRow& row, std::byte* batch, CompactSegment* segment) {
   // The Loader has checked the sources that had a weight when it was made.

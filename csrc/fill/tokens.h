@@ -16,11 +16,14 @@ class TokenCopier {
   /// lies. `after_another` says that one other row will be copied before this one.
   void expect(const Rows& rows, u64 index, bool after_another);
 
-  /// Writes each token to `ids` and `labels`, and the token that follows it to `targets`. Each of
-  /// the three points to the row's first slot, or is null if that field is not wanted.
-  /// `write_segment` then marks the slots without loss.
+  /// The same for a rank that copies only these parts of a row, and does so next.
+  void expect(const CutRow& row, std::span<const Part> parts) const;
+
+  /// Writes each token of the row's `parts` to `ids` and `labels`, and the token that follows it to
+  /// `targets`. Each of the three points to the field's start, or is null if that field is not
+  /// wanted. `write_span` then marks the slots without loss.
   template <class Id>
-  void copy(const CutRow& row, Id* ids, i64* targets, i64* labels);
+  void copy(const CutRow& row, std::span<const Part> parts, Id* ids, i64* targets, i64* labels);
 
   /// Writes the row's tokens to their slots of a compact batch, and sets `last_target` in each of
   /// the row's segments. `segment` points to the first of those.

@@ -58,11 +58,12 @@ Packed group(const std::vector<Piece>& pieces, u64 buckets, Fn&& bucket_of) {
 
 }  // namespace
 
-Packed pack_best_fit(std::vector<Piece> pieces, u64 seq_len) {
-  pieces = group(pieces, seq_len, [&](u64 i) { return seq_len - pieces[i].length; }).pieces;
+Packed pack_best_fit(std::vector<Piece> pieces, u64 seq_len, u64 multiple) {
+  const auto slots = [&](u64 i) { return round_up(pieces[i].length, multiple); };
+  pieces = group(pieces, seq_len, [&](u64 i) { return seq_len - slots(i); }).pieces;
   OpenRows rows(seq_len);
   std::vector<u64> row_of(pieces.size());
-  for (u64 i = 0; i < pieces.size(); ++i) row_of[i] = rows.place(pieces[i].length);
+  for (u64 i = 0; i < pieces.size(); ++i) row_of[i] = rows.place(slots(i));
   return group(pieces, rows.size(), [&](u64 i) { return row_of[i]; });
 }
 

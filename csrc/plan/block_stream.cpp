@@ -82,7 +82,7 @@ Packed BlockStream::pack_block(const Corpus& corpus, Range block) {
   };
   for (const u64 edge : edges_) add_until(edge, true);
   add_until(block.end, false);
-  return pack(Packing::kDense, std::move(pieces), seq_len_);
+  return pack(Packing::kDense, std::move(pieces), seq_len_, 1);
 }
 
 Tally BlockStream::audit() {

@@ -27,7 +27,8 @@ struct Packed {
 };
 
 /// Groups the pieces into rows. Only the dense packing cuts any. No piece may be empty or longer
-/// than `seq_len`.
-Packed pack(Packing packing, std::vector<Piece> pieces, u64 seq_len);
+/// than `seq_len`. Each takes room for its length rounded up to a `multiple`, which must be 1 for
+/// the dense packing.
+Packed pack(Packing packing, std::vector<Piece> pieces, u64 seq_len, u64 multiple);
 
 }  // namespace tokenfeed

@@ -21,7 +21,8 @@ Window WindowPlanner::plan(u64 window) {
   if (corpus_.has_pairs()) {
     for (const Sides& sides : gather<Sides>(window, planned)) packed.add_row(sides);
   } else {
-    packed = pack(order_.packing, gather<Piece>(window, planned), order_.seq_len);
+    packed = pack(order_.packing, gather<Piece>(window, planned), order_.seq_len,
+                  order_.pad_segments_to);
   }
   for (const Piece& piece : packed.pieces) planned.tally.tokens += piece.length;
   planned.tally.rows = packed.num_rows();

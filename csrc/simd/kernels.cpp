@@ -46,24 +46,25 @@ const SimdPath& simd_path() {
 
 namespace {
 
-/// Writes 0, 1, 2 and so on by widening a table of those numbers with the SIMD kernel. That is
+/// Counts by widening a table of the numbers from 0 with the SIMD kernel. That is
 /// quicker than a plain loop, which is compiled for the oldest CPUs.
 template <class Out>
-void widen_ramp(Out* out, u64 count) {
+void widen_ramp(u64 first, Out* out, u64 count) {
   static constexpr auto kRamp = [] {
     std::array<u16, 8192> ramp{};
     std::iota(ramp.begin(), ramp.end(), u16{0});
     return ramp;
   }();
   static const Kernels kernels = simd_path().kernels({2});
-  const u64 tabled = std::min(count, kRamp.size());
-  kernels.widen(reinterpret_cast<const std::byte*>(kRamp.data()), tabled, out);
-  std::iota(out + tabled, out + count, static_cast<Out>(tabled));
+  const u64 start = std::min(first, kRamp.size());
+  const u64 tabled = std::min(count, kRamp.size() - start);
+  kernels.widen(reinterpret_cast<const std::byte*>(kRamp.data() + start), tabled, out);
+  std::iota(out + tabled, out + count, static_cast<Out>(first + tabled));
 }
 
 }  // namespace
 
-void count_from_zero(i32* out, u64 count) { widen_ramp(out, count); }
-void count_from_zero(i64* out, u64 count) { widen_ramp(out, count); }
+void count_from(u64 first, i32* out, u64 count) { widen_ramp(first, out, count); }
+void count_from(u64 first, i64* out, u64 count) { widen_ramp(first, out, count); }
 
 }  // namespace tokenfeed

@@ -43,9 +43,9 @@ std::span<const SimdPath> available_simd_paths();
 /// The path that TOKENFEED_SIMD names, or else the best.
 const SimdPath& simd_path();
 
-/// Writes 0, 1, 2 and so on.
-void count_from_zero(i32* out, u64 count);
-void count_from_zero(i64* out, u64 count);
+/// Writes `first`, `first + 1` and so on.
+void count_from(u64 first, i32* out, u64 count);
+void count_from(u64 first, i64* out, u64 count);
 
 Kernels avx2_kernels(TokenType type);
 Kernels neon_kernels(TokenType type);

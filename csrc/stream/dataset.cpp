@@ -87,7 +87,7 @@ class Dataset::MixedRows final : public RowSequence {
   }
 
   // A lone batch is one that is only looked at, so no state is saved after it.
-  void expect_one_batch() override { is_lone_ = true; }
+  void expect_little() override { is_lone_ = true; }
 
   void end_batch() override {
     if (is_lone_ || !needs_scouts_ || row_ <= scouted_rows_) return;

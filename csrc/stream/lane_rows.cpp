@@ -26,7 +26,7 @@ class LaneRows final : public RowSource {
 
   std::vector<Corpus> corpora() const override { return corpora_; }
 
-  void expect_one_batch() override { is_lone_ = true; }
+  void expect_little() override { is_lone_ = true; }
 
   u64 available(u64 wanted) override { return std::min(wanted, end_row_ - place_.rows); }
 

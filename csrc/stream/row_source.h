@@ -7,6 +7,11 @@
 
 namespace tokenfeed {
 
+/// What a row that is not filler is read from.
+inline const Corpus& corpus_of(const Row& row, const std::vector<Corpus>& corpora) {
+  return row.excerpt != nullptr ? *row.excerpt : corpora[static_cast<u64>(row.source)];
+}
+
 /// Gives out planned rows in order. Batching, filling and prefetching see every order, the loader's
 /// and the drop-ins', only through this interface.
 ///
@@ -26,8 +31,8 @@ class RowSource {
   /// rest to `others` unless that is null. The source decides which row has which place.
   virtual void deal(u64 count, Range own, Rows& out, Rows* others) = 0;
 
-  /// Says that only one batch will be dealt, so that nothing need be done for later ones.
-  virtual void expect_one_batch() {}
+  /// Says that only one batch or update will be dealt, so that nothing need be done for later ones.
+  virtual void expect_little() {}
 };
 
 /// A source that deals a batch's rows in the order in which they come.

@@ -1,5 +1,6 @@
 """tokenfeed turns token files into PyTorch training batches."""
 
+import importlib as _importlib
 from typing import TYPE_CHECKING
 
 from tokenfeed import _old_pickles  # noqa: F401
@@ -11,23 +12,24 @@ from tokenfeed._write.writer import Writer
 
 if TYPE_CHECKING:
     from tokenfeed._loader import Loader
+    from tokenfeed._torch.context_parallel import ContextParallel
 else:
+    # Importing torch takes seconds, and only these need it.
+    _LATE = {"Loader": "_loader", "ContextParallel": "_torch.context_parallel"}
 
     def __getattr__(name: str) -> type:
-        # Importing torch takes seconds, and only the loader needs it.
-        if name != "Loader":
+        if name not in _LATE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tokenfeed._loader import Loader
-
-        return Loader
+        return getattr(_importlib.import_module(f"tokenfeed.{_LATE[name]}"), name)
 
     def __dir__() -> list[str]:
-        return [*globals(), "Loader"]
+        return [*globals(), *_LATE]
 
 
 __all__ = [
     "Blend",
     "ConfigError",
+    "ContextParallel",
     "Corpus",
     "Loader",
     "MaskedLM",

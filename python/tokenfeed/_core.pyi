@@ -12,6 +12,7 @@ from tokenfeed._order.order import Order
 from tokenfeed._order.stream import Cursor
 
 HAZARDS: Final[list[str]]
+SLICE_LAYOUTS: Final[list[str]]
 FIELDS: list[str]
 IO_MODES: list[str]
 PACKINGS: list[str]
@@ -62,6 +63,7 @@ class DocumentTable:
 class RowSource: ...
 
 class Slicing:
+    def balance(self, steps: int, skipped: int, order: Order, /) -> None: ...
     max_rows: int
     batch_size: Final[int]
     def __init__(

@@ -19,6 +19,7 @@ from tokenfeed._corpus.blend import weights_of
 from tokenfeed._order.order import Order
 from tokenfeed._order.stream import Stream
 from tokenfeed._torch import Delivery, Device, Ranks, dataloader, expand
+from tokenfeed._torch.context_parallel import ContextParallel, slice_of
 from tokenfeed._torch.dataloader import Batches, BatchSampler, LoaderView, Sampler
 from tokenfeed._torch.workers import WorkerCheck
 
@@ -53,6 +54,11 @@ class Loader:
         max_segments: Gives `cu_seqlens` a fixed size, for this many segments in a batch.
         transform: A `MaskedLM`.
         first_position: What each segment's `position_ids` start from: 2 for RoBERTa and ESM-1.
+        ignore_index: The negative number that stands for "no loss" in `targets` and `labels`.
+        pad_segments_to: Pads each document to a multiple of this many slots.
+        context_parallel: A `ContextParallel`, to get only this rank's slice of each row.
+        balance: The steps in one optimiser update. Its rows are dealt so that the ranks' attention
+            takes about equally long at each step.
         rank: Give it together with `world_size`. By default both come from `process_group`,
             torch.distributed, or the environment's RANK and WORLD_SIZE.
         device: Where batches are delivered.
@@ -93,6 +99,10 @@ class Loader:
         prefetch: int | None = None,
         first_position: int = 0,
         lanes: int | None = None,
+        ignore_index: int = -100,
+        pad_segments_to: int = 1,
+        context_parallel: ContextParallel | None = None,
+        balance: int | None = None,
     ) -> None:
         if isinstance(fields, Iterator):
             fields = list(fields)
@@ -104,25 +114,38 @@ class Loader:
             | dict(transform=transform, rank=rank, world_size=world_size, device=device)
             | dict(process_group=process_group, pin_memory=pin_memory, cuda_expand=cuda_expand)
             | dict(num_threads=num_threads, prefetch=prefetch, first_position=first_position)
-            | dict(lanes=lanes)
+            | dict(lanes=lanes, ignore_index=ignore_index, pad_segments_to=pad_segments_to)
+            | dict(context_parallel=context_parallel, balance=balance)
         )
         is_endless = check.flag("repeat", repeat) or bool(weights_of(data))
-        order = Order.checked(seq_len, packing, overflow, shuffle, seed, is_endless, lanes)
+        order = Order.checked(
+            seq_len, packing, overflow, shuffle, seed, is_endless, lanes, pad_segments_to
+        )
         stream = Stream(
             data,
             order,
             check.flag("drop_last", drop_last),
             check.optional_integer("num_batches", num_batches, 1, check.MAX_COUNT),
+            check.optional_integer("balance", balance, 1, check.MAX_COUNTED_ROWS) or 0,
         )
         contents = contents_for(
-            stream, fields, isolate, pad_id, dtype, max_segments, transform, first_position
+            stream,
+            fields,
+            isolate,
+            pad_id,
+            dtype,
+            max_segments,
+            transform,
+            first_position,
+            ignore_index,
         )
         batch_size = contents.check_batch_size(batch_size)
         ranks = Ranks(rank, world_size, process_group)
+        if part := slice_of(context_parallel, rank, process_group):
+            contents = contents.sliced(part)
         delivery = Delivery.checked(device, pin_memory, num_threads, prefetch)
         if check.flag("cuda_expand", cuda_expand):
-            compact = expand.compact_dtype(stream.sources, masked=transform is not None)
-            contents = replace(contents, compact=compact)
+            contents = replace(contents, compact=expand.compact_dtype(stream.sources, contents))
             delivery = replace(delivery, kernel=expand.kernel_for(delivery.device))
         check_worker = WorkerCheck(has_own_rank=rank is not None)
 

@@ -15,7 +15,16 @@ from hypothesis import strategies as st
 from support import shards
 from support.cases import ALL_FIELDS, block_cases, cases
 from support.helpers import plain, take, written
-from tokenfeed import Blend, ConfigError, Corpus, Loader, MaskedLM, ShardError, _core
+from tokenfeed import (
+    Blend,
+    ConfigError,
+    ContextParallel,
+    Corpus,
+    Loader,
+    MaskedLM,
+    ShardError,
+    _core,
+)
 from tokenfeed._torch import expand
 
 copied = []
@@ -45,7 +54,7 @@ def described(batches):
 
 @pytest.mark.filterwarnings("ignore:.*more than seq_len")
 @given(
-    cases(blends=True) | block_cases(blends=True),
+    cases(blends=True, padded=False) | block_cases(blends=True),
     st.sampled_from(["uint16", "int16", "int32", "uint32"]),
     st.fixed_dictionaries(
         {
@@ -55,6 +64,7 @@ def described(batches):
             "max_segments": st.sampled_from([None, 60]),
             "pad_id": st.sampled_from([0, -7]),
             "first_position": st.sampled_from([0, 2]),
+            "ignore_index": st.sampled_from([-100, -1]),
             "rank": st.integers(0, 2),
             "world_size": st.just(3),
         }
@@ -93,9 +103,12 @@ def test_ids_must_fit_32_bits(tmp_path):
 
 def test_what_it_cannot_serve_is_refused(tmp_path):
     narrow, wide = (written(tmp_path / name, [1, 2], dtype=name) for name in ("uint8", "int64"))
+    half = ContextParallel(rank=0, size=2, layout="contiguous")
     for data, options, cause in [
         (narrow, {}, "needs a CUDA device"),
         (narrow, {"transform": MaskedLM(1, (0, 2), ()), "fields": "labels"}, "a transform"),
+        (narrow, {"packing": "single", "pad_segments_to": 2}, "pad_segments_to"),
+        (narrow, {"context_parallel": half, "rank": 0, "world_size": 1}, "context_parallel"),
         (wide, {}, "64-bit"),
         (Blend({"a": (narrow, 1), "b": (wide, 1)}), {}, "different types"),
         (written(tmp_path / "a", ([1, 2], [0, 1])), {}, "loss weights"),

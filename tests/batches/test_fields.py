@@ -3,8 +3,8 @@ import torch
 
 from support import shards
 from support.cases import ALL_FIELDS
-from support.helpers import plain, rows
-from tokenfeed import ConfigError, Corpus, Loader, ShardError
+from support.helpers import plain, rows, written
+from tokenfeed import ConfigError, Corpus, Loader, MaskedLM, ShardError
 
 
 def batch_of(data, **options):
@@ -32,7 +32,30 @@ def test_every_field_of_an_isolated_row(two_documents, packing):
         "source_ids": [0],
         "num_targets": 5,
         "num_labels": 5,
+        "seq_idx": [[0, 0, 0, 1, 1, 1, 1, 2]],
+        "cu_seqlens_unpadded": [0, 3, 7, 8],
     }
+
+
+def test_seq_idx_counts_on_through_the_batch(two_documents):
+    batch = batch_of(two_documents, seq_len=4, batch_size=3, fields="seq_idx")
+    assert plain(batch) == {"seq_idx": [[0, 0, 0, 1], [2, 2, 2, 2], [3, 3, 3, 3]]}
+
+
+def test_another_ignore_index(tmp_path):
+    corpus = written(tmp_path, ([11, 12, 2], [0, 0, 1]))
+    options = dict(seq_len=4, ignore_index=-1)
+    batch = batch_of(corpus, fields=["targets", "labels", "num_targets"], **options)
+    assert plain(batch) == {
+        "targets": [[-1, 2, -1, -1]],
+        "labels": [[-1, -1, 2, -1]],
+        "num_targets": 1,
+    }
+    batch = batch_of(corpus, fields="labels", transform=MaskedLM(9, (4, 5), (), rate=1), **options)
+    assert plain(batch) == {"labels": [[-1, -1, 2, -1]]}
+    for wrong in dict(fields="transformers"), dict(ignore_index=0), dict(ignore_index=-1.0):
+        with pytest.raises(ConfigError, match="ignore_index"):
+            batch_of(corpus, **options | wrong)
 
 
 def test_without_isolation_a_rows_tokens_are_one_segment(two_documents):
@@ -51,7 +74,7 @@ def test_types_and_layout(two_documents, dtype):
     kinds = [getattr(value, "dtype", type(value)) for value in batch.values()]
     long, int32 = torch.int64, torch.int32
     assert kinds[:7] == [dtype, long, long, torch.float32, dtype, int32, torch.bool]
-    assert kinds[7:] == [int32, int, int32, int, int]
+    assert kinds[7:] == [int32, int, int32, int, int, int32, int32]
     assert all(value.is_contiguous() for value in batch.values() if torch.is_tensor(value))
 
 

@@ -36,10 +36,10 @@ clusters = st.builds(Cluster, st.integers(1, 3), st.integers(1, 4), st.just(1), 
 
 def check_batches(case, batches, rows, names, data, seq_len):
     """`batches` has each rank's share of `rows`, which are (name, pieces)."""
-    layout = dict(isolate=case.isolate, concat=case.order["packing"] == "concat", pad_id=0)
+    layout = case.layout | dict(seq_len=seq_len, pad_id=0)
     rows = [(names.index(name), data[name], pieces) for name, pieces in rows]
     size = len(batches[0]["input_ids"])
-    expected = model.global_batch(rows, size, len(batches), seq_len=seq_len, **layout)
+    expected = model.global_batch(rows, size, len(batches), **layout)
     found = list(map(plain, batches))
     for batch in found if case.masked else ():
         for ids, labels, real in zip(

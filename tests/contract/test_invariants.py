@@ -138,10 +138,8 @@ def expected_steps(case, cluster, rows, fields):
             rows[first : first + cluster.global_batch],
             cluster.batch_size,
             cluster.world_size,
-            seq_len=case.order["seq_len"],
-            isolate=case.isolate,
-            concat=case.order["packing"] == "concat",
             pad_id=2,
+            **case.layout,
         )
         steps.append([{field: batch[field] for field in fields} for batch in batches])
     return steps

@@ -7,7 +7,7 @@ from accelerate.big_modeling import _attach_context_parallel_hooks
 from support import trainer_runs as runs
 from support.helpers import firsts
 from support.tiny_models import tiny_model
-from tokenfeed import ConfigError
+from tokenfeed import ConfigError, ContextParallel
 from tokenfeed.integrations.transformers import check_isolation
 
 REFUSED = r"cp_size=2\) drops the attention mask.*isolate=False"
@@ -64,6 +64,16 @@ def test_accelerate_refuses_isolated_documents(folder, divide, options):
     for loop in (iter(batches), iter(bare := runs.loader_in(folder, **options)), bare):
         with pytest.raises(ConfigError, match=REFUSED):
             next(loop)
+
+
+def test_frameworks_that_slice_rows_themselves_refuse_sliced_ones(folder, divide):
+    half = dict(context_parallel=ContextParallel(rank=0, size=2), rank=0, world_size=1)
+    loader = runs.loader_in(folder, fields="input_ids", **half)
+    with pytest.raises(ConfigError, match="Trainer needs whole rows.*context_parallel"):
+        runs.trainer_of(folder, runs.llama(), loader).train()
+    divide(accelerate.Accelerator(cpu=True), cp_size=2)
+    with pytest.raises(ConfigError, match="slices each batch itself"):
+        next(loader)
 
 
 @pytest.mark.parametrize("options", OTHERS)

@@ -7,6 +7,7 @@ import transformers
 
 from support import trainer_runs as runs
 from support.helpers import rows_of
+from tokenfeed import ConfigError
 
 
 @pytest.fixture
@@ -132,6 +133,26 @@ def test_a_resume_keeps_the_steps_by_which_a_plan_goes(folder):
     action = "on_train_begin", "on_step_end", grow
     found = check_every_resume(folder, action, num_train_epochs=1)
     assert list(map(len, found)) == [4, 4, 8, 8, 12]
+
+
+def test_balanced_updates_resume_also_under_another_accumulation(folder):
+    options, idle = dict(balance=2, packing="best_fit"), ("on_step_end", lambda *_: None)
+    whole = check_every_resume(folder, idle, options=options, gradient_accumulation_steps=2)
+    options |= dict(batch_size=2, balance=4)
+    checkpoint = folder / "trainer" / "checkpoint-1"
+    rest = run(folder, idle, checkpoint, options, gradient_accumulation_steps=4)
+    found = [id for update, ids, _ in rest if update == 1 for id in ids if id]
+    assert sorted(found) == sorted(id for ids in whole[2:4] for id in ids if id) != []
+
+
+@pytest.mark.parametrize("wrong", [dict(balance=2), dict(ignore_index=-1)])
+def test_options_that_do_not_suit_trainer(folder, wrong):
+    with pytest.raises(ConfigError, match=min(wrong)):
+        run(
+            folder,
+            seek(0, at=0),
+            options=dict(fields=("input_ids", "labels"), packing="single", **wrong),
+        )
 
 
 def test_a_seek_in_an_endless_loader(folder):

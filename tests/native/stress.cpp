@@ -100,15 +100,20 @@ u64 run_case(const std::string& folder) {
                       {{}, TokenType{}, {2, {}, 65000}, up_to(1) ? IoMode::kMmap : IoMode::kPread});
   const u64 lanes = up_to(1) ? 0 : 1 + up_to(20);
   const Packing of_blocks = up_to(1) ? Packing::kDense : Packing::kConcat;
-  const Order order{
-      1 + up_to(100),
-      lanes > 0 ? of_blocks : static_cast<Packing>(up_to(3)),
-      static_cast<Overflow>(up_to(1)),
-      up_to(1) == 0,
-      chance(),
-      lanes,
-      {1 + up_to(200), 1 + up_to(3000), 1, 1 + up_to(500), 1 + up_to(4), 1 + up_to(4)}};
-  const Slicing slicing{kind == 1 ? 1 : 1 + up_to(4), up_to(1), 2, false, up_to(200)};
+  const u32 slices = kind > 3 ? 1 + static_cast<u32>(up_to(2)) : 1;
+  Order order{(1 + up_to(100 / slices)) * (kind > 3 ? 2 * slices : 1),
+              lanes > 0 ? of_blocks : static_cast<Packing>(up_to(3)),
+              static_cast<Overflow>(up_to(1)),
+              up_to(1) == 0,
+              chance(),
+              lanes,
+              {1 + up_to(200), 1 + up_to(3000), 1, 1 + up_to(500), 1 + up_to(4), 1 + up_to(4)}};
+  const bool is_padded = kind > 3 && order.has_windows() && up_to(1);
+  if (is_padded) order.pad_segments_to = 2 * slices;
+  const Slice slice{static_cast<u32>(up_to(slices - 1)), slices,
+                    static_cast<SliceLayout>(kind > 3 ? up_to(1 + is_padded) : 0)};
+  Slicing slicing{kind == 1 ? 1 : 1 + up_to(4), up_to(1), 2, false, up_to(200)};
+  if (kind > 1 && up_to(2) == 0) slicing.balance = {3, up_to(2), order};
   const Maker rows =
       kind == 0   ? megatron_maker(corpus, order.seq_len)
       : kind == 1 ? Maker([&] {
@@ -116,12 +121,17 @@ u64 run_case(const std::string& folder) {
         })
                   : dataset_maker(corpus, order);
 
-  FillSpec spec{BufferLayout(field_names(), {slicing.batch_size, order.seq_len, up_to(1) == 0, {}}),
-                {0},
-                static_cast<Segmentation>(kind > 1 ? up_to(2) : 0)};
+  FillSpec spec{
+      BufferLayout(
+          field_names(),
+          {slicing.batch_size, order.seq_len, up_to(1) == 0, {}, 1, order.pad_segments_to, slice}),
+      {0},
+      static_cast<Segmentation>(is_padded  ? 1
+                                : kind > 1 ? up_to(2)
+                                           : 0)};
   if (kind == 0) spec.end_of_document = {2, true, true};
   if (kind == 2 && !weighted) spec.compact = corpus.type();
-  if (kind == 3)
+  if (kind == 3 || kind == 4)
     spec.transform.emplace(MaskedLM::Settings{1, {3, 9}, {2}, 0.3, 0.8, 0.1}, 0,
                            std::vector<std::string>{"a", "b"});
 

@@ -27,6 +27,8 @@ ALL_FIELDS = [
     "source_ids",
     "num_targets",
     "num_labels",
+    "seq_idx",
+    "cu_seqlens_unpadded",
 ]
 ROW_FIELDS = ["input_ids", "labels", "position_ids", "attention_mask", "source_ids"]
 
@@ -54,6 +56,14 @@ class Case:
     @property
     def has_blocks(self):
         return "lanes" in self.order or self.order["packing"] == "dense"
+
+    @property
+    def layout(self):
+        """For `model.row_fields`."""
+        concat, multiple = self.order["packing"] == "concat", self.order.get("pad_segments_to", 1)
+        return dict(
+            seq_len=self.order["seq_len"], isolate=self.isolate, concat=concat, multiple=multiple
+        )
 
     def data(self, name):
         return model.Data.of(self.sources[name][0])
@@ -90,7 +100,7 @@ class Case:
 
 
 @st.composite
-def cases(draw, blends=False, masking=False):
+def cases(draw, blends=False, masking=False, padded=True):
     seq_len = draw(st.integers(1, 12))
     delimiter = draw(st.sampled_from(["eos_id", "bos_id"]))
     names = draw(st.sampled_from([["data"], ["b", "a"], ["x", "y", "z"]])) if blends else ["data"]
@@ -113,15 +123,17 @@ def cases(draw, blends=False, masking=False):
         "seed": draw(st.integers(0, 2**64 - 1)),
     }
     sizes = (draw(st.integers(1, 16)), draw(st.integers(1, 100)))
-    return Case(
-        sources, delimiter, order, sizes, draw(st.booleans()), masking and draw(st.booleans())
-    )
+    isolate = draw(st.booleans())
+    if padded and isolate and order["packing"] != "concat":
+        divisors = [n for n in range(1, seq_len + 1) if seq_len % n == 0]
+        order["pad_segments_to"] = draw(st.sampled_from(divisors))
+    return Case(sources, delimiter, order, sizes, isolate, masking and draw(st.booleans()))
 
 
 @st.composite
 def block_cases(draw, blends=False, masking=False, shuffled=False):
     """As `cases`, in order 2."""
-    case = draw(cases(blends, masking))
+    case = draw(cases(blends, masking, padded=False))
     packing, shuffle = draw(
         st.sampled_from(
             [("dense", "blocks"), ("concat", "blocks"), ("dense", False)][: 3 - shuffled]

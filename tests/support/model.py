@@ -85,14 +85,17 @@ def size(*pieces):
     return sum(stop - start for start, stop in pieces)
 
 
-def pack(pieces, seq_len, packing):
+def pack(pieces, seq_len, packing, multiple=1):
+    def slots(*pieces):
+        return sum(stop - start + (start - stop) % multiple for start, stop in pieces)
+
     rows = []
     if packing == "best_fit":
         latest_first = []
-        for piece in sorted(pieces, key=size, reverse=True):
-            fitting = [row for row in latest_first if size(*row, piece) <= seq_len]
+        for piece in sorted(pieces, key=slots, reverse=True):
+            fitting = [row for row in latest_first if slots(*row, piece) <= seq_len]
             if fitting:
-                row = max(fitting, key=lambda row: size(*row))
+                row = max(fitting, key=lambda row: slots(*row))
                 latest_first.remove(row)
             else:
                 rows.append(row := [])
@@ -100,14 +103,24 @@ def pack(pieces, seq_len, packing):
             latest_first.insert(0, row)
         return rows
     for piece in pieces:
-        if packing == "single" or not rows or size(*rows[-1], piece) > seq_len:
+        if packing == "single" or not rows or slots(*rows[-1], piece) > seq_len:
             rows.append([])
         rows[-1].append(piece)
     return rows
 
 
 def epoch_rows(
-    data, epoch=0, *, seq_len, packing, overflow, shuffle, seed, name="data", geometry=None
+    data,
+    epoch=0,
+    *,
+    seq_len,
+    packing,
+    overflow,
+    shuffle,
+    seed,
+    name="data",
+    geometry=None,
+    pad_segments_to=1,
 ):
     """Each row as its list of pieces."""
 
@@ -136,10 +149,10 @@ def epoch_rows(
     rows = []
     for w in permutation(num_windows, key("windows", epoch)) if shuffle else range(num_windows):
         if shuffle:
-            packed = pack(shuffled(windows[w], key("pieces", w)), seq_len, packing)
+            packed = pack(shuffled(windows[w], key("pieces", w)), seq_len, packing, pad_segments_to)
             rows += shuffled(packed, key("rows", epoch, w))
         else:
-            packed = pack(windows[w], seq_len, packing)
+            packed = pack(windows[w], seq_len, packing, pad_segments_to)
             rows += shuffled(packed, derive(0, w)) if packing == "best_fit" else packed
     return rows
 
@@ -166,9 +179,13 @@ def blend_turns(weights, seed, scale=2**48):
     return nodes[0][3]
 
 
-def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id):
-    """One row's per-slot fields, and the lengths of its segments."""
-    places = [at for start, stop in pieces for at in range(start, stop)]
+def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id, multiple=1):
+    """One row's per-slot fields, and its segments' lengths with and without pad_segments_to's."""
+    places = [
+        at if at < stop else None
+        for start, stop in pieces
+        for at in range(start, stop + (start - stop) % multiple)
+    ]
     edges = set(data.edges)
     starts = {start for start, _ in pieces} | edges
     names = ("input_ids", "targets", "labels", "loss_weights", "position_ids", "segment_ids")
@@ -179,16 +196,21 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id):
             return 0.0
         return data.weights[at] if data.weights else 1.0
 
-    segments = []
+    segments, unpadded = [], []
     for slot in range(seq_len):
-        real = slot < len(places)
+        real = slot < len(places) and places[slot] is not None
         gone, follows_gone = (
             0 <= i < len(places) and places[i] in data.excluded for i in (slot, slot - 1)
         )
-        is_edge = real and isolate and (places[slot] in starts or gone != follows_gone)
+        is_edge = (
+            real
+            and isolate
+            and (places[slot] in starts or (gone != follows_gone and multiple == 1))
+        )
         first = slot in (0, len(places)) or is_edge
         if first:
             segments.append(0)
+            unpadded.append(0)
         target = None
         if not isolate and slot + 1 < len(places):
             target = places[slot + 1]
@@ -204,7 +226,8 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id):
         fields["position_ids"].append(segments[-1])
         fields["segment_ids"].append(len(segments) - 1)
         segments[-1] += 1
-    return fields, segments
+        unpadded[-1] += real or slot >= len(places)
+    return fields, segments, unpadded
 
 
 def global_batch(rows, batch_size, world_size, **layout):
@@ -215,8 +238,11 @@ def global_batch(rows, batch_size, world_size, **layout):
         own, left = left[:share], left[share:]
         own += [(-1, Data([], [0]), [])] * (batch_size - share)
         filled = [row_fields(data, pieces, **layout) for _, data, pieces in own]
-        lengths = [length for _, segments in filled for length in segments]
-        batch = {name: [fields[name] for fields, _ in filled] for name in filled[0][0]}
+        lengths, unpadded = ([n for row in filled for n in row[i]] for i in (1, 2))
+        batch = {name: [fields[name] for fields, *_ in filled] for name in filled[0][0]}
+        numbers = (number for number, length in enumerate(lengths) for _ in range(length))
+        batch["seq_idx"] = [[next(numbers) for _ in row] for row in batch["input_ids"]]
+        batch["cu_seqlens_unpadded"] = [0, *itertools.accumulate(unpadded)]
         batch["source_ids"] = [source for source, _, _ in own]
         batch["cu_seqlens"] = [0, *itertools.accumulate(lengths)]
         batch["max_seqlen"] = max(lengths)
@@ -226,3 +252,29 @@ def global_batch(rows, batch_size, world_size, **layout):
         for batch in batches:
             batch[f"num_{name}"] = count
     return batches
+
+
+def slots_of(rank, size, layout, segment_ids):
+    """The slots of a row that one of `size` ranks gets under context parallelism."""
+    slots = range(len(segment_ids))
+    wholes = [slots]
+    if layout == "zigzag_segments":
+        wholes = [list(group) for _, group in itertools.groupby(slots, segment_ids.__getitem__)]
+    parts, own = (
+        (size, {rank}) if layout == "contiguous" else (2 * size, {rank, 2 * size - 1 - rank})
+    )
+    return [
+        slot for whole in wholes for i, slot in enumerate(whole) if i * parts // len(whole) in own
+    ]
+
+
+def balanced(steps, ranks, cost):
+    """An update's rows, by step, dealt again by cost. The result is by step and then by rank."""
+    rows = iter(sorted((row for step in steps for row in step), key=cost, reverse=True))
+    dealt, laps = [], itertools.cycle([list, reversed])
+    for step in steps:
+        dealt.append(shares := [[] for _ in range(ranks)])
+        for first in range(0, len(step), ranks):
+            for share in next(laps)(shares[: len(step) - first]):
+                share.append(next(rows))
+    return dealt

@@ -1,8 +1,8 @@
 """Which fields a batch has, and how they are filled."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, check, warn
@@ -25,6 +25,18 @@ _CHOICES = {name: {name: name} for name in _core.FIELDS if name != "reference_lo
 _CHOICES["transformers"] = TRANSFORMERS
 _NEXT_TOKEN_FIELDS = ("targets", "loss_weights", "num_targets")
 _GLOBAL_COUNTS = {"num_targets", "num_labels"}
+IGNORE = -100  # The value for "no loss" that PyTorch and transformers expect.
+
+
+class Slice(NamedTuple):
+    """Which slots of each row this rank gets; see csrc/fill/slice.h. By default, all of them."""
+
+    rank: int = 0
+    size: int = 1
+    layout: str = "contiguous"
+
+
+_WHOLE = Slice()
 
 
 def _resolve(fields: str | Iterable[str], *, packed: bool, masked: bool) -> dict[str, str]:
@@ -98,6 +110,30 @@ def _check_for_blocks(stream: Stream, keys: dict[str, str], *, needs_data: bool)
         )
 
 
+def _check_segments(stream: Stream, keys: dict[str, str], *, isolate: bool, masked: bool) -> None:
+    is_padded = stream.order.pad_segments_to > 1
+    if not isolate and (is_padded or stream.balance):
+        raise ConfigError(
+            f"{'pad_segments_to' if is_padded else 'balance'} goes by the documents in each row, "
+            "which are not isolated. Pass isolate=True, or leave it out."
+        )
+    if is_padded and masked and "use_cache" in keys and "attention_mask" not in keys:
+        raise ConfigError(
+            "with MaskedLM and fields='transformers', a document would see the padding that "
+            "pad_segments_to puts after it. Leave pad_segments_to out."
+        )
+
+
+def _checked_ignore_index(ignore_index: Any, keys: dict[str, str]) -> int:
+    number = check.integer("ignore_index", ignore_index, -(2**63), -1)
+    if number != IGNORE and "use_cache" in keys:
+        raise ConfigError(
+            f"ignore_index is {number}, but with fields='transformers' it must be {IGNORE}, the "
+            "only value that those models ignore. Leave it out."
+        )
+    return number
+
+
 @dataclass(frozen=True)
 class Contents:
     """All that decides a batch's contents, apart from its rows and their number."""
@@ -115,6 +151,27 @@ class Contents:
     end_of_document: _core.EndOfDocument | None = None
     compact: str | None = None  # With cuda_expand, the type in which tokens are sent to the GPU.
     first_position: int = 0
+    ignore_index: int = IGNORE
+    pad_segments_to: int = 1
+    slice: Slice = _WHOLE
+
+    def sliced(self, part: Slice) -> "Contents":
+        """For a rank of context parallelism."""
+        parts = part.size * (1 if part.layout == "contiguous" else 2)
+        name = "pad_segments_to" if part.layout == "zigzag_segments" else "seq_len"
+        if (length := getattr(self, name)) % parts:
+            raise ConfigError(
+                f"context_parallel with layout={part.layout!r} on {part.size:,} ranks cuts each "
+                f"{'row' if name == 'seq_len' else 'segment'} into {parts:,} equal parts, so "
+                f"{name} must be a multiple of {parts:,}, not {length:,}."
+            )
+        if "labels" in self.sides[0].values() and self.transform is None:
+            raise ConfigError(
+                "fields has 'labels', which a model would shift within this rank's slice of "
+                "context_parallel, and so predict the wrong tokens. Use 'targets', which are "
+                "shifted already."
+            )
+        return replace(self, slice=part)
 
     def check_batch_size(self, batch_size: int) -> int:
         batch_size = check.integer("batch_size", batch_size, 1, check.MAX_COUNT)
@@ -157,6 +214,7 @@ def contents_for(
     max_segments: int | None,
     transform: MaskedLM | None,
     first_position: int,
+    ignore_index: int,
 ) -> Contents:
     """Makes the Contents from a Loader's arguments, checked against each other and the data."""
     order = stream.order
@@ -172,6 +230,7 @@ def contents_for(
         raise ConfigError(f"transform must be a tokenfeed.MaskedLM or None, not {transform!r}.")
     is_packed = isolate and order.packing != "single"
     keys = _resolve(fields, packed=is_packed, masked=transform is not None)
+    _check_segments(stream, keys, isolate=isolate, masked=transform is not None)
     if isolate or not concat:
         purpose = "isolate=True" if concat else f"packing={order.packing!r}"
         for source in stream.sources:
@@ -189,4 +248,6 @@ def contents_for(
         None if transform is None else bind_transform(transform, stream, wide_ids),
         is_packed,
         first_position=check.integer("first_position", first_position, 0, check.MAX_SEQ_LEN),
+        ignore_index=_checked_ignore_index(ignore_index, keys),
+        pad_segments_to=order.pad_segments_to,
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError, StateError, check, logged_when_slow
+from tokenfeed._base import ConfigError, ShardError, StateError, check, logged_when_slow
 from tokenfeed._order.history import History, turns_between
 from tokenfeed._order.stream import Place, Stream
 
@@ -14,11 +14,27 @@ MOST_LEGS = 64
 
 
 class Leg(NamedTuple):
-    """Consecutive steps of one global batch size."""
+    """Consecutive steps of one global batch size and one `balance`."""
 
     step: int  # The batches before it.
     rows: int  # The rows before it.
     global_batch: int
+    balance: int = 0
+
+    def update_at(self, step: int, end: int | None) -> range:
+        """The steps that are planned together with `step`, if the leg ends at step `end`."""
+        steps = self.balance or 1
+        first = step - (step - self.step) % steps
+        return range(first, first + steps if end is None else min(first + steps, end))
+
+
+class Start(NamedTuple):
+    """How to start a run of batches. With `balance`, planning starts at an update's first step."""
+
+    place: Place
+    leg: Leg
+    steps: int  # How many to plan.
+    skipped: int  # How many of those come before the first batch that is wanted.
 
 
 @dataclass(frozen=True)
@@ -30,8 +46,8 @@ class Bookmark:
          8 rows a step  16 rows a step    32 rows a step
 
     The origin is where the epoch began, or where the weights, seq_len or lanes last changed. The
-    anchor is where any of those, or the global batch size, last changed. Between the origin and
-    `here` the rows are those of `stream`, so the place of any step there can be computed.
+    anchor is where any of those, the global batch size or `balance` last changed. Between the
+    origin and `here` the rows are those of `stream`, so any step's place there can be computed.
     """
 
     stream: Stream
@@ -44,6 +60,7 @@ class Bookmark:
     # The saved entries of sources that have left the blend. They are saved again each time, so that
     # a source that returns continues where it was.
     absent: tuple[dict[str, Any], ...] = ()
+    balance: int = 0  # That of the steps since the anchor.
 
     @staticmethod
     def at_top(stream: Stream, epoch: int = 0) -> "Bookmark":
@@ -53,14 +70,33 @@ class Bookmark:
     def history_of(self, name: str) -> History:
         return self.histories.get(name, History())
 
+    @property
+    def leg(self) -> Leg:
+        """The steps since the anchor."""
+        return Leg(self.anchor.step, self.anchor.rows, self.global_batch, self.balance)
+
     def under(self, global_batch: int) -> "Bookmark":
-        """This bookmark, for steps of `global_batch` rows. A new size makes `here` the anchor."""
-        if global_batch == self.global_batch:
+        """This bookmark, for steps of `global_batch` rows and the stream's `balance`."""
+        if (global_batch, self.stream.balance) == (self.global_batch, self.balance):
             return self
-        legs, anchor = self.legs, self.anchor
-        if self.here.step > anchor.step:
-            legs = (*legs, Leg(anchor.step, anchor.rows, self.global_batch))[-MOST_LEGS:]
-        return replace(self, anchor=self.here, global_batch=global_batch, legs=legs)
+        return replace(self.anchored_here(), global_batch=global_batch, balance=self.stream.balance)
+
+    def anchored_here(self) -> "Bookmark":
+        legs = (*self.legs, self.leg) if self.here.step > self.anchor.step else self.legs
+        return replace(self, anchor=self.here, legs=legs[-MOST_LEGS:])
+
+    def update_around(self, step: int) -> range | None:
+        """The steps of the update that is under way before `step`, which is not before `here`.
+
+        None between two updates, and so always without `balance`.
+        """
+        update = self.leg.update_at(step, self.stream.num_batches)
+        if step not in update[1:]:
+            return None
+        with contextlib.suppress(ShardError):  # Then the epoch is taken to go on.
+            if self.end_step(step + 1) <= step:
+                return None
+        return update
 
     def from_here(self) -> "Bookmark":
         """This bookmark, with `here` as its origin."""
@@ -121,22 +157,31 @@ class Bookmark:
         """The bookmark just before `step`, which is not before the anchor nor after the end."""
         if step >= self.here.step:
             return self.after(step - self.here.step)
-        leg = Leg(self.anchor.step, self.anchor.rows, self.global_batch)
-        return replace(self, here=self._in_leg(leg, step, self.anchor, self.here))
+        return replace(self, here=self._in_leg(self.leg, step, self.anchor, self.here))
 
     def sought(self, step: int) -> "Bookmark":
         """As `at_step`, for a step that the user has given."""
         with logged_when_slow("finding a step"):
             return self.at_step(self.checked(step, self.anchor.step, needs_batch=False))
 
-    def looked_at(self, step: int) -> tuple[Place, int]:
-        """The place before that step's batch, and its size. It may lie before the anchor."""
+    def ahead(self) -> Start:
+        """For the batches from here to the end of the loop."""
+        place = self.at_step(self.leg.update_at(self.here.step, None).start).here
+        return Start(place, self.leg, self.stream.steps_left(place), self.here.step - place.step)
+
+    def looked_at(self, step: int) -> Start:
+        """For that one step's batch. It may lie before the anchor."""
         with logged_when_slow("finding a step"):
-            first = self.legs[0].step if self.legs else self.anchor.step
-            if (step := self.checked(step, first, needs_batch=True)) >= self.anchor.step:
-                return self.at_step(step).here, self.global_batch
-            leg = max(leg for leg in self.legs if leg.step <= step)
-            return self._in_leg(leg, step, self.origin, self.anchor), leg.global_batch
+            legs = (*self.legs, self.leg)
+            step = self.checked(step, legs[0].step, needs_batch=True)
+            leg = max(leg for leg in legs if leg.step <= step)
+            end = next((later.step for later in legs if later.step > step), self.stream.num_batches)
+            update = leg.update_at(step, end)
+            if step >= self.anchor.step:
+                place = self.at_step(update.start).here
+            else:
+                place = self._in_leg(leg, update.start, self.origin, self.anchor)
+            return Start(place, leg, len(update), step - update.start)
 
     def checked(self, step: int, first: int, *, needs_batch: bool) -> int:
         """Raises unless `step` lies from `first` to the last batch, or else to the loop's end."""
@@ -144,7 +189,8 @@ class Bookmark:
         if step < first:
             raise StateError(
                 f"step {step:,} lies before step {first:,}, at which the global batch size, the "
-                "weights, seq_len or lanes changed. Load a state from before the change to go back."
+                "weights, seq_len, lanes or balance changed. Load a state from before the change "
+                "to go back."
             )
         if (end := self.end_step(step + needs_batch)) < step + needs_batch:
             raise ConfigError(

@@ -25,6 +25,7 @@ class Order:
     seed: int
     repeat: bool
     lanes: int  # 0 in order 1.
+    pad_segments_to: int = 1
     geometry: tuple[int, ...] | None = field(default_factory=lambda: _GEOMETRY)
 
     @property
@@ -45,6 +46,7 @@ class Order:
         seed: int = 0,
         repeat: bool = False,
         lanes: int | None = None,
+        pad_segments_to: int = 1,
     ) -> "Order":
         """The order for these arguments of Loader."""
         seq_len = check.integer("seq_len", seq_len, 1, check.MAX_SEQ_LEN)
@@ -69,7 +71,23 @@ class Order:
             )
         lanes = lanes or (_DEFAULT_LANES if shuffle == BLOCKS else int(is_dense))
         seed = check.integer("seed", seed, 0, 2**64 - 1)
-        return Order(seq_len, packing, overflow, shuffle, seed, repeat, lanes)
+        multiple = _checked_multiple(pad_segments_to, seq_len, packing)
+        return Order(seq_len, packing, overflow, shuffle, seed, repeat, lanes, multiple)
+
+
+def _checked_multiple(pad_segments_to: Any, seq_len: int, packing: str) -> int:
+    multiple = check.integer("pad_segments_to", pad_segments_to, 1, check.MAX_SEQ_LEN)
+    if multiple > 1 and packing in ("concat", "dense"):
+        raise ConfigError(
+            f"pad_segments_to={multiple:,} can't go with packing={packing!r}, which fills every "
+            "slot. Use packing='best_fit', 'greedy' or 'single'."
+        )
+    if seq_len % multiple:
+        raise ConfigError(
+            f"seq_len={seq_len:,} is not a multiple of pad_segments_to={multiple:,}. Change one "
+            "of them."
+        )
+    return multiple
 
 
 def _checked_shuffle(shuffle: Any, is_dense: bool) -> bool | str:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from tokenfeed import _core
-from tokenfeed._base import ShardError, StateError
+from tokenfeed._base import ConfigError, ShardError, StateError, check
 from tokenfeed._base.forks import Locked
-from tokenfeed._order.bookmark import Bookmark
+from tokenfeed._order.bookmark import Bookmark, Start
 from tokenfeed._order.progress import progress_at
 from tokenfeed._order.state import Checkpoints
-from tokenfeed._order.stream import Place, Stream
+from tokenfeed._order.stream import Stream
 
 
 class Position(Locked):
@@ -83,14 +83,14 @@ class Position(Locked):
     def rows_at(self, step: int) -> tuple[_core.RowSource, _core.Slicing]:
         """The rows of that one step, and this rank's share of them. The position does not move."""
         with self.lock:
-            return self._rows_from(*self._anchored().looked_at(step), steps=1)
+            return self._rows_from(self._anchored().looked_at(step))
 
     def rows_ahead(self) -> tuple[_core.RowSource, _core.Slicing]:
         """The rows from here to the end of the loop, and this rank's share of them."""
         with self.lock:
             mark = self._anchored()
             self._mark, self.step = mark, mark.here.step
-            return self._rows_from(mark.here, mark.global_batch, self.stream.steps_left(mark.here))
+            return self._rows_from(mark.ahead())
 
     def begin_loop(self) -> None:
         if not self.is_restored:
@@ -127,18 +127,18 @@ class Position(Locked):
     def renumber(self, step: int) -> None:
         """Calls the current place `step`, as if the epoch had had today's batch size throughout."""
         with self.lock:
-            if self.stream.order.version == 1:
+            if self.stream.order.version == 1 and not self.stream.balance:
                 self.restart(self.epoch)
                 return self.seek(step)
-            # The epoch may have begun under other lanes, so its start can't be the origin.
-            mark = self._bookmark()
+            # The epoch may have begun under other lanes or updates, so it can't be the origin.
+            mark = self._between_updates("the numbers of the steps")
             mark = replace(mark, here=replace(mark.here, step=step))
             self._move_to(mark.from_here(), is_restored=True)
 
     def set_batch_size(self, batch_size: int) -> None:
         with self.lock:
             if batch_size != self.batch_size:
-                self._move_to(self._bookmark(), self.is_restored)
+                self._move_to(self._between_updates("batch_size"), self.is_restored)
                 self.batch_size = batch_size
 
     def set_weights(self, changes: Mapping[str, float]) -> None:
@@ -147,6 +147,7 @@ class Position(Locked):
             if mark.stream.shares == self.stream.shares:
                 self._mark = mark  # The batches made ahead are still the right ones.
             else:
+                self._between_updates("the weights")
                 self._move_to(mark, self.is_restored)
 
     def save(self, unconsumed: int = 0) -> dict[str, Any]:
@@ -169,20 +170,32 @@ class Position(Locked):
                 "batch size or weights. Save before such a change, or once the earlier batches "
                 "have been used."
             )
-        return functools.partial(self._state_at, mark, step - unconsumed)
+        return functools.partial(self._state_at, mark, step - unconsumed, self.batch_size)
 
     def load(self, state: Mapping[str, Any], is_restored: bool = True) -> None:
         with self.lock:
-            self._move_to(self._checkpoints.restore(state), is_restored)
+            mark = self._checkpoints.restore(state, lambda: (self.batch_size, self.ranks()[1]))
+            self._move_to(mark, is_restored)
 
-    def _state_at(self, mark: Bookmark, step: int) -> dict[str, Any]:
+    def _between_updates(self, changed: str) -> Bookmark:
+        """The current bookmark. Raises if it lies within an update."""
+        mark = self._bookmark()
+        if update := mark.update_around(mark.here.step):
+            raise StateError(
+                f"{changed} can't change at step {mark.here.step:,}, as balance={mark.balance} has "
+                f"already dealt the rows of steps {update[0]:,} to {update[-1]:,}. Make the change "
+                "between two updates."
+            )
+        return mark
+
+    def _state_at(self, mark: Bookmark, step: int, batch_size: int) -> dict[str, Any]:
         try:
-            return self._checkpoints.save(mark.at_step(step))
+            return self._checkpoints.save(mark.at_step(step), batch_size)
         except ShardError:
             # Moving the cursors needs a file that has failed, and that only other ranks have used
             # so far. So the state records how many steps the cursors are behind.
             here = mark.here if mark.here.step <= step else mark.anchor
-            return self._checkpoints.save(replace(mark, here=here), step - here.step)
+            return self._checkpoints.save(replace(mark, here=here), batch_size, step - here.step)
 
     def _bookmark(self) -> Bookmark:
         """Brings the cursors up to `step`."""
@@ -198,14 +211,20 @@ class Position(Locked):
         """The current bookmark, with a new anchor here if the global batch size has changed."""
         return self._bookmark().under(self.batch_size * self.ranks()[1])
 
-    def _rows_from(
-        self, here: Place, global_batch: int, steps: int
-    ) -> tuple[_core.RowSource, _core.Slicing]:
+    def _rows_from(self, start: Start) -> tuple[_core.RowSource, _core.Slicing]:
         rank, world_size = self.ranks()
+        _, _, global_batch, balance = start.leg
         batch_size = -(-global_batch // world_size)  # An earlier step may have had other ranks.
-        slicing = _core.Slicing(batch_size, rank, world_size, self.stream.drop_last, steps)
+        slicing = _core.Slicing(batch_size, rank, world_size, self.stream.drop_last, start.steps)
         slicing.max_rows = global_batch
-        return self.stream.rows_from(here, batch_size, world_size), slicing
+        if balance * global_batch > check.MAX_COUNTED_ROWS:
+            raise ConfigError(
+                f"balance x batch_size x world_size is {balance * global_batch:,}, over the limit "
+                f"of {check.MAX_COUNTED_ROWS:,} rows in an update. Lower balance."
+            )
+        if balance:
+            slicing.balance(balance, start.skipped, self.stream.order)
+        return self.stream.rows_from(start.place, batch_size, world_size), slicing
 
     def _move_to(self, mark: Bookmark, is_restored: bool) -> None:
         with self.lock:

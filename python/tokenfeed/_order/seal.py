@@ -16,6 +16,9 @@ _IN_POSITION = (
     "is_finite_blend",
     "origin_rows",
     "legs",
+    "pad_segments_to",
+    "balance",
+    "update",
 )
 
 

@@ -1,7 +1,7 @@
 """Turns a bookmark into a saved state, and back. docs/formats.md describes the format."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -40,7 +40,7 @@ class Checkpoints:
         # Read at once, so that a state can still be saved if the files fail later.
         self._data = [source.corpus._identity() for source in stream.sources]
 
-    def save(self, mark: Bookmark, steps: int = 0) -> dict[str, Any]:
+    def save(self, mark: Bookmark, batch_size: int, steps: int = 0) -> dict[str, Any]:
         """The state for `steps` batches past `mark`.
 
         `steps` is 0 unless a failing file kept the cursors from being moved that far. Then they are
@@ -58,27 +58,39 @@ class Checkpoints:
             if is_reweighted:
                 entry |= dict(made_with=made_with[name], given=given[name])
             sources.append(entry | mark.history_of(name).to_save())
+        # An older release would resume wrongly without any of these.
+        essential = {
+            "is_finite_blend": is_finite,
+            "pad_segments_to": order.pad_segments_to > 1 and order.pad_segments_to,
+            "update": _update_of(mark, here.step + steps, batch_size),
+        }
+        has_steps = here.step + steps > anchor.step
         content = {
-            "version": 2 if is_reweighted or is_finite else order.version,
+            "version": 2 if is_reweighted or any(essential.values()) else order.version,
             "order_version": order.version,
             "order": dict(self._order),
             "step": here.step + steps,
             "anchor_step": anchor.step,
             "anchor_rows": anchor.rows,
-            "global_batch": mark.global_batch if here.step + steps > anchor.step else 0,
+            "global_batch": mark.global_batch if has_steps else 0,
             "rows": here.rows,
             "steps_behind": steps,
             "sources": [*sources, *mark.absent],
         }
         if mark.legs:
-            content |= dict(origin_rows=mark.origin.rows, legs=mark.legs)
-        optional = dict(lanes=order.lanes, is_finite_blend=is_finite)
+            legs = [leg if leg.balance else leg[:-1] for leg in mark.legs]
+            content |= dict(origin_rows=mark.origin.rows, legs=legs)
+        optional = dict(lanes=order.lanes, balance=has_steps and mark.balance) | essential
         return seal(content | {key: value for key, value in optional.items() if value})
 
-    def restore(self, state: Mapping[str, Any]) -> Bookmark:
+    def restore(self, state: Mapping[str, Any], sizes: Callable[[], tuple[int, int]]) -> Bookmark:
+        """`sizes` gives the loader's batch size and world size. Only a state from within an update
+        asks for them, as asking settles the loader's ranks.
+        """
         content = unseal(state)
+        batch_size, world_size = sizes() if "update" in content else (0, 0)
         try:
-            return self._restore(content)
+            return _in_same_update(content, self._restore(content), batch_size, world_size)
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise StateError(
                 f"the state is damaged ({type(error).__name__}: {str(error)[:100]}). Load it "
@@ -90,7 +102,7 @@ class Checkpoints:
         for entry in saved.values():  # `save` leaves it out if they are the same.
             entry.setdefault("origin", entry["anchor"])
         self._check_kind(state, saved)
-        self._check_order(state["order"])
+        self._check_order(state["order"] | {"pad_segments_to": state.get("pad_segments_to", 1)})
         self._check_data(saved)
         old_shares = {name: entry["weight"] for name, entry in saved.items() if entry["weight"]}
         stream = self._stream_for(saved, old_shares)
@@ -148,10 +160,11 @@ class Checkpoints:
             )
 
     def _check_order(self, saved: Mapping[str, Any]) -> None:
-        changed = [name for name, value in self._order.items() if saved[name] != value]
+        ours = self._order | {"pad_segments_to": self._stream.order.pad_segments_to}
+        changed = [name for name, value in ours.items() if saved[name] != value]
         if not changed or (changed == ["seq_len"] and saved["shuffle"] == BLOCKS):
             return
-        changes = (f"{key} was {saved[key]!r} and is now {self._order[key]!r}" for key in changed)
+        changes = (f"{key} was {saved[key]!r} and is now {ours[key]!r}" for key in changed)
         more = " Only a run with shuffle='blocks' can go on at another seq_len."
         raise StateError(
             f"the state belongs to another order of rows: {'; '.join(changes)}. Use the saved "
@@ -192,6 +205,35 @@ class Checkpoints:
                     f"{'; '.join(changes)}. Use the saved run's files and options, or start "
                     "without the state."
                 )
+
+
+def _update_of(mark: Bookmark, step: int, batch_size: int) -> dict[str, Any] | None:
+    """What the rest of the update under way depends on, besides `balance` and the global batch."""
+    update = mark.update_around(step)
+    return (
+        None
+        if update is None
+        else dict(end=update.stop, batch_size=batch_size, drop_last=mark.stream.drop_last)
+    )
+
+
+def _in_same_update(
+    state: Mapping[str, Any], mark: Bookmark, batch_size: int, world_size: int
+) -> Bookmark:
+    """`mark` was restored from `state`. Raises unless it finishes the saved update as it was."""
+    saved, ours = state.get("update"), _update_of(mark, mark.here.step, batch_size)
+    if saved is None:
+        # The saved loop's end may have cut its last update short. The next then starts here.
+        return mark if ours is None else mark.anchored_here()
+    if saved != ours or mark.under(batch_size * world_size) is not mark:
+        raise StateError(
+            f"the state was saved at step {state['step']:,}, within an update that ends at step "
+            f"{saved['end']:,}. So it resumes only as it was: with balance={state['balance']}, "
+            f"batch_size={saved['batch_size']}, world_size="
+            f"{state['global_batch'] // saved['batch_size']}, and the same weights, seq_len, "
+            "lanes, drop_last and num_batches. To change those, load a state from between updates."
+        )
+    return mark
 
 
 def _from_here(
@@ -240,4 +282,5 @@ def _bookmark_of(state: Mapping[str, Any], saved: _Entries, stream: Stream) -> B
             for name, entry in saved.items()
             if name not in names
         ),
+        count(state.get("balance", 0)),
     )

@@ -50,12 +50,18 @@ class Stream:
     """A loader's rows under one set of weights. It has no position of its own."""
 
     def __init__(
-        self, data: Corpus | Blend, order: Order, drop_last: bool, num_batches: int | None
+        self,
+        data: Corpus | Blend,
+        order: Order,
+        drop_last: bool,
+        num_batches: int | None,
+        balance: int = 0,
     ) -> None:
         self.data, self.sources = data, sources_of(data)
         self.order = order
         self.num_batches = num_batches
         self.drop_last = drop_last
+        self.balance = balance  # The steps in an update, or 0 if rows are not balanced.
         self.epoch_rows: int | None = None  # With windows: known once an epoch's end was found.
         self._samples: dict[int, Tally] = {}
         corpora = [(name, corpus._native, weight) for name, corpus, weight in self.sources]

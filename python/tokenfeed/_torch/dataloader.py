@@ -37,7 +37,14 @@ def _parallelism() -> Any:
 
 
 def check_context_parallelism(contents: Contents) -> None:
-    if contents.is_packed and (config := _parallelism()) and config.cp_enabled:
+    if not (config := _parallelism()) or not config.cp_enabled:
+        return
+    if contents.slice.size > 1:
+        raise ConfigError(
+            f"Accelerate's context parallelism (cp_size={config.cp_size}) slices each batch "
+            "itself, so it needs whole rows. Leave the Loader's context_parallel out."
+        )
+    if contents.is_packed:
         raise ConfigError(
             "the Loader isolates the documents in a row, but Accelerate's context parallelism "
             f"(cp_size={config.cp_size}) drops the attention mask, so they would see each other. "

@@ -108,7 +108,9 @@ class _WholeBufferRun(Run):
         self._how = how
         self._side_bytes = self._spec.side_bytes
         self._expansion = self._spec.expansion() if how.kernel else b""
-        self._has_cu_seqlens = "cu_seqlens" in contents.sides[0].values()
+        self._has_cu_seqlens = bool(
+            {"cu_seqlens", "cu_seqlens_unpadded"} & {*contents.sides[0].values()}
+        )
         # How many buffers the core is waiting to be lent.
         self._owed = self._depth if how.pinned else 0
         if how.pinned and how.device is not None:

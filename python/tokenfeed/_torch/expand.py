@@ -7,18 +7,21 @@ from typing import TypeAlias
 import torch
 
 from tokenfeed._base import ConfigError
+from tokenfeed._batches import Contents
 from tokenfeed._corpus import Source
 
 # Takes the layout, the compact buffer, the buffer to write and the number of segments.
 Kernel: TypeAlias = Callable[[bytes, torch.Tensor, torch.Tensor, int], None]
 
 
-def compact_dtype(sources: list[Source], *, masked: bool) -> str:
+def compact_dtype(sources: list[Source], contents: Contents) -> str:
     """The type in which tokens are sent to the GPU. Raises if the kernel can't serve this data."""
     corpora = [source.corpus._native for source in sources if source.weight]
     dtypes = sorted({corpus.dtype for corpus in corpora})
     obstacles = {
-        "a transform": masked,
+        "a transform": contents.transform is not None,
+        "pad_segments_to": contents.pad_segments_to > 1,
+        "context_parallel": contents.slice.size > 1,
         "loss weights": any(corpus.has_weights for corpus in corpora),
         "a corpus made by without()": any(corpus.has_exclusions for corpus in corpora),
         "preference pairs": any(corpus.has_pairs for corpus in corpora),

@@ -14,6 +14,15 @@ def checked_ranks(rank: Any, world_size: Any, names: tuple[str, str]) -> tuple[i
     return check.integer(names[0], rank, 0, world_size - 1), world_size
 
 
+def checked_group(name: str, group: Any) -> "dist.ProcessGroup":
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise ConfigError(
+            f"{name} must be a ProcessGroup that this process is in, not {group!r}. From a "
+            "DeviceMesh, pass mesh.get_group(name)."
+        )
+    return group
+
+
 class Ranks:
     """The rank and world size.
 
@@ -32,13 +41,8 @@ class Ranks:
             )
         if rank is not None:
             self._resolved = checked_ranks(rank, world_size, ("rank", "world_size"))
-        elif group is not None and not (
-            dist.is_available() and isinstance(group, dist.ProcessGroup)
-        ):
-            raise ConfigError(
-                f"process_group must be a ProcessGroup that this process is in, not {group!r}. "
-                "From a DeviceMesh, pass mesh.get_group(name)."
-            )
+        elif group is not None:
+            checked_group("process_group", group)
 
     @property
     def is_known(self) -> bool:

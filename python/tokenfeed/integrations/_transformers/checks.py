@@ -7,10 +7,13 @@ import transformers
 
 from tokenfeed._base import ConfigError, warn
 from tokenfeed._batches import TRANSFORMERS
+from tokenfeed._batches.fields import IGNORE
 from tokenfeed._loader import Loader, contents_of
 from tokenfeed._order.position import position_of
 from tokenfeed._torch.dataloader import check_context_parallelism
 from tokenfeed.integrations._transformers import isolation, sample
+
+_OPTIONAL_KEYS = ("attention_mask", "seq_idx")  # Other fields that transformers' models take.
 
 
 def check_arguments(args: Any, loader: Loader) -> None:
@@ -23,6 +26,12 @@ def check_arguments(args: Any, loader: Loader) -> None:
             "include_num_input_tokens_seen instead."
         )
     position = position_of(loader)
+    if args.gradient_accumulation_steps % (position.stream.balance or 1):
+        raise ConfigError(
+            f"the Loader has balance={position.stream.balance}, but an update has "
+            f"gradient_accumulation_steps={args.gradient_accumulation_steps}, so some updates "
+            "would get only long documents. Give both the same value."
+        )
     is_one_pass = position.has_end and args.num_train_epochs == 1
     if position.is_endless and args.max_steps <= 0 and not is_one_pass:
         raise ConfigError(
@@ -38,6 +47,11 @@ def check_loader(trainer: Any, loader: Loader, *, needs_labels: bool) -> None:
             "with torchrun, or set CUDA_VISIBLE_DEVICES."
         )
     contents = contents_of(loader)
+    if contents.slice.size > 1 or contents.ignore_index != IGNORE:
+        raise ConfigError(
+            f"Trainer needs whole rows, with {IGNORE} for no loss. Leave the Loader's "
+            f"{'context_parallel' if contents.slice.size > 1 else 'ignore_index'} out."
+        )
     check_context_parallelism(contents)
     if (ranks := _data_parallel_ranks(trainer)) != loader.world_size:
         raise ConfigError(
@@ -51,7 +65,7 @@ def check_loader(trainer: Any, loader: Loader, *, needs_labels: bool) -> None:
     needed = {"input_ids", "labels"} if needs_labels else {"input_ids"}
     if contents.is_packed:
         needed |= TRANSFORMERS.keys()
-    if not needed <= keys <= {*TRANSFORMERS, "attention_mask"}:
+    if not needed <= keys <= {*TRANSFORMERS, *_OPTIONAL_KEYS}:
         raise ConfigError(
             f"the Loader's fields are {', '.join(sorted(keys))}, but Trainer passes them to "
             "the model as they are. Use fields='transformers'; or, with packing='single', "
@@ -79,7 +93,7 @@ class Trial(NamedTuple):
     """The kind of batch on which to try a model."""
 
     layout: sample.Layout
-    fields: str | tuple[str, ...]
+    fields: tuple[str, ...]
     first_position: int
 
 
@@ -92,7 +106,7 @@ def trial_for(loader: Loader) -> Trial | None:
         return None
     is_concat = position_of(loader).stream.order.packing == "concat"
     layout = sample.PACKED if contents.is_packed else sample.FULL if is_concat else sample.PADDED
-    fields = ("transformers", "attention_mask") if "attention_mask" in keys else "transformers"
+    fields = ("transformers", *(key for key in _OPTIONAL_KEYS if key in keys))
     # Some kernels take packed documents only in a batch of one row.
     return Trial(layout[: loader.batch_size], fields, contents.first_position)
 

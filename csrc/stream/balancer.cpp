@@ -1,0 +1,46 @@
+#include "stream/balancer.h"
+
+#include <numeric>
+#include <utility>
+
+#include "base/interrupt.h"
+#include "corpus/boundaries.h"
+#include "stream/row_source.h"
+
+namespace tokenfeed {
+
+std::vector<u64> Balancer::sorted(const Rows& rows) {
+  std::vector<u64> costs(rows.size()), indices(rows.size());
+  for (u64 i = 0; i < rows.size(); ++i) {
+    check_interrupt();
+    const Corpus& corpus = corpus_of(rows.row(i), corpora_);
+    const std::span<const Piece> pieces = rows.pieces(i);
+    // Each side of a pair has `seq_len` slots of its own.
+    costs[i] = corpus.has_pairs()
+                   ? cost_of(corpus, pieces.first(1)) + cost_of(corpus, pieces.last(1))
+                   : cost_of(corpus, pieces);
+  }
+  std::iota(indices.begin(), indices.end(), u64{0});
+  std::ranges::stable_sort(indices, std::greater(), [&](u64 i) { return costs[i]; });
+  return indices;
+}
+
+u64 Balancer::cost_of(const Corpus& corpus, std::span<const Piece> pieces) {
+  u64 cost = 0;
+  u64 padding = order_.seq_len;
+  const auto add_segment = [&](u64 length) {
+    cost += length * length;
+    padding -= length;
+  };
+  for (const Piece& piece : pieces) {
+    u64 start = piece.start;
+    if (order_.packing == Packing::kConcat) {  // Only then can a piece hold several documents.
+      find_edges(corpus, {piece.start + 1, piece.end()}, scratch_, edges_);
+      for (const u64 edge : edges_) add_segment(edge - std::exchange(start, edge));
+    }
+    add_segment(round_up(piece.end() - start, order_.pad_segments_to));
+  }
+  return cost + padding * padding;
+}
+
+}  // namespace tokenfeed
