@@ -117,9 +117,9 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
 void BatchBuilder::list_segments(const CutRow& row, Scalars& counts) {
   row_segment_ = segments_.size();
   for (const Span& span : row.spans) {
-    if (!span.starts_segment()) segments_.pop_back();
+    if (span.starts_segment()) segments_.emplace_back();
     // The mask changes nothing. It shows the compiler that `end` fits in its 30 bits.
-    segments_.push_back({span.end & 0x3fffffff, span.kind, 0});
+    segments_.back() = {span.end & 0x3fffffff, span.kind, 0};
     counts.max_seqlen = std::max<u64>(counts.max_seqlen, span.end - span.segment_begin);
     if (span.kind == Span::kRounding) {
       roundings_.emplace_back(segments_.size() - 1, span.end - span.begin);

@@ -85,18 +85,17 @@ void RowCutter::add_without_excluded(Piece piece, bool is_isolated) {
 void RowCutter::append(Piece piece, Span::Kind kind) {
   if (piece.length == 0) return;
   const u32 begin = row_.first + row_.tokens;
-  Span span{begin, begin + piece.length, kind, begin};
+  std::vector<Span>& spans = row_.spans;
+  const bool starts_segment = std::exchange(segment_is_due_, false);
+  if (starts_segment || kind >= Span::kPadding || !spans.back().has_tokens()) {
+    const u32 segment_begin = starts_segment ? begin : spans.back().segment_begin;
+    spans.emplace_back().begin = begin;
+    spans.back().segment_begin = segment_begin;
+  }
+  spans.back().end = begin + piece.length;
+  spans.back().kind = kind;
   row_.pieces.push_back(piece);
   row_.tokens += piece.length;
-  if (!std::exchange(segment_is_due_, false)) {
-    const Span last = row_.spans.back();
-    span.segment_begin = last.segment_begin;
-    if (last.has_tokens() && span.has_tokens()) {
-      span.begin = last.begin;
-      row_.spans.pop_back();
-    }
-  }
-  row_.spans.push_back(span);
 }
 
 /// Makes a segment of each document, or part of one, in the piece.
