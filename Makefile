@@ -23,9 +23,10 @@ run: build
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-## Compare with the real megatron-core, litdata, datatrove, datasets and Lightning. Then run the
-## framework tests under the newest and the oldest transformers.
+## Compare with the real megatron-core, torchtitan, litdata, datatrove, datasets and Lightning. Then
+## run the framework tests under the newest and the oldest transformers.
 test-peers: peers build build/oldest/.installed
+	.venv-peers/bin/pip install --quiet --no-deps -r requirements-torchtitan.txt
 	.venv-peers/bin/pytest tests/peers tests/frameworks $(ARGS)
 	build/oldest/bin/python -m pytest -p no:huggingface_hub tests/frameworks $(ARGS)
 

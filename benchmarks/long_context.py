@@ -90,9 +90,9 @@ def cpu_by_thread() -> Counter[str]:
     return spent
 
 
-def cpu_of_batch(corpus: Corpus, batch_size: int, part: ContextParallel | None) -> float:
+def cpu_of_batch(corpus: Corpus, batch_size: int, **options: Any) -> float:
     """The microseconds of all threads but the planning one, which gets time to plan ahead."""
-    options = dict(world_size=1, batch_size=batch_size, pad_segments_to=16, context_parallel=part)
+    options |= dict(world_size=1, batch_size=batch_size, pad_segments_to=16)
     count = 1000 // batch_size
     with loader_of(corpus, **options) as loader:
         for _ in itertools.islice(loader, 64):
@@ -107,15 +107,19 @@ def cpu_of_batch(corpus: Corpus, batch_size: int, part: ContextParallel | None) 
 
 def measure_slices(report: Report, corpus: Corpus, batch_size: int) -> None:
     layouts: Any = "contiguous", "zigzag", "zigzag_segments"
-    for layout in layouts:
-        parts = {size: ContextParallel(rank=1, size=size, layout=layout) for size in (2, 4, 8)}
-        whole, *slices = medians_in_turn(
-            *(partial(cpu_of_batch, corpus, batch_size, part) for part in (None, *parts.values()))
-        )
-        report.note(f"CPU time of {batch_size} whole row(s), beside {layout}", f"{whole:.0f} us")
-        for size, took in zip(parts, slices, strict=True):
-            share = took * size / whole
-            report.check(f"  slice of {size}", f"{share:.2f} / C", "at most 1.5 / C", share <= 1.5)
+    cases = list(itertools.product(layouts, (2, 4, 8)))
+    parts = (ContextParallel(rank=1, size=size, layout=layout) for layout, size in cases)
+    trial = partial(cpu_of_batch, corpus, batch_size)
+    whole, least, *slices = medians_in_turn(
+        trial, partial(trial, seq_len=64), *(partial(trial, context_parallel=p) for p in parts)
+    )
+    report.note(
+        f"CPU time of {batch_size} x 32,768 slots, and of {batch_size} x 64",
+        f"{whole:.0f} and {least:.0f} us",
+    )
+    for (layout, size), took in zip(cases, slices, strict=True):
+        share = took * size / whole
+        report.check(f"  {layout}, C = {size}", f"{share:.2f} / C", "at most 1.5 / C", share <= 1.5)
 
 
 class TinyModel(nn.Module):
@@ -139,20 +143,17 @@ def train(rank: int, path: Path) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{path}.store", rank=rank, world_size=2)
     model = nn.parallel.DistributedDataParallel(TinyModel())
-    corpus, seconds = Corpus(path, eos_id=synthetic.EOS_ID), []
-    for balance in (None, UPDATE):
-        loader = loader_of(corpus, rank=rank, world_size=2, balance=balance, num_batches=4 * UPDATE)
+    corpus, seconds = Corpus(path, eos_id=synthetic.EOS_ID), [0.0, 0.0]
+    loaders = [loader_of(corpus, rank=rank, world_size=2, balance=n) for n in (None, UPDATE)]
+    for _, (i, loader) in itertools.product(range(8), enumerate(loaders)):
         dist.barrier()
         start = time.perf_counter()
-        for batch in loader:
-            model(batch).backward()
-        seconds.append(time.perf_counter() - start)
+        for _ in range(UPDATE):
+            model(next(loader)).backward()
+        seconds[i] += time.perf_counter() - start
     if rank == 0:
-        report, (plain, balanced) = Report(), seconds
-        report.note(
-            "32 steps of attention on 2 ranks, without and with",
-            f"{plain:.1f} and {balanced:.1f} s",
-        )
+        figure = "{:.1f} and {:.1f} s".format(*seconds)
+        Report().note("8 updates of attention on 2 ranks, without and with", figure)
     dist.destroy_process_group()
 
 

@@ -22,7 +22,11 @@ def losses(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("name", [path.name for path in sorted((ROOT / "examples").glob("*.py"))])
+# The files named *_loader.py are no scripts. tests/peers runs them under their frameworks.
+SCRIPTS = [path.name for path in (ROOT / "examples").glob("*.py") if "_loader" not in path.name]
+
+
+@pytest.mark.parametrize("name", sorted(SCRIPTS))
 def test_each_example_learns(losses, name):
     first, *_, last = losses(name)
     assert last < first / 3
@@ -36,6 +40,12 @@ def test_the_changing_run_tells_its_story(capsys):
     found = dict(re.findall(r"^(\w+): (.*) epochs", printed, re.MULTILINE))
     # Web had 0.22 at step 100. Since then it has had 0.3 of its rest, as much as crawl has had.
     assert found == {"web": "0.46", "code": "2.35", "crawl": "0.31"}
+
+
+def test_nanogpt_is_the_same_when_it_is_resumed(losses, tmp_path):
+    start = losses("nanogpt.py", "--steps", 20, "--checkpoint", tmp_path / "run.pt")
+    rest = losses("nanogpt.py", "--checkpoint", tmp_path / "run.pt")
+    assert start + rest[1:] == losses("nanogpt.py")
 
 
 def test_train_is_the_same_when_it_is_resumed_on_two_ranks(losses, tmp_path):

@@ -81,6 +81,11 @@ def test_exclusions_a_finite_blend_and_changed_weights():
     assert firsts(take(stored("reweighted_loader"), 1)) == [47, 55]
 
 
+def test_context_parallel():
+    stored = pickle.loads((FIXTURES / "pickles_v2" / "context_parallel.pickle").read_bytes())
+    assert repr(stored) == "ContextParallel(rank=1, size=4, layout='zigzag_segments')"
+
+
 def test_results_and_the_drop_ins_datasets():
     def stored(name):
         return pickle.loads((FIXTURES / "pickles_v1" / f"{name}.pickle").read_bytes())

@@ -69,7 +69,7 @@ def test_accelerate_refuses_isolated_documents(folder, divide, options):
 def test_frameworks_that_slice_rows_themselves_refuse_sliced_ones(folder, divide):
     half = dict(context_parallel=ContextParallel(rank=0, size=2), rank=0, world_size=1)
     loader = runs.loader_in(folder, fields="input_ids", **half)
-    with pytest.raises(ConfigError, match="Trainer needs whole rows.*context_parallel"):
+    with pytest.raises(ConfigError, match=r"Trainer needs whole rows.*context_parallel"):
         runs.trainer_of(folder, runs.llama(), loader).train()
     divide(accelerate.Accelerator(cpu=True), cp_size=2)
     with pytest.raises(ConfigError, match="slices each batch itself"):

@@ -152,7 +152,7 @@ def test_a_state_within_an_update(make):
         dict(drop_last=True),
     ):
         with pytest.raises(
-            StateError, match="within an update.*balance=3, batch_size=1, world_size=2"
+            StateError, match=r"within an update.*balance=3, batch_size=1, world_size=2"
         ):
             make(loader.state_dict(), **other)
 
@@ -167,7 +167,7 @@ def test_changes_wait_for_the_end_of_the_update(make, corpus):
     next(loader := make(data=Blend({"a": (corpus, 1), "b": (corpus, 1)})))
     state = loader.state_dict()
     for change in (lambda: loader.set_batch_size(2), lambda: loader.set_weights({"a": 3})):
-        with pytest.raises(StateError, match="steps 0 to 2. Make the change between two updates"):
+        with pytest.raises(StateError, match=r"steps 0 to 2\. Make the change between two updates"):
             change()
     with pytest.raises(StateError, match="within an update"):
         make(state, Blend({"a": (corpus, 1)}))
