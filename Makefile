@@ -74,7 +74,7 @@ format: $(VENV)/.tools
 bench: peers
 	PYTHONPATH=benchmarks .venv-peers/bin/python -m compare $(ARGS)
 
-## Start-up, changes to a run, memory and `prepare`, as the data grows; and what the two shuffles do to a loss.
+## Start-up, changes to a run, long context, memory and `prepare`, as the data grows; and what the two shuffles do to a loss.
 bench-scale: build
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/changes.py

@@ -160,6 +160,14 @@ def check_changes(after):
     assert code / web == pytest.approx(4, rel=0.01)
 
 
+def check_long_context(after):
+    packed = after("PackedSeqParams").packed
+    rounding = packed["cu_seqlens_q_padded"].diff() - packed["cu_seqlens_q"].diff()
+    assert (rounding.max(), packed["cu_seqlens_kv_padded"][-1]) == (3, 1024)
+    end = after("balance=")
+    assert sum((ids != 0).sum() for ids, _ in end.steps) == (TOKENS != 0).sum()
+
+
 def check_migrating(after):
     tokens = TOKENS.tolist()
     esm = after("compat.esm")
@@ -205,6 +213,7 @@ CHECKS = {
     "README.md": check_readme,
     "attention.md": check_attention,
     "guide.md": check_guide,
+    "long-context.md": check_long_context,
     "migrating.md": check_migrating,
     "preparing.md": check_preparing,
     "trainers.md": check_trainers,
@@ -223,7 +232,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
-        assert not heading or f"# {heading.replace('-', ' ')}\n" in text.lower().replace("'", "")
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in re.sub("[',]", "", text.lower())
 
 
 @pytest.mark.parametrize("name", tokenfeed.__all__)
@@ -231,6 +240,6 @@ def test_the_reference_has_every_public_name(name):
     reference = (ROOT / "docs" / "reference.md").read_text()
     public = getattr(tokenfeed, name)
     words = [name, *(member for member in vars(public) if not member.startswith("_"))]
-    if name in ("Corpus", "Loader", "MaskedLM", "Writer"):
+    if name in ("ContextParallel", "Corpus", "Loader", "MaskedLM", "Writer"):
         words += inspect.signature(public).parameters
     assert [word for word in words if not re.search(rf"[`( ]{word}[`(,=)]", reference)] == []
