@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.spawn import spawn
 
 from report import Report
 from scale import medians_in_turn, milliseconds
@@ -41,8 +42,9 @@ def write_mix(folder: str) -> Path:
 
 
 def loader_of(corpus: Corpus, **options: Any) -> Loader:
-    usual = dict(seq_len=SEQ_LEN, batch_size=1, packing="best_fit", shuffle=True, fields=FIELDS)
-    return Loader(corpus, **usual | dict(rank=0, world_size=RANKS, repeat=True) | options)
+    usual: dict[str, Any] = dict(seq_len=SEQ_LEN, batch_size=1, packing="best_fit", shuffle=True)
+    usual |= dict(fields=FIELDS, rank=0, world_size=RANKS, repeat=True)
+    return Loader(corpus, **usual | options)
 
 
 def excess(corpus: Corpus, **options: Any) -> float:
@@ -166,7 +168,7 @@ def main() -> None:
         for batch_size in (1, 8):
             measure_slices(report, corpus, batch_size)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        torch.multiprocessing.spawn(train, (path,), nprocs=2)
+        spawn(train, (path,), nprocs=2)  # type: ignore[no-untyped-call]
     report.finish()
 
 

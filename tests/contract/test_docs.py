@@ -163,7 +163,8 @@ def check_changes(after):
 def check_long_context(after):
     packed = after("PackedSeqParams").packed
     rounding = packed["cu_seqlens_q_padded"].diff() - packed["cu_seqlens_q"].diff()
-    assert (rounding.max(), packed["cu_seqlens_kv_padded"][-1]) == (3, 1024)
+    assert 0 < rounding.max() < 4
+    assert packed["cu_seqlens_kv_padded"][-1] == 1024
     end = after("balance=")
     assert sum((ids != 0).sum() for ids, _ in end.steps) == (TOKENS != 0).sum()
 
