@@ -5,7 +5,8 @@
         return *external_loaders(train, validation, get_args()), None
 
 Also pass `--no-create-attention-mask-in-dataloader`. Megatron's checkpoints then save the position,
-and resume on any number of ranks. Its context parallelism slices the rows itself.
+and resume on any number of ranks. Its context parallelism slices the rows itself. Interleaved
+(virtual) pipelines are not supported.
 """
 
 from argparse import Namespace
@@ -53,6 +54,8 @@ def external_loaders(
     train: tokenfeed.Corpus | tokenfeed.Blend, validation: tokenfeed.Corpus, args: Namespace
 ) -> tuple[ExternalLoader, ExternalLoader]:
     """Megatron has loaded its checkpoint by now, so `args` says how far the run has come."""
+    if getattr(args, "virtual_pipeline_model_parallel_size", None):
+        raise ValueError("Megatron can't save an external loader's state with virtual pipelines.")
     training, validating = ExternalLoader(train, args), ExternalLoader(validation, args)
     if args.save:
         args.dataloader_save = str(Path(args.save, "data"))  # This makes Megatron call save_state.

@@ -23,11 +23,13 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 class Data:
     """Replaces `get_batch`. Make it after `init_process_group`."""
 
-    def __init__(self, folder: Path, block_size: int, batch_size: int, device: str = "cpu") -> None:
+    def __init__(
+        self, folder: str | Path, block_size: int, batch_size: int, device: str = "cpu"
+    ) -> None:
         options: dict[str, Any] = dict(seq_len=block_size, batch_size=batch_size, device=device)
         options |= dict(shuffle=True, repeat=True, ignore_index=-1)
         corpora = {
-            s: tokenfeed.Corpus(folder / f"{s}.bin", dtype="uint16") for s in ("train", "val")
+            s: tokenfeed.Corpus(Path(folder, f"{s}.bin"), dtype="uint16") for s in ("train", "val")
         }
         self.loader = tokenfeed.Loader(corpora["train"], **options)
         # Only rank 0 evaluates. If it took batches from `self.loader`, those would not be trained

@@ -1,9 +1,13 @@
 """A data loader for torchtitan 0.4. Copy this file, and use it in the function for your config:
 
-    config.dataloader = TokenLoader.Config(paths="data/train_*.bin", eos_id=2)
+    options = dict(eos_id=2, max_num_documents=256)  # And num_mtp_layers, if the model has any.
+    config.dataloader = TokenLoader.Config(paths="data/train_*.bin", **options)
     config.validator = Validator.Config(
-        steps=20, dataloader=TokenLoader.Config(paths="data/validation_*.bin", eos_id=2)
+        steps=20, dataloader=TokenLoader.Config(paths="data/validation_*.bin", **options)
     )
+
+CUDA graphs with varlen attention need `max_num_documents`, the most documents in a microbatch.
+torchtitan's own packers close a row at that limit. This one raises, so leave plenty of room.
 
 torchtitan's checkpoints then hold the position, and resume on any number of ranks. Its context
 parallelism slices the rows itself, so the Loader gives whole ones.
@@ -26,6 +30,7 @@ class TokenLoader(BaseDataLoader):  # type: ignore[misc]
     class Config(BaseDataLoader.Config):  # type: ignore[misc]
         paths: str
         eos_id: int | None = None
+        dtype: str | None = None  # For files without a header.
         seed: int = 0
         repeat: bool = True  # The validator sets this.
 
@@ -45,7 +50,7 @@ class TokenLoader(BaseDataLoader):  # type: ignore[misc]
         self.max_num_documents = config.max_num_documents
         self.num_mtp_layers = config.num_mtp_layers
         self.loader = tokenfeed.Loader(
-            tokenfeed.Corpus(config.paths, eos_id=config.eos_id),
+            tokenfeed.Corpus(config.paths, eos_id=config.eos_id, dtype=config.dtype),
             seq_len=max_context_length,
             batch_size=rows,
             packing="dense",
@@ -62,6 +67,12 @@ class TokenLoader(BaseDataLoader):  # type: ignore[misc]
         for batch in self.loader:
             # torchtitan takes one flat row, in which a document starts wherever a position is 0.
             ids, labels, positions, is_token = (tensor.flatten() for tensor in batch.values())
+            documents = int((is_token & (positions == 0)).sum())
+            if documents > (self.max_num_documents or documents):
+                raise ValueError(
+                    f"a microbatch has {documents} documents. Raise max_num_documents from "
+                    f"{self.max_num_documents}; your checkpoints will still resume."
+                )
             losses, routings = get_mtp_token_counts(
                 target_mask=labels >= 0,
                 positions=positions,

@@ -15,7 +15,7 @@ class Balancer {
   Balancer(std::vector<Corpus> corpora, const Order& order)
       : corpora_(std::move(corpora)), order_(order) {}
 
-  /// The indices of the rows, from the dearest down. Rows of equal cost keep their order.
+  /// The indices of the rows, from the costliest down. Rows of equal cost keep their order.
   std::vector<u64> sorted(const Rows& rows);
 
  private:

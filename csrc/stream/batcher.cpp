@@ -41,7 +41,7 @@ bool Batcher::deal(u64 rank, u64 ranks, Rows& out, Rows* others) {
   return true;
 }
 
-// The first step gets the dearest rows. They are dealt in laps, forwards and backwards in turn:
+// The first step gets the costliest rows. They are dealt in laps, forwards and backwards in turn:
 // rows 0 to 5 of the sorted update go to ranks 0 1 2 2 1 0.
 void Batcher::plan_update() {
   Balance& balance = *slicing_.balance;

@@ -86,11 +86,11 @@ class Dataset::MixedRows final : public RowSequence {
     }
   }
 
-  // A lone batch is one that is only looked at, so no state is saved after it.
-  void expect_little() override { is_lone_ = true; }
+  // Such rows are mostly just looked at, so no state is saved after them.
+  void expect_little() override { is_brief_ = true; }
 
   void end_batch() override {
-    if (is_lone_ || !needs_scouts_ || row_ <= scouted_rows_) return;
+    if (is_brief_ || !needs_scouts_ || row_ <= scouted_rows_) return;
     // This takes time for each source, so with many sources it is done for several batches at once.
     scouted_rows_ = row_ + std::min<u64>(4 * scouts_.size(), (row_ - first_row_) / 4);
     const std::vector<u64> counts = dataset_->schedule_.counts(scouted_rows_);
@@ -129,7 +129,7 @@ class Dataset::MixedRows final : public RowSequence {
   std::vector<std::unique_ptr<RowStream>> streams_;
   u64 total_weight_ = 0;
 
-  bool is_lone_ = false;
+  bool is_brief_ = false;
   bool needs_scouts_ = false;
   u64 first_row_;
   u64 scouted_rows_;

@@ -26,13 +26,13 @@ class LaneRows final : public RowSource {
 
   std::vector<Corpus> corpora() const override { return corpora_; }
 
-  void expect_little() override { is_lone_ = true; }
+  void expect_little() override { is_brief_ = true; }
 
   u64 available(u64 wanted) override { return std::min(wanted, end_row_ - place_.rows); }
 
   void deal(u64 count, Range own, Rows& out, Rows* others) override {
     cut_into_stripes(count);
-    append(own, out, !is_lone_);
+    append(own, out, !is_brief_);
     if (others == nullptr) return;
     append({0, own.begin}, *others, false);
     append({own.end, count}, *others, false);
@@ -78,7 +78,7 @@ class LaneRows final : public RowSource {
   std::vector<Corpus> corpora_;
   Schedule schedule_;
   u64 end_row_;
-  bool is_lone_ = false;
+  bool is_brief_ = false;
   Place place_;
   std::vector<u64> turns_;  ///< For each source, how many of the rows before `place_` are its.
   std::deque<BlockStream> streams_;

@@ -155,6 +155,18 @@ def test_options_that_do_not_suit_trainer(folder, wrong):
         )
 
 
+def test_training_starts_between_balanced_updates(folder):
+    next(loader := runs.loader_in(folder, balance=2, repeat=True))
+    trainer = runs.trainer_of(
+        folder, runs.llama(), loader, max_steps=1, gradient_accumulation_steps=2
+    )
+    with pytest.raises(ConfigError, match=r"loader.seek\(0\)"):
+        trainer.train()
+    loader.seek(0)
+    trainer.train()
+    assert loader.step == 2
+
+
 def test_a_seek_in_an_endless_loader(folder):
     found = check_every_resume(folder, seek(9, at=2), options={"repeat": True}, max_steps=4)
     assert found == batches(folder, [0, 1, 9, 10], repeat=True)

@@ -173,7 +173,7 @@ u64 run_case(const std::string& folder) {
     }
     if (!batch && (stops || taken == expected.size())) return taken;
     // The pool's buffers don't start as zeros, so of those only the first row's ids are compared.
-    const u64 ids_bytes = spec.compact ? 0 : 4 * order.seq_len;
+    const u64 ids_bytes = spec.compact ? 0 : 4 * order.seq_len / slices;
     const u64 compared = options.lent ? spec.buffer_bytes() : ids_bytes;
     if (!batch || std::memcmp(batch->buffer.get(), expected.at(taken).data(), compared) != 0) {
       throw std::logic_error("a batch made ahead is missing or different");

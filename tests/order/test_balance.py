@@ -114,7 +114,7 @@ def make(corpus):
     return loader
 
 
-def test_the_dearest_rows_come_first_and_the_ranks_take_turns(make):
+def test_the_costliest_rows_come_first_and_the_ranks_take_turns(make):
     assert firsts(make(rank=0)) == [60, 30, 20, 120, 90, 80]
     assert firsts(make(rank=1)) == [50, 40, 10, 110, 100, 70]
 

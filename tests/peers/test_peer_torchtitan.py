@@ -57,6 +57,32 @@ def test_a_microbatch_is_what_its_own_collator_makes_of_the_same_rows(config, la
             assert torch.equal(getattr(ours, key), getattr(theirs, key))
 
 
+def test_it_raises_just_where_its_varlen_attention_would(config):
+    from torchtitan.models.common.attention.attention import create_varlen_metadata_for_document
+
+    def microbatches(limit):
+        limited = replace(config, max_num_documents=limit, repeat=False)
+        return list(
+            limited.build(dp_world_size=1, dp_rank=0, num_tokens_per_microbatch=256, **SIZES)
+        )
+
+    def describe(limit):
+        for each in microbatches(None):
+            sizes = dict(max_num_documents=limit, max_context_length=128)
+            create_varlen_metadata_for_document(
+                each.positions, padding_mask=each.padding_mask, **sizes
+            )
+
+    most = max(
+        int((~each.padding_mask & (each.positions == 0)).sum()) for each in microbatches(None)
+    )
+    describe(most), microbatches(most)
+    with pytest.raises(ValueError, match=f"has {most} documents"):
+        microbatches(most - 1)
+    with pytest.raises(RuntimeError):
+        describe(most - 1)
+
+
 def test_a_checkpoint_resumes_its_trainers_batches_on_other_ranks(config, tmp_path):
     from torchtitan.trainer import Trainer
 

@@ -164,6 +164,8 @@ class Contents:
                 f"context_parallel with layout={part.layout!r} on {part.size:,} ranks cuts each "
                 f"{'row' if name == 'seq_len' else 'segment'} into {parts:,} equal parts, so "
                 f"{name} must be a multiple of {parts:,}, not {length:,}."
+                + " That takes packing='best_fit', 'greedy' or 'single'."
+                * (name != "seq_len")
             )
         if "labels" in self.sides[0].values() and self.transform is None:
             raise ConfigError(

@@ -189,8 +189,8 @@ class Bookmark:
         if step < first:
             raise StateError(
                 f"step {step:,} lies before step {first:,}, at which the global batch size, the "
-                "weights, seq_len, lanes or balance changed. Load a state from before the change "
-                "to go back."
+                "weights, seq_len, lanes or balance changed, or balance began to count its updates "
+                "anew. Load a state from before the change to go back."
             )
         if (end := self.end_step(step + needs_batch)) < step + needs_batch:
             raise ConfigError(

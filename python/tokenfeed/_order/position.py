@@ -77,6 +77,11 @@ class Position(Locked):
                 return self.step == self.stream.num_batches
             return self._anchored().end_step(self.step + 1) <= self.step
 
+    def update_under_way(self) -> range | None:
+        """With `balance`, the steps of the update that has begun, if it has any left."""
+        mark = self._bookmark()
+        return mark.update_around(mark.here.step)
+
     def progress(self, step: int | None) -> dict[str, dict[str, Any]]:
         return progress_at(self._bookmark() if step is None else self._anchored(), step)
 
@@ -180,7 +185,7 @@ class Position(Locked):
     def _between_updates(self, changed: str) -> Bookmark:
         """The current bookmark. Raises if it lies within an update."""
         mark = self._bookmark()
-        if update := mark.update_around(mark.here.step):
+        if update := self.update_under_way():
             raise StateError(
                 f"{changed} can't change at step {mark.here.step:,}, as balance={mark.balance} has "
                 f"already dealt the rows of steps {update[0]:,} to {update[-1]:,}. Make the change "

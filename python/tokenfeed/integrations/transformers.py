@@ -69,14 +69,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         checks.check_loader(self, loader, needs_labels=True)
         checks.check_arguments(self.args, loader)
         # A hyperparameter search trains several times, and each must start at the same row.
-        self._first_state = self._first_state or loader.state_dict()
-        loader.load_state_dict(self._first_state)
+        first_state = self._first_state or loader.state_dict()
+        loader.load_state_dict(first_state)
         position_of(loader).restart(epoch=0)  # An endless loader stays where it is.
         folder = resume_from_checkpoint
         folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder  # type: ignore[no-untyped-call]
         self._training = Training(loader, self.args)
         if folder and not self.args.ignore_data_skip:
             self._training.restore(folder)
+        checks.check_start(loader)
+        self._first_state = first_state
         with no_replay():
             return super().train(resume_from_checkpoint, *arguments, **options)
 

@@ -40,6 +40,14 @@ def check_arguments(args: Any, loader: Loader) -> None:
         )
 
 
+def check_start(loader: Loader) -> None:
+    if update := position_of(loader).update_under_way():
+        raise ConfigError(
+            f"the Loader is at step {loader.step:,}, within one of balance's updates, so all of "
+            f"Trainer's updates would cut across those. Call loader.seek({update.start}) first."
+        )
+
+
 def check_loader(trainer: Any, loader: Loader, *, needs_labels: bool) -> None:
     if trainer.args.n_gpu > 1:
         raise ConfigError(
