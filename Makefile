@@ -76,12 +76,8 @@ bench: peers
 
 ## Start-up, changes to a run, long context, memory and `prepare`, as the data grows; and what the two shuffles do to a loss.
 bench-scale: build
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/changes.py
-	$(BIN)/python benchmarks/long_context.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/shuffle.py
-	$(BIN)/python benchmarks/prepare.py
+	@status=0; for name in scale changes long_context memory shuffle prepare; do \
+	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 peers:
 	$(MAKE) VENV=.venv-peers REQUIREMENTS=requirements-peers.txt build
