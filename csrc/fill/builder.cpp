@@ -155,10 +155,12 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Constants constants, 
     if (spec_.transform) {
       out.merge<Id>(kInputIds, row, masked_ids_, [](Id, i64 id) { return static_cast<Id>(id); });
     }
-    for (;; number += (++span)->starts_segment()) {
+    while (true) {
       const SegmentNumber numbers{number, static_cast<i32>(row_segment_) + number};
       if (span->end > part.begin) write_span<Id>(*span, numbers, constants, out);
-      if (span->end >= part.end) break;
+      if (span->end >= part.end) break;  // The next part may start in this span too.
+      ++span;
+      number += span->starts_segment();
     }
     // Stored weights, `MaskedLM` and Megatron's rules change the values written above. The compact
     // form supports none of them, so they are not part of `write_span`.

@@ -4,7 +4,7 @@ namespace tokenfeed {
 
 Expansion FillSpec::expansion() const {
   const BatchShape& shape = layout.shape();
-  const u64 rows_offset = 8 * ceil_div(shape.batch_size * shape.seq_len * compact->width, 8);
+  const u64 rows_offset = round_up(shape.batch_size * shape.seq_len * compact->width, 8);
   const u64 segments_offset = rows_offset + (shape.batch_size + 1) * sizeof(CompactRow);
   return {shape.batch_size, shape.seq_len, compact->width,     rows_offset,   segments_offset,
           layout.offsets(), constants(0),  compact->is_signed, shape.wide_ids};

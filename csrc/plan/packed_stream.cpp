@@ -96,8 +96,10 @@ class PackedStream final : public RowStream {
     for (u64 window = 0; window < planner_.num_windows(); ++window) {
       const Window planned = plan(window);
       const Tally& part = planned.tally;
-      for (const Piece& piece : planned.packed.pieces) {
-        total.excluded_tokens += shared_->corpus.count_excluded({piece.start, piece.end()});
+      if (shared_->corpus.exclusions() != nullptr) {
+        for (const Piece& piece : planned.packed.pieces) {
+          total.excluded_tokens += shared_->corpus.count_excluded({piece.start, piece.end()});
+        }
       }
       total.rows += part.rows;
       total.tokens += part.tokens;

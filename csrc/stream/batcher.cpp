@@ -45,17 +45,16 @@ bool Batcher::deal(u64 rank, u64 ranks, Rows& out, Rows* others) {
 // rows 0 to 5 of the sorted update go to ranks 0 1 2 2 1 0.
 void Batcher::plan_update() {
   Balance& balance = *slicing_.balance;
-  // In order 2 a rank has planned only its own blocks. So it deals its own rows, all to itself.
-  const bool is_alone = balance.order.has_blocks();
+  // A group of `ranks` ranks pools its rows. In order 1 that is all of them. In order 2 each rank
+  // is a group by itself, as it has planned only its own blocks.
+  const u64 ranks = balance.order.has_blocks() ? 1 : slicing_.world_size;
+  const u64 rank = slicing_.rank % ranks;
   std::vector<u64> ends;  // For each step, the rows up to its end.
   while (ends.size() < balance.steps &&
-         (is_alone ? deal(slicing_.rank, slicing_.world_size, update_, nullptr)
-                   : deal(0, 1, update_, nullptr))) {
+         deal(slicing_.rank / ranks, slicing_.world_size / ranks, update_, nullptr)) {
     ends.push_back(update_.size());
   }
   const std::vector<u64> sorted = balancer_->sorted(update_);
-  const u64 rank = is_alone ? 0 : slicing_.rank;
-  const u64 ranks = is_alone ? 1 : slicing_.world_size;
   u64 dealt = 0;
   bool is_backwards = false;
   for (const u64 end : ends) {

@@ -40,9 +40,9 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 
 def _is_torch_bool(value: Any) -> bool:
-    return (
-        not isinstance(value, int | np.integer) and str(getattr(value, "dtype", "")) == "torch.bool"
-    )
+    if isinstance(value, int | np.integer):  # Naming a dtype is slow, and there may be millions.
+        return False
+    return str(getattr(value, "dtype", "")) == "torch.bool"
 
 
 def optional_integer(name: str, value: Any, low: int, high: int) -> int | None:

@@ -1,6 +1,6 @@
 """Which fields a batch has, and how they are filled."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -37,6 +37,11 @@ class Slice(NamedTuple):
 
 
 _WHOLE = Slice()
+
+
+def is_for_transformers(keys: Mapping[str, str]) -> bool:
+    """Whether the batch's keys come from fields="transformers"."""
+    return keys.keys() >= TRANSFORMERS.keys()
 
 
 def _resolve(fields: str | Iterable[str], *, packed: bool, masked: bool) -> dict[str, str]:
@@ -117,7 +122,7 @@ def _check_segments(stream: Stream, keys: dict[str, str], *, isolate: bool, mask
             f"{'pad_segments_to' if is_padded else 'balance'} goes by the documents in each row, "
             "which are not isolated. Pass isolate=True, or leave it out."
         )
-    if is_padded and masked and "use_cache" in keys and "attention_mask" not in keys:
+    if is_padded and masked and is_for_transformers(keys) and "attention_mask" not in keys:
         raise ConfigError(
             "with MaskedLM and fields='transformers', a document would see the padding that "
             "pad_segments_to puts after it. Leave pad_segments_to out."
@@ -126,7 +131,7 @@ def _check_segments(stream: Stream, keys: dict[str, str], *, isolate: bool, mask
 
 def _checked_ignore_index(ignore_index: Any, keys: dict[str, str]) -> int:
     number = check.integer("ignore_index", ignore_index, -(2**63), -1)
-    if number != IGNORE and "use_cache" in keys:
+    if number != IGNORE and is_for_transformers(keys):
         raise ConfigError(
             f"ignore_index is {number}, but with fields='transformers' it must be {IGNORE}, the "
             "only value that those models ignore. Leave it out."
@@ -158,14 +163,17 @@ class Contents:
     def sliced(self, part: Slice) -> "Contents":
         """For a rank of context parallelism."""
         parts = part.size * (1 if part.layout == "contiguous" else 2)
-        name = "pad_segments_to" if part.layout == "zigzag_segments" else "seq_len"
-        if (length := getattr(self, name)) % parts:
+        cuts = f"context_parallel with layout={part.layout!r} on {part.size:,} ranks cuts each"
+        if part.layout == "zigzag_segments" and self.pad_segments_to % parts:
             raise ConfigError(
-                f"context_parallel with layout={part.layout!r} on {part.size:,} ranks cuts each "
-                f"{'row' if name == 'seq_len' else 'segment'} into {parts:,} equal parts, so "
-                f"{name} must be a multiple of {parts:,}, not {length:,}."
-                + " That takes packing='best_fit', 'greedy' or 'single'."
-                * (name != "seq_len")
+                f"{cuts} segment into {parts:,} equal parts, so pad_segments_to must be a multiple "
+                f"of {parts:,}, not {self.pad_segments_to:,}. That takes packing='best_fit', "
+                "'greedy' or 'single'."
+            )
+        if self.seq_len % parts:
+            raise ConfigError(
+                f"{cuts} row into {parts:,} equal parts, so seq_len must be a multiple of "
+                f"{parts:,}, not {self.seq_len:,}."
             )
         if "labels" in self.sides[0].values() and self.transform is None:
             raise ConfigError(

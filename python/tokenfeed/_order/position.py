@@ -136,14 +136,16 @@ class Position(Locked):
                 self.restart(self.epoch)
                 return self.seek(step)
             # The epoch may have begun under other lanes or updates, so it can't be the origin.
-            mark = self._between_updates("the numbers of the steps")
+            self._refuse_within_update("the numbers of the steps")
+            mark = self._bookmark()
             mark = replace(mark, here=replace(mark.here, step=step))
             self._move_to(mark.from_here(), is_restored=True)
 
     def set_batch_size(self, batch_size: int) -> None:
         with self.lock:
             if batch_size != self.batch_size:
-                self._move_to(self._between_updates("batch_size"), self.is_restored)
+                self._refuse_within_update("batch_size")
+                self._move_to(self._bookmark(), self.is_restored)
                 self.batch_size = batch_size
 
     def set_weights(self, changes: Mapping[str, float]) -> None:
@@ -152,7 +154,7 @@ class Position(Locked):
             if mark.stream.shares == self.stream.shares:
                 self._mark = mark  # The batches made ahead are still the right ones.
             else:
-                self._between_updates("the weights")
+                self._refuse_within_update("the weights")
                 self._move_to(mark, self.is_restored)
 
     def save(self, unconsumed: int = 0) -> dict[str, Any]:
@@ -182,16 +184,13 @@ class Position(Locked):
             mark = self._checkpoints.restore(state, lambda: (self.batch_size, self.ranks()[1]))
             self._move_to(mark, is_restored)
 
-    def _between_updates(self, changed: str) -> Bookmark:
-        """The current bookmark. Raises if it lies within an update."""
-        mark = self._bookmark()
+    def _refuse_within_update(self, changed: str) -> None:
         if update := self.update_under_way():
             raise StateError(
-                f"{changed} can't change at step {mark.here.step:,}, as balance={mark.balance} has "
-                f"already dealt the rows of steps {update[0]:,} to {update[-1]:,}. Make the change "
-                "between two updates."
+                f"{changed} can't change at step {self.step:,}, as balance={self._mark.balance} "
+                f"has already dealt the rows of steps {update[0]:,} to {update[-1]:,}. Make the "
+                "change between two updates."
             )
-        return mark
 
     def _state_at(self, mark: Bookmark, step: int, batch_size: int) -> dict[str, Any]:
         try:

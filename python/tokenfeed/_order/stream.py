@@ -62,7 +62,7 @@ class Stream:
         self.num_batches = num_batches
         self.drop_last = drop_last
         self.balance = balance  # The steps in an update, or 0 if rows are not balanced.
-        self.epoch_rows: int | None = None  # With windows: known once an epoch's end was found.
+        self._epoch_rows: int | None = None  # With windows: known once an epoch's end was found.
         self._samples: dict[int, Tally] = {}
         corpora = [(name, corpus._native, weight) for name, corpus, weight in self.sources]
         self.native = _core.Dataset(corpora, order)
@@ -76,7 +76,7 @@ class Stream:
             raise self.no_batches(1)
         self.sources = [s._replace(weight=n) for s, n in zip(self.sources, rows, strict=True)]
         self.native = self.native.reweighted(rows, True)
-        self.epoch_rows = None if self.order.repeat else sum(rows)
+        self._epoch_rows = None if self.order.repeat else sum(rows)
 
     def reweighted(self, changes: Mapping[str, float]) -> "Stream":
         """The stream in which those sources of the blend have other weights."""
@@ -94,15 +94,15 @@ class Stream:
     @property
     def is_counted(self) -> bool:
         """Whether the end of a loop can be found without a pass over the data."""
-        return self.order.repeat or self.epoch_rows is not None or not self.order.has_windows
+        return self.order.repeat or self._epoch_rows is not None or not self.order.has_windows
 
     def rows_after(self, here: Place, wanted: int) -> int:
         """How many of the next `wanted` rows a finite stream's epoch has."""
-        if self.epoch_rows is not None:
-            return min(wanted, self.epoch_rows - here.rows)
+        if self._epoch_rows is not None:
+            return min(wanted, self._epoch_rows - here.rows)
         rows = self.native.advance(here.native, wanted)[0] - here.rows
         if rows < wanted and self.order.has_windows:
-            self.epoch_rows = here.rows + rows
+            self._epoch_rows = here.rows + rows
         return rows
 
     def sample_of(self, source: int) -> Tally:

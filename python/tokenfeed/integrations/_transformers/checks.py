@@ -7,7 +7,7 @@ import transformers
 
 from tokenfeed._base import ConfigError, warn
 from tokenfeed._batches import TRANSFORMERS
-from tokenfeed._batches.fields import IGNORE
+from tokenfeed._batches.fields import IGNORE, is_for_transformers
 from tokenfeed._loader import Loader, contents_of
 from tokenfeed._order.position import position_of
 from tokenfeed._torch.dataloader import check_context_parallelism
@@ -108,9 +108,9 @@ class Trial(NamedTuple):
 def trial_for(loader: Loader) -> Trial | None:
     """Rows like the loader's, or None unless it is up to the model to find their segments."""
     contents = contents_of(loader)
-    keys = contents.sides[0].keys()
+    keys = contents.sides[0]
     # With segment_ids, the user's compute_loss makes its own attention mask.
-    if not keys >= TRANSFORMERS.keys() or "segment_ids" in keys:
+    if not is_for_transformers(keys) or "segment_ids" in keys:
         return None
     is_concat = position_of(loader).stream.order.packing == "concat"
     layout = sample.PACKED if contents.is_packed else sample.FULL if is_concat else sample.PADDED
