@@ -1,5 +1,6 @@
 import functools
 import itertools
+import os
 import signal
 import weakref
 
@@ -8,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from support import shards
+from support.object_server import ObjectServer, use_no_cloud
 from tokenfeed import Corpus
 from tokenfeed._torch import delivery
 
@@ -25,6 +27,8 @@ settings.load_profile("quick")
 # A shell's background jobs ignore Ctrl-C, and so would the children that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+use_no_cloud(os.environ)
+
 
 def pytest_make_parametrize_id(val, argname):
     """Archives hold the time of day, and workers must agree on the tests' names."""
@@ -40,6 +44,13 @@ def _no_inherited_ranks(monkeypatch):
 @pytest.fixture(params=["mmap", "pread"])
 def io(request):
     return request.param
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves `tmp_path`."""
+    yield (started := ObjectServer(tmp_path))
+    started.close()
 
 
 @pytest.fixture(scope="session")

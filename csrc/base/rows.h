@@ -34,7 +34,7 @@ struct Row {
   bool ragged = false;
   /// The target of the row's last token, if that is not the next token of the corpus.
   std::optional<u64> last_target = {};
-  /// If set, the pieces are read from this copy of a part of the source; see `Corpus::excerpt`.
+  /// If set, the pieces are read from this twin of the source; see `Excerpt`.
   const Corpus* excerpt = nullptr;
 };
 
@@ -47,6 +47,11 @@ class Rows {
   void add_row(Row row, const std::shared_ptr<const Corpus>& excerpt) {
     row.excerpt = excerpt.get();
     entries_.push_back({row, pieces_.size(), excerpt});
+  }
+
+  void set_excerpt(u64 i, const std::shared_ptr<const Corpus>& excerpt) {
+    entries_[i].row.excerpt = excerpt.get();
+    entries_[i].excerpt = excerpt;
   }
 
   void add_row_of(const Rows& other, u64 i) {

@@ -18,6 +18,7 @@ namespace tokenfeed {
 
 namespace py = pybind11;
 
+void bind_remote(py::module_& module);
 void bind_corpus(py::module_& module);
 void bind_rows(py::module_& module);
 void bind_compat(py::module_& module);

@@ -11,8 +11,9 @@ namespace tokenfeed {
 namespace {
 
 /// Reads `files.<name>`, which is None or a `Bytes` of _formats/format.py. If the `Bytes` has an
-/// array, the array is copied.
-std::optional<Bytes> get_bytes(py::handle files, const char* name) {
+/// array, the array is copied. `find_remote` is None, or gives a URL's RemoteFile and None for a
+/// path.
+std::optional<Bytes> get_bytes(py::handle files, const char* name, py::handle find_remote) {
   const py::object described = files.attr(name);
   if (described.is_none()) return std::nullopt;
   Bytes bytes{get<std::filesystem::path>(described, "path"), get<u64>(described, "offset")};
@@ -21,21 +22,27 @@ std::optional<Bytes> get_bytes(py::handle files, const char* name) {
     const auto copy = std::make_shared<Memory>(static_cast<u64>(array.nbytes()));
     std::copy_n(static_cast<const std::byte*>(array.data()), copy->size(), copy->data());
     bytes.memory = copy;
+  } else if (!find_remote.is_none()) {
+    bytes.remote = find_remote(described.attr("path")).cast<std::shared_ptr<RemoteFile>>();
   }
   return bytes;
 }
 
 /// Opens a corpus, given a list of `ShardFiles` and the `Options` of _formats/opening.py.
-Corpus open_corpus(const py::list& shards, py::handle options, std::optional<u64> vocab_size) {
+Corpus open_corpus(const py::list& shards, py::handle options, std::optional<u64> vocab_size,
+                   py::handle find_remote) {
   using Name = std::optional<std::string>;
   using Id = std::optional<u64>;
   std::vector<ShardSource> sources;
   for (const py::handle files : shards) {
-    const auto bytes = [&](const char* name) { return get_bytes(files, name); };
+    const auto bytes = [&](const char* name) { return get_bytes(files, name, find_remote); };
     sources.push_back({*bytes("tokens"), get<Name>(files, "parser"), get_type(files, "dtype"),
                        bytes("index"), bytes("ends"), bytes("mask"), bytes("weights"),
                        bytes("pairs"), bytes("delimiters"), get<u64>(files, "indexed_tokens"),
                        get<bool>(files, "ends_series"), get<std::string>(files, "foreign")});
+    if (find_remote.is_none()) continue;
+    sources.back().is_index_unchecked = get<bool>(files, "is_index_unchecked");
+    sources.back().table = bytes("table_bytes");
   }
   const Vocabulary vocabulary{get<Id>(options, "eos_id"), get<Id>(options, "bos_id"), vocab_size};
   const ShardOptions all{get<Name>(options, "parser"), get_type(options, "dtype"), vocabulary,
@@ -50,7 +57,7 @@ py::list list_shards(const Corpus& corpus) {
   py::list shards;
   for (const Shard& shard : corpus.shards()) {
     shards.append(py::make_tuple(shard.format, shard.layout.num_tokens, shard.layout.warning,
-                                 shard.layout.boundaries != nullptr));
+                                 shard.kind().layout.boundaries != nullptr));
   }
   return shards;
 }
@@ -121,6 +128,7 @@ void bind_corpus(py::module_& module) {
       .def_property_readonly("dtype", [](const Corpus& self) { return self.type().name(); })
       .def_property_readonly("has_documents", &has_documents)
       .def_property_readonly("boundary_rule", &boundary_rule)
+      .def_property_readonly("is_remote", &Corpus::is_remote)
       .def_property_readonly("has_weights", &Corpus::has_weights)
       .def_property_readonly("has_pairs", &Corpus::has_pairs)
       .def_property_readonly("has_logps", &Corpus::has_logps)

@@ -45,6 +45,7 @@ PYBIND11_MODULE(_core, module) {
   using namespace tokenfeed;
   py::register_local_exception_translator(translate);
   module.def("simd_path", [] { return simd_path().name; });
+  bind_remote(module);
   bind_corpus(module);
   bind_rows(module);
   bind_compat(module);

@@ -98,7 +98,7 @@ py::list explain(std::shared_ptr<RowSource> source, const Slicing& slicing) {
   for (u64 i = 0; i < rows.size(); ++i) {
     py::list parts;
     for (const Piece& piece : rows.pieces(i)) {
-      corpora[static_cast<u64>(rows.row(i).source)].for_each_extent(
+      corpora[static_cast<u64>(rows.row(i).source)].for_each_extent<Look::kAsListed>(
           {piece.start, piece.end()}, [&](const Extent& part) {
             parts.append(py::make_tuple(decode(part.shard.file->path()), part.tokens.begin,
                                         part.tokens.size()));

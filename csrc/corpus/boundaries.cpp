@@ -7,6 +7,7 @@ namespace tokenfeed {
 namespace {
 
 constexpr u64 kScanStep = 8192;
+constexpr u64 kDistantStep = 1 << 22;  ///< The most tokens that one read takes from a distant file.
 
 struct Delimiter {
   std::string_view name;
@@ -38,12 +39,18 @@ void append_edges(const Corpus& corpus, const Extent& extent, Scratch& scratch,
     return;
   }
   u32 found[kScanStep];
-  for (u64 first = extent.tokens.begin; first < extent.tokens.end; first += kScanStep) {
-    const Range span{first, std::min(first + kScanStep, extent.tokens.end)};
+  const u64 step = shard.file->is_distant() ? kDistantStep : kScanStep;
+  for (u64 start = extent.tokens.begin; start < extent.tokens.end; start += step) {
+    const Range span{start, std::min(start + step, extent.tokens.end)};
     shard.file->visit(shard.bytes_of(span), scratch, [&](const std::byte* tokens) {
-      const u64 hits = corpus.kernels().find(tokens, span.size(), delimiter.id, found);
-      for (u64 i = 0; i < hits; ++i)
-        edges.push_back(base + first + found[i] + delimiter.edge_after);
+      for (u64 at = 0; at < span.size(); at += kScanStep) {
+        const u64 hits =
+            corpus.kernels().find(tokens + at * shard.layout.type.width,
+                                  std::min(kScanStep, span.size() - at), delimiter.id, found);
+        for (u64 i = 0; i < hits; ++i) {
+          edges.push_back(base + start + at + found[i] + delimiter.edge_after);
+        }
+      }
     });
   }
 }
@@ -52,9 +59,11 @@ void require_delimiter(const Corpus& corpus) {
   const Range searched{0, std::min(corpus.size(), kLongestScan)};
   Scratch scratch;
   std::vector<u64> edges;
-  for (u64 first = 0; first < searched.end && edges.empty(); first += kScanStep) {
+  for (Range next; next.end < searched.end && edges.empty();) {
     check_interrupt();
-    corpus.for_each_extent({first, std::min(first + kScanStep, searched.end)},
+    next = {next.end,
+            std::min(next.end + std::clamp(next.end, kScanStep, kDistantStep), searched.end)};
+    corpus.for_each_extent(next,
                            [&](const Extent& part) { append_edges(corpus, part, scratch, edges); });
   }
   if (edges.empty()) throw_missing_delimiter(corpus, searched);
@@ -77,7 +86,7 @@ void require_documents(const Corpus& corpus, std::string_view purpose) {
   if (corpus.all_boundaries_stored()) return;
   if (!has_documents(corpus)) {
     const auto bare = std::ranges::find_if(corpus.shards(), [](const Shard& shard) {
-      return shard.layout.num_tokens > 0 && shard.layout.boundaries == nullptr;
+      return shard.layout.num_tokens > 0 && shard.kind().layout.boundaries == nullptr;
     });
     throw ConfigError(purpose, " needs documents, but ", bare->file->path(), " stores no ",
                       "boundaries. Pass the eos_id that ends each document, or the bos_id ",
@@ -94,7 +103,21 @@ void throw_missing_delimiter(const Corpus& corpus, Range searched) {
                    "the shards, or use packing=\"concat\", which needs no documents.");
 }
 
+void confirm_indexed_edge(const Corpus& corpus, const Corpus& copy, u64 edge) {
+  if (!corpus.is_remote() || edge == 0 || edge >= corpus.size()) return;
+  const Extent place = corpus.locate(edge - 1);
+  if (place.shard.delimiters == nullptr) return;
+  Scratch scratch;
+  std::vector<u64> found;
+  find_edges(copy, {edge, edge + 1}, scratch, found);
+  if (!found.empty()) return;
+  throw ShardError(place.shard.file->path(), "its index ", place.shard.delimiters->path(),
+                   " says that a document ends after token ", place.tokens.begin,
+                   ", but none does. The shard has changed since. Run `tokenfeed index` again.");
+}
+
 void will_find_edges(const Corpus& corpus, Range range) {
+  if (corpus.is_distant()) return;
   corpus.for_each_extent({range.begin, std::min(range.end, corpus.size())}, [](const Extent& part) {
     const Shard& shard = part.shard;
     if (!shard.layout.boundaries && !shard.delimiters) {

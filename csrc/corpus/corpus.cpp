@@ -1,15 +1,11 @@
 #include "corpus/corpus.h"
 
 #include "base/error.h"
-#include "formats/excerpt.h"
+#include "base/job.h"
+#include "formats/opening.h"
 
 namespace tokenfeed {
 namespace {
-
-std::string_view contents_of(const Shard& shard) {
-  if (shard.pairs == nullptr) return "documents";
-  return shard.pairs->has_logps() ? "preference pairs with log-probabilities" : "preference pairs";
-}
 
 /// The first shard that has tokens. Throws if another differs from it in type or contents. Empty
 /// shards are not compared, as their header may not tell the tokens' width.
@@ -24,9 +20,9 @@ const Shard& typical_shard(const std::vector<Shard>& shards) {
                        "has one dtype: check that both files are whole and belong together, or ",
                        "open them as two corpora.");
     }
-    if (contents_of(shard) != contents_of(*first)) {
-      throw ShardError(shard.file->path(), "it holds ", contents_of(shard), ", but ",
-                       first->file->path(), " holds ", contents_of(*first),
+    if (shard.contents() != first->contents()) {
+      throw ShardError(shard.file->path(), "it holds ", shard.contents(), ", but ",
+                       first->file->path(), " holds ", first->contents(),
                        ". Open them as two corpora.");
     }
   }
@@ -53,11 +49,13 @@ Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& opti
     range_.end += layout.num_tokens;
     files->ends.push_back(range_.end);
     if (layout.num_tokens > 0) {
-      files->all_stored &= layout.boundaries != nullptr;
-      files->any_stored |= layout.boundaries != nullptr;
+      files->all_stored &= shard.kind().layout.boundaries != nullptr;
+      files->any_stored |= shard.kind().layout.boundaries != nullptr;
       files->local &= shard.file->is_local();
       files->may_stall |= shard.may_stall;
-      files->any_weights |= shard.weights != nullptr;
+      files->distant |= shard.is_distant;
+      files->remote |= shard.file->is_remote();
+      files->any_weights |= shard.kind().weights != nullptr;
     }
   }
   const Shard& typical = typical_shard(files->shards);
@@ -103,30 +101,32 @@ u64 Corpus::count_excluded(Range tokens) const {
   return count;
 }
 
-Corpus Corpus::excerpt(Range tokens) const {
-  auto files = std::make_shared<Files>(Files{static_cast<const Traits&>(*files_)});
-  files->original = files_;
-  for_each_extent(tokens, [&](const Extent& extent) {
-    files->shards.push_back(excerpt_of(extent.shard, extent.tokens));
-    files->ends.push_back(range_.begin + extent.base() + extent.shard.layout.num_tokens);
-  });
-  Corpus part = *this;
-  part.files_ = std::move(files);
-  return part;
+Corpus Corpus::with_copies(std::vector<Shard> copies, std::vector<u64> ends) const {
+  for (u64& end : ends) end += range_.begin;
+  Corpus twin = *this;
+  twin.files_ = std::make_shared<Files>(
+      Files{static_cast<const Traits&>(*files_), std::move(copies), std::move(ends), files_});
+  return twin;
 }
 
-bool Corpus::may_stall_in(Range tokens) const {
-  bool found = false;
-  for_each_extent(tokens, [&](const Extent& extent) { found |= extent.shard.may_stall; });
-  return found;
+void Corpus::read_each(u64 count, const std::function<void(u64)>& read) const {
+  if (is_distant()) return in_parallel(count, [&](u64 i) { verified([&] { read(i); }); });
+  for (u64 i = 0; i < count; ++i) read(i);
 }
 
-Extent Corpus::locate(u64 position) const {
+Extent Corpus::locate(u64 position, Look look) const {
   if (position >= size()) throw std::logic_error("a position lies beyond the corpus");
   const u64 at = range_.begin + position;
-  const auto end = std::ranges::upper_bound(files_->ends, at);
-  const Shard& shard = files_->shards[static_cast<u64>(end - files_->ends.begin())];
-  return {shard, {shard.layout.num_tokens - (*end - at), shard.layout.num_tokens}, position};
+  for (const Files* files = files_.get();; files = files->original.get()) {
+    const auto end = std::ranges::upper_bound(files->ends, at);
+    if (end == files->ends.end()) continue;
+    const Shard& shard = files->shards[static_cast<u64>(end - files->ends.begin())];
+    const Range readable = shard.readable;
+    if (*end - at > readable.size()) continue;
+    return {look == Look::kOpened ? shard.opened() : shard,
+            {readable.end - (*end - at), readable.end},
+            position};
+  }
 }
 
 void Corpus::read(Range tokens, std::byte* out) const {
@@ -155,7 +155,7 @@ void Corpus::find_pairs(Range tokens, std::vector<Pair>& pairs) const {
 }
 
 void Corpus::will_need(Range tokens) const {
-  for_each_extent(tokens, [](const Extent& extent) {
+  for_each_extent<Look::kAsListed>(tokens, [](const Extent& extent) {
     extent.shard.file->will_need(extent.shard.bytes_of(extent.tokens));
     if (extent.shard.weights != nullptr) extent.shard.weights->will_need(extent.tokens);
   });

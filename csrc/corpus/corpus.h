@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,6 +25,10 @@ struct Extent {
   u64 base() const { return position - tokens.begin; }
 };
 
+/// Whether a shard that has not been opened yet is opened, which takes a read. As it is listed, it
+/// tells only its path and its size.
+enum class Look { kOpened, kAsListed };
+
 /// Shards as one stream of tokens, or a slice of that. It never changes, so any thread may read it,
 /// and copies share the files.
 class Corpus {
@@ -34,9 +39,9 @@ class Corpus {
   /// All of the shards, even if this is a slice.
   Corpus whole() const;
 
-  /// A corpus with the same positions, of which only `tokens` may be read. They are copied into
-  /// memory now, in one read for each file, so that their rows need no further reads.
-  Corpus excerpt(Range tokens) const;
+  /// The same corpus, but it reads from these results of `excerpt_of` where it can. They are in
+  /// order, and `ends` has the position after each.
+  Corpus with_copies(std::vector<Shard> copies, std::vector<u64> ends) const;
 
   /// This corpus, with those tokens excluded too. They can still be read; see `RowCutter`.
   Corpus without(std::vector<Range> tokens) const;
@@ -64,23 +69,29 @@ class Corpus {
   bool all_boundaries_stored() const { return files_->all_stored; }
   bool any_boundaries_stored() const { return files_->any_stored; }
 
-  /// Whether every shard that has tokens `is_local`, and whether any `may_stall`; see `File`.
+  /// Whether every shard that has tokens `is_local`, and whether any `may_stall`, `is_distant` or
+  /// `is_remote`; see `File`.
   bool is_local() const { return files_->local; }
   bool may_stall() const { return files_->may_stall; }
-  bool may_stall_in(Range tokens) const;
+  bool is_distant() const { return files_->distant; }
+  bool is_remote() const { return files_->remote; }
+
+  /// Calls `read(i)` for each i below `count`: many at once if the corpus is distant, and otherwise
+  /// in order.
+  void read_each(u64 count, const std::function<void(u64)>& read) const;
 
   bool has_weights() const { return files_->any_weights; }
   bool has_pairs() const { return files_->pairs; }
   bool has_logps() const { return files_->logps; }
 
   /// The rest of the shard that holds a token, from that token on.
-  Extent locate(u64 position) const;
+  Extent locate(u64 position, Look look = Look::kOpened) const;
 
   /// Calls `fn(const Extent&)` for each shard that holds some of `tokens`.
-  template <class Fn>
+  template <Look look = Look::kOpened, class Fn>
   void for_each_extent(Range tokens, Fn&& fn) const {
     while (tokens.size() > 0) {
-      Extent extent = locate(tokens.begin);
+      Extent extent = locate(tokens.begin, look);
       extent.tokens.end = std::min(extent.tokens.end, extent.tokens.begin + tokens.size());
       fn(extent);
       tokens.begin += extent.tokens.size();
@@ -112,7 +123,7 @@ class Corpus {
 
   /// Where a token is, for prefetching only; null unless it can be read in place.
   const std::byte* address_of(u64 position) const {
-    const Extent extent = locate(position);
+    const Extent extent = locate(position, Look::kAsListed);
     return extent.shard.file->address_of(extent.shard.bytes_of(extent.tokens).begin);
   }
 
@@ -129,6 +140,8 @@ class Corpus {
     bool any_stored = false;
     bool local = true;
     bool may_stall = false;
+    bool distant = false;
+    bool remote = false;
     bool any_weights = false;
     bool pairs = false;
     bool logps = false;
@@ -137,7 +150,7 @@ class Corpus {
   struct Files : Traits {
     std::vector<Shard> shards = {};
     std::vector<u64> ends = {};                       ///< The position after each shard.
-    std::shared_ptr<const Files> original = nullptr;  ///< Those that an excerpt was made from.
+    std::shared_ptr<const Files> original = nullptr;  ///< Set if `shards` are copies of parts.
   };
 
   std::shared_ptr<const Files> files_;

@@ -1,5 +1,7 @@
 #include "corpus/documents.h"
 
+#include <numeric>
+
 #include "base/error.h"
 #include "base/interrupt.h"
 
@@ -18,10 +20,10 @@ Range with_margins(Range tokens) {
   return {tokens.begin - std::min(tokens.begin, kMargin), tokens.end + kMargin};
 }
 
-/// How many documents start in `tokens`.
-u64 count_starts(DocumentFinder& finder, Range tokens) {
-  const std::vector<u64> edges = finder.edges_around(tokens);
-  return edges.size() - 1 - (edges.front() < tokens.begin);
+/// How many documents start in `tokens`, given the edges around them.
+u64 count_starts(const std::vector<u64>& edges, Range tokens) {
+  return static_cast<u64>(std::ranges::lower_bound(edges, tokens.end) -
+                          std::ranges::lower_bound(edges, tokens.begin));
 }
 
 }  // namespace
@@ -29,7 +31,8 @@ u64 count_starts(DocumentFinder& finder, Range tokens) {
 std::vector<u64> DocumentFinder::edges_around(Range tokens) {
   check_interrupt();
   std::vector<u64> edges;
-  find_edges(corpus_, with_margins(tokens), scratch_, edges);
+  Scratch scratch;
+  find_edges(corpus_, with_margins(tokens), scratch, edges);
   if (edges.empty() || edges.front() > tokens.begin) {
     edges.insert(edges.begin(), search(tokens.begin).begin);
   }
@@ -50,15 +53,18 @@ Range DocumentFinder::document_at(u64 position) {
 }
 
 Range DocumentFinder::search(u64 position) {
+  std::unique_lock lock(mutex_);
   const auto known = long_documents_.upper_bound(position);
   if (known != long_documents_.end() && known->second <= position) {
     return {known->second, known->first};
   }
+  lock.unlock();
   const Range document{search_edge(position, false), search_edge(position, true)};
   if (document.size() > kLongestScan && !corpus_.locate(position).shard.layout.boundaries) {
     throw_missing_delimiter(corpus_, {document.begin, document.begin + kLongestScan});
   }
   if (document.size() >= kLongDocument) {
+    lock.lock();
     if (long_documents_.size() == kMostLongDocuments) long_documents_.clear();
     long_documents_[document.end] = document.begin;
   }
@@ -71,24 +77,32 @@ Range DocumentFinder::search(u64 position) {
 u64 DocumentFinder::search_edge(u64 position, bool forward) {
   const bool scanning = !corpus_.locate(position).shard.layout.boundaries;
   std::vector<u64> edges;
+  Scratch scratch;
   u64 reached = position + 1;
   for (u64 step = 2 * kMargin, searched = 0; !scanning || searched <= kLongestScan;
        searched += step, step = std::min(2 * step, kLargestStep)) {
     check_interrupt();
     const Range range = forward ? Range{reached, reached + step}
                                 : Range{reached - std::min(reached, step), reached};
-    find_edges(corpus_, range, scratch_, edges);
+    find_edges(corpus_, range, scratch, edges);
     if (!edges.empty()) return forward ? edges.front() : edges.back();
     reached = forward ? range.end : range.begin;
   }
   return reached;
 }
 
-DocumentTable::DocumentTable(Corpus corpus) : corpus_(std::move(corpus)), started_before_{0} {
+DocumentTable::DocumentTable(Corpus corpus) : corpus_(std::move(corpus)) {
+  constexpr u64 kSpansInRead = 8;
+  const u64 spans = ceil_div(corpus_.size(), kSpanTokens);
+  started_before_.resize(spans + 1);
   DocumentFinder finder(corpus_);
-  for (u64 index = 0; index < ceil_div(corpus_.size(), kSpanTokens); ++index) {
-    started_before_.push_back(size() + count_starts(finder, span(index)));
-  }
+  corpus_.read_each(ceil_div(spans, kSpansInRead), [&](u64 read) {
+    const u64 first = read * kSpansInRead;
+    const u64 end = std::min(first + kSpansInRead, spans);
+    const std::vector<u64> edges = finder.edges_around({span(first).begin, span(end - 1).end});
+    for (u64 i = first; i < end; ++i) started_before_[i + 1] = count_starts(edges, span(i));
+  });
+  std::partial_sum(started_before_.begin(), started_before_.end(), started_before_.begin());
 }
 
 Range DocumentTable::span(u64 index) const {
@@ -118,7 +132,7 @@ u64 DocumentTable::number_at(u64 position) const {
   const u64 index = position / kSpanTokens;
   const Range tokens{span(index).begin, position + 1};
   DocumentFinder finder(corpus_);
-  return started_before_.at(index) + count_starts(finder, tokens) - 1;
+  return started_before_.at(index) + count_starts(finder.edges_around(tokens), tokens) - 1;
 }
 
 }  // namespace tokenfeed

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <vector>
 
 #include "corpus/boundaries.h"
@@ -8,7 +9,8 @@
 
 namespace tokenfeed {
 
-/// Finds the whole documents around any position in a corpus that has documents. For one thread.
+/// Finds the whole documents around any position in a corpus that has documents. Several threads
+/// may use it at once.
 class DocumentFinder {
  public:
   explicit DocumentFinder(Corpus corpus) : corpus_(std::move(corpus)) {}
@@ -28,7 +30,7 @@ class DocumentFinder {
   u64 search_edge(u64 position, bool forward);
 
   Corpus corpus_;
-  Scratch scratch_;
+  std::mutex mutex_;
   /// The long documents met so far, as a map from each one's end to its start. Without it, every
   /// chunk of such a document would search the whole document again.
   std::map<u64, u64> long_documents_;

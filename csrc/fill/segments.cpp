@@ -25,8 +25,7 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
   row_.label_weights.clear();
   row_.target_weights.clear();
 
-  const bool is_cut = layout.needs(Needs::kSegments) || layout.shape().pad_segments_to > 1;
-  const auto how = is_cut ? spec_.segmentation : Segmentation::kWholeRow;
+  const Segmentation how = spec_.cutting();
   const bool has_sides = layout.shape().sides > 1 && !planned.empty();
   for (const Piece& piece : has_sides ? planned.subspan(side, 1) : planned) {
     how == Segmentation::kDocuments ? add_documents(piece)

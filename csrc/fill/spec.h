@@ -37,6 +37,12 @@ struct FillSpec {
   u64 bytes_with(u64 segments) const;
   Expansion expansion() const;
 
+  /// How rows are cut. That is as `segmentation` says only if something depends on it.
+  Segmentation cutting() const {
+    const bool is_cut = layout.needs(Needs::kSegments) || layout.shape().pad_segments_to > 1;
+    return is_cut ? segmentation : Segmentation::kWholeRow;
+  }
+
   /// Whether a chosen field counts over the global batch, and so needs the other ranks' rows too.
   bool counts_global_batch() const { return layout.has(kNumTargets) || layout.has(kNumLabels); }
 };

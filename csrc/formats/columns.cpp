@@ -50,7 +50,7 @@ u64 PositionColumn::last() const {
 
 void PositionColumn::find(Range tokens, u64 base, std::vector<u64>& found) const {
   IndexArray<u64> positions(*file_, offset_, size_);
-  const u64 first = positions.lower_bound(tokens.begin);
+  const u64 first = positions.lower_bound(tokens.begin, num_tokens_);
   // The two entries before `first` are only checked: damage there would have misled the search.
   for (u64 i = first - std::min<u64>(first, 2); i < size_; ++i) {
     const u64 position = positions[i];
@@ -118,9 +118,23 @@ PairColumn::PairColumn(const Bytes& bytes, IoMode io, u64 num_tokens)
   has_logps_ = first.has_logps();
 }
 
+std::unique_ptr<const PairColumn> PairColumn::excerpt(Range tokens) const {
+  std::unique_ptr<PairColumn> part(new PairColumn);
+  part->has_logps_ = has_logps_;
+  find(tokens, 0, part->copied_);
+  return part;
+}
+
 void PairColumn::find(Range tokens, u64 base, std::vector<Pair>& found) const {
+  if (file_ == nullptr) {
+    auto pair = std::ranges::lower_bound(copied_, tokens.begin, {}, &Pair::start);
+    for (; pair != copied_.end() && pair->start < tokens.end; ++pair) {
+      found.emplace_back(*pair).start += base;
+    }
+    return;
+  }
   IndexArray<Pair> pairs(*file_, 0, size_);
-  const u64 first = pairs.lower_bound({tokens.begin});
+  const u64 first = pairs.lower_bound(tokens.begin, num_tokens_);
   for (u64 i = first - (first > 0); i < size_; ++i) {
     Pair pair = pairs[i];
     const u64 next = i + 1 < size_ ? pairs[i + 1].start : num_tokens_;

@@ -21,6 +21,7 @@ class PositionColumn {
   void find(Range tokens, u64 base, std::vector<u64>& found) const;
 
   u64 last() const;
+  const std::string& path() const { return file_->path(); }
 
  private:
   std::unique_ptr<const File> file_;
@@ -68,7 +69,8 @@ struct Pair {
 
   u64 size() const { return u64{lengths[0]} + lengths[1]; }
   bool has_logps() const { return !std::isnan(logps[0]); }
-  bool operator<(const Pair& other) const { return start < other.start; }
+  /// What pairs are sorted by.
+  explicit operator u64() const { return start; }
 };
 
 static_assert(sizeof(Pair) == 32);
@@ -83,11 +85,17 @@ class PairColumn {
   /// Appends the pairs that start in `tokens`, with `base` added to their starts.
   void find(Range tokens, u64 base, std::vector<Pair>& found) const;
 
+  /// A column of only the pairs that start in `tokens`, from a copy in memory.
+  std::unique_ptr<const PairColumn> excerpt(Range tokens) const;
+
  private:
+  PairColumn() = default;
+
   std::unique_ptr<const File> file_;
-  u64 size_;
-  u64 num_tokens_;
+  u64 size_ = 0;
+  u64 num_tokens_ = 0;
   bool has_logps_ = false;
+  std::vector<Pair> copied_;  ///< An excerpt has these, and no file.
 };
 
 }  // namespace tokenfeed

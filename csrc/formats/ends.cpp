@@ -52,19 +52,14 @@ bool stands_out(const Traits& end, bool has_magic, const Traits& middle) {
          (end.zero_bytes >= 5 && end.zero_bytes > middle.zero_bytes + 1);
 }
 
-std::string bytes_at(const File& file, u64 offset, u64 size) {
-  std::string bytes(size, '\0');
-  file.read({offset, offset + size}, reinterpret_cast<std::byte*>(bytes.data()));
-  return bytes;
-}
-
 }  // namespace
 
 std::string middle_of(const Probe& probe) {
   const u64 size = probe.file.size();
   if (size < kSmallestFile) return std::string(probe.head);
   const u64 length = std::min(size / 2, kMiddleBytes) / 8 * 8;
-  return bytes_at(probe.file, (size - length) / 2 / 8 * 8, length);
+  const u64 first = (size - length) / 2 / 8 * 8;
+  return probe.file.copy_of({first, first + length});
 }
 
 std::string_view odd_ends(const Probe& probe, TokenType type) {
@@ -75,7 +70,7 @@ std::string_view odd_ends(const Probe& probe, TokenType type) {
   if (std::set(sample.begin(), sample.end()).size() < 4) return "";
   const Traits middle = traits_of(sample, type.width);
   const std::string_view head = probe.head.substr(0, kEndBytes);
-  const std::string tail = bytes_at(probe.file, size - kEndBytes, kEndBytes);
+  const std::string tail = probe.file.copy_of({size - kEndBytes, size});
   Traits last = traits_of(tail, type.width);
   // Many zeros at the very end are padding. A few may be the upper bytes of a count.
   if (tail.ends_with(std::string(8, '\0'))) last.zero_bytes = 0;

@@ -4,9 +4,14 @@
 
 namespace tokenfeed {
 
-/// A shard of which only `tokens` can be read, from a copy in memory. The tokens are read now, in
-/// one call, and so are their loss weights. Their stored boundaries are read when they are first
-/// needed, so `shard` must outlive the result.
-Shard excerpt_of(const Shard& shard, Range tokens);
+/// What will be read of some tokens, besides their loss weights and preference pairs.
+struct Reads {
+  bool ids = true;
+  bool boundaries = false;
+};
+
+/// A shard of which only `tokens` can be read. What `reads` names is copied into memory now, and so
+/// are their weights and pairs. The rest is read from `shard`, which must outlive the result.
+Shard excerpt_of(const Shard& shard, Range tokens, Reads reads);
 
 }  // namespace tokenfeed

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 
 #include "base/numbers.h"
 #include "io/file.h"
@@ -14,24 +13,37 @@ template <class T>
 class IndexArray {
  public:
   IndexArray(const File& file, u64 offset, u64 size)
-      : file_(file), in_place_(file.in_place()), offset_(offset), size_(size) {}
+      : file_(file),
+        in_place_(file.in_place()),
+        offset_(offset),
+        size_(size),
+        next_count_(file.is_distant() ? kDistantEntries : kPageEntries) {}
 
   T operator[](u64 i) {
     if (in_place_ != nullptr) return load<T>(in_place_ + offset_ + i * sizeof(T));
-    if (!held_.contains(i)) hold_from(i);
+    if (!held_.contains(i)) {
+      // A walk through the array, in either direction, takes ever more entries with each read.
+      const bool is_backwards = i + 1 == held_.begin;
+      if (is_backwards || (i == held_.end && i > 0)) {
+        next_count_ = std::min(2 * next_count_, kMostEntries);
+      }
+      hold(i, is_backwards ? next_count_ - 1 - kMargin : kMargin, next_count_);
+    }
     return entries_[i - held_.begin];
   }
 
   /// The first index whose value is at least `value`, or the size. Even if the array is damaged and
   /// out of order, the entry before the result is less than `value`, and the entry at it is not.
-  u64 lower_bound(T value) {
-    Range open{0, size_};
+  /// `highest` is about the last entry's value, and only speeds the search up.
+  u64 lower_bound(u64 value, u64 highest) {
+    Range open = file_.is_distant() ? close_in_on(value, highest) : Range{0, size_};
     while (open.size() > 0) {
       const u64 middle = open.begin + open.size() / 2;
       const bool is_far = in_place_ == nullptr && !held_.contains(middle);
-      if (is_far && open.size() <= kHeldEntries - kBehind) {
-        hold_from(open.begin);
-      } else if ((is_far ? file_.at<T>(offset_ + middle * sizeof(T)) : (*this)[middle]) < value) {
+      if (is_far && open.size() <= next_count_ - kMargin) {
+        hold(open.begin, kMargin, next_count_);
+      } else if (u64(is_far ? file_.at<T>(offset_ + middle * sizeof(T)) : (*this)[middle]) <
+                 value) {
         open.begin = middle + 1;
       } else {
         open.end = middle;
@@ -41,27 +53,54 @@ class IndexArray {
   }
 
  private:
-  static constexpr u64 kHeldEntries = 4096 / sizeof(T);
-  static constexpr u64 kBehind = 2;  ///< Entries are checked against so many before them.
+  static constexpr u64 kPageEntries = 4096 / sizeof(T);
+  static constexpr u64 kDistantEntries = 1024;
+  static constexpr u64 kMostEntries = 1 << 15;
+  static constexpr u64 kMargin = 2;  ///< Entries are checked against so many beside them.
 
-  void hold_from(u64 i) {
-    const u64 first = i - std::min(i, kBehind);
-    const u64 end = std::min(first + kHeldEntries, size_);
-    held_ = {};
-    file_.read(bytes_of({first, end}), reinterpret_cast<std::byte*>(entries_.data()));
-    held_ = {first, end};
+  /// The range in which `lower_bound` is still to search. The values rise about evenly, so a few
+  /// reads where `value` is likely to be do the work of twenty that halve the range.
+  Range close_in_on(u64 value, u64 highest) {
+    constexpr int kMostGuesses = 4;
+    Range open{0, size_};
+    Range values{0, highest};
+    for (int guesses = 0; guesses < kMostGuesses && open.size() > 0; ++guesses) {
+      const u128 scale = u128{std::max(values.end, value) - values.begin} + 1;
+      const auto steps = static_cast<u64>(u128{open.size()} * (value - values.begin) / scale);
+      hold(open.begin + steps, kDistantEntries / 2, 2 * kDistantEntries);
+      const u64 first = std::max(held_.begin, open.begin);
+      const u64 last = std::min(held_.end, open.end) - 1;
+      if (u64((*this)[first]) >= value) {
+        open.end = first;
+        values.end = u64((*this)[first]);
+      } else if (u64((*this)[last]) < value) {
+        open.begin = last + 1;
+        values.begin = u64((*this)[last]);
+      } else {
+        return {first + 1, last};
+      }
+    }
+    return open;
   }
 
-  Range bytes_of(Range entries) const {
-    return {offset_ + entries.begin * sizeof(T), offset_ + entries.end * sizeof(T)};
+  /// Copies up to `count` entries, of which `before` come before entry `i`.
+  void hold(u64 i, u64 before, u64 count) {
+    const u64 first = i - std::min(i, before);
+    const u64 end = std::min(first + count, size_);
+    held_ = {};
+    entries_.reset(new T[end - first]);
+    file_.read({offset_ + first * sizeof(T), offset_ + end * sizeof(T)},
+               reinterpret_cast<std::byte*>(entries_.get()));
+    held_ = {first, end};
   }
 
   const File& file_;
   const std::byte* in_place_;
   u64 offset_;
   u64 size_;
+  u64 next_count_;  ///< How many entries the next read copies.
   Range held_;
-  std::array<T, kHeldEntries> entries_;
+  std::unique_ptr<T[]> entries_;
 };
 
 }  // namespace tokenfeed

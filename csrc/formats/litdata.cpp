@@ -17,7 +17,7 @@ class OffsetTable final : public StoredBoundaries {
 
   void find_starts(Range tokens, u64 base, std::vector<u64>& starts) const override {
     IndexArray<u32> offsets(file_, 4, num_items_ + 1);
-    const u64 first = offsets.lower_bound(static_cast<u32>(start_ + tokens.begin * width_));
+    const u64 first = offsets.lower_bound(start_ + tokens.begin * width_, file_.size());
     for (u64 i = first - std::min<u64>(first, 2); i < num_items_; ++i) {
       const u64 offset = offsets[i];
       const u64 next = offsets[i + 1];

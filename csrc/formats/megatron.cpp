@@ -32,13 +32,13 @@ class MegatronIndex final : public Sequences {
 
   void find_starts(Range tokens, u64 base, std::vector<u64>& starts) const override {
     Arrays arrays = open_arrays();
-    u64 sequence = arrays.offsets.lower_bound(tokens.begin * type_.width);
+    u64 sequence = arrays.offsets.lower_bound(tokens.begin * type_.width, data_bytes_);
     if (sequence > 0) check_sequence(arrays, sequence - 1);
     // Usually each document is one sequence, so documents[i] == i and no search is needed.
     const bool is_plain = 0 < sequence && sequence < num_entries_ &&
                           arrays.documents[sequence] == sequence &&
                           arrays.documents[sequence - 1] < sequence;
-    u64 entry = is_plain ? sequence : arrays.documents.lower_bound(sequence);
+    u64 entry = is_plain ? sequence : arrays.documents.lower_bound(sequence, num_sequences_);
     if (entry > 0) check_document(arrays, entry - 1);
     if (entry < num_entries_) check_document(arrays, entry);
     for (; sequence < num_sequences_; ++sequence) {

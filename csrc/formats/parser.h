@@ -51,7 +51,7 @@ struct Layout {
 /// One shard, as Python's registry of formats describes it: its files, and what Python has read in
 /// the small ones among them. The core reads these files, and never looks for others.
 struct ShardSource {
-  Bytes tokens;
+  Bytes tokens;  ///< Its `offset` is 0, unless a companion has told where the tokens start.
   /// The parser to use. If absent, the file's magic number decides.
   std::optional<std::string> parser = {};
   std::optional<TokenType> type = {};
@@ -69,6 +69,10 @@ struct ShardSource {
   /// If the file's name shows that it is not bare tokens, this is the text for the error, such as
   /// "an MDS shard, ...". The file is then refused, unless a parser recognises its header.
   std::string foreign = "";
+  /// Whether the index of `tokenfeed index` in `delimiters` or `ends` is still to be matched with
+  /// the shard. `table` is the dolma table that such `ends` were made from.
+  bool is_index_unchecked = false;
+  std::optional<Bytes> table = {};
 };
 
 /// Everything that a parser is given about one shard.

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "base/error.h"
-#include "base/interrupt.h"
+#include "formats/saved_index.h"
 
 namespace tokenfeed {
 namespace {
@@ -28,7 +28,7 @@ const Parser& recognise(const Probe& probe) {
 
 std::unique_ptr<const File> open_with_head(const Bytes& bytes, IoMode io, std::string& head) {
   constexpr u64 kHeadBytes = 4096;
-  if (bytes.memory != nullptr) {
+  if (bytes.memory != nullptr || bytes.remote != nullptr) {
     auto file = File::open(bytes, io);
     head = file->head(kHeadBytes);
     return file;
@@ -73,10 +73,16 @@ Shard open_tokens(const ShardSource& source, const ShardOptions& options, bool i
   return {std::move(file), name, std::move(layout)};
 }
 
-void open_columns(const ShardSource& source, IoMode io, Shard& shard) {
+void open_columns(const ShardSource& source, const ShardOptions& options, Shard& shard) {
   using enum WeightColumn::Kind;
+  const IoMode io = options.io;
   const File& file = *shard.file;
   const u64 count = shard.layout.num_tokens;
+  if (source.is_index_unchecked && source.table &&
+      !index_fits(source.ends.value(), file, count, source.table, std::nullopt)) {
+    throw ShardError(source.ends->path, "the index is damaged, or is not that of ", file.path(),
+                     " as it is now. Run `tokenfeed index` again.");
+  }
   if (source.ends) shard.layout.boundaries = boundaries_from_ends(*source.ends, io, file, count);
   if (source.mask) {
     shard.weights = std::make_unique<WeightColumn>(*source.mask, kFlags, io, file, count);
@@ -84,7 +90,11 @@ void open_columns(const ShardSource& source, IoMode io, Shard& shard) {
     shard.weights = std::make_unique<WeightColumn>(*source.weights, kFloats, io, file, count);
   }
   if (source.pairs) shard.pairs = std::make_unique<PairColumn>(*source.pairs, io, count);
-  if (source.delimiters && source.indexed_tokens == count) {
+  if (!source.delimiters) return;
+  const auto [eos_id, bos_id, size] = options.vocabulary;
+  if (source.is_index_unchecked
+          ? index_fits(*source.delimiters, file, count, {}, eos_id ? eos_id : bos_id)
+          : source.indexed_tokens == count) {
     shard.delimiters = std::make_unique<PositionColumn>(*source.delimiters, io, count);
   }
 }
@@ -107,20 +117,19 @@ void require_exact_size(const File& file, const Layout& layout) {
                              : "Something was added to it, or its header is wrong; make it again.");
 }
 
-std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
-                               const ShardOptions& options) {
-  // This evidence is never verified: a changed file is noticed later, when its tokens are read.
-  Evidence unneeded;
-  const Witness witness(unneeded);
-  std::vector<Shard> shards;
-  for (const ShardSource& source : sources) {
-    check_interrupt();
-    const u64 stalling = File::stalling_opened();
-    shards.push_back(open_tokens(source, options, shards.empty() && !options.parser));
-    open_columns(source, options.io, shards.back());
-    shards.back().may_stall = File::stalling_opened() > stalling;
-  }
-  return shards;
+std::string_view Shard::contents() const {
+  const PairColumn* const column = kind().pairs.get();
+  if (column == nullptr) return "documents";
+  return column->has_logps() ? "preference pairs with log-probabilities" : "preference pairs";
+}
+
+Shard open_shard(const ShardSource& source, const ShardOptions& options, bool is_suspect) {
+  const File::Counts before = File::opened();
+  Shard shard = open_tokens(source, options, is_suspect);
+  open_columns(source, options, shard);
+  shard.may_stall = File::opened().stalling > before.stalling;
+  shard.is_distant = File::opened().distant > before.distant;
+  return shard;
 }
 
 }  // namespace tokenfeed

@@ -4,7 +4,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "formats/columns.h"
 #include "formats/parser.h"
@@ -21,15 +20,35 @@ struct ShardOptions {
   IoMode io = IoMode::kAuto;
 };
 
-/// One validated file of tokens.
+/// One file of tokens, with its companions.
 struct Shard {
-  std::unique_ptr<const File> file;
+  /// What a shard needs if it is opened only at its first use; see `open_shards`.
+  struct Unopened {
+    virtual ~Unopened() = default;
+    /// The shard that this one is taken to be like.
+    virtual const Shard& model() const = 0;
+    /// The validated shard. Throws unless it is as `assumed`.
+    virtual const Shard& open(const Layout& assumed) const = 0;
+  };
+
+  std::shared_ptr<const File> file;
   std::string_view format;
   Layout layout;
   std::unique_ptr<const WeightColumn> weights = nullptr;
   std::unique_ptr<const PairColumn> pairs = nullptr;
   std::unique_ptr<const PositionColumn> delimiters = nullptr;
-  bool may_stall = false;  ///< Whether its file or any companion may.
+  bool may_stall = false;   ///< Whether its file or any companion may.
+  bool is_distant = false;  ///< Whether its file or any companion is.
+  /// If set, this shard has no boundaries or columns, and nothing may be read from it.
+  std::unique_ptr<const Unopened> unopened = nullptr;
+  /// The tokens that may be read. Only an excerpt has fewer than all.
+  Range readable{0, layout.num_tokens};
+
+  const Shard& opened() const { return unopened ? unopened->open(layout) : *this; }
+  /// A shard that has the same kinds of boundaries and columns. Finding it takes no read.
+  const Shard& kind() const { return unopened ? unopened->model() : *this; }
+  /// Text such as "documents" or "preference pairs".
+  std::string_view contents() const;
 
   Range bytes_of(Range tokens) const {
     return {layout.data_offset + tokens.begin * layout.type.width,
@@ -37,7 +56,7 @@ struct Shard {
   }
 };
 
-std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
-                               const ShardOptions& options);
+/// Opens and validates a shard. `is_suspect` is as in `Probe`.
+Shard open_shard(const ShardSource& source, const ShardOptions& options, bool is_suspect);
 
 }  // namespace tokenfeed

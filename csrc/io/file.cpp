@@ -11,7 +11,7 @@
 namespace tokenfeed {
 namespace {
 
-thread_local u64 stalling_files = 0;
+thread_local File::Counts opened_by_thread;
 
 u64 hash_of_head(const Descriptor& file, u64 size) {
   u64 words[512] = {};
@@ -25,6 +25,7 @@ u64 hash_of_head(const Descriptor& file, u64 size) {
 
 std::unique_ptr<const File> File::open(const Bytes& bytes, IoMode mode) {
   if (bytes.memory != nullptr) return std::make_unique<const File>(bytes.path, bytes.memory);
+  if (bytes.remote != nullptr) return std::make_unique<const File>(bytes.path, bytes.remote);
   return std::make_unique<const File>(Descriptor(bytes.path), mode);
 }
 
@@ -38,10 +39,20 @@ File::File(const Descriptor& opened, IoMode mode)
   } else {
     head_hash_ = hash_of_head(opened, size());
   }
-  stalling_files += may_stall();
+  opened_by_thread.stalling += may_stall();
+  opened_by_thread.distant += is_distant();
 }
 
-u64 File::stalling_opened() { return stalling_files; }
+File::File(std::string url, std::shared_ptr<const RemoteFile> remote)
+    : path_(std::move(url)),
+      identity_{.size = remote->size},
+      is_local_(false),
+      remote_(std::move(remote)) {
+  ++opened_by_thread.stalling;
+  ++opened_by_thread.distant;
+}
+
+File::Counts File::opened() { return opened_by_thread; }
 
 File::File(std::string name, std::shared_ptr<const Memory> memory, u64 first)
     : path_(std::move(name)),
@@ -61,6 +72,7 @@ void File::read(Range bytes, std::byte* out) const {
     visit(bytes, unused, [&](const std::byte* found) { std::memcpy(out, found, bytes.size()); });
     return;
   }
+  if (is_remote()) return remote_->read(path_, bytes, out);
   const auto read_from = [&](const Descriptor& opened) {
     opened.read(bytes.begin, bytes.size(), out);
     if (!opened.identity().matches(identity_)) throw_changed(path_);
@@ -109,16 +121,16 @@ void File::require_unchanged() const {
   }
 }
 
-std::string File::head(u64 limit) const {
-  std::string bytes(std::min(limit, size()), '\0');
-  read({0, bytes.size()}, reinterpret_cast<std::byte*>(bytes.data()));
-  return bytes;
+std::string File::copy_of(Range bytes) const {
+  std::string copy(bytes.size(), '\0');
+  read(bytes, reinterpret_cast<std::byte*>(copy.data()));
+  return copy;
 }
 
 void File::will_need(Range bytes) const try {
   if (mapping_ != nullptr) {
     mapping_->will_need(bytes);
-  } else if (memory_ == nullptr) {
+  } else if (memory_ == nullptr && !is_remote()) {
     posix_fadvise(descriptor()->number(), static_cast<off_t>(bytes.begin),
                   static_cast<off_t>(bytes.size()), POSIX_FADV_WILLNEED);
   }

@@ -8,6 +8,7 @@
 
 #include "base/numbers.h"
 #include "io/descriptor.h"
+#include "io/fetcher.h"
 #include "io/mapping.h"
 #include "io/memory.h"
 #include "io/witness.h"
@@ -30,16 +31,17 @@ class Scratch {
   std::vector<std::byte> bytes_;
 };
 
-/// Where some bytes are: in the file `path`, from `offset` on. If `memory` is set, they are there
-/// instead, and `path` is only the name that errors give them.
+/// Where some bytes are: in the file `path`, from `offset` on. If `memory` or `remote` is set, they
+/// are there instead, and `path` is only the name that errors give them.
 struct Bytes {
   std::string path;
   u64 offset = 0;
   std::shared_ptr<const Memory> memory = nullptr;
+  std::shared_ptr<const RemoteFile> remote = nullptr;
 };
 
-/// A file that any thread may read, through a mapping or with pread. It holds no descriptor of its
-/// own, so a corpus may have more files than the process may open.
+/// A file that any thread may read, through a mapping, with pread or from a URL. It holds no
+/// descriptor of its own, so a corpus may have more files than the process may open.
 class File {
  public:
   static std::unique_ptr<const File> open(const Bytes& bytes, IoMode mode);
@@ -47,6 +49,7 @@ class File {
   File(const Descriptor& opened, IoMode mode);
   /// `memory` holds the file's bytes from `first` on. No earlier ones may be read.
   File(std::string name, std::shared_ptr<const Memory> memory, u64 first = 0);
+  File(std::string url, std::shared_ptr<const RemoteFile> remote);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -61,8 +64,16 @@ class File {
   /// only for memory, and for a mapped file on a local disk.
   bool may_stall() const { return data_ == nullptr || !is_local_; }
 
-  /// How many files that `may_stall` this thread has opened so far.
-  static u64 stalling_opened();
+  /// Whether each read goes to another machine, and takes so long that many should be made at once.
+  bool is_distant() const { return data_ == nullptr && !is_local_; }
+  bool is_remote() const { return remote_ != nullptr; }
+
+  struct Counts {
+    u64 stalling = 0;
+    u64 distant = 0;
+  };
+  /// How many such files this thread has opened so far.
+  static Counts opened();
 
   /// Calls `fn(const std::byte*)` with the bytes, in place if the file is mapped.
   template <class Fn>
@@ -89,10 +100,11 @@ class File {
     return value;
   }
 
+  std::string copy_of(Range bytes) const;
   /// The first `limit` bytes, or all of a shorter file.
-  std::string head(u64 limit) const;
+  std::string head(u64 limit) const { return copy_of({0, std::min(limit, size())}); }
 
-  /// The address of the file's bytes, or null if it is read with pread. A failed read of a mapping
+  /// The address of the file's bytes, or null if they must be copied. A failed read of a mapping
   /// shows zeros, and is reported later, by `Evidence::verify`.
   const std::byte* in_place() const {
     if (mapping_ != nullptr) Witness::note(this);
@@ -123,7 +135,8 @@ class File {
   u64 head_hash_ = 0;  ///< Of the first 4 KiB. Only for a file that is read with pread.
   std::unique_ptr<Mapping> mapping_;
   std::shared_ptr<const Memory> memory_;
-  /// Points into `mapping_` or `memory_`. Null if the file is read with pread.
+  std::shared_ptr<const RemoteFile> remote_;
+  /// Points into `mapping_` or `memory_`, or is null.
   const std::byte* data_ = nullptr;
   u64 first_ = 0;  ///< The byte that `data_` points to. Above zero only in an excerpt.
   /// When the file was last seen to be unchanged, by the `ticks` of witness.cpp.

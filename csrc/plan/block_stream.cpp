@@ -28,45 +28,56 @@ BlockStream::OpenRound& BlockStream::round_at(const Cursor& cursor) {
   return open_.emplace(when, std::move(round)).first->second;
 }
 
-void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
+std::pair<BlockStream::Block&, u64> BlockStream::find(const Cursor& cursor) {
   OpenRound& round = round_at(cursor);
   const auto [lane, pass, width, passes_left] =
       round.rounds.turn(cursor.window, cursor.window_row - 1);
   if (round.blocks[lane] == nullptr) {
     check_interrupt();
     const u64 stretch = round.stretches[lane];
-    round.blocks[lane].reset(new Block{
-        {}, nullptr, false, order_.block_at(cursor, stretch), order_.passes_at(cursor, stretch)});
+    round.blocks[lane].reset(
+        new Block{order_.block_at(cursor, stretch), order_.passes_at(cursor, stretch)});
   }
-  Block& block = *round.blocks[lane];
-  const bool is_scanned = is_dense_ && !corpus_.all_boundaries_stored();
-  if (!block.is_fetched && (is_in_use || is_scanned)) fetch(block, out);
+  return {*round.blocks[lane], pass};
+}
 
-  out.add_row({source, cursor.epoch, cursor.row - 1}, block.excerpt);
-  if (!is_dense_) {
-    const u64 start = block.tokens.begin + block.passes(pass) * seq_len_;
-    const u64 length = std::min(seq_len_, block.tokens.end - start);
-    return out.add_piece({start, static_cast<u32>(length), start + length < corpus_.size()});
+u64 BlockStream::expect(const Cursor& cursor, bool is_in_use) {
+  if (!corpus_.may_stall() || !(is_in_use || is_dense_)) return 0;
+  return fetch(find(cursor).first, is_in_use);
+}
+
+u64 BlockStream::fetch(Block& block, bool is_in_use) const {
+  // A block that is not in use is read only to pack it.
+  const bool is_due =
+      is_in_use ? !block.is_in_use : is_dense_ && !block.coming && block.packed.pieces.empty();
+  if (!is_due) return 0;
+  block.is_in_use = is_in_use;
+  const u64 replaced = block.coming ? block.coming->bytes() : 0;
+  const Reads reads{.ids = is_in_use, .boundaries = reads_boundaries_};
+  return block.coming.emplace(corpus_, std::vector{block.tokens}, reads).bytes() - replaced;
+}
+
+void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
+  const auto [block, pass] = find(cursor);
+  fetch(block, is_in_use);
+  if (block.coming) {
+    block.excerpt = block.coming->take();
+    out.count_fetched(block.coming->bytes());
+    block.coming.reset();
   }
-  if (block.packed.pieces.empty()) {
+  if (is_dense_ && block.packed.pieces.empty()) {
     const Packed packed = pack_block(block.excerpt ? *block.excerpt : corpus_, block.tokens);
     block.packed.pieces.reserve(packed.pieces.size());
     block.packed.row_starts.reserve(packed.num_rows());
     for (u64 i = 0; i < packed.num_rows(); ++i) block.packed.add_row(packed.row(block.passes(i)));
   }
-  out.add_pieces(block.packed.row(pass));
-}
+  if (!block.is_in_use) block.excerpt.reset();
 
-void BlockStream::fetch(Block& block, Rows& out) const {
-  // The token after the block is the target of its last.
-  const Range needed{block.tokens.begin, std::min(block.tokens.end + 1, corpus_.size())};
-  if (corpus_.may_stall_in(needed)) {
-    block.excerpt = std::make_shared<const Corpus>(corpus_.excerpt(needed));
-    out.count_fetched(needed.size() * corpus_.type().width);
-  } else {
-    corpus_.will_need(needed);
-  }
-  block.is_fetched = true;
+  out.add_row({source, cursor.epoch, cursor.row - 1}, block.excerpt);
+  if (is_dense_) return out.add_pieces(block.packed.row(pass));
+  const u64 start = block.tokens.begin + block.passes(pass) * seq_len_;
+  const u64 length = std::min(seq_len_, block.tokens.end - start);
+  out.add_piece({start, static_cast<u32>(length), start + length < corpus_.size()});
 }
 
 Packed BlockStream::pack_block(const Corpus& corpus, Range block) {

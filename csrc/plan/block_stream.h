@@ -3,13 +3,15 @@
 #include <map>
 #include <memory>
 
+#include "corpus/excerpt.h"
 #include "plan/block_order.h"
 #include "plan/row_stream.h"
 
 namespace tokenfeed {
 
 /// The rows of one corpus in order 2. A block is planned, and read if its files may stall, only
-/// when one of its rows is asked for. It is then kept until `release_before` drops its round.
+/// when one of its rows is expected or asked for. It is then kept until `release_before` drops its
+/// round.
 class BlockStream final : public RowStream {
  public:
   BlockStream(Corpus corpus, const BlockOrder& order, bool is_dense)
@@ -28,19 +30,26 @@ class BlockStream final : public RowStream {
   void append_last(const Cursor& cursor, i32 source, Rows& out) override;
 
   /// Appends the row that the cursor has just moved past, of any round. If not `is_in_use`, the
-  /// block's other rows will hardly be read, so it is fetched only if it must be scanned.
+  /// block's other rows will hardly be read, so no copy of it is kept.
   void append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use);
+
+  /// Starts to fetch what that call of `append` will need. Returns how many more bytes that is.
+  u64 expect(const Cursor& cursor, bool is_in_use);
+
+  /// Says that the rows will be cut where documents end, so that boundaries come with each block.
+  void expect_boundaries() { reads_boundaries_ = true; }
 
   /// Frees the blocks of the rounds before the cursor's.
   void release_before(const Cursor& cursor);
 
  private:
   struct Block {
-    Packed packed;                          ///< For the dense packing: the row of each pass.
-    std::shared_ptr<const Corpus> excerpt;  ///< Null if the files are read in place.
-    bool is_fetched;
     Range tokens;
     PassOrder passes;
+    bool is_in_use = false;
+    std::optional<Excerpt> coming = {};
+    std::shared_ptr<const Corpus> excerpt = nullptr;  ///< Null if the files are read in place.
+    Packed packed = {};  ///< For the dense packing: the row of each pass.
   };
 
   struct OpenRound {
@@ -50,13 +59,16 @@ class BlockStream final : public RowStream {
   };
 
   OpenRound& round_at(const Cursor& cursor);
-  void fetch(Block& block, Rows& out) const;
+  /// The block of the row that the cursor has just moved past, and that row's pass.
+  std::pair<Block&, u64> find(const Cursor& cursor);
+  u64 fetch(Block& block, bool is_in_use) const;
   Packed pack_block(const Corpus& corpus, Range block);
 
   Corpus corpus_;
   BlockOrder order_;
   u64 seq_len_ = order_.seq_len();
   bool is_dense_;
+  bool reads_boundaries_ = is_dense_;
   std::map<std::pair<u64, u64>, OpenRound> open_;  ///< By epoch and round.
   Scratch scratch_;
   std::vector<u64> edges_;  ///< Those in the block that was packed last, and at its end.

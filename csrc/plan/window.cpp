@@ -1,5 +1,7 @@
 #include "plan/window.h"
 
+#include <utility>
+
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "plan/permutation.h"
@@ -19,9 +21,16 @@ Window WindowPlanner::plan(u64 window) {
   Window planned;
   Packed& packed = planned.packed;
   if (corpus_.has_pairs()) {
-    for (const Sides& sides : gather<Sides>(window, planned)) packed.add_row(sides);
+    const auto find = [&](Range chunk) {
+      check_interrupt();
+      std::vector<Pair> pairs;
+      corpus_.find_pairs(chunk, pairs);
+      return pairs;
+    };
+    for (const Sides& sides : gather<Sides>(window, planned, find)) packed.add_row(sides);
   } else {
-    packed = pack(order_.packing, gather<Piece>(window, planned), order_.seq_len,
+    const auto find = [&](Range chunk) { return finder_.edges_around(chunk); };
+    packed = pack(order_.packing, gather<Piece>(window, planned, find), order_.seq_len,
                   order_.pad_segments_to);
   }
   for (const Piece& piece : packed.pieces) planned.tally.tokens += piece.length;
@@ -59,23 +68,27 @@ std::vector<Range> WindowPlanner::chunks_of(u64 window) const {
   return chunks;
 }
 
-template <class Item>
-std::vector<Item> WindowPlanner::gather(u64 window, Window& planned) {
+template <class Item, class Find>
+std::vector<Item> WindowPlanner::gather(u64 window, Window& planned, Find find) {
   const std::vector<Range> chunks = chunks_of(window);
   // Shuffled chunks are scattered, so announce them. Consecutive ones the kernel reads ahead by
   // itself.
   if (order_.shuffle) {
     for (const Range& chunk : chunks) finder_.expect(chunk);
   }
+  std::vector<std::invoke_result_t<Find, Range>> found(chunks.size());
+  corpus_.read_each(chunks.size(), [&](u64 i) { found[i] = find(chunks[i]); });
   std::vector<Item> items;
   items.reserve(last_items_ + last_items_ / 8);
-  for (const Range& chunk : chunks) collect(chunk, items, planned);
+  for (u64 i = 0; i < chunks.size(); ++i)
+    collect(chunks[i], std::exchange(found[i], {}), items, planned);
   last_items_ = items.size();
   if (order_.shuffle) shuffle(std::span(items), piece_key_.with(window));
   return items;
 }
 
-void WindowPlanner::collect(Range chunk, std::vector<Piece>& pieces, Window& window) {
+void WindowPlanner::collect(Range chunk, const std::vector<u64>& edges, std::vector<Piece>& pieces,
+                            Window& window) {
   const u64 seq_len = order_.seq_len;
   const auto add_piece = [&](u64 start, u64 document_end) {
     const u64 length = std::min(seq_len, document_end - start);
@@ -86,7 +99,6 @@ void WindowPlanner::collect(Range chunk, std::vector<Piece>& pieces, Window& win
     piece.length = static_cast<u32>(length);
     piece.continues = start + length < document_end;
   };
-  const std::vector<u64> edges = finder_.edges_around(chunk);
   for (u64 i = 0; i + 1 < edges.size(); ++i) {
     const Range document{edges[i], edges[i + 1]};
     const bool starts_here = document.begin >= chunk.begin;
@@ -115,14 +127,12 @@ void WindowPlanner::collect(Range chunk, std::vector<Piece>& pieces, Window& win
   }
 }
 
-void WindowPlanner::collect(Range chunk, std::vector<Sides>& pairs, Window& window) {
-  check_interrupt();
+void WindowPlanner::collect(Range, const std::vector<Pair>& found, std::vector<Sides>& pairs,
+                            Window& window) {
   const u64 seq_len = order_.seq_len;
   const auto side = [&](u64 start, u64 length) {
     return Piece{start, static_cast<u32>(std::min(length, seq_len)), length > seq_len};
   };
-  std::vector<Pair> found;
-  corpus_.find_pairs(chunk, found);
   for (const Pair& pair : found) {
     const Sides sides{side(pair.start, pair.lengths[0]),
                       side(pair.start + pair.lengths[0], pair.lengths[1])};

@@ -47,10 +47,13 @@ class WindowPlanner {
   using Sides = std::array<Piece, 2>;  ///< A preference pair: chosen, then rejected.
 
   std::vector<Range> chunks_of(u64 window) const;
-  template <class Item>
-  std::vector<Item> gather(u64 window, Window& planned);
-  void collect(Range chunk, std::vector<Piece>& pieces, Window& window);
-  void collect(Range chunk, std::vector<Sides>& pairs, Window& window);
+  /// `find(chunk)` reads the chunk's edges or pairs, which `collect` then turns into items.
+  template <class Item, class Find>
+  std::vector<Item> gather(u64 window, Window& planned, Find find);
+  void collect(Range chunk, const std::vector<u64>& edges, std::vector<Piece>& pieces,
+               Window& window);
+  void collect(Range chunk, const std::vector<Pair>& found, std::vector<Sides>& pairs,
+               Window& window);
 
   Corpus corpus_;
   Order order_;

@@ -51,12 +51,13 @@ u64 group_size(u64 depth, u64 buffer_bytes) {
   return std::clamp<u64>(kGroupBytes / (buffer_bytes + 1), 1, ceil_div(depth, 2));
 }
 
-/// The plan's pieces. Blocks that were copied into memory for it count as pieces too, at a rate
-/// that makes `kMostQueuedPieces` stand for 64 MiB.
-u64 pieces_in(const BatchPlan& plan) {
+/// The plan's pieces. What is copied into memory for it counts as pieces too, at a rate that makes
+/// `kMostQueuedPieces` stand for 64 MiB.
+u64 pieces_in(const BatchPlan& plan, const std::vector<FetchAhead>& fetches) {
   constexpr u64 kBytesPerPiece = (64 << 20) / kMostQueuedPieces;
-  return plan.rows.num_pieces() + plan.other_ranks.num_pieces() +
-         plan.rows.fetched_bytes() / kBytesPerPiece;
+  u64 bytes = plan.rows.fetched_bytes();
+  for (const FetchAhead& fetch : fetches) bytes += fetch.bytes();
+  return plan.rows.num_pieces() + plan.other_ranks.num_pieces() + bytes / kBytesPerPiece;
 }
 
 }  // namespace
@@ -66,6 +67,7 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
     : corpora_(source->corpora()),
       spec_(std::move(spec)),
       options_(options),
+      is_distant_(std::ranges::any_of(corpora_, &Corpus::is_distant)),
       most_plans_(plans_ahead(spec_.layout.shape())),
       most_unverified_(group_size(options.depth, spec_.buffer_bytes())),
       pool_(std::make_shared<BufferPool>(spec_.buffer_bytes(), 2 * options.depth + 2)),
@@ -73,6 +75,7 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
       slots_(options.depth),
       callers_fill_(is_brief(spec_, slicing, corpora_)),
       callers_builder_(spec_, corpora_) {
+  if (spec_.cutting() == Segmentation::kDocuments) batcher_.source().expect_boundaries();
   try {
     start("tokenfeed-plan", &Prefetcher::plan_batches);
     for (u64 i = 0; i < options.num_threads; ++i)
@@ -119,6 +122,7 @@ bool Prefetcher::stop() {
     pool_->close();
     for (Slot& slot : slots_) slot = {};
     unverified_.clear();
+    plans_.clear();  // This ends their fetching.
   }
   if (!all_ended()) return false;
   lock.unlock();
@@ -165,6 +169,7 @@ void Prefetcher::plan_batches() {
   } catch (const std::exception&) {
     error = std::current_exception();
   }
+  batcher_.source().expect_nothing();
   const std::lock_guard lock(mutex_);
   planning_done_ = true;
   planning_error_ = std::move(error);
@@ -186,9 +191,18 @@ std::optional<BatchPlan> Prefetcher::next_plan() {
 }
 
 bool Prefetcher::enqueue(BatchPlan plan) {
+  std::vector<FetchAhead> fetches;
+  if (is_distant_) {
+    const bool boundaries = spec_.cutting() == Segmentation::kDocuments;
+    fetches.emplace_back(corpora_, plan.rows, Reads{true, boundaries});
+    fetches.emplace_back(corpora_, plan.other_ranks,
+                         Reads{spec_.transform.has_value(), boundaries});
+  }
+  const u64 pieces = pieces_in(plan, fetches);
   std::unique_lock lock(mutex_);
-  queued_pieces_ += pieces_in(plan);
-  plans_.push_back(std::move(plan));
+  if (stopping_) return false;
+  queued_pieces_ += pieces;
+  plans_.push_back({std::move(plan), pieces, std::move(fetches)});
   if (should_wake_workers()) worker_wakeup_.notify_all();
   if (plans_exceed(1)) planner_wakeup_.wait(lock, [this] { return stopping_ || !plans_exceed(2); });
   return !stopping_;
@@ -216,9 +230,10 @@ void Prefetcher::fill_next(BatchBuilder& builder, std::unique_lock<std::mutex>& 
   Slot result;
   Evidence evidence;
   {
-    BatchPlan plan = std::move(plans_.front());
+    Queued queued = std::move(plans_.front());
     plans_.pop_front();
-    queued_pieces_ -= pieces_in(plan);
+    queued_pieces_ -= queued.pieces;
+    BatchPlan& plan = queued.plan;
     BufferPool::Buffer buffer;
     if (options_.lent) {
       buffer.reset(lent_.front());
@@ -231,6 +246,10 @@ void Prefetcher::fill_next(BatchBuilder& builder, std::unique_lock<std::mutex>& 
       if (!options_.lent) buffer = pool_->take();
       const Counts counts = [&] {
         const Witness witness(plan.evidence);
+        if (is_distant_) {
+          queued.fetches[0].attach(corpora_, plan.rows);
+          queued.fetches[1].attach(corpora_, plan.other_ranks);
+        }
         return builder.fill(plan, buffer.get());
       }();
       result.batch = {std::move(buffer), counts};

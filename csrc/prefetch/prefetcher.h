@@ -12,6 +12,7 @@
 
 #include "fill/builder.h"
 #include "prefetch/buffer_pool.h"
+#include "prefetch/fetch_ahead.h"
 #include "stream/batcher.h"
 
 namespace tokenfeed {
@@ -68,6 +69,13 @@ class Prefetcher {
     std::exception_ptr error;
   };
 
+  struct Queued {
+    BatchPlan plan;
+    u64 pieces;  ///< What it adds to `queued_pieces_`.
+    /// Only with distant files: for the plan's rows, and for those of the other ranks.
+    std::vector<FetchAhead> fetches;
+  };
+
   struct Unverified {
     u64 number;
     Slot slot;
@@ -95,6 +103,7 @@ class Prefetcher {
   const std::vector<Corpus> corpora_;
   const FillSpec spec_;
   const PrefetchOptions options_;
+  const bool is_distant_;  ///< Whether any of the corpora is.
   const u64 most_plans_;
   const u64 most_unverified_;
   const std::shared_ptr<BufferPool> pool_;
@@ -105,7 +114,7 @@ class Prefetcher {
   std::condition_variable worker_wakeup_;
   std::condition_variable consumer_wakeup_;
   std::condition_variable stopper_wakeup_;
-  std::deque<BatchPlan> plans_;
+  std::deque<Queued> plans_;
   u64 queued_pieces_ = 0;
   bool planning_done_ = false;
   std::exception_ptr planning_error_;

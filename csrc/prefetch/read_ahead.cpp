@@ -61,9 +61,9 @@ void ReadAhead::hint(const Rows& rows) const {
   };
   for (u64 i = 0; i < rows.size(); ++i) {
     check_interrupt();
-    if (rows.row(i).excerpt != nullptr) continue;
+    const Corpus* const own = &corpora_[static_cast<u64>(rows.row(i).source)];
+    if (rows.row(i).excerpt != nullptr || own->is_distant()) continue;
     for (const Piece& piece : rows.pieces(i)) {
-      const Corpus* const own = &corpora_[static_cast<u64>(rows.row(i).source)];
       if (own != corpus || piece.start != span.end) {
         send();
         corpus = own;

@@ -10,6 +10,7 @@ namespace tokenfeed {
 /// Tells the kernel which pages the planned rows will need. A hint is one system call for each
 /// stretch of consecutive tokens, which costs as much as copying them. So while hints cause no
 /// reading from disk, because the pages are cached, ever more batches go without them.
+/// Distant files get no hints, but a `FetchAhead`.
 class ReadAhead {
  public:
   explicit ReadAhead(const std::vector<Corpus>& corpora);

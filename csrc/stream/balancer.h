@@ -20,12 +20,10 @@ class Balancer {
 
  private:
   /// The sum of the squared lengths of the row's segments, with its documents isolated.
-  u64 cost_of(const Corpus& corpus, std::span<const Piece> pieces);
+  u64 cost_of(const Corpus& corpus, std::span<const Piece> pieces) const;
 
   std::vector<Corpus> corpora_;
   Order order_;
-  Scratch scratch_;
-  std::vector<u64> edges_;
 };
 
 }  // namespace tokenfeed

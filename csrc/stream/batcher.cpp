@@ -6,7 +6,10 @@ namespace tokenfeed {
 
 Batcher::Batcher(std::shared_ptr<RowSource> source, const Slicing& slicing, bool with_other_ranks)
     : source_(std::move(source)), slicing_(slicing), with_other_ranks_(with_other_ranks) {
-  if (slicing.balance) balancer_.emplace(source_->corpora(), slicing.balance->order);
+  if (slicing.balance) {
+    balancer_.emplace(source_->corpora(), slicing.balance->order);
+    source_->expect_boundaries();
+  }
   if (slicing.max_batches <= (slicing.balance ? slicing.balance->steps : 1))
     source_->expect_little();
 }

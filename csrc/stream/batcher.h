@@ -38,6 +38,8 @@ class Batcher {
  public:
   Batcher(std::shared_ptr<RowSource> source, const Slicing& slicing, bool with_other_ranks);
 
+  RowSource& source() { return *source_; }
+
   std::optional<BatchPlan> next();
 
  private:

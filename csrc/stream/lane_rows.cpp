@@ -9,47 +9,38 @@
 namespace tokenfeed {
 namespace {
 
-class LaneRows final : public RowSource {
+// How far blocks are fetched before the planning thread needs them. The tokens are a rank's own.
+constexpr u64 kBytesAhead = 64 << 20;
+constexpr u64 kTokensAhead = u64{1} << 28;
+constexpr u64 kStepsAheadAtOnce = 64;
+
+using Streams = std::deque<BlockStream>;
+
+/// Goes from one global batch to the next, and tells which row each of its places has.
+class Walk {
  public:
-  LaneRows(const std::vector<Source>& sources, const Order& order, Schedule schedule,
-           const std::vector<u64>& lanes, Place place, u64 end_row)
-      : corpora_(corpora_of(sources)),
-        schedule_(std::move(schedule)),
-        end_row_(end_row),
-        place_(std::move(place)),
-        turns_(schedule_.counts(place_.rows)) {
-    for (u64 i = 0; i < sources.size(); ++i) {
-      streams_.emplace_back(sources[i].corpus, order, sources[i].name, lanes[i]);
-      offsets_.push_back(static_cast<u32>(Key().with(sources[i].name).bits(0)));
+  Walk(const std::vector<Source>& sources, const Schedule& schedule, Place place)
+      : schedule_(&schedule), place_(std::move(place)), turns_(schedule.counts(place_.rows)) {
+    for (const Source& source : sources) {
+      offsets_.push_back(static_cast<u32>(Key().with(source.name).bits(0)));
     }
   }
 
-  std::vector<Corpus> corpora() const override { return corpora_; }
+  u64 rows() const { return place_.rows; }
 
-  void expect_little() override { is_brief_ = true; }
-
-  u64 available(u64 wanted) override { return std::min(wanted, end_row_ - place_.rows); }
-
-  void deal(u64 count, Range own, Rows& out, Rows* others) override {
-    cut_into_stripes(count);
-    append(own, out, !is_brief_);
-    if (others == nullptr) return;
-    append({0, own.begin}, *others, false);
-    append({own.end, count}, *others, false);
-  }
-
- private:
-  /// Moves past the next `count` rows, and lists them in `stripes_` and `sort_`.
-  void cut_into_stripes(u64 count) {
+  /// Moves past a global batch of `count` rows. Calls `on_source(source, cursor)` for each source
+  /// that has rows in it, with the cursor before the first of them.
+  template <class Fn>
+  void step(const Streams& streams, u64 count, Fn&& on_source) {
     stripes_.clear();
     sort_.clear();
     const std::vector<u64> before = std::exchange(turns_, turns_after(count));
     place_.rows += count;
-    for (u64 source = 0; source < streams_.size(); ++source) {
+    for (u64 source = 0; source < streams.size(); ++source) {
       const u64 first = stripes_.size();
       for (u64 left = turns_[source] - before[source]; left > 0;) {
-        const Stripe stripe = streams_[source].order().next_stripe(place_.cursors.at(source), left);
-        if (stripes_.size() == first) streams_[source].release_before(stripe.before);
+        const Stripe stripe = streams[source].order().next_stripe(place_.cursors.at(source), left);
+        if (stripes_.size() == first) on_source(source, stripe.before);
         stripes_.emplace_back(source, stripe);
         sort_.add(stripe, offsets_[source]);
         left -= stripe.size();
@@ -57,34 +48,115 @@ class LaneRows final : public RowSource {
     }
   }
 
-  /// `turns_` after `count` more rows. For a few rows, asking about each is quicker than counting.
-  std::vector<u64> turns_after(u64 count) const {
-    if (4 * count >= turns_.size()) return schedule_.counts(place_.rows + count);
-    std::vector<u64> turns = turns_;
-    for (u64 row = place_.rows; row < place_.rows + count; ++row) ++turns[schedule_.at(row).source];
-    return turns;
-  }
-
-  void append(Range places, Rows& out, bool is_in_use) {
+  /// Calls `fn(source, cursor)` for the rows at those places of the last batch, each with the
+  /// cursor that has just moved past it.
+  template <class Fn>
+  void for_each_row(Range places, Fn&& fn) {
     for (const LaneSort::Pick& pick : sort_.at(places)) {
       const auto& [source, stripe] = stripes_[pick.stripe];
       Cursor after = stripe.before;
       after.row += pick.row + 1;
       after.window_row += pick.row + 1;
+      fn(source, after);
+    }
+  }
+
+ private:
+  /// `turns_` after `count` more rows. For a few rows, asking about each is quicker than counting.
+  std::vector<u64> turns_after(u64 count) const {
+    if (4 * count >= turns_.size()) return schedule_->counts(place_.rows + count);
+    std::vector<u64> turns = turns_;
+    for (u64 row = place_.rows; row < place_.rows + count; ++row)
+      ++turns[schedule_->at(row).source];
+    return turns;
+  }
+
+  const Schedule* schedule_;
+  Place place_;
+  std::vector<u64> turns_;  ///< For each source, how many of the rows before `place_` are its.
+  std::vector<u32> offsets_;
+  std::vector<std::pair<u64, Stripe>> stripes_;  ///< Of the last batch, each with its source.
+  LaneSort sort_;
+};
+
+/// Where files may stall, a second walk, the scout, goes ahead of the one that deals, and starts to
+/// fetch each block that it meets. So blocks are fetched many at once, in the order of first use.
+class LaneRows final : public RowSource {
+ public:
+  LaneRows(const std::vector<Source>& sources, const Order& order, Schedule schedule,
+           const std::vector<u64>& lanes, Place place, u64 end_row)
+      : corpora_(corpora_of(sources)),
+        schedule_(std::move(schedule)),
+        seq_len_(order.seq_len),
+        end_row_(end_row),
+        walk_(sources, schedule_, std::move(place)) {
+    for (u64 i = 0; i < sources.size(); ++i) {
+      streams_.emplace_back(sources[i].corpus, order, sources[i].name, lanes[i]);
+      if (sources[i].weight > 0 && sources[i].corpus.may_stall() && !scout_) scout_ = walk_;
+    }
+  }
+
+  std::vector<Corpus> corpora() const override { return corpora_; }
+
+  void expect_little() override { is_brief_ = true; }
+
+  void expect_nothing() override { streams_.clear(); }
+
+  void expect_boundaries() override {
+    for (BlockStream& stream : streams_) stream.expect_boundaries();
+  }
+
+  u64 available(u64 wanted) override { return std::min(wanted, end_row_ - walk_.rows()); }
+
+  void deal(u64 count, Range own, Rows& out, Rows* others) override {
+    walk_.step(streams_, count,
+               [&](u64 source, const Cursor& first) { streams_[source].release_before(first); });
+    if (scout_) scout(count, own);
+    append(own, out, !is_brief_);
+    if (others == nullptr) return;
+    append({0, own.begin}, *others, false);
+    append({own.end, count}, *others, false);
+  }
+
+ private:
+  void append(Range places, Rows& out, bool is_in_use) {
+    const u64 before = out.fetched_bytes();
+    walk_.for_each_row(places, [&](u64 source, const Cursor& after) {
       streams_[source].append(after, static_cast<i32>(source), out, is_in_use);
+    });
+    used_bytes_ += out.fetched_bytes() - before;
+  }
+
+  /// Later batches are taken to be dealt as this one is, which holds for all but a short last one.
+  void scout(u64 count, Range own) {
+    const auto expect_batch = [&](Walk& walk) {
+      walk.for_each_row(own, [&](u64 source, const Cursor& after) {
+        expected_bytes_ += streams_[source].expect(after, !is_brief_);
+      });
+    };
+    if (scout_->rows() < walk_.rows()) expect_batch(*(scout_ = walk_));
+    // The lead grows from nothing, so that the first batch has the network to itself.
+    const u64 most_bytes = is_brief_ ? 0 : used_bytes_ + std::min(2 * used_bytes_, kBytesAhead);
+    const u64 most_steps = kTokensAhead / (std::max<u64>(own.size(), 1) * seq_len_);
+    const u64 end = std::min(end_row_, walk_.rows() + most_steps * count);
+    for (u64 i = 0;
+         i < kStepsAheadAtOnce && expected_bytes_ < most_bytes && scout_->rows() + count <= end;
+         ++i) {
+      scout_->step(streams_, count, [](u64, const Cursor&) {});
+      expect_batch(*scout_);
     }
   }
 
   std::vector<Corpus> corpora_;
   Schedule schedule_;
+  u64 seq_len_;
   u64 end_row_;
   bool is_brief_ = false;
-  Place place_;
-  std::vector<u64> turns_;  ///< For each source, how many of the rows before `place_` are its.
-  std::deque<BlockStream> streams_;
-  std::vector<u32> offsets_;
-  std::vector<std::pair<u64, Stripe>> stripes_;  ///< Of the current batch, each with its source.
-  LaneSort sort_;
+  Streams streams_;
+  Walk walk_;
+  std::optional<Walk> scout_;
+  u64 expected_bytes_ = 0;  ///< Of all blocks whose fetching has started.
+  u64 used_bytes_ = 0;      ///< Of those that `walk_` has reached.
 };
 
 }  // namespace

@@ -33,6 +33,10 @@ class RowSource {
 
   /// Says that only one batch or update will be dealt, so that nothing need be done for later ones.
   virtual void expect_little() {}
+  /// Says that no more rows will be dealt, so that any fetching ahead can stop.
+  virtual void expect_nothing() {}
+  /// Says that the documents' boundaries in each row will be looked up.
+  virtual void expect_boundaries() {}
 };
 
 /// A source that deals a batch's rows in the order in which they come.

@@ -26,7 +26,20 @@ _Ranges: TypeAlias = npt.NDArray[np.uint64]  # A line for each, with its start a
 
 def simd_path() -> str: ...
 
+FEW_SHARDS: Final[int]
+
+class Fetcher:
+    def __init__(self, command: list[bytes], environment: list[bytes], /) -> None: ...
+
+class Store:
+    def __init__(self, fetcher: Fetcher, settings: bytes, /) -> None: ...
+    def ask(self, url: str, question: bytes, start: int, stop: int, /) -> bytes: ...
+
+class RemoteFile:
+    def __init__(self, store: Store, question: bytes, size: int, /) -> None: ...
+
 class Corpus:
+    is_remote: Final[bool]
     num_tokens: Final[int]
     dtype: Final[str]
     has_documents: Final[bool]
@@ -35,7 +48,12 @@ class Corpus:
     has_pairs: Final[bool]
     has_logps: Final[bool]
     def __init__(
-        self, shards: list[ShardFiles], options: Options, vocab_size: int | None, /
+        self,
+        shards: list[ShardFiles],
+        options: Options,
+        vocab_size: int | None,
+        find_remote: Callable[[str], RemoteFile | None] | None,
+        /,
     ) -> None: ...
     def shards(self) -> list[tuple[str, int, str, bool]]:
         """Each file's format, token count and warning, and whether it stores boundaries."""

@@ -18,6 +18,7 @@ from tokenfeed._corpus import Blend, Corpus
 from tokenfeed._corpus.blend import weights_of
 from tokenfeed._order.order import Order
 from tokenfeed._order.stream import Stream
+from tokenfeed._storage.paths import for_users
 from tokenfeed._torch import Delivery, Device, Ranks, dataloader, expand
 from tokenfeed._torch.context_parallel import ContextParallel, slice_of
 from tokenfeed._torch.dataloader import Batches, BatchSampler, LoaderView, Sampler
@@ -27,7 +28,7 @@ _NO_DATASET = "In place of DataLoader(loader), use the loader itself, or its as_
 
 
 class Piece(NamedTuple):
-    path: Path
+    path: Path | str  # A URL is a str.
     offset: int
     length: int
 
@@ -265,7 +266,7 @@ class Loader:
         source, slicing = self._position.rows_at(step)
         rows = _core.explain(source, slicing)
         rows += [[]] * (slicing.batch_size - len(rows))
-        return [[Piece(Path(path), *place) for path, *place in row] for row in rows]
+        return [[Piece(for_users(path), *place) for path, *place in row] for row in rows]
 
     def state_dict(self, unconsumed: int = 0) -> dict[str, Any]:
         """The position after the last batch handed out, or before the last `unconsumed` of them.

@@ -197,6 +197,12 @@ class Contents:
             )
         return batch_size
 
+    def counts_from_ids(self, stores_boundaries: bool) -> bool:
+        """Whether a count over the global batch needs the ids of the other ranks' rows."""
+        is_scanned = self.segmentation == "documents" and not stores_boundaries
+        has_count = not _GLOBAL_COUNTS.isdisjoint(self.sides[0].values())
+        return has_count and (is_scanned or self.transform is not None)
+
     def check_global_batch(self, rows: int) -> None:
         counts = _GLOBAL_COUNTS & set(self.sides[0].values())
         if counts and rows > check.MAX_COUNTED_ROWS:

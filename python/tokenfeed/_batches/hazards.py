@@ -7,6 +7,7 @@ from tokenfeed._base import warn
 from tokenfeed._batches.fields import Contents
 from tokenfeed._corpus import scan
 from tokenfeed._order.stream import Stream
+from tokenfeed._storage.paths import is_url
 
 # The overflows that lose tokens, and what each does to a document.
 _LOSSY = {"truncate": "truncated", "drop": "dropped"}
@@ -30,6 +31,12 @@ class Hazards:
         # Whether documents may be truncated or dropped, and that has not been said yet.
         self.may_lose = stream.order.packing != "concat" and stream.order.overflow in _LOSSY
         self.unsaid = (1 << len(_core.HAZARDS)) - 1  # A bit for each that has had no warning.
+        self._downloads_all = _why_all_is_downloaded(stream, contents)
+
+    def warn_of_downloads(self, world_size: int) -> None:
+        if world_size > 1 and (text := self._downloads_all):
+            self._downloads_all = None
+            warn(text)
 
     def warn(self, hazards: int = 0) -> None:
         """Warns of a batch's `hazards`, and of the first document that the plan has lost."""
@@ -56,6 +63,31 @@ class Hazards:
                 )
         advice = f"loader.audit() counts all such tokens; {cure} keeps them."
         return f"{loss}, and is {fate}. {advice}{more}"
+
+
+def _why_all_is_downloaded(stream: Stream, contents: Contents) -> str | None:
+    """The text of a warning, if each of several ranks would fetch all of a corpus behind URLs."""
+    order = stream.order
+    corpora = (s.corpus for s in stream.sources if s.weight and s.corpus._native.is_remote)
+    for files in (files for corpus in corpora for files in corpus._files if is_url(files.path)):
+        is_indexed = files.stores_boundaries or files.delimiters
+        if order.packing == "dense" and not order.shuffle:
+            cause, other_way = "packing='dense' and no shuffle", ""
+        elif order.has_windows and not is_indexed:
+            cause, other_way = f"packing={order.packing!r}", " Or run `tokenfeed index`."
+        elif contents.counts_from_ids(files.stores_boundaries):
+            cause, other_way = (
+                "num_targets or num_labels",
+                " Then add up the counts with all_reduce.",
+            )
+        else:
+            continue
+        return (
+            f"{files.path}: with {cause}, every rank downloads the whole corpus. Use order 2, in "
+            "which a rank reads only its own blocks: shuffle='blocks', with packing='dense' or "
+            f"'concat'.{other_way}"
+        )
+    return None
 
 
 def _count_alike(corpus: _core.Corpus, seq_len: int) -> int:

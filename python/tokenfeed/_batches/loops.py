@@ -109,6 +109,7 @@ class Loops:
                 self.position.lock.release()
 
     def _run_ahead(self, _: int) -> Run:
+        self._hazards.warn_of_downloads(self.position.ranks()[1])
         return self._run(*self.position.rows_ahead(), is_brief=False)
 
     def _run(self, rows: _core.RowSource, slicing: _core.Slicing, is_brief: bool) -> Run:

@@ -13,7 +13,9 @@ from tokenfeed._tools.bench import measure
 def bench(
     paths: Annotated[
         list[str] | None,
-        typer.Argument(help="Files, folders, globs or Megatron prefixes. Default: built-in data."),
+        typer.Argument(
+            help="Files, folders, globs, Megatron prefixes or URLs. Default: built-in data."
+        ),
     ] = None,
     eos_id: options.EosId = None,
     bos_id: options.BosId = None,

@@ -6,7 +6,9 @@ import typer
 
 from tokenfeed._formats.registry import PARSERS
 
-Paths = Annotated[list[str], typer.Argument(help="Files, folders, globs or Megatron prefixes.")]
+Paths = Annotated[
+    list[str], typer.Argument(help="Files, folders, globs or Megatron prefixes; or URLs of those.")
+]
 EosId = Annotated[int | None, typer.Option(help="The id that ends a document.")]
 BosId = Annotated[int | None, typer.Option(help="The id that starts a document.")]
 Dtype = Annotated[str | None, typer.Option(help="The type of headerless tokens.")]

@@ -3,7 +3,6 @@
 import typer
 
 from tokenfeed._cli import display, options
-from tokenfeed._formats.opening import Options
 from tokenfeed._tools.verify import Verification
 
 
@@ -18,8 +17,17 @@ def verify(
     index_dir: options.IndexDir = None,
 ) -> None:
     """Read everything: check indexes, the range of ids and checksums. Exits with 1 on damage."""
-    chosen = Options(format, dtype, "pread", eos_id, bos_id, vocab_size, label_masks, index_dir)
-    job = Verification(paths, chosen)
+    job = Verification(
+        paths,
+        format=format,
+        dtype=dtype,
+        io="pread",
+        eos_id=eos_id,
+        bos_id=bos_id,
+        vocab_size=vocab_size,
+        label_masks=label_masks,
+        index_dir=index_dir,
+    )
     faults, shards = 0, f"{len(job.shards):,} shard(s)"
     with display.progress("Verifying", len(job.shards)) as advance:
         for fault in job.faults(advance):

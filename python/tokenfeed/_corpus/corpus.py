@@ -3,7 +3,7 @@
 import copy
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,20 +20,21 @@ from tokenfeed._corpus.pieces import PieceFinder, is_piece
 from tokenfeed._formats import neox
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.opening import Describer, Options, open_native
-from tokenfeed._storage.paths import Paths
+from tokenfeed._storage.paths import Paths, for_users, is_url
 
 
 class Shard(NamedTuple):
-    path: Path
+    path: Path | str  # A URL is a str.
     format: str
     num_tokens: int
 
 
 class Corpus:
-    """Token files, read in place as one stream. Every header is validated here.
+    """Token files, read in place as one stream. Their headers are validated here.
 
     Args:
-        paths: A file, folder, glob or Megatron prefix, or a list of these.
+        paths: A file, folder, glob or Megatron prefix, or a list of these. Each may be a
+            URL that starts with s3://, gs://, az://, http://, https:// or hf://.
         format: A name such as "megatron" or "raw"; recognised from content by default.
         dtype: The tokens' type. Headerless files need it; other files must agree with it.
         eos_id: The id that ends a document, where no boundaries are stored.
@@ -42,6 +43,7 @@ class Corpus:
         io: "mmap", "pread", or "auto" for mmap on local disks only.
         label_masks: For each shard, a file with a byte for each token: 1 if it has loss.
         index_dir: The folder to which `tokenfeed index` wrote, if not beside the shards.
+        storage_options: For URLs: obstore's options, such as `region` and keys.
     """
 
     __module__ = "tokenfeed"  # The name under which it is pickled.
@@ -59,15 +61,17 @@ class Corpus:
         io: str = "auto",
         label_masks: Paths | None = None,
         index_dir: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._options = Options(
-            format, dtype, io, eos_id, bos_id, vocab_size, label_masks, index_dir
+            format, dtype, io, eos_id, bos_id, vocab_size, label_masks, index_dir, storage_options
         )
-        self._paths = self._options.shards_in(paths)
-        unindexed = self._open()
-        self._narrow(0, self._whole.num_tokens)
-        for doubt in self._doubts(unindexed):
-            warn(doubt)
+        with self._options.remote.using():
+            self._paths = self._options.shards_in(paths)
+            unindexed = self._open()
+            self._narrow(0, self._whole.num_tokens)
+            for doubt in self._doubts(unindexed):
+                warn(doubt)
 
     @property
     def num_tokens(self) -> int:
@@ -94,7 +98,7 @@ class Corpus:
         for files in self._files:
             share = min(first + files.num_tokens, stop) - max(first, start)
             if share > 0 or self.num_tokens == self._whole.num_tokens:
-                shards.append(Shard(Path(files.path), files.format, share))
+                shards.append(Shard(for_users(files.path), files.format, share))
             first += files.num_tokens
         return shards
 
@@ -178,14 +182,16 @@ class Corpus:
         return twin
 
     def __getstate__(self) -> tuple[Any, ...]:
-        options = vars(self._options)
+        options = self._options.arguments()
         state = self._paths, options, self._range, self._whole.num_tokens, self._identity()
         return (*state, self._native.exclusions()) if self._native.has_exclusions else state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._paths, options, (start, stop), num_tokens, identity, *exclusions = state
         self._options = Options(**options)
-        self._open()
+        with self._options.remote.using():
+            self._options.remote.expect(filter(is_url, self._paths))
+            self._open()
         if exclusions:
             self._whole = self._whole.without(*exclusions)
         if same_size := self._whole.num_tokens == num_tokens:
@@ -202,7 +208,7 @@ class Corpus:
         self._files = describer.describe_all(self._paths)
         self._whole = open_native(self._files, self._options)
         self._unchecked = [self._whole]  # Shared with its splits, so that they warn only once.
-        self._ids = DocumentIds(self._whole, self._files)
+        self._ids = DocumentIds(self._whole, self._files, self._options.remote)
         return set(describer.indexes.unfit)
 
     def _doubts(self, unindexed: set[str]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenfeed._base import ConfigError, check
 from tokenfeed._formats.format import ShardFiles
-from tokenfeed._storage.paths import as_path
+from tokenfeed._storage.paths import as_path, is_url, real_path
 
 
 def is_piece(item: Any) -> bool:
@@ -21,7 +21,7 @@ class PieceFinder:
 
     def __init__(self, shards: list[ShardFiles], start: int, stop: int) -> None:
         self._shards, self._start, self._stop = shards, start, stop
-        self._real_path = functools.cache(os.path.realpath)
+        self._real_path = functools.cache(real_path)
 
     @functools.cached_property
     def _files(self) -> dict[str, list[tuple[int, int]]]:
@@ -38,7 +38,8 @@ class PieceFinder:
             raise ConfigError(
                 f"piece must be a path, an offset and a length, as explain gives, not {piece!r}."
             )
-        path, spans = as_path("a piece's path", piece[0]), []
+        is_remote = isinstance(piece[0], str) and is_url(piece[0])
+        path, spans = piece[0] if is_remote else as_path("a piece's path", piece[0]), []
         for first, size in self._files.get(self._real_path(path), ()):
             offset = check.integer(f"{path}: a piece's offset", piece[1], 0, size - 1)
             length = check.integer(f"{path}: a piece's length", piece[2], 1, size - offset)

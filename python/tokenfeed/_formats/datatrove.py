@@ -1,11 +1,11 @@
 """datatrove's X.ds, with X.ds.index, X.ds.loss and X.ds.metadata, each of which is optional."""
 
-import os
 import re
 
 from tokenfeed._base import ShardError
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._storage import disk
+from tokenfeed._storage.paths import exists
 
 
 class Datatrove(Format):
@@ -16,15 +16,18 @@ class Datatrove(Format):
 
     def describe(self, files: ShardFiles) -> None:
         index, loss, metadata = (f"{files.path}.{kind}" for kind in ("index", "loss", "metadata"))
-        if os.path.lexists(index):
+        if exists(index):
             files.ends = Bytes(index)
-        if os.path.lexists(loss):
+        if exists(loss):
             files.mask = Bytes(loss)
-        if os.path.lexists(metadata):
+        if (files.ends or files.mask) and self.read_as_first(files):
+            return
+        if exists(metadata):
             width, count = _read_metadata(metadata)
             self.read_as_bare(files, count, metadata, f"uint{8 * width}")
         elif files.ends:
-            self.read_as_bare(files, _last_end(index), index, self.dtype)
+            count = int.from_bytes(disk.tail_of(index, 8), "little")
+            self.read_as_bare(files, count, index, self.dtype)
         elif files.mask:
             self.read_as_bare(files, disk.size_of(loss), loss, self.dtype)
 
@@ -39,9 +42,3 @@ def _read_metadata(path: str) -> tuple[int, int]:
             "next line the token count. Copy it again, or remove it."
         )
     return int(found[1] or 2), int(found[2])
-
-
-def _last_end(path: str) -> int:
-    with disk.reading(path) as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - 8, 0))
-        return int.from_bytes(file.read(), "little")

@@ -14,6 +14,7 @@ from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES
 from tokenfeed._formats.masks import NUMPY_MAGIC
 from tokenfeed._storage import disk
+from tokenfeed._storage.paths import exists
 
 
 class Dolma(Format):
@@ -23,10 +24,18 @@ class Dolma(Format):
 
     def describe(self, files: ShardFiles) -> None:
         table = os.path.splitext(files.path)[0] + ".csv.gz"
-        is_listed = os.path.lexists(table)
-        is_bare = (is_listed or files.mask) and disk.head_of(files.path, 6) != NUMPY_MAGIC
+        is_listed = exists(table)
+        is_bare = (is_listed or files.mask) and (
+            files.like.format == self.name
+            if files.like
+            else disk.head_of(files.path, 6) != NUMPY_MAGIC
+        )
         if is_listed and is_bare:
             files.table = table
+            if files.like and (path := self.indexes.guess(files.path)):
+                files.ends, files.is_index_unchecked = Bytes(path, HEADER_BYTES), True
+                self.read_as_first(files)
+                return
             if index := self.indexes.find(files.path, None, table):
                 files.ends, count = Bytes(index.path, HEADER_BYTES), index.num_tokens
             else:

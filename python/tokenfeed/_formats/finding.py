@@ -5,15 +5,22 @@ import re
 from collections.abc import Iterator
 
 from tokenfeed._base import ShardError, warn
+from tokenfeed._fetcher.urls import SCHEMES
 from tokenfeed._formats import index, masks, neox, registry
 from tokenfeed._formats.hugging_face import HuggingFace, matches_of
 from tokenfeed._storage.paths import (
     Paths,
     absolute,
     entries_of,
+    exists,
     glob_matches,
+    is_file,
+    is_folder,
+    is_url,
     names_in,
     natural_order,
+    real_path,
+    series_of,
     warn_of_twins,
 )
 
@@ -26,6 +33,7 @@ _NEVER_TOKENS = re.compile(
 )
 # Files that are not tokens either, unless a token is a byte.
 _TEXT = (".txt", ".md", ".jsonl", ".csv")
+_SCHEMES = ", ".join(f"{scheme}://" for scheme in SCHEMES[:-1]) + f" or {SCHEMES[-1]}://"
 _MASK_WORD = re.compile("(?<!un)mask")
 
 
@@ -62,7 +70,7 @@ def find_files(name: str, paths: Paths, *, may_repeat: bool = False) -> list[str
 
 
 def _files_under(path: str) -> list[str]:
-    if not os.path.isdir(path):
+    if not is_folder(path):
         return [path]
     if HuggingFace.owns(path):
         return HuggingFace.tables_in(path)
@@ -80,10 +88,11 @@ class _Search:
 
     def __init__(self, entries: list[str], label_masks: list[str], are_bytes: bool) -> None:
         self._named = set(entries)
-        self._given_masks = set(map(os.path.realpath, label_masks))
+        self._given_masks = set(map(real_path, label_masks))
         self._text_is_tokens = are_bytes
         self._masks: list[str] = []
         self._others: list[str] = []
+        self._flags_in_series: dict[str, bool] = {}
 
     def shards_of(self, entry: str) -> list[str]:
         """Tries `entry` as a file, a Megatron prefix, a folder and a glob.
@@ -91,16 +100,16 @@ class _Search:
         If a shell has expanded `*`, the entries may name one Megatron shard three times: as X.bin,
         as X.idx, and as X, the folder in which Megatron keeps its cache. It is listed only once.
         """
-        is_file = os.path.isfile(entry)
-        is_folder = not is_file and os.path.isdir(entry)
-        if is_file or (not is_folder and os.path.lexists(entry)):
+        names_file = is_file(entry)
+        names_folder = not names_file and is_folder(entry)
+        if names_file or (not names_folder and exists(entry)):
             if entry.endswith(".idx"):
                 return [] if (shard := registry.shard_of(entry)) in self._named else [shard]
             return [entry] if self._holds_tokens(entry) else []
-        if os.path.lexists(entry + ".idx") or (not is_folder and os.path.lexists(entry + ".bin")):
-            return [] if is_folder and entry + ".bin" in self._named else [entry + ".bin"]
+        if exists(entry + ".idx") or (not names_folder and exists(entry + ".bin")):
+            return [] if names_folder and entry + ".bin" in self._named else [entry + ".bin"]
 
-        if is_folder:
+        if names_folder:
             names = names_in(entry)
             if listed := registry.shards_listed_in(entry, names):
                 return listed
@@ -108,7 +117,7 @@ class _Search:
         else:
             matches = glob_matches(entry) or glob_matches(entry + ".idx")
         if not (shards := sorted(self._choose(entry, matches), key=natural_order)):
-            raise ShardError(f"{entry}: {_why_none(entry, is_folder, matches)}")
+            raise ShardError(f"{entry}: {_why_none(entry, names_folder, matches)}")
         warn_of_twins(entry, shards)
         return shards
 
@@ -129,9 +138,9 @@ class _Search:
 
     def _holds_tokens(self, path: str) -> bool:
         name, is_named = os.path.basename(path).lower(), path in self._named
-        if self._given_masks and os.path.realpath(path) in self._given_masks:
+        if self._given_masks and real_path(path) in self._given_masks:
             return False
-        if _MASK_WORD.search(name) and masks.holds_only_flags(path):
+        if _MASK_WORD.search(name) and self._holds_only_flags(path):
             self._masks.append(path)
             return False
         if _is_named_as_shard(name):
@@ -149,12 +158,19 @@ class _Search:
             return False
         return True
 
+    def _holds_only_flags(self, path: str) -> bool:
+        """Of numbered files behind URLs, only the first is read."""
+        series = series_of(path) if is_url(path) else path
+        if series not in self._flags_in_series:
+            self._flags_in_series[series] = masks.holds_only_flags(path)
+        return self._flags_in_series[series]
+
     def _choose(self, entry: str, matches: list[str]) -> set[str]:
         """The shards among `matches`. If any has a shard's suffix, those without are left out."""
         files = {
             path
             for path in set(map(registry.shard_of, matches))
-            if not os.path.isdir(path) and self._holds_tokens(path)
+            if not is_folder(path) and self._holds_tokens(path)
         }
         shards = {path for path in files if _is_named_as_shard(path.lower())} or files
         if others := sorted(files - shards):
@@ -175,13 +191,15 @@ def _stems_of(path: str) -> Iterator[str]:
         yield (path := stem)
 
 
-def _why_none(entry: str, is_folder: bool, matches: list[str]) -> str:
-    if any(os.path.isdir(match) for match in matches):
+def _why_none(entry: str, names_folder: bool, matches: list[str]) -> str:
+    if any(map(is_folder, matches)):
         pattern = os.path.join(entry, "**", "*.bin")
         return f"there are folders here, but no shards. To look inside them, use {pattern!r}."
     if matches:
         return "there are only companion files here, and no shards. Check the path."
-    if is_folder:
+    if names_folder:
         return "the folder is empty. Check the path."
-    where = "" if os.path.isabs(entry) else f" in {os.getcwd()}"
+    if re.match(r"\w+:/", entry) and not is_url(entry):
+        return f"no such file. A URL must be a str, not a Path, and start with {_SCHEMES}."
+    where = "" if absolute(entry) == entry else f" in {os.getcwd()}"
     return f"no file, folder, Megatron prefix or glob match{where}. Check the path."

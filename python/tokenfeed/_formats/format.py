@@ -15,6 +15,7 @@ from tokenfeed._formats.index import IndexFinder
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._formats.rows import Columns
 from tokenfeed._storage import disk
+from tokenfeed._storage.paths import is_file
 
 # A function that yields some documents. Each call starts again from the first of them.
 Reader: TypeAlias = Callable[[], Iterator[Documents]]
@@ -45,6 +46,7 @@ class ShardFiles:
     indexed_tokens: int = 0
     ends_series: bool = True
     foreign: str = ""
+    is_index_unchecked: bool = False
 
     # The format's name as users know it. By default it is that of the parser that was used.
     format: str = ""
@@ -52,6 +54,9 @@ class ShardFiles:
     ids: str | None = None  # The file of its documents' ids.
     num_documents: int = 0  # As the manifest says.
     table: str | None = None  # dolma's .csv.gz of boundaries, which is slow to read until indexed.
+    # Among many shards behind URLs, the first of this one's series. What would take a request to
+    # find out about this one is then taken from that, and the core checks it at the first use.
+    like: "ShardFiles | None" = None
 
     # What the core found, once it has opened the shard.
     num_tokens: int = 0
@@ -61,6 +66,10 @@ class ShardFiles:
     @property
     def path(self) -> str:
         return self.tokens.path
+
+    @property
+    def table_bytes(self) -> Bytes | None:
+        return None if self.table is None else Bytes(self.table)
 
 
 class Format:
@@ -100,7 +109,7 @@ class Format:
     def owns(cls, folder: str) -> bool:
         """Whether the folder has one of this format's `marks`."""
         for name, keys in cls.marks.items():
-            if os.path.isfile(path := os.path.join(folder, name)):
+            if is_file(path := os.path.join(folder, name)):
                 with disk.json_in(path) as content:
                     if isinstance(content, dict) and content.keys() >= keys:
                         return True
@@ -124,6 +133,13 @@ class Format:
     def readers(cls, folder: str, columns: Columns, dtype: str | None) -> list[Reader]:
         """For `convert`: the readers of a folder that it `owns`. Empty if that is read in place."""
         return []
+
+    def read_as_first(self, files: ShardFiles) -> bool:
+        """Describes a shard without a header as `files.like` was, if that is one of this format."""
+        if files.like is None or files.like.format != self.name:
+            return False
+        files.format, files.parser, files.dtype = self.name, "raw", files.like.dtype
+        return True
 
     def read_as_bare(self, files: ShardFiles, count: int, source: str, dtype: str | None) -> None:
         """Describes a shard without a header, which the companion `source` says has `count` tokens.

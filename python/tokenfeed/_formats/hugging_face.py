@@ -14,7 +14,7 @@ from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.rows import Column, Columns
 from tokenfeed._storage import disk, tables
-from tokenfeed._storage.paths import glob_matches, natural_order
+from tokenfeed._storage.paths import exists, glob_matches, natural_order
 
 _INTEGERS = re.compile(r"\w*list<\w+: u?int\d+( not null)?>.*")  # The type of a list of them.
 
@@ -45,7 +45,7 @@ class HuggingFace(Format):
 
 def matches_of(entry: str) -> list[str]:
     """What a path or a glob names, in natural order, without the caches of `Dataset.map`."""
-    matches = [entry] if os.path.lexists(entry) else glob_matches(entry)
+    matches = [entry] if exists(entry) else glob_matches(entry)
     return [path for path in sorted(matches, key=natural_order) if not _is_cached(path)]
 
 

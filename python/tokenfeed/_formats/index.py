@@ -1,5 +1,6 @@
 """Boundary indexes: saved scans of a shard. docs/formats.md describes the format."""
 
+import functools
 import os
 import struct
 import zlib
@@ -10,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenfeed._storage import disk
+from tokenfeed._storage.paths import exists, is_file, is_folder, is_readable, is_url, names_in
 
 SUFFIX = ".tfidx"
 HEADER_BYTES = 64
@@ -24,23 +26,25 @@ class Stamp(NamedTuple):
     """Tells whether a shard is still the file that was indexed."""
 
     sample_crc: int
-    modified_ns: int
+    modified_ns: int  # 0 for a URL.
     size: int
 
     @staticmethod
     def of(path: str, table: str | None) -> "Stamp":
         with disk.reading(path) as file:
-            status = os.fstat(file.fileno())
-            last = max(status.st_size - _SAMPLE_BYTES, 0)
-            sample = b"".join(
-                os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in (0, last // 2, last)
-            )
+            modified = 0 if is_url(path) else os.fstat(file.fileno()).st_mtime_ns
+            last = max((size := file.seek(0, os.SEEK_END)) - _SAMPLE_BYTES, 0)
+            sample = b""
+            for at in (0, last // 2, last):
+                file.seek(at)
+                sample += file.read(_SAMPLE_BYTES)
         if table is not None:
-            with disk.reading(table) as file:  # A gzip file ends with its content's CRC.
-                sample += os.pread(file.fileno(), 8, max(file.seek(0, os.SEEK_END) - 8, 0))
-        return Stamp(zlib.crc32(sample), status.st_mtime_ns, status.st_size)
+            sample += disk.tail_of(table, 8)  # A gzip file ends with its content's CRC.
+        return Stamp(zlib.crc32(sample), modified, size)
 
-    def fits(self, now: "Stamp") -> bool:
+    def fits(self, now: "Stamp", is_uploaded: bool) -> bool:
+        if is_uploaded:  # An upload loses the time.
+            return now == self._replace(modified_ns=0)
         # Archives and some file systems keep only whole seconds, so the time may be rounded down.
         return now in (self, self._replace(modified_ns=self.modified_ns // 10**9 * 10**9))
 
@@ -123,12 +127,27 @@ class IndexFinder:
         self.unfit: list[str] = []
 
     def find(self, shard: str, delimiter: int | None, table: str | None = None) -> Index | None:
-        if self.folder is None and not os.access(shard + SUFFIX, os.F_OK):
+        if self.folder is None and not is_file(shard + SUFFIX):
             return None
         stamp = Stamp.of(shard, table)
         path = path_for(shard, stamp, self.folder)
-        index = Index.read(path) if os.access(path, os.R_OK) else None
-        if index is None or not index.stamp.fits(stamp):
+        index = Index.read(path) if is_readable(path) else None
+        if index is None or not index.stamp.fits(stamp, is_url(shard)):
             self.unfit.append(shard)
             return None
         return index if index.delimiter == delimiter else None
+
+    def guess(self, shard: str) -> str | None:
+        """The path of the one index that may be the shard's, found without reading the shard."""
+        if self.folder is None:
+            return shard + SUFFIX if exists(shard + SUFFIX) else None
+        names = self._names_by_shard.get(os.path.basename(shard), [])
+        return os.path.join(self.folder, names[0]) if len(names) == 1 else None
+
+    @functools.cached_property
+    def _names_by_shard(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in names_in(self.folder) if self.folder and is_folder(self.folder) else ():
+            if name.endswith(SUFFIX):
+                found.setdefault(name.rsplit(".", 2)[0], []).append(name)
+        return found

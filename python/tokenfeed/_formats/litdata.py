@@ -11,7 +11,7 @@ import numpy as np
 from tokenfeed._base import ShardError
 from tokenfeed._formats.chunks import damage_in, fields_of, items_in
 from tokenfeed._formats.documents import Documents
-from tokenfeed._formats.format import Format, Reader, ShardFiles
+from tokenfeed._formats.format import Bytes, Format, Reader, ShardFiles
 from tokenfeed._formats.rows import Columns
 from tokenfeed._storage import disk
 
@@ -33,6 +33,7 @@ class Chunks:
         with disk.json_in(self.path) as index:
             config = index["config"]
             self.sizes = {str(c["filename"]): int(c["chunk_bytes"]) for c in index["chunks"]}
+            self.items = {str(c["filename"]): c.get("chunk_size") for c in index["chunks"]}
             self.fields = [str(entry) for entry in config["data_format"]]
             self.spec = config.get("data_spec")
             self.compression = config.get("compression")
@@ -73,13 +74,15 @@ class Litdata(Format):
                 f"{chunks.path}: these litdata chunks {chunks.obstacle}, so they can't be read in "
                 "place. Run `tokenfeed convert` on the folder."
             )
-        if (promised := chunks.sizes.get(name)) != (size := disk.size_of(files.path)):
+        if (promised := chunks.sizes.get(name)) != (size := disk.size_of(files.path, promised)):
             cause = "does not list it" if promised is None else f"promises {promised:,}"
             raise ShardError(
                 f"{files.path}: the chunk has {size:,} bytes, but {chunks.path} {cause}. Copy the "
                 "dataset again, and name its folder."
             )
         files.parser, files.dtype = self.parser, DTYPES[chunks.fields[0]]
+        if isinstance(items := chunks.items[name], int) and 0 <= items < size:
+            files.tokens = Bytes(files.path, 4 * (items + 2))  # After the table of offsets.
 
     @classmethod
     def shards_in(cls, folder: str, names: list[str]) -> list[str] | None:

@@ -4,9 +4,8 @@ The last file of a series is filled up with one id, which the parser leaves out.
 know from us is whether a file is the last.
 """
 
-import os
-
 from tokenfeed._formats.format import Format, ShardFiles
+from tokenfeed._storage.paths import is_file
 
 
 class Litpkds(Format):
@@ -17,4 +16,4 @@ class Litpkds(Format):
         series = stem.rstrip("0123456789")
         if stem != files.path and (number := stem[len(series) :]).strip("9"):
             successor = series + str(int(number) + 1).zfill(len(number)) + ".bin"
-            files.ends_series = not os.access(successor, os.F_OK)
+            files.ends_series = not is_file(successor)

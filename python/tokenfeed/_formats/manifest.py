@@ -12,6 +12,7 @@ import numpy as np
 from tokenfeed._base import ShardError
 from tokenfeed._base.check import dtype_name
 from tokenfeed._storage import disk
+from tokenfeed._storage.paths import exists
 
 NAME = "tokenfeed.json"
 # What the shards of a dataset may be stored as.
@@ -67,7 +68,7 @@ class Manifest:
 
     @staticmethod
     def is_in(folder: str) -> bool:
-        return os.path.lexists(os.path.join(folder, NAME))
+        return exists(os.path.join(folder, NAME))
 
     @staticmethod
     def read(folder: str) -> "Manifest":
@@ -100,7 +101,10 @@ class Manifest:
             and all(
                 SHARD_NAME.fullmatch(shard.name)
                 and {".bin"} <= shard.files.keys() <= set(SUFFIXES)
-                and all({"bytes", "sha256"} <= file.keys() for file in shard.files.values())
+                and all(
+                    0 <= operator.index(file["bytes"]) < 2**63 and "sha256" in file
+                    for file in shard.files.values()
+                )
                 for shard in self.shards
             )
         )

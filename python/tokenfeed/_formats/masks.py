@@ -1,17 +1,20 @@
 """OLMo's label masks: separate files with a byte for each token, 1 where it has loss."""
 
+import io
 import os
 import re
 
-import numpy as np
+from numpy.lib import format as npy
 
 from tokenfeed._base import ShardError
 from tokenfeed._formats import neox
 from tokenfeed._formats.format import Bytes
 from tokenfeed._storage import disk
+from tokenfeed._storage.paths import exists, is_file, is_readable
 
 NUMPY_MAGIC = b"\x93NUMPY"
 _SAMPLE_BYTES = 4096
+_MOST_HEADER_BYTES = 1 << 14
 _TOKENS_WORD = re.compile("input_ids|token_ids")
 
 
@@ -21,24 +24,31 @@ def beside(path: str) -> str | None:
     names = [name.removesuffix(".npy") + ending for ending in ("_mask.npy", "_label_mask.npy")]
     if _TOKENS_WORD.search(name):
         names += [_TOKENS_WORD.sub(word, name) for word in ("label_mask", "labels_mask")]
-    return next(filter(os.path.lexists, (os.path.join(folder, name) for name in names)), None)
+    return next(filter(exists, (os.path.join(folder, name) for name in names)), None)
 
 
-def bytes_of(path: str) -> Bytes:
-    """Where a mask's bytes are: after the header, if it is a real NumPy file."""
+def bytes_of(path: str, like: Bytes | None = None) -> Bytes:
+    """Where a mask's bytes are: after the header, if it is a real NumPy file.
+
+    If the mask is taken to be `like` another, it isn't read. The core still checks its size.
+    """
+    if like is not None and like.array is None:
+        return Bytes(path, like.offset)
     if neox.is_labels(path):
         return neox.mask_from(path)
-    if disk.head_of(path, 6) != NUMPY_MAGIC:
+    if not (head := disk.head_of(path, _MOST_HEADER_BYTES)).startswith(NUMPY_MAGIC):
         return Bytes(path)
     try:
-        mask = np.load(path, mmap_mode="r")
-        if mask.itemsize != 1 or not mask.flags.c_contiguous:
-            raise ValueError(f"it holds {mask.dtype}, or is in Fortran order")
+        major, _ = npy.read_magic(file := io.BytesIO(head))
+        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(file)
+        if dtype.itemsize != 1 or (is_fortran and sum(length > 1 for length in shape) > 1):
+            raise ValueError(f"it holds {dtype}, or is in Fortran order")
     except Exception as error:  # NumPy lets through whatever Python's parser raises.
         raise ShardError(
             f"{path}: this is not a label mask ({error}). Save it again as an array of bool."
         ) from None
-    return Bytes(path, mask.offset)
+    return Bytes(path, file.tell())
 
 
 def holds_only_flags(path: str) -> bool:
@@ -46,7 +56,7 @@ def holds_only_flags(path: str) -> bool:
 
     "mask" in its name is not enough: it could be a shard of a dataset for masked language models.
     """
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+    if not (is_file(path) and is_readable(path)):
         return False
     with disk.reading(path) as file:
         sample = file.read(_SAMPLE_BYTES)

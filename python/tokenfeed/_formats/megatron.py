@@ -1,8 +1,7 @@
 """Megatron's and fairseq's pairs: bare tokens in X.bin, and their index in X.idx."""
 
-import os
-
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
+from tokenfeed._storage.paths import exists
 
 
 class Megatron(Format):
@@ -13,7 +12,7 @@ class Megatron(Format):
 
     def describe(self, files: ShardFiles) -> None:
         index = files.path.removesuffix(".bin") + ".idx"
-        if self.stated or os.path.lexists(index):
+        if self.stated or exists(index):
             files.parser, files.index = self.parser, Bytes(index)
 
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tokenfeed import _core
@@ -14,7 +14,8 @@ from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
 from tokenfeed._formats.written import Written
 from tokenfeed._storage import disk
-from tokenfeed._storage.paths import Paths, absolute, as_path
+from tokenfeed._storage.paths import Paths, absolute, as_location, is_url, series_of
+from tokenfeed._storage.remote import Remote
 
 
 @dataclass
@@ -29,8 +30,15 @@ class Options:
     vocab_size: int | None = None
     label_masks: Any = None  # Becomes a list of absolute paths.
     index_dir: Any = None  # Becomes an absolute path.
+    storage_options: Any = field(default=None, repr=False)
+    addresses: dict[str, Any] | None = field(default=None, repr=False)  # A pickle's; see Remote.
 
     def __post_init__(self) -> None:
+        if not isinstance(self.storage_options, Mapping | None):
+            kind = type(self.storage_options).__name__
+            raise ConfigError(f"storage_options must be a dict, not a {kind}.")
+        self.storage_options = dict(self.storage_options or {})
+        self.remote = Remote(self.storage_options, self.addresses)
         if self.format is not None:
             check.choice("format", self.format, registry.PARSERS)
         check.choice("io", self.io, _core.IO_MODES)
@@ -39,11 +47,18 @@ class Options:
         self.dtype = None if self.dtype is None else check.token_dtype(self.dtype)
         self.eos_id = check.optional_integer("eos_id", self.eos_id, 0, highest)
         self.bos_id = check.optional_integer("bos_id", self.bos_id, 0, highest)
-        if self.label_masks is not None:
-            # A cache may keep equal masks as links to one file.
-            self.label_masks = find_files("label_masks", self.label_masks, may_repeat=True)
-        if self.index_dir is not None:
-            self.index_dir = absolute(as_path("index_dir", self.index_dir))
+        with self.remote.using():
+            if self.label_masks is not None:
+                # A cache may keep equal masks as links to one file.
+                self.label_masks = find_files("label_masks", self.label_masks, may_repeat=True)
+            if self.index_dir is not None:
+                self.index_dir = absolute(as_location("index_dir", self.index_dir))
+
+    def arguments(self) -> dict[str, Any]:
+        """What makes these options again. Those for URLs are left out if there are none."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values["addresses"] = dict(self.remote.addresses)
+        return {name: value for name, value in values.items() if value != {}}
 
     @property
     def parser(self) -> str | None:
@@ -85,23 +100,25 @@ class Describer:
             if format.describe is not Format.describe
         ]
 
-    def describe(self, path: str, mask: str | None = None) -> ShardFiles:
-        """`mask` is the loss mask that the user gave for this shard."""
+    def describe(
+        self, path: str, mask: str | None = None, like: ShardFiles | None = None
+    ) -> ShardFiles:
+        """`mask` is the loss mask that the user gave for this shard. `like` is as in ShardFiles."""
         stated, delimiter = self._options.format, self._options.delimiter
         if mask is None and path.endswith(".npy") and stated != "raw":
             mask = masks.beside(path)
-        chosen_mask = None if mask is None else masks.bytes_of(mask)
-        files = ShardFiles(Bytes(path), mask=chosen_mask)
+        chosen_mask = None if mask is None else masks.bytes_of(mask, like.mask if like else None)
+        files = ShardFiles(Bytes(path), mask=chosen_mask, like=like)
         for format in self._formats:
             if files.parser is None and (format.name == stated or format.claims(path)):
                 format.describe(files)
         if chosen_mask:  # This mask wins over any weights that the format has found.
             files.mask, files.weights = chosen_mask, None
-        if (
-            delimiter is not None
-            and not files.ends
-            and (index := self.indexes.find(path, delimiter))
-        ):
+        if delimiter is None or files.ends:
+            return files
+        if like and (guessed := self.indexes.guess(path)):
+            files.delimiters, files.is_index_unchecked = Bytes(guessed, HEADER_BYTES), True
+        elif index := self.indexes.find(path, delimiter):
             files.delimiters = Bytes(index.path, HEADER_BYTES)
             files.indexed_tokens = index.num_tokens
         return files
@@ -109,7 +126,14 @@ class Describer:
     def describe_all(self, paths: list[str]) -> list[ShardFiles]:
         slow = logged_when_slow("reading dolma's .csv.gz files", "is slow until `tokenfeed index`")
         with slow if paths[0].endswith(".npy") else contextlib.nullcontext():
-            shards = [self.describe(*pair) for pair in self._options.with_masks(paths)]
+            shards = []
+            are_many = sum(map(is_url, paths)) > _core.FEW_SHARDS
+            firsts: dict[str, ShardFiles] = {}
+            for path, mask in self._options.with_masks(paths):
+                series = series_of(path) if are_many and is_url(path) else ""
+                shards.append(self.describe(path, mask, firsts.get(series)))
+                if series and disk.size_of(path):
+                    firsts.setdefault(series, shards[-1])
         _check_no_mask_is_lost(shards)
         return shards
 
@@ -118,18 +142,14 @@ def open_native(shards: list[ShardFiles], options: Options) -> _core.Corpus:
     """Opens the shards in the core, and notes in each ShardFiles what the core found."""
     sizes = {files.manifest.vocab_size if files.manifest else None for files in shards}
     recorded = None if None in sizes else max(size or 0 for size in sizes)
-    corpus = _core.Corpus(shards, options, options.vocab_size or recorded)
+    find_remote = options.remote.file_at if options.remote.is_used else None
+    corpus = _core.Corpus(shards, options, options.vocab_size or recorded, find_remote)
     for files, found in zip(shards, corpus.shards(), strict=True):
         parser, files.num_tokens, files.warning, files.stores_boundaries = found
         files.format = files.format or parser
     if options.format is None:
         _check_no_header_is_lost(shards)
     return corpus
-
-
-def _series(files: ShardFiles) -> str:
-    """What numbered shards have in common: "a/train_.bin" for a/train_01.bin and a/train_02.bin."""
-    return re.sub(r"\d", "", files.path)
 
 
 def _check_no_mask_is_lost(shards: list[ShardFiles]) -> None:
@@ -142,7 +162,7 @@ def _check_no_mask_is_lost(shards: list[ShardFiles]) -> None:
     }
     for files in shards if masked else ():
         other = masked.get(os.path.dirname(files.path))
-        if other and not files.mask and _series(files) == _series(other):
+        if other and not files.mask and series_of(files.path) == series_of(other.path):
             raise ShardError(
                 f"{files.path}: it has no loss mask, but {other.path} has one. Restore the mask; "
                 'or to ignore all of them, pass format="raw" and dtype.'
@@ -155,14 +175,14 @@ def _check_no_header_is_lost(shards: list[ShardFiles]) -> None:
     When the user gives dtype, a shard that has lost its header or index passes for bare tokens.
     """
     bare = [f for f in shards if f.format == "raw" and f.parser is None and f.num_tokens]
-    known = {_series(f) for f in shards if f.format != "raw" or f.parser} if bare else ()
+    known = {series_of(f.path) for f in shards if f.format != "raw" or f.parser} if bare else ()
     for files in bare if known else ():
         if disk.head_of(files.path, 1024)[16:] == bytes(1008):
             raise ShardError(
                 f"{files.path}: it starts with zeros where the other shards have a header or an "
                 "index, as an unfinished copy does. Copy or download it again."
             )
-        if _series(files) in known:
+        if series_of(files.path) in known:
             files.warning = (
                 "it is read as bare tokens, though the shards named like it have a header or an "
                 "index. Check that it is whole."

@@ -32,7 +32,8 @@ class Written(Format):
             )
         parts = {suffix: Bytes(stem + suffix) for suffix in entry.files}
         for suffix, part in parts.items():
-            if (size := disk.size_of(part.path)) != (promised := entry.files[suffix]["bytes"]):
+            promised = entry.files[suffix]["bytes"]
+            if (size := disk.size_of(part.path, promised)) != promised:
                 raise ShardError(
                     f"{part.path}: {NAME} promises {promised} bytes, but the file has {size}. It "
                     "was cut short or changed; copy or make it again."
@@ -41,7 +42,8 @@ class Written(Format):
         if manifest.format == "megatron" and not manifest.has_documents:
             # The .idx exists only so that Megatron can read the shard. It marks no real documents.
             files.parser = "raw"
-        files.dtype, files.index = manifest.dtype, Bytes(stem + ".idx")
+        files.dtype = manifest.dtype
+        files.index = Bytes(stem + ".idx") if files.parser == "megatron" else None
         files.ends, files.pairs = parts.get(".ends"), parts.get(".pairs")
         files.mask, files.weights = parts.get(".loss"), parts.get(".weights")
         files.ids = stem + ".ids" if ".ids" in parts else None

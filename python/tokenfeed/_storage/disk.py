@@ -1,4 +1,4 @@
-"""Small file operations whose failures are ShardErrors."""
+"""Small file operations whose failures are ShardErrors. Those that only read take URLs too."""
 
 import contextlib
 import errno
@@ -13,10 +13,15 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from tokenfeed._base import ShardError
+from tokenfeed._fetcher.urls import is_url
+from tokenfeed._storage import remote
 
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[BinaryIO]:
+    if is_url(path):
+        yield remote.active().open(path)
+        return
     try:
         # Without O_NONBLOCK, opening a named pipe would wait for a writer.
         with open(
@@ -43,7 +48,12 @@ def writing(path: str) -> Iterator[None]:
         raise ShardError(f"{path}: cannot be written ({error.strerror}). {way_out}") from None
 
 
-def size_of(path: str) -> int:
+def size_of(path: str, promised: int | None = None) -> int:
+    """`promised` is the size that a manifest gives. It spares a request where nothing is listed."""
+    if is_url(path):
+        if promised is not None:
+            remote.active().promise(path, promised)
+        return remote.active().size_of(path)
     with reading(path) as file:
         return os.fstat(file.fileno()).st_size
 
@@ -51,6 +61,12 @@ def size_of(path: str) -> int:
 def head_of(path: str, size: int = 4096) -> bytes:
     with reading(path) as file:
         return file.read(size)
+
+
+def tail_of(path: str, size: int) -> bytes:
+    with reading(path) as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+        return file.read()
 
 
 def sha256_of(path: str) -> str:

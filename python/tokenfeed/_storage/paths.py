@@ -1,23 +1,60 @@
-"""Checks the paths that users give, and lists folders and globs."""
+"""Checks the paths that users give, and lists folders and globs. A path may be a URL."""
 
+import fnmatch
 import functools
 import glob
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from tokenfeed._base import ConfigError, ShardError, warn
+from tokenfeed._fetcher import urls
+from tokenfeed._fetcher.urls import is_url as is_url
+from tokenfeed._storage import remote
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _NUMBER = re.compile("([0-9]+)")
 
 
+def exists(path: str) -> bool:
+    """Whether there is a file, a folder or a link, even a dead one. For a URL, only a file counts."""
+    return remote.active().is_file(path) if is_url(path) else os.path.lexists(path)
+
+
+def is_file(path: str) -> bool:
+    return remote.active().is_file(path) if is_url(path) else os.path.isfile(path)
+
+
+def is_folder(path: str) -> bool:
+    return remote.active().is_folder(path) if is_url(path) else os.path.isdir(path)
+
+
+def is_readable(path: str) -> bool:
+    return remote.active().is_file(path) if is_url(path) else os.access(path, os.R_OK)
+
+
+def real_path(path: str) -> str:
+    return path if is_url(path) else os.path.realpath(path)
+
+
+def for_users(path: str) -> Path | str:
+    """A Path, unless it is a URL, whose two slashes a Path would make one."""
+    return path if is_url(path) else Path(path)
+
+
+def series_of(path: str) -> str:
+    """What numbered files have in common: "a/train_.bin" for a/train_01.bin and a/train_02.bin."""
+    return re.sub(r"\d", "", path)
+
+
 def names_in(folder: str) -> list[str]:
     """The names in a folder, except those that start with a dot."""
     try:
-        return [name for name in os.listdir(folder) if not name.startswith(".")]
+        names = remote.active().names_in(folder) if is_url(folder) else os.listdir(folder)
+        return [name for name in names if not name.startswith(".")]
     except OSError as error:
         raise ShardError(
             f"{folder}: cannot be listed ({error.strerror}). Check that you may read it."
@@ -26,26 +63,35 @@ def names_in(folder: str) -> list[str]:
 
 def absolute(path: str) -> str:
     # os.path.abspath would shorten "link/../a" to "a", which is wrong if `link` is a symlink.
-    return path if path.startswith("/") else os.path.join(os.getcwd(), path)
+    return path if path.startswith("/") or is_url(path) else os.path.join(os.getcwd(), path)
 
 
 def entries_of(name: str, paths: Paths) -> list[str]:
     """`paths`, which is one path or several, as a list. Errors call the argument `name`."""
     if isinstance(paths, str | bytes | os.PathLike):
-        return [as_path(name, paths)]
+        return [as_location(name, paths)]
     if not isinstance(paths, Iterable) or isinstance(paths, set | frozenset | dict):
         raise ConfigError(
             f"{name} must be a path or a list of paths, not a {type(paths).__name__}."
         )
-    if not (entries := [as_path(f"each of {name}", entry) for entry in paths]):
+    if not (entries := [as_location(f"each of {name}", entry) for entry in paths]):
         raise ConfigError(f"{name} is empty. Name a file, a folder or a glob.")
     return entries
+
+
+def as_location(name: str, entry: Any) -> str:
+    """A path; or within `Remote.using`, a URL too."""
+    if isinstance(entry, str) and is_url(entry) and remote.is_active():
+        return remote.active().adopt(name, entry)
+    return as_path(name, entry)
 
 
 def as_path(name: str, entry: Any) -> str:
     text = os.fsdecode(entry) if isinstance(entry, str | bytes | os.PathLike) else ""
     if not text or "\0" in text:
         raise ConfigError(f"{name} must be a path, not {entry!r}.")
+    if is_url(text):
+        raise ConfigError(f"{name} must be on this machine, but is a URL. Give a path instead.")
     return os.path.expanduser(text)
 
 
@@ -60,7 +106,7 @@ def warn_of_twins(entry: str, files: list[str]) -> None:
     """Warns if links make one file be among the `files` of a glob or a folder twice."""
     real_folder = functools.cache(os.path.realpath)
     seen: dict[str, str] = {}
-    for path in files if len(files) > 1 else ():
+    for path in files if len(files) > 1 and not is_url(entry) else ():
         folder, name = os.path.split(path)
         is_link = os.path.islink(path)
         real = os.path.realpath(path) if is_link else os.path.join(real_folder(folder), name)
@@ -74,8 +120,43 @@ def warn_of_twins(entry: str, files: list[str]) -> None:
 
 def glob_matches(pattern: str) -> list[str]:
     """Like glob.glob, but a folder that can't be searched is an error, not a gap in the data."""
+    if is_url(pattern):
+        return _urls_matching(pattern)
     require_searchable(pattern)
     return glob.glob(pattern, recursive=True)
+
+
+def _urls_matching(pattern: str) -> list[str]:
+    root, path = urls.split(pattern)
+    if urls.is_web(pattern):
+        if "*" in path:
+            raise ShardError(
+                f"{pattern}: plain HTTP can't list files, so it takes no glob. Name each file, or "
+                "the folder of a dataset that tokenfeed or litdata wrote."
+            )
+        remote.active().size_of(pattern)  # If there is no such file, this says why.
+        return [pattern]
+
+    def inside(folders: list[str]) -> list[str]:
+        remote.active().list_together(folders)
+        return [f"{folder}/{name}" for folder in folders for name in names_in(folder)]
+
+    *parts, last = path.split("/") + ["*"] * path.endswith("**")
+    folders = [root]
+    for part in parts:
+        if part == "**":
+            level = folders
+            while level := list(filter(is_folder, inside(level))):
+                folders = folders + level
+        elif glob.has_magic(part):
+            folders = [url for url in inside(folders) if _is_named(url, part) and is_folder(url)]
+        else:
+            folders = [f"{folder}/{part}" for folder in folders]
+    return [url for url in inside(folders) if _is_named(url, last)]
+
+
+def _is_named(url: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(url.rpartition("/")[2], pattern)
 
 
 def require_searchable(pattern: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from tokenfeed import _core
 from tokenfeed._base import check
 from tokenfeed._corpus import Corpus
+from tokenfeed._fetcher.urls import without_secrets
 from tokenfeed._order.position import position_of
 from tokenfeed._tools import synthetic
 
@@ -47,7 +48,7 @@ def measure(
                 next(loop)
     stats = loader.stats()
     return {
-        "data": " ".join(paths or ["built-in"]),
+        "data": " ".join(map(without_secrets, paths or ["built-in"])),
         "shards": len(corpus.shards),
         "corpus_tokens": corpus.num_tokens,
         "dtype": corpus.dtype.name,

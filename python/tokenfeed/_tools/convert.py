@@ -17,7 +17,7 @@ from tokenfeed._formats.format import Reader
 from tokenfeed._formats.hugging_face import matches_of
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._formats.rows import Columns
-from tokenfeed._storage.paths import absolute, as_path
+from tokenfeed._storage.paths import absolute, as_path, is_url
 from tokenfeed._write import series
 
 
@@ -43,7 +43,7 @@ def _from_corpus(corpus: Corpus) -> Input:
     def read() -> Iterator[Documents]:
         if not (native.has_documents and all(manifests) and any(f.ids for f in corpus._files)):
             return scan.documents(native)
-        known = iter(ids.all_ids(corpus._files))
+        known = iter(ids.all_ids(corpus._files, corpus._options.remote))
         return (
             replace(d, ids=list(itertools.islice(known, len(d)))) for d in scan.documents(native)
         )
@@ -70,16 +70,25 @@ def _from_rows(paths: list[str], key: str | None, dtype: str | None) -> Input | 
     return Input(paths[0], lambda: (batch for read in readers for batch in read()))
 
 
+def _opened(paths: list[str], **options: Any) -> Corpus:
+    try:
+        return Corpus(paths, **options)
+    except ShardError as error:
+        if is_url(str(error)) and "`tokenfeed convert`" in str(error):
+            raise ShardError(f"{error} That reads it only from a disk, so download it.") from None
+        raise
+
+
 def open_input(
     paths: list[str], template: Manifest, key: str | None, recut: bool, **options: Any
 ) -> Input:
     """Opens the data to convert. `key` names a table's column of ids; `options` go to Corpus."""
     eos_id, bos_id = template.eos_id, options["bos_id"]
     dtype = options["dtype"] and check.token_dtype(options["dtype"])
-    is_in_place = options["format"] or options["label_masks"]
+    is_in_place = options["format"] or options["label_masks"] or any(map(is_url, paths))
     source = None if is_in_place else _from_rows(paths, key, dtype)
     if source is None:
-        source = _from_corpus(corpus := Corpus(paths, eos_id=eos_id, **options))
+        source = _from_corpus(corpus := _opened(paths, eos_id=eos_id, **options))
         recut |= eos_id == bos_id and corpus._native.boundary_rule.startswith("eos_id")
     if not recut:
         return source

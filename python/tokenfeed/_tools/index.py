@@ -13,6 +13,7 @@ from tokenfeed._corpus import scan
 from tokenfeed._formats import dolma, index
 from tokenfeed._formats.opening import Describer, Options, open_native
 from tokenfeed._storage import disk
+from tokenfeed._storage.paths import is_url
 
 
 class Indexing:
@@ -24,6 +25,11 @@ class Indexing:
         self.outcomes = dict.fromkeys(("indexed", "up to date", "store their own boundaries"), 0)
         self.entries = 0
         self._options, self._describer = options, Describer(options)
+        if any(map(is_url, [options.index_dir] if options.index_dir else self.shards)):
+            raise ConfigError(
+                "indexes can't be written to a URL. Pass --index-dir with a folder on this machine; "
+                "you can upload that afterwards."
+            )
         if options.index_dir is not None:
             with disk.writing(options.index_dir):
                 os.makedirs(options.index_dir, exist_ok=True)

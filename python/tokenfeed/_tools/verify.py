@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,14 +14,18 @@ from tokenfeed._formats import index as indexes
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.opening import Describer, Options, open_native
 from tokenfeed._storage import disk
+from tokenfeed._storage.paths import is_file
 from tokenfeed._tools.index import expected_positions
 
 
 class Verification:
     """Finds the shards. Go through `faults`, and if there are none, call `check_together`."""
 
-    def __init__(self, paths: list[str], options: Options) -> None:
-        self.shards = options.with_masks(options.shards_in(paths))
+    def __init__(self, paths: list[str], **arguments: Any) -> None:
+        """`arguments` are those of Corpus."""
+        self._arguments, options = arguments, Options(**arguments)
+        with options.remote.using():
+            self.shards = options.with_masks(options.shards_in(paths))
         self.ids: tuple[int, ...] = ()  # The lowest and the highest id seen so far.
         self.checksums = 0
         self.lacks_vocabulary = False
@@ -28,20 +33,23 @@ class Verification:
 
     def check_together(self) -> int:
         """Raises if the shards don't fit together. Returns the number of their tokens."""
-        corpus = Corpus(self._paths, **vars(self._options))
+        corpus = Corpus(self._paths, **self._arguments)
         scan.check_delimiter(corpus._native, "verify")
         return corpus.num_tokens
 
     def faults(self, on_progress: Callable[[int], None]) -> Iterator[str]:
         """What is wrong with each shard by itself."""
         for done, (path, mask) in enumerate(self.shards, 1):
+            found: list[str] = []
             try:
-                files = self._describer.describe(path, mask)
-                yield from self._checksums(files)
-                self._read(files, shard := open_native([files], self._options))
-                self._index(files, shard)
+                with self._options.remote.using():
+                    files = self._describer.describe(path, mask)
+                    found += self._checksums(files)
+                    self._read(files, shard := open_native([files], self._options))
+                    self._index(files, shard)
             except ShardError as error:
-                yield str(error)
+                found.append(str(error))
+            yield from found
             on_progress(done)
 
     def _checksums(self, files: ShardFiles) -> Iterator[str]:
@@ -81,7 +89,7 @@ class Verification:
 
     def _index(self, files: ShardFiles, shard: _core.Corpus) -> None:
         stamp = indexes.Stamp.of(files.path, files.table)
-        if not os.path.exists(path := indexes.path_for(files.path, stamp, self._options.index_dir)):
+        if not is_file(path := indexes.path_for(files.path, stamp, self._options.index_dir)):
             return
         index = indexes.Index.read(path)
         crc = 0

@@ -1,0 +1,87 @@
+"""Single attempts to list and read repositories on the Hugging Face Hub.
+
+The Hub answers a request for a large file with a signed URL on another host, which lasts for about
+an hour. It allows few such requests, so each file's URL is kept until it stops working.
+"""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import unquote
+
+import huggingface_hub
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from tokenfeed._fetcher import urls
+from tokenfeed._fetcher.client import Client
+from tokenfeed._fetcher.failures import failure_for
+from tokenfeed._fetcher.messages import Entry, Failure
+
+_OWN_OPTIONS = ("endpoint", "token")
+_TIMEOUT, _LISTING_TIMEOUT = 20, 300  # Seconds.
+
+
+class HubClient(Client):
+    """Every URL but that of `commit` names a commit, so no file can change."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__(options)
+        self._api = huggingface_hub.HfApi(options.get("endpoint"), options.get("token"))
+        self._locks: dict[str, threading.Lock] = {}
+        self._locations: dict[str, str] = {}
+
+    def commit(self, url: str) -> str:
+        return str(self._api.repo_info(**_arguments_for(url), timeout=_TIMEOUT).sha)
+
+    def listing(self, url: str) -> dict[str, Entry | None]:
+        tree = self._api.list_repo_tree(path_in_repo=urls.split(url)[1], **_arguments_for(url))
+        # It has no timeout of its own, so another thread goes through it.
+        pool = ThreadPoolExecutor(1)
+        listed = pool.submit(lambda: list(tree))
+        pool.shutdown(wait=False)
+        return {
+            each.path.rpartition("/")[2]: Entry(each.size) if hasattr(each, "size") else None
+            for each in listed.result(_LISTING_TIMEOUT)
+        }
+
+    def read(self, url: str, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
+        location, is_new = self._location_of(url)
+        # The Hub serves small files itself. No other host may see the token.
+        is_on_hub = urls.split(location)[0] == urls.split(self._api.endpoint)[0]
+        token = build_hf_headers(token=self._api.token).get("authorization") if is_on_hub else ""
+        try:
+            yield from self._read(
+                *self._locate_on_web(location, token or ""), url, entry, start, stop
+            )
+        except Exception as error:
+            if is_new or failure_for(error, {}).kind in ("busy", "unreachable"):
+                raise
+            with self._locks[url]:
+                if self._locations.get(url) == location:
+                    del self._locations[url]
+            raise Failure("its signed URL has expired.", "busy") from None
+
+    def _location_of(self, url: str) -> tuple[str, bool]:
+        """Where the file is served, and whether this call has asked the Hub for that."""
+        with self._locks.setdefault(url, threading.Lock()):
+            if is_new := url not in self._locations:
+                endpoint, token = self._api.endpoint, self._api.token
+                address = huggingface_hub.hf_hub_url(
+                    filename=urls.split(url)[1], endpoint=endpoint, **_arguments_for(url)
+                )
+                # Without this header, the Hub describes a file in its Xet storage and gives no URL.
+                self._locations[url] = huggingface_hub.get_hf_file_metadata(
+                    address, token=token, timeout=_TIMEOUT, headers={"Accept": "*/*"}
+                ).location
+            return self._locations[url], is_new
+
+    def _store_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if name not in _OWN_OPTIONS}
+
+
+def _arguments_for(url: str) -> dict[str, Any]:
+    repository = urls.repository_of(url)
+    assert repository is not None
+    kind, name, revision = repository
+    return {"repo_type": kind, "repo_id": name, "revision": revision and unquote(revision)}

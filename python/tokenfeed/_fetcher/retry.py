@@ -1,0 +1,76 @@
+"""Tries a request again until it succeeds, fails for good, or has failed for too long."""
+
+import collections
+import contextlib
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tokenfeed._fetcher import urls
+from tokenfeed._fetcher.failures import failure_for
+from tokenfeed._fetcher.messages import Failure
+
+_Result = TypeVar("_Result")
+
+# All in seconds.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
+_QUIET = 5.0  # After this long, a line is logged.
+_PATIENCE = 15 * 60.0
+_PATIENCE_WITH_STRANGERS = 10.0  # A server that has never answered is probably the wrong one.
+
+_lock = threading.Lock()
+_answered: set[str] = set()  # Roots of URLs.
+_stuck: collections.Counter[str] = collections.Counter()  # Requests that are past _QUIET, by root.
+
+
+def retried(
+    attempt: Callable[[], _Result],
+    url: str,
+    options: dict[str, Any],
+    pause: Callable[[float], None],
+    is_listed: bool,
+) -> _Result:
+    """`pause` sleeps, and raises if the answer is no longer wanted. `is_listed` says that the URL
+    has been reached before, perhaps by an earlier fetcher."""
+    root = urls.split(urls.without_secrets(url))[0]
+    limit = options.get("retry_config", {}).get("retry_timeout")
+    started, longest, is_stuck = time.monotonic(), _FIRST_PAUSE, False
+    try:
+        while True:
+            try:
+                result = attempt()
+            except Exception as error:
+                failure = failure_for(error, options)
+            else:
+                _answered.add(root)
+                return result
+            if failure.kind not in ("busy", "unreachable"):
+                raise failure
+            is_known = is_listed or failure.kind == "busy" or root in _answered
+            patience = _PATIENCE if is_known else _PATIENCE_WITH_STRANGERS
+            waited = time.monotonic() - started
+            if waited >= (patience if limit is None else limit.total_seconds()):
+                raise Failure(f"after {waited:.0f} s of tries, {failure.text}")
+            if waited + failure.wait >= _QUIET and not is_stuck:
+                is_stuck = True
+                _note_stuck(root, failure)
+            # Pauses are random, so that a thousand ranks don't come back together.
+            pause(min(failure.wait, patience) + random.uniform(longest / 2, longest))
+            longest = min(2 * longest, _LONGEST_PAUSE)
+    finally:
+        with _lock:
+            _stuck[root] -= is_stuck
+
+
+def _note_stuck(root: str, failure: Failure) -> None:
+    """Logs one line for an outage, however many requests it holds up."""
+    with _lock:
+        _stuck[root] += 1
+        is_first = _stuck[root] == 1
+    if is_first:
+        cause = failure.text.partition(". ")[0]
+        with contextlib.suppress(OSError):
+            print(f"tokenfeed: {root}: {cause}; still trying.", file=sys.stderr, flush=True)

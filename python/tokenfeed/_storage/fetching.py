@@ -1,0 +1,74 @@
+"""The trainer's side of the fetcher, the process that reads URLs."""
+
+import functools
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from tokenfeed import _core, _fetcher
+from tokenfeed._base import ConfigError
+
+# The clients read the variables of the environment whose names have one of these.
+_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "HF_", "SERVICE_ACCOUNT", "SSL_CERT", "_PROXY")
+_FEWEST_BYTES, _MOST_BYTES = 1 << 12, 1 << 24  # That a small read fetches.
+
+
+def store_for(options: dict[str, Any]) -> _core.Store:
+    try:
+        settings = pickle.dumps(options)
+    except Exception as error:
+        raise ConfigError(
+            f"storage_options can't be pickled ({type(error).__name__}), but another process reads "
+            "the URLs. Pass plain values; or for boto3's keys, set AWS_PROFILE."
+        ) from None
+    variables = (pair for pair in os.environ.items() if any(map(pair[0].upper().count, _VARIABLES)))
+    return _core.Store(_fetcher_for(frozenset(variables)), settings)
+
+
+@functools.lru_cache(1)
+def _fetcher_for(variables: frozenset[tuple[str, str]]) -> _core.Fetcher:
+    """All corpora share one fetcher, unless those variables have changed between them."""
+    script = os.path.join(os.path.dirname(_fetcher.__file__), "__main__.py")
+    command = [sys.executable, script, *map(os.path.abspath, sys.path)]
+    # Each thread would otherwise keep freed memory of its own, and obstore start one for each core.
+    environment = os.environb | {b"MALLOC_ARENA_MAX": b"2", b"TOKIO_WORKER_THREADS": b"2"}
+    return _core.Fetcher(list(map(os.fsencode, command)), list(map(b"=".join, environment.items())))
+
+
+class RangeFile(io.RawIOBase):
+    """A file of `size` bytes, read by `fetch(start, stop)`. Reading on fetches ever more at once."""
+
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
+        self._size, self._fetch = size, fetch
+        self._position = self._held_from = 0
+        self._held = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = (0, self._position, self._size)[whence] + offset
+        return self._position
+
+    def readall(self) -> bytes:
+        start, self._position = self._position, max(self._position, self._size)
+        return self._fetch(start, self._size) if start < self._size else b""
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        at = self._position - self._held_from
+        if not 0 <= at < len(self._held):
+            grown = min(4 * at, _MOST_BYTES) if at == len(self._held) else 0
+            stop = min(self._position + max(len(buffer), grown, _FEWEST_BYTES), self._size)
+            self._held, self._held_from, at = self._fetch(self._position, stop), self._position, 0
+        part = self._held[at : at + len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
