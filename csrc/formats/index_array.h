@@ -59,23 +59,27 @@ class IndexArray {
   static constexpr u64 kMargin = 2;  ///< Entries are checked against so many beside them.
 
   /// The range in which `lower_bound` is still to search. The values rise about evenly, so a few
-  /// reads where `value` is likely to be do the work of twenty that halve the range.
+  /// reads where `value` is likely to be do the work of twenty that halve the range. Each guess
+  /// after the first goes on from the entries just read, at the rate at which they rise.
   Range close_in_on(u64 value, u64 highest) {
     constexpr int kMostGuesses = 4;
+    const auto steps = [](u64 rise, u64 entries, u64 their_rise) {
+      return static_cast<u64>(
+          std::min<u128>(u128{rise} * entries / (u128{their_rise} + 1), 1ull << 62));
+    };
     Range open{0, size_};
-    Range values{0, highest};
+    u64 guess = steps(value, size_, highest);
     for (int guesses = 0; guesses < kMostGuesses && open.size() > 0; ++guesses) {
-      const u128 scale = u128{std::max(values.end, value) - values.begin} + 1;
-      const auto steps = static_cast<u64>(u128{open.size()} * (value - values.begin) / scale);
-      hold(open.begin + steps, kDistantEntries / 2, 2 * kDistantEntries);
+      hold(std::clamp(guess, open.begin, open.end - 1), kDistantEntries, 2 * kDistantEntries);
       const u64 first = std::max(held_.begin, open.begin);
       const u64 last = std::min(held_.end, open.end) - 1;
-      if (u64((*this)[first]) >= value) {
+      const Range values{u64((*this)[first]), u64((*this)[last])};
+      if (values.begin >= value) {
         open.end = first;
-        values.end = u64((*this)[first]);
-      } else if (u64((*this)[last]) < value) {
+        guess = first - std::min(first, steps(values.begin - value, last - first, values.size()));
+      } else if (values.end < value) {
         open.begin = last + 1;
-        values.begin = u64((*this)[last]);
+        guess = last + steps(value - values.end, last - first, values.size());
       } else {
         return {first + 1, last};
       }

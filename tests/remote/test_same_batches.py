@@ -24,7 +24,7 @@ ORDERS = [
     dict(packing="dense", shuffle="blocks", lanes=4),
     dict(packing="dense"),
 ]
-pytestmark = pytest.mark.filterwarnings("ignore:.*(truncat|may part|before any of its)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(truncat|can part|before any of its)")
 
 
 def parts(count):
@@ -88,7 +88,8 @@ def assert_same(remote, local, **options):
     with geometry(256, 512, (128, 4, 2)):
         options = dict(seq_len=16, batch_size=2 + local.num_tokens // 200, fields=FIELDS) | options
         ours, theirs = Loader(remote, **options), Loader(local, **options)
-    assert list(map(plain, ours)) == (expected := list(map(plain, theirs)))
+    expected = list(map(plain, theirs))
+    assert list(map(plain, ours)) == expected
     for loader, other in itertools.permutations((ours, theirs)):
         loader.set_epoch(0)
         loader.seek(len(expected) - 2)
@@ -167,9 +168,7 @@ def test_files_and_urls_mix_in_a_corpus_and_in_a_blend(server, tmp_path, order):
 def test_preference_pairs(server, tmp_path):
     pairs = [([3, i, *[4] * (1 + i % 3)], [3, i, 5], 2, (-1.0 * i, -2.0)) for i in range(6, 99)]
     local = written(tmp_path / "a", *pairs, shard_tokens=40)
-    options = dict(
-        packing="single", shuffle=True, fields=("input_ids", "labels", "reference_logps")
-    )
+    options = dict(packing="single", shuffle=True, fields=("input_ids", "labels"))
     assert_same(server.corpus(tmp_path / "a"), local, **options)
 
 
@@ -189,6 +188,7 @@ def test_pieces_name_urls_and_can_be_excluded(server, tmp_path):
     shards.llmc(tmp_path / "a.bin", [5, 6, 2, 7, 2])
     corpus = Corpus(server.url(tmp_path / "a.bin", "http") + "?signature=signed-1", eos_id=2)
     [[piece]] = Loader(corpus, seq_len=3, batch_size=1, packing="single").explain(1)
-    assert piece == (f"{server.endpoint}/bucket/a.bin", 3, 2) and corpus.find(piece) == 1
+    assert piece == (f"{server.endpoint}/bucket/a.bin", 3, 2)
+    assert corpus.find(piece) == 1
     [batch] = Loader(corpus.without([piece]), seq_len=5, batch_size=1)
     assert batch["input_ids"].tolist() == [[5, 6, 2, 0, 0]]

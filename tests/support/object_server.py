@@ -53,8 +53,8 @@ class ObjectServer(ThreadingHTTPServer):
 
     request_queue_size = 512
 
-    def __init__(self, root):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, root, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.root = Path(root)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.requests, self.connections = [], set()

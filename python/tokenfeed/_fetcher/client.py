@@ -32,7 +32,7 @@ class Client:
         """The names in a folder, each with its entry, or with None if it is a folder too."""
         store, path = self._locate(url)
         found = store.list_with_delimiter(path or None)
-        # Some tools store an empty object for each folder, which then shows under the folder's path.
+        # Some tools store an empty object for each folder, which shows under the folder's path.
         names: dict[str, Entry | None] = {
             meta["path"].rpartition("/")[2]: _entry_of(meta)
             for meta in found["objects"]
@@ -125,10 +125,10 @@ def _is_same(listed: Entry, found: Entry) -> bool:
 
 def _profile_in(options: dict[str, Any]) -> str | None:
     """AWS_PROFILE, unless keys are given in another way."""
-    names = " ".join(map(str, [*options, *options.get("config", ()), *os.environ])).lower()
-    has_keys = any(
-        way in names for way in ("access_key_id", "skip_signature", "credential_provider")
-    )
+    variables = (name for name in os.environ if name.startswith("AWS_"))
+    given = [*options, *options.get("config", ()), *variables]
+    names = {name.lower().removeprefix("aws_") for name in given}
+    has_keys = names & {"access_key_id", "skip_signature", "credential_provider"}
     return None if has_keys else os.environ.get("AWS_PROFILE")
 
 
@@ -137,5 +137,5 @@ def _keys_of(profile: str) -> Any:
     import boto3  # type: ignore[import-untyped]
     from obstore.auth.boto3 import Boto3CredentialProvider
 
-    # obstore takes keys to last as long as `ttl`, and boto3 renews them ten minutes before they end.
+    # obstore takes keys to last as long as `ttl`, and boto3 renews them ten minutes early.
     return Boto3CredentialProvider(boto3.Session(profile_name=profile), ttl=timedelta(minutes=8))

@@ -77,7 +77,7 @@ def _refusal(status: int, code: str, keys: str, wait: float = 0) -> Failure:
 
 
 def harmless_text(error: Exception, options: dict[str, Any]) -> str:
-    """The error's first line, with no URL, no value of an option, and no key from the environment."""
+    """The error's first line, without URLs, options' values, or keys from the environment."""
     line = re.sub(r"\w+://\S+", "…", f"{type(error).__name__}: {error}".partition("\n")[0])
     keys = [value for name, value in os.environ.items() if re.search("KEY|TOKEN|SECRET", name)]
     for secret in sorted([*_strings_in(options), *keys], key=len, reverse=True):

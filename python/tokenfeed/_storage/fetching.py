@@ -39,7 +39,7 @@ def _fetcher_for(variables: frozenset[tuple[str, str]]) -> _core.Fetcher:
 
 
 class RangeFile(io.RawIOBase):
-    """A file of `size` bytes, read by `fetch(start, stop)`. Reading on fetches ever more at once."""
+    """A file of `size` bytes, read by `fetch(start, stop)`. Reading on fetches ever more."""
 
     def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
         self._size, self._fetch = size, fetch

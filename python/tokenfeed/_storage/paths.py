@@ -20,7 +20,7 @@ _NUMBER = re.compile("([0-9]+)")
 
 
 def exists(path: str) -> bool:
-    """Whether there is a file, a folder or a link, even a dead one. For a URL, only a file counts."""
+    """Whether there is a file, a folder or a link, even a dead one. At a URL, only a file."""
     return remote.active().is_file(path) if is_url(path) else os.path.lexists(path)
 
 

@@ -33,7 +33,7 @@ def active() -> "Remote":
 
 
 class Remote:
-    """What one corpus knows of its URLs. Each folder is listed once, which pins its files' versions.
+    """What one corpus knows of its URLs. A folder is listed once, which pins its files.
 
     Within `with remote.using():`, the functions of paths.py and disk.py take URLs too. A URL that
     has passed `adopt` has no secrets, and so may be shown.
@@ -88,7 +88,7 @@ class Remote:
         self._given.update((os.path.splitext(url)[0], None) for url in wanted)
 
     def promise(self, url: str, size: int) -> None:
-        """Says that a manifest lists this file. Plain HTTP then takes its word, until it is read."""
+        """Says that a manifest lists this file. Plain HTTP takes its word until a read."""
         if urls.is_web(url):
             self.expect([url])
             self._entries.setdefault(url, Entry(size, promise=secrets.token_hex(8)))
@@ -155,7 +155,7 @@ class Remote:
         return self._entries[url]
 
     def _like(self, url: str) -> list[str]:
-        """`url`, and those that will be asked about next: for a.idx, also b.idx if b.bin is given."""
+        """`url`, and those that will be wanted next: for a.idx, also b.idx if b.bin is given."""
         stem = url
         while stem not in self._given and stem != (stem := os.path.splitext(stem)[0]):
             pass

@@ -27,8 +27,8 @@ class Indexing:
         self._options, self._describer = options, Describer(options)
         if any(map(is_url, [options.index_dir] if options.index_dir else self.shards)):
             raise ConfigError(
-                "indexes can't be written to a URL. Pass --index-dir with a folder on this machine; "
-                "you can upload that afterwards."
+                "indexes can't be written to a URL. Pass --index-dir with a folder on this "
+                "machine; you can upload that afterwards."
             )
         if options.index_dir is not None:
             with disk.writing(options.index_dir):
