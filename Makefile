@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 REQUIREMENTS := requirements-dev.txt
 BIN := $(VENV)/bin
-CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CXX_FILES := $(shell find csrc tests benchmarks/remote -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -13,7 +13,7 @@ native = CXXFLAGS='-g1 -fno-sanitize-recover=all $(3)' $(BIN)/cmake -S . -B buil
 # ThreadSanitizer fails to start where addresses are too random, and some containers forbid this.
 NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: run test test-peers test-gpu test-arm sanitize fuzz lint format bench bench-scale peers build wheel clean
+.PHONY: run test test-peers test-gpu test-arm sanitize fuzz lint format bench bench-local bench-remote bench-scale peers seaweedfs build wheel clean
 
 ## Stream a corpus through the loader: make run [DATA='shards/*.bin'] [ARGS='--eos-id 2']
 run: build
@@ -23,9 +23,10 @@ run: build
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-## Compare with the real megatron-core, torchtitan, litdata, datatrove, datasets and Lightning. Then
-## run the framework tests under the newest and the oldest transformers.
-test-peers: peers build build/oldest/.installed
+## Compare with the real megatron-core, torchtitan, litdata, datatrove, datasets and Lightning, and
+## read from servers for S3, Azure and GCS. Then run the framework tests under the newest and the
+## oldest transformers.
+test-peers: peers build build/oldest/.installed seaweedfs build/azurite/.installed
 	.venv-peers/bin/pip install --quiet --no-deps -r requirements-torchtitan.txt
 	.venv-peers/bin/pytest tests/peers tests/frameworks $(ARGS)
 	build/oldest/bin/python -m pytest -p no:huggingface_hub tests/frameworks $(ARGS)
@@ -70,9 +71,18 @@ format: $(VENV)/.tools
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
+## Both of the next two, even after a missed target. With ARGS, only bench-local.
+bench:
+	$(MAKE) --keep-going --jobs=1 bench-local $(if $(ARGS),,bench-remote)
+
 ## Beside the peers, which it installs apart. ARGS may name workloads. Results go to build/bench.
-bench: peers
+bench-local: peers
 	PYTHONPATH=benchmarks .venv-peers/bin/python -m compare $(ARGS)
+
+## From an S3 server, beside litdata and MosaicML streaming. ARGS may name race, fetching, opening, waiting.
+bench-remote: peers seaweedfs
+	.venv-peers/bin/pip install --quiet --no-deps -r requirements-mosaic.txt
+	PYTHONPATH=benchmarks .venv-peers/bin/python -m remote $(ARGS)
 
 ## Start-up, changes to a run, long context, memory and `prepare`, as the data grows; and what the two shuffles do to a loss.
 bench-scale: build
@@ -81,6 +91,21 @@ bench-scale: build
 
 peers:
 	$(MAKE) VENV=.venv-peers REQUIREMENTS=requirements-peers.txt build
+
+# An S3 server: `weed` from PATH, or else from conda-forge.
+seaweedfs: $(if $(shell command -v weed),,build/seaweedfs/bin/weed)
+
+build/seaweedfs/bin/weed:
+	@command -v micromamba >/dev/null || { echo "This needs SeaweedFS. Put its program, weed, on" \
+	  "PATH, or install micromamba, which will fetch it from conda-forge." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/seaweedfs \
+	  --override-channels --channel conda-forge seaweedfs=4.18
+
+# An emulator of Azure's storage. Later versions need a Node.js newer than 20.
+build/azurite/.installed:
+	@command -v npm >/dev/null || { echo "This needs Node.js and npm, to install Azurite." >&2; exit 1; }
+	npm install --loglevel=error --no-audit --no-fund --ignore-scripts --prefix $(@D) azurite@3.35.0
+	touch $@
 
 build: $(VENV)/.built
 

@@ -1,0 +1,116 @@
+"""litdata and MosaicML streaming as contenders, each with its writer.
+
+Both run without DataLoader workers. With batches this small, passing one between processes takes
+longer than making it, and workers only slow both of them down.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from remote import servers
+from remote.data import NUM_TOKENS, ROWS, SEQ_LEN, Tokens, url
+
+_ROW_TOKENS = SEQ_LEN + 1
+
+
+def _split_into_inputs_and_targets(rows: Any) -> int:
+    rows[:, :-1].long(), rows[:, 1:].long()
+    return int(rows.numel())
+
+
+def _litdata() -> Any:
+    # litdata reads through obstore, which refuses plain HTTP unless it is told otherwise, and
+    # litdata has no option for that. With this line all contenders are spared the cost of TLS.
+    downloader = importlib.import_module("litdata.streaming.downloader")
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    return importlib.import_module("litdata.streaming")
+
+
+def write_litdata(folder: Path, tokens: Tokens) -> None:
+    library = _litdata()
+    size = _ROW_TOKENS * 8012  # What its docs advise for pre-training.
+    cache = library.Cache(str(folder), chunk_size=size, item_loader=library.TokensLoader())
+    for i, start in enumerate(range(0, len(tokens), size)):
+        cache[i] = tokens[start : start + size]
+    cache.done()
+    cache.merge()
+
+
+@dataclass(frozen=True)
+class Litdata:
+    # By default it fetches many chunks at once, and the first batch has to wait for all of them.
+    downloads: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"litdata, {self.downloads} downloads at once" if self.downloads else "litdata"
+
+    def load_modules(self) -> None:
+        _litdata()
+        importlib.import_module("obstore.store")
+
+    def open(self, port: int, cache: Path) -> Any:
+        if self.downloads:
+            os.environ["LITDATA_ASYNC_DOWNLOAD_CONCURRENCY"] = str(self.downloads)
+        library = _litdata()
+        dataset = library.StreamingDataset(
+            url("litdata"),
+            cache_dir=str(cache),
+            item_loader=library.TokensLoader(block_size=_ROW_TOKENS),
+            shuffle=True,
+            storage_options=servers.boto3_options(port),
+        )
+        return library.StreamingDataLoader(dataset, batch_size=ROWS)
+
+    def batches(self, loader: Any) -> Iterator[int]:
+        return map(_split_into_inputs_and_targets, loader)
+
+
+def _mosaic() -> Any:
+    # Its datasets of images would need torchvision, which the Makefile leaves out.
+    sys.modules.setdefault("streaming.vision", ModuleType("streaming.vision"))
+    return importlib.import_module("streaming")
+
+
+def write_mosaic(folder: Path, tokens: Tokens) -> None:
+    columns = {"tokens": f"ndarray:uint16:{_ROW_TOKENS}"}
+    with _mosaic().MDSWriter(out=str(folder), columns=columns) as writer:
+        for row in tokens.reshape(-1, _ROW_TOKENS):
+            writer.write({"tokens": row})
+
+
+@dataclass(frozen=True)
+class Mosaic:
+    # By default it shuffles more rows than this corpus has, so the first batch needs most shards.
+    shuffled_rows: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"MosaicML, shuffling {self.shuffled_rows:,}" if self.shuffled_rows else "MosaicML"
+
+    def load_modules(self) -> None:
+        _mosaic()
+        importlib.import_module("boto3.s3.transfer")
+
+    def open(self, port: int, cache: Path) -> Any:
+        os.environ["S3_ENDPOINT_URL"] = servers.endpoint(port)
+        library = _mosaic()
+        dataset = library.StreamingDataset(
+            remote=url("mosaic"),
+            local=str(cache),
+            batch_size=ROWS,
+            shuffle=True,
+            shuffle_block_size=self.shuffled_rows,
+            # Its docs advise raising this for speed, and it is fastest with no limit at all.
+            predownload=NUM_TOKENS // _ROW_TOKENS,
+        )
+        return library.StreamingDataLoader(dataset, batch_size=ROWS)
+
+    def batches(self, loader: Any) -> Iterator[int]:
+        return (_split_into_inputs_and_targets(batch["tokens"]) for batch in loader)
