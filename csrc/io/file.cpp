@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "io/descriptor_cache.h"
+#include "io/recycling.h"
 
 namespace tokenfeed {
 namespace {
@@ -24,7 +25,8 @@ u64 hash_of_head(const Descriptor& file, u64 size) {
 }  // namespace
 
 std::unique_ptr<const File> File::open(const Bytes& bytes, IoMode mode) {
-  if (bytes.memory != nullptr) return std::make_unique<const File>(bytes.path, bytes.memory);
+  if (bytes.memory != nullptr)
+    return std::make_unique<const File>(bytes.path, bytes.memory, Range{0, bytes.memory->size()});
   if (bytes.remote != nullptr) return std::make_unique<const File>(bytes.path, bytes.remote);
   return std::make_unique<const File>(Descriptor(bytes.path), mode);
 }
@@ -54,12 +56,12 @@ File::File(std::string url, std::shared_ptr<const RemoteFile> remote)
 
 File::Counts File::opened() { return opened_by_thread; }
 
-File::File(std::string name, std::shared_ptr<const Memory> memory, u64 first)
+File::File(std::string name, std::shared_ptr<const Memory> memory, Range bytes)
     : path_(std::move(name)),
-      identity_{.size = first + memory->size()},
+      identity_{.size = bytes.end},
       memory_(std::move(memory)),
       data_(memory_->data()),
-      first_(first) {}
+      first_(bytes.begin) {}
 
 File::~File() {
   if (data_ == nullptr) forget_descriptor(this);
@@ -88,9 +90,9 @@ void File::read(Range bytes, std::byte* out) const {
 }
 
 std::unique_ptr<const File> File::excerpt(Range bytes) const {
-  const auto copy = std::make_shared<Memory>(bytes.size());
+  const auto copy = recycled_memory(bytes.size());
   read(bytes, copy->data());
-  return std::make_unique<const File>(path_, copy, bytes.begin);
+  return std::make_unique<const File>(path_, copy, bytes);
 }
 
 std::shared_ptr<const Descriptor> File::descriptor() const {

@@ -47,8 +47,8 @@ class File {
   static std::unique_ptr<const File> open(const Bytes& bytes, IoMode mode);
 
   File(const Descriptor& opened, IoMode mode);
-  /// `memory` holds the file's bytes from `first` on. No earlier ones may be read.
-  File(std::string name, std::shared_ptr<const Memory> memory, u64 first = 0);
+  /// `memory` holds these bytes of the file. No others may be read.
+  File(std::string name, std::shared_ptr<const Memory> memory, Range bytes);
   File(std::string url, std::shared_ptr<const RemoteFile> remote);
   ~File();
   File(const File&) = delete;

@@ -136,7 +136,7 @@ class LaneRows final : public RowSource {
     };
     if (scout_->rows() < walk_.rows()) expect_batch(*(scout_ = walk_));
     // The lead grows from nothing, so that the first batch has the network to itself.
-    const u64 most_bytes = is_brief_ ? 0 : used_bytes_ + std::min(2 * used_bytes_, kBytesAhead);
+    const u64 most_bytes = is_brief_ ? 0 : used_bytes_ + std::min(16 * used_bytes_, kBytesAhead);
     const u64 most_steps = kTokensAhead / (std::max<u64>(own.size(), 1) * seq_len_);
     const u64 end = std::min(end_row_, walk_.rows() + most_steps * count);
     for (u64 i = 0;

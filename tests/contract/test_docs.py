@@ -16,6 +16,7 @@ import transformers
 import tokenfeed
 from support import shards
 from support.helpers import cli, documents, rows_of, weights
+from support.object_server import TOKEN
 from support.shards import ROOT
 from tokenfeed import Corpus
 from tokenfeed._tools import synthetic
@@ -210,12 +211,22 @@ def check_trainers(after):
     assert end.loader.stats()["batches"] == 3  # Two, and then only the second again.
 
 
+def check_object_storage(after):
+    for end in (after("s3://"), after("hf://")):
+        local = end.Loader(
+            Corpus("data/train_0.bin", eos_id=50256),
+            **dict(seq_len=2048, batch_size=8, packing="dense", shuffle="blocks"),
+        )
+        assert rows_of([end.batch]) == rows_of([next(local)])
+
+
 CHECKS = {
     "README.md": check_readme,
     "attention.md": check_attention,
     "guide.md": check_guide,
     "long-context.md": check_long_context,
     "migrating.md": check_migrating,
+    "object-storage.md": check_object_storage,
     "preparing.md": check_preparing,
     "trainers.md": check_trainers,
 }
@@ -225,7 +236,11 @@ CHECKS = {
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if examples_in(p) or p.name in CHECKS], ids=lambda page: page.name
 )
-def test_the_examples_run(page, tmp_path, monkeypatch):
+def test_the_examples_run(page, tmp_path, monkeypatch, server):
+    if page.name == "object-storage.md":
+        monkeypatch.setenv("AWS_ENDPOINT", server.endpoint)
+        monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
     CHECKS[page.name](run_page(page, tmp_path, monkeypatch))
 
 

@@ -8,6 +8,7 @@ import copy
 import inspect
 import pickle
 import pickletools
+import shutil
 
 import pytest
 import torch
@@ -79,6 +80,15 @@ def test_exclusions_a_finite_blend_and_changed_weights():
     loader = Loader(stored("finite_blend"), seq_len=8, batch_size=1)
     assert firsts(loader) == [0, 10, 18, 55, 63, 26, 71, 34, 42, 79]
     assert firsts(take(stored("reweighted_loader"), 1)) == [47, 55]
+
+
+def test_a_corpus_of_urls(server, tmp_path, monkeypatch):
+    shutil.copy("tokens.bin", tmp_path)
+    monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
+    corpus = pickle.loads((FIXTURES / "pickles_v2" / "corpus_of_urls.pickle").read_bytes())
+    assert corpus.shards == [("hf://datasets/org/repo/tokens.bin", "raw", 74)]
+    assert corpus.document(0).tolist() == [10, 11, 2]
+    assert "commit" not in [request.kind for request in server.requests]
 
 
 def test_context_parallel():

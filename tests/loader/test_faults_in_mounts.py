@@ -176,6 +176,8 @@ def test_dropping_a_stuck_loader_neither_waits_nor_frees_what_its_threads_write_
             buffers.append(weakref.ref(buffer := torch.empty(size, dtype=torch.uint8)))
             return buffer
         torch.cuda.is_available, delivery._pinned_buffer = lambda: True, allocate
+        if io == "pread":  # From a shared file system, a worker would only wait for other threads.
+            mount.odd_set_type(0xEF53)
 
         loader, idle = blend(pin_memory=True, prefetch=1, packing="concat"), corpus()
         idle.tokens(0, 9)

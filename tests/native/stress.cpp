@@ -14,6 +14,7 @@
 #include "base/thread.h"
 #include "compat/esm_padded.h"
 #include "compat/megatron_rows.h"
+#include "file_fetcher.h"
 #include "prefetch/prefetcher.h"
 #include "stream/dataset.h"
 
@@ -89,12 +90,18 @@ u64 run_case(const std::string& folder) {
   const u64 kind = up_to(7);  // 0 is Megatron's order, 1 the ESM speedrun's, and the rest are ours.
   const bool weighted = kind > 1 && up_to(3) == 0;
   std::vector<ShardSource> shards;
-  for (u64 left = kind == 0 ? 1 : 1 + up_to(2); left > 0; --left) {
+  const bool is_remote = kind > 1 && up_to(3) == 0;
+  const u64 most_shards = is_remote && up_to(3) == 0 ? 24 : 3;
+  for (u64 left = kind == 0 ? 1 : 1 + up_to(most_shards - 1); left > 0; --left) {
     const std::string prefix = folder + "/" + std::to_string(left);
     write_shard(prefix);
     shards.push_back({{prefix + ".bin"}, kind == 0 || up_to(1) ? "megatron" : "raw"});
     shards.back().index = Bytes{prefix + ".idx"};
     if (weighted) shards.back().mask = Bytes{prefix + ".loss"};
+    if (!is_remote) continue;
+    make_remote(shards.back().tokens);
+    make_remote(*shards.back().index);
+    if (weighted) make_remote(*shards.back().mask);
   }
   const Corpus corpus(shards,
                       {{}, TokenType{}, {2, {}, 65000}, up_to(1) ? IoMode::kMmap : IoMode::kPread});
@@ -184,6 +191,7 @@ u64 run_case(const std::string& folder) {
 }  // namespace
 
 int main(int count, char** arguments) {
+  if (count > 1 && arguments[1] == std::string("fetch")) fetch_from_files();
   const auto end =
       std::chrono::steady_clock::now() + std::chrono::seconds(count > 1 ? atoi(arguments[1]) : 5);
   std::string folder = std::filesystem::temp_directory_path() / "tokenfeed-stress-XXXXXX";

@@ -105,6 +105,13 @@ def test_another_header_is_checked_at_its_first_use(server, tmp_path, damage, ca
         corpus.tokens(7 * 400, 7 * 400 + 1)
 
 
+def test_verify_compares_every_shard_with_the_first(server, tmp_path):
+    many("llmc", tmp_path, 20)
+    shards.llmc(tmp_path / "part_7.bin", range(400), "uint32")
+    with pytest.raises(ShardError, match=r"part_7\.bin: .* was taken to be like"):
+        cli("verify", *(server.url(path, "http") for path in sorted(tmp_path.iterdir())))
+
+
 def test_a_stale_index_of_a_later_shard_is_not_used(server, tmp_path):
     many("indexed", tmp_path, 20)
     shards.llmc(tmp_path / "part_7.bin", [5, 2] * 200)
@@ -194,6 +201,14 @@ def test_each_signed_url_keeps_its_own_query_and_a_companion_gets_the_same(serve
     assert {request.headers["authorization"] for request in server.requests} == {
         "Basic bWU6cEBzcw=="
     }
+
+
+def test_a_pickle_keeps_the_query_of_a_mask(server, tmp_path):
+    files = shards.llmc(tmp_path / "a.bin", [5, 6, 7]), shards.raw(tmp_path / "m", [1, 0, 1], "u1")
+    tokens, mask = (f"{server.url(path, 'http')}?key={path.name}" for path in files)
+    corpus = pickle.loads(pickle.dumps(Corpus(tokens, label_masks=[mask])))
+    assert rows(corpus, "targets", seq_len=3) == [[-100, 7, -100]]
+    assert {request.query["key"] for request in server.requests if request.name == "m"} == {"m"}
 
 
 def test_the_hub_is_asked_once_for_each_file_of_one_commit(server, tmp_path):

@@ -16,7 +16,7 @@ from tokenfeed._fetcher.messages import Entry, Failure
 
 # A request is given up when nothing has come for a while, however long it has taken in all.
 _TIMEOUTS = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "1h"}
-_PART_BYTES = 1 << 18
+_PART_BYTES = 1 << 19
 
 
 class Client:

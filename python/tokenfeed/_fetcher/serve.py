@@ -62,6 +62,8 @@ def _client(settings: bytes, is_hub: bool) -> Client:
 class _Connection:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
+        # With room for a whole part, the two processes take turns less often.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
 
     def serve(self) -> None:
         with (

@@ -114,7 +114,7 @@ class Describer:
                 format.describe(files)
         if chosen_mask:  # This mask wins over any weights that the format has found.
             files.mask, files.weights = chosen_mask, None
-        if delimiter is None or files.ends:
+        if delimiter is None or files.ends or files.index:
             return files
         if like and (guessed := self.indexes.guess(path)):
             files.delimiters, files.is_index_unchecked = Bytes(guessed, HEADER_BYTES), True

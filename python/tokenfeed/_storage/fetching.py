@@ -13,6 +13,15 @@ from tokenfeed._base import ConfigError
 
 # The clients read the variables of the environment whose names have one of these.
 _VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "HF_", "SERVICE_ACCOUNT", "SSL_CERT", "_PROXY")
+# For the fetcher: its threads share freed memory and use it again; obstore starts two threads, and
+# not one for each core; and huggingface_hub doesn't log each of its own tries.
+_TUNING = {
+    b"MALLOC_ARENA_MAX": b"2",
+    b"MALLOC_MMAP_THRESHOLD_": b"%d" % (4 << 20),
+    b"MALLOC_TRIM_THRESHOLD_": b"%d" % (64 << 20),
+    b"TOKIO_WORKER_THREADS": b"2",
+    b"HF_HUB_VERBOSITY": b"error",
+}
 _FEWEST_BYTES, _MOST_BYTES = 1 << 12, 1 << 24  # That a small read fetches.
 
 
@@ -33,8 +42,7 @@ def _fetcher_for(variables: frozenset[tuple[str, str]]) -> _core.Fetcher:
     """All corpora share one fetcher, unless those variables have changed between them."""
     script = os.path.join(os.path.dirname(_fetcher.__file__), "__main__.py")
     command = [sys.executable, script, *map(os.path.abspath, sys.path)]
-    # Each thread would otherwise keep freed memory of its own, and obstore start one for each core.
-    environment = os.environb | {b"MALLOC_ARENA_MAX": b"2", b"TOKIO_WORKER_THREADS": b"2"}
+    environment = os.environb | _TUNING
     return _core.Fetcher(list(map(os.fsencode, command)), list(map(b"=".join, environment.items())))
 
 

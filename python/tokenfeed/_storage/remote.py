@@ -20,6 +20,7 @@ from tokenfeed._storage.fetching import RangeFile, store_for
 
 # Plain HTTP can't list. There, a folder is known by a file that lists its shards.
 _FOLDER_MARKS = ("tokenfeed.json", "index.json")
+_ABSENT = Failure("it does not exist. Check the URL, or restore it.", "missing")
 
 _active: contextvars.ContextVar["Remote"] = contextvars.ContextVar("remote")
 
@@ -47,7 +48,8 @@ class Remote:
         self._options = options
         # What must be added to URLs to ask for them. For a file or folder on the web, that is its
         # user and query. For a repository on the Hub, it is its commit.
-        self.addresses = addresses or {}
+        self.addresses = dict(addresses or {})
+        self._is_copy = addresses is not None
         self._given: dict[str, None] = {}  # The expected URLs, without their suffixes.
         self._listings: dict[str, dict[str, Entry | None] | Failure] = {}
         self._entries: dict[str, Entry | Failure] = {}  # Of files that no listing has.
@@ -71,7 +73,9 @@ class Remote:
         url = f"{scheme.lower()}://{rest}"
         if urls.is_web(url):
             url, *hidden = urls.secrets_of(url)
-            self.addresses[url := url.rstrip("/")] = hidden
+            url = url.rstrip("/")
+            if not self._is_copy:  # A copy is given the URLs without their secrets.
+                self.addresses[url] = hidden
             self.addresses.setdefault(url.rpartition("/")[0], hidden)  # For its companions.
         elif re.match(r"[^/]*:[^@]*@|.*\?[\w-]+=", rest):
             raise ConfigError(f"{name} has a URL with keys in it. Pass them as storage_options.")
@@ -143,11 +147,13 @@ class Remote:
 
     def _entry(self, url: str) -> Entry | Failure:
         folder, _, name = url.rpartition("/")
-        absent = Failure("it does not exist. Check the URL, or restore it.", "missing")
-        if not urls.split(url)[1]:
-            return absent
-        if not urls.is_web(url) and isinstance(names := self._listing(folder), dict):
-            return names.get(name) or absent
+        if folder not in self._listings and not urls.split(url)[1]:
+            return _ABSENT
+        if not urls.is_web(url):
+            if isinstance(names := self._listing(folder), dict):
+                return names.get(name) or _ABSENT
+            if url.startswith("hf"):
+                return names
         # Plain HTTP can't list, and some keys may read a bucket but not list it.
         if url not in self._entries:
             new = [each for each in self._like(url) if each not in self._entries]
