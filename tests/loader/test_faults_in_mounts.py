@@ -284,3 +284,22 @@ def test_close_does_not_wait_for_a_thread_that_is_stuck_in_len(on_mount, io):
         print("closed")
     """
     assert on_mount(code, io).strip() == "closed"
+
+
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_a_shared_file_system_gets_many_reads_at_once(on_mount, shuffle):
+    code = f"""
+        options = dict(seq_len=9, batch_size=16, shuffle={shuffle!r})
+        loader = tokenfeed.Loader(corpus(), **options)
+        mount.odd_stall({DATA})
+        waiting = threading.Thread(target=lambda: print(next(loader)["input_ids"].tolist()))
+        waiting.start()
+        while mount.odd_stuck_threads() < 4:
+            time.sleep(0.01)
+        mount.odd_stall(0)
+        waiting.join()
+        io = "mmap"
+        print(next(tokenfeed.Loader(corpus(), **options))["input_ids"].tolist())
+    """
+    fetched, mapped = on_mount(code, "pread").splitlines()
+    assert fetched == mapped
