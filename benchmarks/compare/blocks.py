@@ -115,7 +115,7 @@ def memory(data: Data) -> Result:
                 peaks[2 * step // length] = max(peaks[2 * step // length], held() - before)
         # As docs/guarantees.md has it: two rounds of blocks, and what is planned and filled ahead.
         block = 16 * 2**19 / 700 + 32 * 256 + 2**20 * (io == "pread")
-        bound = 2 * 1024 / world_size * block + (32 + 64 * (io == "pread")) * 2**20
+        bound = 2 * 1024 / world_size * block + (32 + 128 * (io == "pread")) * 2**20
         return {"early_mb": peaks[0], "late_mb": peaks[1], "bound_mb": bound / 1e6}
 
     trials = {

@@ -100,18 +100,31 @@ Tally BlockStream::audit() {
   Tally tally{.rows = ceil_div(corpus_.size(), seq_len_), .tokens = corpus_.size()};
   if (!is_dense_ || corpus_.size() == 0) return tally;
   const Rounds rounds = order_.rounds_at({});
-  u64 document_start = 0;
-  for (u64 stretch = 0; stretch < rounds.lanes(); ++stretch) {
+  // The cuts are all the pieces, less those that each document would be split into anyway.
+  struct Count {
+    u64 cuts = 0;  ///< Not yet less the pieces of the document that ends at `first_edge`.
+    u64 first_edge = 0, last_edge = 0;
+  };
+  std::vector<Count> counts(rounds.lanes());
+  corpus_.read_each(counts.size(), [&](u64 stretch) {
+    BlockStream packer(corpus_, order_, true);
+    auto& [cuts, first_edge, last_edge] = counts[stretch];
     for (u64 index = 0; index < rounds.size(); ++index) {
       check_interrupt();
       const Range block = rounds.block(stretch, index);
       if (block.size() == 0) continue;
-      tally.cuts += pack_block(corpus_, block).pieces.size();
-      // Less the pieces that each document would be split into anyway.
-      for (const u64 edge : edges_) {
-        tally.cuts -= ceil_div(edge - std::exchange(document_start, edge), seq_len_);
+      cuts += packer.pack_block(corpus_, block).pieces.size();
+      for (const u64 edge : packer.edges_) {
+        if (first_edge == 0) first_edge = last_edge = edge;
+        cuts -= ceil_div(edge - std::exchange(last_edge, edge), seq_len_);
       }
     }
+  });
+  u64 document_start = 0;
+  for (const auto& [cuts, first_edge, last_edge] : counts) {
+    tally.cuts += cuts;
+    if (first_edge == 0) continue;
+    tally.cuts -= ceil_div(first_edge - std::exchange(document_start, last_edge), seq_len_);
   }
   return tally;
 }

@@ -166,7 +166,10 @@ LASTING = {
     "changed unconditionally": (ignore_conditions, "has changed .* Restore it"),
     "shrunk": (lambda _, path: os.truncate(path, 2), "has changed .* Restore it"),
     "region": (lambda s, _: setattr(s, "fault", lambda r: 301), 'another region.*"region"'),
-    "no ranges": (lambda s, _: setattr(s, "has_ranges", False), "whole file .* supports ranges"),
+    "no ranges": (
+        lambda s, _: setattr(s, "fault", lambda r: "whole"),
+        "whole file .* ranges",
+    ),
     "down": (lambda s, _: setattr(s, "fault", lambda r: 503), "of tries, .*HTTP 503.* Try again"),
 }
 

@@ -1,5 +1,6 @@
 """Which files a URL names, and how few requests opening them takes."""
 
+import itertools
 import os
 import pickle
 import sys
@@ -22,7 +23,7 @@ def names(corpus, folder):
 @pytest.mark.parametrize("scheme", ["s3", "hf"])
 @pytest.mark.parametrize(
     "pattern",
-    ["a", "a/", "a/s_2.bin", "a/s_?.bin", "a/s_[12]*", "*/s_2.bin", "**/*.bin", "a/**", "b/c/m"],
+    ["a", "a/", "a/s_2.bin", "a/s_?.bin", "a/s_[12]*", "*/s_2.bin", "**/*.bin", "a/**", "b//c/m"],
 )
 def test_a_url_matches_as_a_path_does(server, tmp_path, scheme, pattern):
     (top := tmp_path / "top").joinpath("b/c").mkdir(parents=True)
@@ -203,6 +204,58 @@ def test_each_signed_url_keeps_its_own_query_and_a_companion_gets_the_same(serve
     }
 
 
+def test_urls_that_differ_only_in_their_query_are_refused(server):
+    with pytest.raises(ConfigError, match=r"/get twice, with different queries"):
+        Corpus([f"{server.endpoint}/get?file={name}" for name in "ab"])
+
+
+def test_an_empty_mask_does_not_make_the_others_shards(server, tmp_path):
+    for i, tokens in enumerate([[], [5, 6, 7], [8, 9]]):
+        np.save(tmp_path / f"part_{i}", np.array(tokens, "uint8"))
+        shards.raw(tmp_path / f"part_{i}_mask.npy", [1] * len(tokens), "u1")
+    with pytest.warns(UserWarning, match="is empty|no tokens"):
+        found = [open(tmp_path, dtype="uint8").num_tokens for open in (server.corpus, Corpus)]
+    assert found == [5, 5]
+
+
+def test_a_companion_that_is_served_without_ranges_is_not_taken_for_absent(server, tmp_path):
+    shards.megatron(tmp_path / "a", [[5, 6], [7]])
+    server.fault = lambda request: "whole" * request.name.endswith(".idx")
+    with pytest.raises(ShardError, match=r"a\.idx: the server sends the whole file"):
+        server.corpus(tmp_path / "a.bin", "http", dtype="uint16")
+
+
+def test_a_folder_whose_manifest_is_refused(server, tmp_path):
+    many("written", tmp_path, 2)
+    server.fault = lambda request: 403 * request.name.endswith("tokenfeed.json")
+    with pytest.raises(ShardError, match=r"tokenfeed\.json: permission is denied"):
+        server.corpus(tmp_path, "http")
+
+
+def test_a_listing_goes_on_from_the_page_that_failed(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("support.object_server.PAGE", 2)
+    many("llmc", tmp_path, 8)
+    faults = itertools.cycle([None, 503])
+    server.fault = lambda request: request.kind == "list" and next(faults)
+    assert len(server.corpus(tmp_path).shards) == 8
+    assert [request.kind for request in server.requests].count("list") == 7
+
+
+def test_after_a_lasting_fault_the_other_urls_are_not_tried(server):
+    server.fault = lambda request: 400
+    with pytest.raises(ShardError, match="HTTP 400"):
+        server.corpus([f"/{i}.bin" for i in range(500)], "http")
+    assert len(server.requests) <= 64
+
+
+def test_shards_that_index_dir_lacks_are_not_read_at_open(server, tmp_path):
+    many("llmc", tmp_path, 60)
+    cli("index", tmp_path / "part_0.bin", "--eos-id", 2, "--index-dir", tmp_path / ".indexes")
+    with pytest.warns(UserWarning, match="index"):
+        server.corpus(tmp_path, eos_id=2, index_dir=tmp_path / ".indexes")
+    assert len(server.requests) < 10
+
+
 def test_a_pickle_keeps_the_query_of_a_mask(server, tmp_path):
     files = shards.llmc(tmp_path / "a.bin", [5, 6, 7]), shards.raw(tmp_path / "m", [1, 0, 1], "u1")
     tokens, mask = (f"{server.url(path, 'http')}?key={path.name}" for path in files)
@@ -251,7 +304,9 @@ def test_a_profile_gives_the_keys(server, tmp_path, monkeypatch):
         ("hf://gpt2", ConfigError, "hf://datasets/owner/name"),
         ("s3://me:hidden@bucket/a.bin", ConfigError, "Pass them as storage_options"),
         ("az://box/a.bin?sv=1&sig=hidden", ConfigError, "Pass them as storage_options"),
-        ("ftp://host/a.bin", ShardError, "start with s3://, gs://"),
+        ("s3a://me:hidden@bucket/a.bin", ShardError, "start with s3://, gs://"),
+        (" https://host/a.bin?key=hidden", ShardError, "^' https://host/a.bin'"),
+        (Path("http://host/a.bin?key=hidden"), ShardError, "must be a str, not a Path"),
         (Path("s3://bucket/a.bin"), ShardError, "must be a str, not a Path"),
     ],
 )
@@ -269,6 +324,10 @@ def test_urls_that_name_nothing(server, url, error, cause):
     [
         ({"regoin": "hidden"}, "'regoin' is not valid"),
         ({"skip_signature": "hidden"}, "as boolean"),
+        ({"retry_config": {"retry_timeout": 60}}, "timedelta"),
+        ({"retry_config": None}, "timedelta"),
+        ({"endpoint": "127.0.0.1:9"}, "starts with http://"),
+        ({"access_key_id": "hidden\n"}, "line break"),
         ({"credential_provider": lambda: None}, "can't be pickled"),
     ],
 )

@@ -49,7 +49,8 @@ class Request(NamedTuple):
 
 
 class ObjectServer(ThreadingHTTPServer):
-    """`fault(request)` may return a status, a status with headers, "cut", "hang" or "drop"."""
+    """`fault(request)` may return a status, a status with headers, "cut", "hang", "drop", or
+    "whole" to ignore the range."""
 
     request_queue_size = 512
 
@@ -60,7 +61,7 @@ class ObjectServer(ThreadingHTTPServer):
         self.requests, self.connections = [], set()
         self.fault = lambda request: None
         self.etag = '"{}"'  # How the ETag is written. If empty, none is sent.
-        self.has_ranges = self.obeys_conditions = True
+        self.obeys_conditions = True
         self.commit = "a" * 40
         self.signature = "signed-1"  # Only this one is valid. Another one makes the URLs expire.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -131,7 +132,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             if fault == "hang":
                 self.rfile.read(1)
-        elif fault and fault != "cut":
+        elif fault and fault not in ("cut", "whole"):
             self.refuse(*fault if isinstance(fault, tuple) else (fault,))
         else:
             getattr(self, kind)(self.server.root / name, request)
@@ -163,7 +164,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.refuse(412)
         headers = {"Last-Modified": formatdate(int(path.stat().st_mtime), usegmt=True)}
         headers |= {"ETag": etag} if etag else {}
-        if not (server.has_ranges and "range" in request.headers):
+        if self.fault == "whole" or "range" not in request.headers:
             return self.reply(200, path.read_bytes(), headers)
         if (start := self.span.start) >= size:
             return self.refuse(416)

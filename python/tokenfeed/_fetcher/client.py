@@ -17,6 +17,9 @@ from tokenfeed._fetcher.messages import Entry, Failure
 # A request is given up when nothing has come for a while, however long it has taken in all.
 _TIMEOUTS = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "1h"}
 _PART_BYTES = 1 << 19
+# Our own retry would start a long listing again, so obstore tries each of its pages a few times.
+_TRIES_OF_A_PAGE = 8
+_PAUSES = {"init_backoff": timedelta(seconds=0.02), "max_backoff": timedelta(seconds=0.5)}
 
 
 class Client:
@@ -30,8 +33,8 @@ class Client:
 
     def listing(self, url: str) -> dict[str, Entry | None]:
         """The names in a folder, each with its entry, or with None if it is a folder too."""
-        store, path = self._locate(url)
-        found = store.list_with_delimiter(path or None)
+        root, path = urls.split(url)
+        found = self._store(root, "", _TRIES_OF_A_PAGE).list_with_delimiter(path or None)
         # Some tools store an empty object for each folder, which shows under the folder's path.
         names: dict[str, Entry | None] = {
             meta["path"].rpartition("/")[2]: _entry_of(meta)
@@ -51,9 +54,11 @@ class Client:
             result.bytes()
         except Exception as error:
             # An empty file has no first byte, so servers refuse the range or ignore it.
-            if failure_for(error, {}).kind != "page" or (result := store.get(path)).meta["size"]:
+            if failure_for(error, {}).kind != "range":
                 raise
-        if result.attributes.get("Content-Type", "").startswith("text/html"):
+            if (result := store.get(path)).meta["size"] and not _is_page(result):
+                raise
+        if _is_page(result):
             raise Failure("this is a web page, not a file. Check the URL.", "page")
         return _entry_of(result.meta)
 
@@ -88,9 +93,10 @@ class Client:
         root, path = (url, "") if "?" in url else urls.split(url)
         return self._store(root, authorization), unquote(path)
 
-    def _make_store(self, root: str, authorization: str) -> Any:
+    def _make_store(self, root: str, authorization: str, tries: int = 1) -> Any:
+        retries = {"max_retries": tries - 1, "backoff": _PAUSES | {"base": 2}}
         try:
-            options = self._store_options() | {"retry_config": {"max_retries": 0}}
+            options = self._store_options() | {"retry_config": retries}
             client = {"allow_http": not root.startswith("https"), **_TIMEOUTS}
             client |= options.pop("client_options", None) or {}
             if authorization:
@@ -109,6 +115,10 @@ class Client:
 
     def _store_options(self) -> dict[str, Any]:
         return self.options
+
+
+def _is_page(result: Any) -> bool:
+    return bool(result.attributes.get("Content-Type", "").startswith("text/html"))
 
 
 def _entry_of(meta: Any) -> Entry:

@@ -32,9 +32,17 @@ _SILENCES = {
 }
 
 
-def failure_for(error: Exception, options: dict[str, Any]) -> Failure:
+def failure_for(error: BaseException, options: dict[str, Any]) -> Failure:
     if isinstance(error, Failure):
         return error
+    if type(error).__name__ == "PanicException":  # From Rust.
+        return Failure(
+            "no request can be made with these settings. Check that the endpoint starts with "
+            "http:// or https://, and that no key ends with a line break.",
+            "options",
+        )
+    if not isinstance(error, Exception):
+        raise error
     text = f"{' '.join(kind.__name__ for kind in type(error).__mro__)} {error}"
     if (response := getattr(error, "response", None)) is not None:  # From huggingface_hub.
         wait = response.headers.get("Retry-After", "")
@@ -54,7 +62,7 @@ def failure_for(error: Exception, options: dict[str, Any]) -> Failure:
         return Failure(
             "the server sends the whole file when asked for a range of its bytes. Use one that "
             "supports ranges, such as nginx, or download the files.",
-            "page",
+            "range",
         )
     for sign, cause in _SILENCES.items():
         if re.search(sign, text):
@@ -72,7 +80,7 @@ def _refusal(status: int, code: str, keys: str, wait: float = 0) -> Failure:
     if status in (404, 410):
         return Failure(f"it does not exist ({said}). Check the URL, or restore it.", "missing")
     if status in (412, 416):
-        return Failure(CHANGED, "page")
+        return Failure(CHANGED, "range")
     return Failure(f"the server refuses the request ({said}). Check the URL and storage_options.")
 
 

@@ -34,7 +34,7 @@ class Look(NamedTuple):
 class Failure(Exception):
     """Its text has the cause and the way out, and never a key. The trainer puts the URL before it.
 
-    `kind` is "missing", "denied", "page" (not a file that can be read by range), "options",
+    `kind` is "missing", "denied", "page" (HTML), "range" (it can't be read by range), "options",
     "unreachable", "busy" or "other". "unreachable" and "busy" are worth another try, after `wait`
     seconds if the server said so.
     """
@@ -42,3 +42,8 @@ class Failure(Exception):
     def __init__(self, text: str, kind: str = "other", wait: float = 0) -> None:
         super().__init__(text, kind, wait)
         self.text, self.kind, self.wait = text, kind, wait
+
+    @property
+    def is_fatal(self) -> bool:
+        """False if it may only mean that the URL is no file's."""
+        return self.kind not in ("missing", "denied", "page", "range")

@@ -42,7 +42,7 @@ def retried(
         while True:
             try:
                 result = attempt()
-            except Exception as error:
+            except BaseException as error:
                 failure = failure_for(error, options)
             else:
                 _answered.add(root)

@@ -84,7 +84,14 @@ class _Connection:
     def _answer(self, settings: bytes, question: Read | Look, start: int, stop: int) -> None:
         if isinstance(question, Read):
             return self._read(settings, question, start, stop)
-        look = functools.partial(self._look, settings, question.method)
+        fatal: list[Failure] = []  # After one, the other URLs are not tried.
+
+        def look(url: str) -> Any:
+            result = fatal[0] if fatal else self._look(settings, question.method, url)
+            if isinstance(result, Failure) and result.is_fatal:
+                fatal.append(result)
+            return result
+
         with ThreadPoolExecutor(_LOOKS_AT_ONCE) as pool:
             self._send(_DATA, pickle.dumps(list(pool.map(look, question.urls))))
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 
 from tokenfeed._base import ShardError, warn
-from tokenfeed._fetcher.urls import SCHEMES
 from tokenfeed._formats import index, masks, neox, registry
 from tokenfeed._formats.hugging_face import HuggingFace, matches_of
+from tokenfeed._storage import disk
 from tokenfeed._storage.paths import (
     Paths,
     absolute,
@@ -33,7 +33,6 @@ _NEVER_TOKENS = re.compile(
 )
 # Files that are not tokens either, unless a token is a byte.
 _TEXT = (".txt", ".md", ".jsonl", ".csv")
-_SCHEMES = ", ".join(f"{scheme}://" for scheme in SCHEMES[:-1]) + f" or {SCHEMES[-1]}://"
 _MASK_WORD = re.compile("(?<!un)mask")
 
 
@@ -159,8 +158,8 @@ class _Search:
         return True
 
     def _holds_only_flags(self, path: str) -> bool:
-        """Of numbered files behind URLs, only the first is read."""
-        series = series_of(path) if is_url(path) else path
+        """Of numbered files behind URLs, only the first that is not empty is read."""
+        series = series_of(path) if is_url(path) and disk.size_of(path) else path
         if series not in self._flags_in_series:
             self._flags_in_series[series] = masks.holds_only_flags(path)
         return self._flags_in_series[series]
@@ -169,7 +168,7 @@ class _Search:
         """The shards among `matches`. If any has a shard's suffix, those without are left out."""
         files = {
             path
-            for path in set(map(registry.shard_of, matches))
+            for path in sorted(set(map(registry.shard_of, matches)))
             if not is_folder(path) and self._holds_tokens(path)
         }
         shards = {path for path in files if _is_named_as_shard(path.lower())} or files
@@ -199,7 +198,5 @@ def _why_none(entry: str, names_folder: bool, matches: list[str]) -> str:
         return "there are only companion files here, and no shards. Check the path."
     if names_folder:
         return "the folder is empty. Check the path."
-    if re.match(r"\w+:/", entry) and not is_url(entry):
-        return f"no such file. A URL must be a str, not a Path, and start with {_SCHEMES}."
     where = "" if absolute(entry) == entry else f" in {os.getcwd()}"
     return f"no file, folder, Megatron prefix or glob match{where}. Check the path."

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from tokenfeed._fetcher.urls import is_web
 from tokenfeed._storage import disk
 from tokenfeed._storage.paths import exists, is_file, is_folder, is_readable, is_url, names_in
 
@@ -129,6 +130,9 @@ class IndexFinder:
     def find(self, shard: str, delimiter: int | None, table: str | None = None) -> Index | None:
         if self.folder is None and not is_file(shard + SUFFIX):
             return None
+        if self._is_surely_missing(shard):
+            self.unfit.append(shard)
+            return None
         stamp = Stamp.of(shard, table)
         path = path_for(shard, stamp, self.folder)
         index = Index.read(path) if is_readable(path) else None
@@ -143,6 +147,12 @@ class IndexFinder:
             return shard + SUFFIX if exists(shard + SUFFIX) else None
         names = self._names_by_shard.get(os.path.basename(shard), [])
         return os.path.join(self.folder, names[0]) if len(names) == 1 else None
+
+    def _is_surely_missing(self, shard: str) -> bool:
+        """Whether a listing of `folder` shows that. It spares the requests for a URL's stamp."""
+        if self.folder is None or is_web(self.folder) or not is_url(shard):
+            return False
+        return bool(self._names_by_shard) and os.path.basename(shard) not in self._names_by_shard
 
     @functools.cached_property
     def _names_by_shard(self) -> dict[str, list[str]]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from typing import Any
 
 from tokenfeed import _core
@@ -38,6 +39,12 @@ class Options:
             kind = type(self.storage_options).__name__
             raise ConfigError(f"storage_options must be a dict, not a {kind}.")
         self.storage_options = dict(self.storage_options or {})
+        retries = self.storage_options.get("retry_config", {})
+        limit = retries.get("retry_timeout", timedelta()) if isinstance(retries, dict) else None
+        if not isinstance(limit, timedelta):
+            raise ConfigError(
+                'storage_options needs a retry_config like {"retry_timeout": timedelta(hours=1)}.'
+            )
         self.remote = Remote(self.storage_options, self.addresses)
         if self.format is not None:
             check.choice("format", self.format, registry.PARSERS)

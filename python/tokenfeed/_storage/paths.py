@@ -16,6 +16,7 @@ from tokenfeed._storage import remote
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_SCHEMES = ", ".join(f"{scheme}://" for scheme in urls.SCHEMES[:-1]) + f" or {urls.SCHEMES[-1]}://"
 _NUMBER = re.compile("([0-9]+)")
 
 
@@ -83,7 +84,13 @@ def as_location(name: str, entry: Any) -> str:
     """A path; or within `Remote.using`, a URL too."""
     if isinstance(entry, str) and is_url(entry) and remote.is_active():
         return remote.active().adopt(name, entry)
-    return as_path(name, entry)
+    path = as_path(name, entry)
+    if (scheme := re.match(r"\s*\w\w+:(?=/)", path)) and not os.path.lexists(scheme[0]):
+        shown = re.sub(r"(?<=/)[^/]*@|\?.*", "", path)
+        raise ShardError(
+            f"{shown!r}: no such file. A URL must be a str, not a Path, and start with {_SCHEMES}."
+        )
+    return path
 
 
 def as_path(name: str, entry: Any) -> str:

@@ -50,6 +50,7 @@ class Remote:
         # user and query. For a repository on the Hub, it is its commit.
         self.addresses = dict(addresses or {})
         self._is_copy = addresses is not None
+        self._named: set[str] = set()  # The URLs on the web that the user gave.
         self._given: dict[str, None] = {}  # The expected URLs, without their suffixes.
         self._listings: dict[str, dict[str, Entry | None] | Failure] = {}
         self._entries: dict[str, Entry | Failure] = {}  # Of files that no listing has.
@@ -74,11 +75,19 @@ class Remote:
         if urls.is_web(url):
             url, *hidden = urls.secrets_of(url)
             url = url.rstrip("/")
+            if url in self._named and self.addresses.get(url) != hidden and not self._is_copy:
+                raise ConfigError(
+                    f"{name} has {url} twice, with different queries or users. A file is known by "
+                    "its URL without those, so give each file its own path."
+                )
             if not self._is_copy:  # A copy is given the URLs without their secrets.
                 self.addresses[url] = hidden
+            self._named.add(url)
             self.addresses.setdefault(url.rpartition("/")[0], hidden)  # For its companions.
         elif re.match(r"[^/]*:[^@]*@|.*\?[\w-]+=", rest):
             raise ConfigError(f"{name} has a URL with keys in it. Pass them as storage_options.")
+        else:
+            url = f"{scheme.lower()}://{re.sub('//+', '/', rest)}"
         if not re.match(r"\w+://[^/]", url) or (url[:2] == "hf" and not urls.repository_of(url)):
             raise ConfigError(
                 f"{name} has {url!r}, which names no bucket, host or repository. Write it like "
@@ -98,7 +107,11 @@ class Remote:
             self._entries.setdefault(url, Entry(size, promise=secrets.token_hex(8)))
 
     def is_file(self, url: str) -> bool:
-        return isinstance(self._entry(url), Entry)
+        entry = self._entry(url)
+        # A companion that is there must not pass for absent. What the user named may be a folder.
+        if isinstance(entry, Failure) and entry.kind == "range" and url not in self._named:
+            raise _error(url, entry)
+        return isinstance(entry, Entry)
 
     def is_folder(self, url: str) -> bool:
         folder, _, name = url.rpartition("/")
@@ -120,9 +133,14 @@ class Remote:
                 self._listings[folder] = {} if is_absent and folder[:2] == "hf" else names
 
     def size_of(self, url: str) -> int:
-        if isinstance(entry := self._entry(url), Failure):
-            raise _error(url, entry)
-        return entry.size
+        if isinstance(entry := self._entry(url), Entry):
+            return entry.size
+        # A folder or a Megatron prefix seems to be missing if the files that show it are refused.
+        for other, result in self._entries.items() if entry.kind == "missing" else ():
+            is_refused = isinstance(result, Failure) and result.kind == "denied"
+            if is_refused and other.startswith((f"{url}/", f"{url}.")):
+                raise _error(other, result)  # type: ignore[arg-type]
+        raise _error(url, entry)
 
     def open(self, url: str) -> BinaryIO:
         fetch = functools.partial(self._store.ask, url, self._read(url))
@@ -206,7 +224,7 @@ class Remote:
                 extras.require(module, f"{shown[0]}: reading a URL", "remote")
         answer = self._store.ask(shown[0], pickle.dumps(Look(method, addresses)), 0, 0)
         for url, result in zip(shown, results := pickle.loads(answer), strict=True):
-            if isinstance(result, Failure) and result.kind not in ("missing", "denied", "page"):
+            if isinstance(result, Failure) and result.is_fatal:
                 raise _error(url, result)
         return list(results)
 

@@ -11,7 +11,7 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, warn
 from tokenfeed._batches import Contents, Run
 from tokenfeed._corpus import Corpus
-from tokenfeed._storage.paths import require_searchable
+from tokenfeed._storage.paths import as_path, require_searchable
 from tokenfeed._torch import Delivery, Device, checked_ranks
 
 __all__ = ["DistributedDataLoader", "DistributedPaddedDataLoader"]
@@ -152,7 +152,7 @@ def _sorted_matches(pattern: str | os.PathLike[str]) -> list[Path]:
     """The files that match, in the original's order. Unlike there, a pattern may be absolute."""
     if not isinstance(pattern, str | os.PathLike) or not Path(pattern).name:
         raise ConfigError(f"filename_pattern must be a glob of shards, not {pattern!r}.")
-    path = Path(pattern).expanduser()
+    path = Path(as_path("filename_pattern", pattern))
     root = Path(path.anchor) if path.is_absolute() else Path.cwd()
     if os.path.isfile(root / path):
         return [root / path]
