@@ -34,6 +34,8 @@ struct Row {
   bool ragged = false;
   /// The target of the row's last token, if that is not the next token of the corpus.
   std::optional<u64> last_target = {};
+  /// Unless this is empty, the row's one piece is a crop of this document; see `Crop`.
+  Range cropped = {};
   /// If set, the pieces are read from this twin of the source; see `Excerpt`.
   const Corpus* excerpt = nullptr;
 };

@@ -28,8 +28,9 @@ std::optional<Bytes> get_bytes(py::handle files, const char* name, py::handle fi
   return bytes;
 }
 
-/// Opens a corpus, given a list of `ShardFiles` and the `Options` of _formats/opening.py.
-Corpus open_corpus(const py::list& shards, py::handle options, std::optional<u64> vocab_size,
+/// Opens a corpus, given a list of `ShardFiles`, and the `Options` and `Vocabulary` of
+/// _formats/opening.py.
+Corpus open_corpus(const py::list& shards, py::handle options, py::handle known,
                    py::handle find_remote) {
   using Name = std::optional<std::string>;
   using Id = std::optional<u64>;
@@ -44,7 +45,9 @@ Corpus open_corpus(const py::list& shards, py::handle options, std::optional<u64
     sources.back().is_index_unchecked = get<bool>(files, "is_index_unchecked");
     sources.back().table = bytes("table_bytes");
   }
-  const Vocabulary vocabulary{get<Id>(options, "eos_id"), get<Id>(options, "bos_id"), vocab_size};
+  const Vocabulary vocabulary{get<Id>(options, "eos_id"), get<Id>(options, "bos_id"),
+                              get<Id>(known, "size"), get<Id>(known, "first_id"),
+                              get<Id>(known, "last_id")};
   const ShardOptions all{get<Name>(options, "parser"), get_type(options, "dtype"), vocabulary,
                          get<IoMode>(options, "io", kIoModes)};
   const bool has_files =
@@ -128,6 +131,10 @@ void bind_corpus(py::module_& module) {
       .def_property_readonly("dtype", [](const Corpus& self) { return self.type().name(); })
       .def_property_readonly("has_documents", &has_documents)
       .def_property_readonly("boundary_rule", &boundary_rule)
+      .def_property_readonly("first_id",
+                             [](const Corpus& self) { return self.vocabulary().first_id; })
+      .def_property_readonly("last_id",
+                             [](const Corpus& self) { return self.vocabulary().last_id; })
       .def_property_readonly("is_remote", &Corpus::is_remote)
       .def_property_readonly("has_weights", &Corpus::has_weights)
       .def_property_readonly("has_pairs", &Corpus::has_pairs)

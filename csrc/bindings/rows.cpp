@@ -1,6 +1,7 @@
 #include <array>
 
 #include "bindings/bindings.h"
+#include "corpus/crop.h"
 #include "plan/block_order.h"
 #include "stream/batcher.h"
 #include "stream/dataset.h"
@@ -92,7 +93,17 @@ Numbers between(std::shared_ptr<Dataset> self, const Numbers& first, const Numbe
 py::list explain(std::shared_ptr<RowSource> source, const Slicing& slicing) {
   const std::vector<Corpus> corpora = source->corpora();
   const Rows rows = read_without_gil(std::ranges::any_of(corpora, &Corpus::may_stall), [=] {
-    return Batcher(source, slicing, false).next().value().rows;
+    const Rows planned = Batcher(source, slicing, false).next().value().rows;
+    Rows cut;
+    for (u64 i = 0; i < planned.size(); ++i) {
+      const Row& row = planned.row(i);
+      cut.add_row({row.source});
+      cut.add_pieces(
+          row.cropped.size() == 0
+              ? planned.pieces(i)
+              : Crop(corpus_of(row, corpora), row.cropped, planned.pieces(i)[0]).pieces());
+    }
+    return cut;
   });
   py::list explained;
   for (u64 i = 0; i < rows.size(); ++i) {

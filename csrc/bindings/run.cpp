@@ -141,10 +141,12 @@ class Run {
     if (entry.field == kMaxSeqlen) return py::int_(side.max_seqlen);
     if (entry.field == kNumTargets) return py::int_(side.num_targets);
     if (entry.field == kNumLabels) return py::int_(side.num_labels);
+    if (entry.field == kNumPairs) return py::int_(side.num_pairs);
     const std::vector<u64>& most = layout_.region(entry.field).shape;
     std::vector<py::ssize_t> shape(most.begin(), most.end());
     if (kFields[entry.field].per == Per::kSegmentEdge)
       shape[0] = static_cast<i64>(side.segments + 1);
+    if (kFields[entry.field].per == Per::kPair) shape[0] = static_cast<i64>(side.own_pairs);
     const u64 offset = entry.side * layout_.side_bytes() + layout_.offsets().bytes[entry.field];
     if (wrap_.is_none()) {
       return py::make_tuple(layout_.region(entry.field).dtype, offset) + py::tuple(py::cast(shape));
@@ -183,7 +185,9 @@ FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, 
           get<std::optional<EndOfDocument>>(contents, "end_of_document"),
           get_type(contents, "compact"),
           get<i64>(contents, "first_position"),
-          get<i64>(contents, "ignore_index")};
+          get<i64>(contents, "ignore_index"),
+          get<bool>(contents, "predict_bos"),
+          get<bool>(contents, "has_losses_by_id")};
 }
 
 /// `given` is a tokenfeed.MaskedLM, and `names` are those of the sources.

@@ -136,6 +136,13 @@ void Corpus::read(Range tokens, std::byte* out) const {
   });
 }
 
+bool Corpus::has_id_at(u64 position, std::optional<u64> id) const {
+  if (!id) return false;
+  u64 found = 0;  // Tokens are little-endian.
+  read({position, position + 1}, reinterpret_cast<std::byte*>(&found));
+  return found == *id;
+}
+
 void Corpus::read_weights(Range tokens, Scratch& scratch, float* out) const {
   for_each_extent(tokens, [&](const Extent& extent) {
     float* const weights = out + (extent.position - tokens.begin);

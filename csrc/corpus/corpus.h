@@ -115,6 +115,9 @@ class Corpus {
 
   void read(Range tokens, std::byte* out) const;
 
+  /// False, without a read, if there is no `id`.
+  bool has_id_at(u64 position, std::optional<u64> id) const;
+
   /// The tokens' loss weights, which are 1 in shards that store none.
   void read_weights(Range tokens, Scratch& scratch, float* out) const;
 

@@ -51,6 +51,8 @@ u64 count_weighted(const std::vector<float>& weights, i64 begin, i64 end) {
 }
 
 void count_losses(const CutRow& row, Scalars& counts) {
+  counts.num_labels += row.bos_labels.size();
+  counts.num_targets += row.bos_targets.size();
   for (const Span& span : row.spans) {
     counts.num_labels +=
         count_weighted(row.label_weights, span.labels_begin() - row.first, span.end - row.first);
@@ -93,7 +95,7 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     const CutRow& row = cutter_.cut(plan.rows, index, side);
     list_segments(row, scalars);
     if (spec_.transform) scalars.num_labels += mask(row);
-    if (!spec_.transform && spec_.counts_global_batch()) count_losses(row, scalars);
+    if (!spec_.transform && spec_.counts_losses()) count_losses(row, scalars);
     if (spec_.compact) {
       write_compact_row(row, index, buffer);
     } else if (layout_.shape().wide_ids) {
@@ -101,16 +103,18 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     } else {
       write_row<i32>(row, index, spec_.constants(side), buffer);
     }
+    if (layout_.has(kPairIds) || layout_.has(kSideLogps)) write_pairs(row, index, buffer, scalars);
     if (is_cut_before_loss(row)) counts.hazards |= kCutBeforeLoss;
     counts.tokens += row.tokens - row.excluded - row.rounding;
     if (row.row.ragged) counts.width = row.tokens;
   }
-  for (u64 index = 0; index < plan.other_ranks.size(); ++index) {
+  for (u64 index = 0; spec_.counts_losses() && index < plan.other_ranks.size(); ++index) {
     check_interrupt();
     const CutRow& row = cutter_.cut(plan.other_ranks, index, side);
     if (spec_.transform) scalars.num_labels += mask(row);
     if (!spec_.transform) count_losses(row, scalars);
   }
+  if (layout_.has(kNumPairs)) scalars.num_pairs = scalars.own_pairs + count_pairs(plan.other_ranks);
   finish_segments(buffer, scalars);
 }
 
@@ -162,8 +166,8 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Constants constants, 
       ++span;
       number += span->starts_segment();
     }
-    // Stored weights, `MaskedLM` and Megatron's rules change the values written above. The compact
-    // form supports none of them, so they are not part of `write_span`.
+    // Stored weights, `MaskedLM`, predict_bos and Megatron's rules change the values written above.
+    // The compact form supports none of them, so they are not part of `write_span`.
     const auto ignore_unweighted = [&](i64 id, float weight) {
       return weight == 0 ? constants.ignore_index : id;
     };
@@ -172,6 +176,12 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Constants constants, 
     out.merge<i64>(kTargets, row, row.target_weights, ignore_unweighted);
     out.merge<float>(kLossWeights, row, row.target_weights, replace);
     out.merge<i64>(kLabels, row, masked_labels_, replace);
+    const auto bos = [&] { return static_cast<i64>(*row.corpus->vocabulary().first_id); };
+    for (const u32 slot : row.bos_labels) out.set(kLabels, slot, slot + 1, bos());
+    for (const u32 slot : row.bos_targets) {
+      out.set(kTargets, slot, slot + 1, bos());
+      out.set(kLossWeights, slot, slot + 1, 1.0f);
+    }
   }
   if (spec_.end_of_document) {
     spec_.end_of_document->apply<Id>({ids + row.first, row.tokens},
@@ -179,7 +189,42 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Constants constants, 
                                      fields.at<float>(buffer, kLossWeights, row.first));
   }
   if (i32* const source = fields.at<i32>(buffer, kSourceIds, index)) *source = row.row.source;
-  if (float* const logps = fields.at<float>(buffer, kReferenceLogps, index)) *logps = row.logps;
+}
+
+/// Call it after `write_row`, which finds the row's parts.
+void BatchBuilder::write_pairs(const CutRow& row, u64 index, std::byte* buffer,
+                               Scalars& counts) const {
+  const Offsets& fields = layout_.offsets();
+  if (float* const logp = fields.at<float>(buffer, kSideLogps, index)) {
+    *logp = row.pair_sides.empty() ? 0 : row.pair_sides[0].logp;
+    return;
+  }
+  const u64 first = 2 * counts.own_pairs;
+  counts.own_pairs += row.pair_sides.size() / 2;
+  if (float* const logps = fields.at<float>(buffer, kReferenceLogps, first)) {
+    std::ranges::transform(row.pair_sides, logps, &PairSide::logp);
+  }
+  auto side = row.pair_sides.begin();
+  for (const Part& part : parts_) {
+    const PartSlots out{fields, buffer, part};
+    out.set(kPairIds, part.begin, part.end, i32{-1});
+    for (; side != row.pair_sides.end() && side->begin < part.end; ++side) {
+      out.set(kPairIds, side->begin, side->end,
+              static_cast<i32>(first + static_cast<u64>(side - row.pair_sides.begin())));
+      if (side->end > part.end) break;  // The next part may have more of it.
+    }
+  }
+}
+
+/// The pairs that are not excluded. The plan tells that, without a read.
+u64 BatchBuilder::count_pairs(const Rows& rows) const {
+  u64 sides = 0;
+  for (u64 i = 0; i < rows.size(); ++i) {
+    for (const Piece& piece : rows.pieces(i)) {
+      sides += corpus_of(rows.row(i), corpora_).count_excluded({piece.start, piece.start + 1}) == 0;
+    }
+  }
+  return sides / 2;
 }
 
 void BatchBuilder::write_compact_row(const CutRow& row, u64 index, std::byte* buffer) {

@@ -12,6 +12,8 @@ struct Scalars {
   u64 max_seqlen = 0;
   u64 num_targets = 0;
   u64 num_labels = 0;
+  u64 num_pairs = 0;
+  u64 own_pairs = 0;  ///< The length of reference_logps.
 };
 
 /// What is known about a batch besides its tensors.
@@ -30,7 +32,11 @@ struct Counts {
 class BatchBuilder {
  public:
   BatchBuilder(const FillSpec& spec, const std::vector<Corpus>& corpora)
-      : spec_(spec), layout_(spec.layout), cutter_(spec, corpora), copier_(spec, corpora) {}
+      : spec_(spec),
+        corpora_(corpora),
+        layout_(spec.layout),
+        cutter_(spec, corpora),
+        copier_(spec, corpora) {}
 
   Counts fill(const BatchPlan& plan, std::byte* buffer);
 
@@ -39,11 +45,14 @@ class BatchBuilder {
   void list_segments(const CutRow& row, Scalars& counts);
   template <class Id>
   void write_row(const CutRow& row, u64 index, Constants constants, std::byte* buffer);
+  void write_pairs(const CutRow& row, u64 index, std::byte* buffer, Scalars& counts) const;
+  u64 count_pairs(const Rows& rows) const;
   void write_compact_row(const CutRow& row, u64 index, std::byte* buffer);
   u64 mask(const CutRow& row);
   void finish_segments(std::byte* buffer, Scalars& counts) const;
 
   const FillSpec& spec_;
+  const std::vector<Corpus>& corpora_;
   const BufferLayout& layout_;
   RowCutter cutter_;
   TokenCopier copier_;

@@ -30,8 +30,9 @@ BufferLayout::BufferLayout(const std::vector<std::string>& fields, const BatchSh
     std::vector<u64> sizes{per == Per::kRow ? shape.batch_size
                                             : shape.max_segments.value_or(most_segments) + 1};
     if (per == Per::kSlot) sizes = {shape.batch_size, row_slots};
+    if (per == Per::kPair) sizes = {most_segments / 2, 2};
     regions_[i] = {dtype, sizes};
-    side_bytes_ += round_up(width * sizes[0] * (per == Per::kSlot ? row_slots : 1), kAlignment);
+    side_bytes_ += round_up(width * sizes[0] * (sizes.size() > 1 ? sizes[1] : 1), kAlignment);
   }
 }
 

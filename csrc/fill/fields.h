@@ -12,7 +12,7 @@
 namespace tokenfeed {
 
 /// What a field has one value for.
-enum class Per { kSlot, kRow, kSegmentEdge, kBatch };
+enum class Per { kSlot, kRow, kPair, kSegmentEdge, kBatch };
 
 /// What must be found out about a row to write a field. Each level includes those before it. Work
 /// that no chosen field needs is skipped.
@@ -35,13 +35,16 @@ inline constexpr FieldInfo kFields[kNumFields] = {
     {"segment_ids", Per::kSlot, Needs::kSegments, "int32", 4},
     {"seq_idx", Per::kSlot, Needs::kSegments, "int32", 4},
     {"attention_mask", Per::kSlot, Needs::kTokens, "bool", 1},
+    {"pair_ids", Per::kSlot, Needs::kWeights, "int32", 4},
     {"source_ids", Per::kRow, Needs::kTokens, "int32", 4},
-    {"reference_logps", Per::kRow, Needs::kWeights, "float32", 4},
+    {"side_logps", Per::kRow, Needs::kWeights, "float32", 4},
+    {"reference_logps", Per::kPair, Needs::kWeights, "float32", 4},
     {"cu_seqlens_unpadded", Per::kSegmentEdge, Needs::kSegments, "int32", 4},
     {"cu_seqlens", Per::kSegmentEdge, Needs::kSegments, "int32", 4},
     {"max_seqlen", Per::kBatch, Needs::kSegments},
     {"num_targets", Per::kBatch, Needs::kWeights},
-    {"num_labels", Per::kBatch, Needs::kWeights}};
+    {"num_labels", Per::kBatch, Needs::kWeights},
+    {"num_pairs", Per::kBatch, Needs::kTokens}};
 
 std::vector<std::string> field_names();
 
@@ -52,7 +55,7 @@ struct BatchShape {
   u64 seq_len = 0;
   bool wide_ids = true;  ///< int64 rather than int32, for input_ids and position_ids.
   std::optional<u64> max_segments;
-  /// How many times the batch has every field: 2 for preference pairs, chosen and rejected. With
+  /// How many times the batch has every field: 2 for pairs that are not packed. With
   /// more than one side, side i of a row holds only the row's i-th piece.
   u64 sides = 1;
   u64 pad_segments_to = 1;
@@ -62,7 +65,7 @@ struct BatchShape {
 /// The type and shape of one field's tensor.
 struct Region {
   std::string_view dtype;
-  std::vector<u64> shape;  ///< For a list of edges, the largest shape that it can have.
+  std::vector<u64> shape;  ///< For a list of edges or pairs, the largest shape that it can have.
 };
 
 /// The chosen fields of a batch, laid out one after the other in a single buffer.

@@ -23,13 +23,16 @@ enum Field {
   kSegmentIds,
   kSeqIdx,
   kAttentionMask,
+  kPairIds,
   kSourceIds,
+  kSideLogps,
   kReferenceLogps,
   kCuSeqlensUnpadded,
   kCuSeqlens,
   kMaxSeqlen,
   kNumTargets,
   kNumLabels,
+  kNumPairs,
   kNumFields,
 };
 

@@ -19,7 +19,9 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
   row_.first = index < layout.shape().batch_size ? static_cast<u32>(index) * seq_len : 0;
   row_.tokens = row_.excluded = row_.rounding = 0;
   segment_is_due_ = true;
-  row_.logps = 0;
+  row_.pair_sides.clear();
+  row_.bos_targets.clear();
+  row_.bos_labels.clear();
   row_.pieces.clear();
   row_.spans.clear();
   row_.label_weights.clear();
@@ -27,16 +29,23 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
 
   const Segmentation how = spec_.cutting();
   const bool has_sides = layout.shape().sides > 1 && !planned.empty();
-  for (const Piece& piece : has_sides ? planned.subspan(side, 1) : planned) {
-    how == Segmentation::kDocuments ? add_documents(piece)
-                                    : add_piece(piece, how == Segmentation::kPieces);
+  const Range own = has_sides ? Range{side, side + 1} : Range{0, planned.size()};
+  for (const Piece& piece : planned.subspan(own.begin, own.size())) {
+    if (row_.row.cropped.size() > 0) {
+      add_crop(Crop(*row_.corpus, row_.row.cropped, piece), how == Segmentation::kPieces);
+    } else if (how == Segmentation::kDocuments) {
+      add_documents(piece);
+    } else {
+      add_piece(piece, how == Segmentation::kPieces);
+    }
   }
   if (row_.tokens > seq_len) throw std::logic_error("a planned row is too long");
   if (row_.row.last_target) row_.spans.back().kind = Span::kContinued;
   if (row_.tokens > 0 && (layout.needs(Needs::kWeights) || spec_.transform) &&
       (row_.corpus->has_weights() || row_.corpus->has_pairs() ||
        (spec_.transform && row_.excluded + row_.rounding > 0))) {
-    weigh(planned[0].start, side);
+    find_pair_sides(planned, own);
+    weigh();
   }
   if (row_.tokens < seq_len) {
     const u32 begin = row_.first + row_.tokens;
@@ -49,14 +58,45 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
 void RowCutter::add_piece(Piece piece, bool starts_segment) {
   const u64 multiple = spec_.layout.shape().pad_segments_to;
   segment_is_due_ |= starts_segment;
-  // Making segments of a piece's excluded tokens would leave lengths that are no multiples.
-  row_.corpus->exclusions() == nullptr
-      ? add_tokens(piece)
-      : add_without_excluded(piece, starts_segment && multiple == 1);
+  if (spec_.predict_bos && piece.length > 0) note_start(piece.start);
+  add_run(piece, starts_segment);
+  if (spec_.predict_bos && piece.length > 0) note_end(piece);
   if (multiple == 1) return;
   const auto rounding = static_cast<u32>(round_up(piece.length, multiple) - piece.length);
   append({kBlank, rounding}, Span::kRounding);
   row_.rounding += rounding;
+}
+
+/// A crop fills its row. Each of its pieces is a span, so that no target or label crosses a join.
+void RowCutter::add_crop(const Crop& crop, bool is_isolated) {
+  for (const Piece& piece : crop.pieces()) {
+    span_is_due_ = true;
+    add_run(piece, is_isolated);
+  }
+  if (spec_.predict_bos) note_end(crop.pieces().back());
+}
+
+void RowCutter::add_run(Piece piece, bool is_isolated) {
+  if (row_.corpus->exclusions() == nullptr) return add_tokens(piece);
+  // Making segments of a piece's excluded tokens would leave lengths that are no multiples.
+  add_without_excluded(piece, is_isolated && spec_.layout.shape().pad_segments_to == 1);
+}
+
+/// For predict_bos: gives the next slot a label if it is a BOS just after a document's end.
+void RowCutter::note_start(u64 position) {
+  const u32 slot = row_.first + row_.tokens;
+  if (row_.bos_targets.empty() || row_.bos_targets.back() + 1 != slot) return;
+  if (!spec_.layout.has(kLabels) && !spec_.layout.has(kNumLabels)) return;
+  if (row_.corpus->count_excluded({position, position + 1}) == 0 &&
+      row_.corpus->has_id_at(position, row_.corpus->vocabulary().first_id)) {
+    row_.bos_labels.push_back(slot);
+  }
+}
+
+/// For predict_bos: gives the last slot a target if `piece`, which was just added, ends a document.
+void RowCutter::note_end(const Piece& piece) {
+  if (piece.continues || !row_.spans.back().has_tokens()) return;
+  row_.bos_targets.push_back(row_.first + row_.tokens - 1);
 }
 
 /// If `is_isolated`, each run of excluded tokens becomes a segment, and otherwise only a span.
@@ -86,7 +126,8 @@ void RowCutter::append(Piece piece, Span::Kind kind) {
   const u32 begin = row_.first + row_.tokens;
   std::vector<Span>& spans = row_.spans;
   const bool starts_segment = std::exchange(segment_is_due_, false);
-  if (starts_segment || kind >= Span::kPadding || !spans.back().has_tokens()) {
+  if (std::exchange(span_is_due_, false) || starts_segment || kind >= Span::kPadding ||
+      !spans.back().has_tokens()) {
     const u32 segment_begin = starts_segment ? begin : spans.back().segment_begin;
     spans.emplace_back().begin = begin;
     spans.back().segment_begin = segment_begin;
@@ -108,15 +149,26 @@ void RowCutter::add_documents(const Piece& piece) {
   add_piece({start, static_cast<u32>(piece.end() - start), piece.continues}, true);
 }
 
-/// Sets the row's `label_weights` and `target_weights`. If the row is one side of a preference
-/// pair, the pair starts at token `start`, and its prompt gets weight 0.
-void RowCutter::weigh(u64 start, u64 side) {
-  u32 prompt_length = 0;
-  if (row_.corpus->has_pairs()) {
-    row_.corpus->find_pairs({start, start + 1}, pairs_);
-    prompt_length = pairs_.at(0).prompt_length;
-    row_.logps = row_.excluded > 0 ? 0 : pairs_[0].logps[side];
+/// In a corpus of pairs, `planned` has two pieces for each pair. The row holds those in `own`.
+void RowCutter::find_pair_sides(std::span<const Piece> planned, Range own) {
+  prompts_.clear();
+  if (!row_.corpus->has_pairs()) return;
+  for (u64 i = own.begin, next = 0; i < own.end; ++i) {
+    const u64 begin = std::exchange(
+        next, next + round_up(planned[i].length, spec_.layout.shape().pad_segments_to));
+    const u64 start = planned[i - i % 2].start;
+    if (row_.corpus->count_excluded({start, start + 1}) > 0) continue;
+    if (i == own.begin || i % 2 == 0) row_.corpus->find_pairs({start, start + 1}, pairs_);
+    const Pair& pair = pairs_.at(0);
+    const auto slot = static_cast<u32>(row_.first + begin);
+    row_.pair_sides.push_back({slot, slot + planned[i].length, pair.logps[i % 2]});
+    prompts_.push_back({begin, begin + std::min(pair.prompt_length, planned[i].length)});
   }
+}
+
+/// Sets the row's `label_weights` and `target_weights`. The prompts of pairs get weight 0.
+void RowCutter::weigh() {
+  auto prompt = prompts_.begin();
   row_.label_weights.resize(row_.tokens + 1);
   float* const weights = row_.label_weights.data();
   const Piece* piece = row_.pieces.data();
@@ -134,7 +186,9 @@ void RowCutter::weigh(u64 start, u64 side) {
         row_.corpus->read_weights(read, scratch_, weights + at);
       }
     }
-    std::fill_n(weights, std::min(prompt_length, end), 0.0f);
+    for (; prompt != prompts_.end() && prompt->begin < end; ++prompt) {
+      std::fill_n(weights + prompt->begin, prompt->size(), 0.0f);
+    }
     row_.target_weights.insert(row_.target_weights.end(), weights + begin + 1, weights + end + 1);
   }
   row_.label_weights.pop_back();

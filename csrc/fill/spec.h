@@ -28,6 +28,9 @@ struct FillSpec {
   std::optional<TokenType> compact = {};
   i64 first_position = 0;  ///< What each segment's position_ids start from.
   i64 ignore_index = -100;
+  bool predict_bos = false;
+  /// Whether the ids of a row, and not only its plan, decide how many of its tokens have loss.
+  bool counts_from_ids = false;
 
   Constants constants(u64 side) const { return {pad_ids[side], first_position, ignore_index}; }
 
@@ -44,7 +47,8 @@ struct FillSpec {
   }
 
   /// Whether a chosen field counts over the global batch, and so needs the other ranks' rows too.
-  bool counts_global_batch() const { return layout.has(kNumTargets) || layout.has(kNumLabels); }
+  bool counts_global_batch() const { return counts_losses() || layout.has(kNumPairs); }
+  bool counts_losses() const { return layout.has(kNumTargets) || layout.has(kNumLabels); }
 };
 
 }  // namespace tokenfeed

@@ -16,6 +16,10 @@ struct Vocabulary {
   std::optional<u64> eos_id;
   std::optional<u64> bos_id;
   std::optional<u64> size;
+  /// The ids that documents start and end with. Unlike the two above, they may come from a
+  /// manifest, and are never used to find documents.
+  std::optional<u64> first_id = {};
+  std::optional<u64> last_id = {};
 };
 
 /// Document boundaries that are stored with a shard. Any thread may read them.

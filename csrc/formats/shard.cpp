@@ -91,7 +91,7 @@ void open_columns(const ShardSource& source, const ShardOptions& options, Shard&
   }
   if (source.pairs) shard.pairs = std::make_unique<PairColumn>(*source.pairs, io, count);
   if (!source.delimiters) return;
-  const auto [eos_id, bos_id, size] = options.vocabulary;
+  const std::optional<u64> eos_id = options.vocabulary.eos_id, bos_id = options.vocabulary.bos_id;
   if (source.is_index_unchecked
           ? index_fits(*source.delimiters, file, count, {}, eos_id ? eos_id : bos_id)
           : source.indexed_tokens == count) {

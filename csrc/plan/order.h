@@ -10,8 +10,8 @@ namespace tokenfeed {
 // Each array has the names by which users know the values of the enum above it.
 enum class Packing { kConcat, kGreedy, kBestFit, kSingle, kDense };
 inline constexpr std::string_view kPackings[]{"concat", "greedy", "best_fit", "single", "dense"};
-enum class Overflow { kSplit, kTruncate, kDrop, kError };
-inline constexpr std::string_view kOverflows[]{"split", "truncate", "drop", "error"};
+enum class Overflow { kSplit, kTruncate, kDrop, kError, kCrop };
+inline constexpr std::string_view kOverflows[]{"split", "truncate", "drop", "error", "crop"};
 
 inline constexpr u64 kMostLanes = 1 << 20;
 

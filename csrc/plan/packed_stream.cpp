@@ -76,7 +76,8 @@ class PackedStream final : public RowStream {
   }
 
   void trim() override {
-    if (counted_ && counted_->second.pieces.size() + held_rows_.pieces.size() > piece_budget_) {
+    if (counted_ &&
+        counted_->second.packed.pieces.size() + held_rows_.pieces.size() > piece_budget_) {
       counted_.reset();
     }
   }
@@ -87,8 +88,15 @@ class PackedStream final : public RowStream {
         !Range{held_.window_row, held_.window_row + held_rows_.num_rows()}.contains(index)) {
       hold_from({cursor.epoch, cursor.row - 1, cursor.window, index});
     }
-    out.add_row({source, cursor.epoch, cursor.row - 1});
-    out.add_pieces(held_rows_.row(index - held_.window_row));
+    const u64 i = index - held_.window_row;
+    const Range document = held_cropped_.empty() ? Range{} : held_cropped_[i];
+    out.add_row(
+        {.source = source, .epoch = cursor.epoch, .number = cursor.row - 1, .cropped = document});
+    if (document.size() == 0) return out.add_pieces(held_rows_.row(i));
+    const u64 seq_len = shared_->order.seq_len;
+    const u64 start = document.begin + below(key("crops", cursor.epoch).bits(document.begin),
+                                             document.size() - seq_len + 1);
+    out.add_piece({start, static_cast<u32>(seq_len), start + seq_len < document.end});
   }
 
   Tally audit() override {
@@ -154,7 +162,7 @@ class PackedStream final : public RowStream {
   }
 
   u64 rows_in(u64 window) {
-    if (shared_->rows_plus_one[window] == 0) counted_.emplace(window, plan(window).packed);
+    if (shared_->rows_plus_one[window] == 0) counted_.emplace(window, plan(window));
     return shared_->rows_plus_one[window] - 1;
   }
 
@@ -163,13 +171,14 @@ class PackedStream final : public RowStream {
   /// the window is planned again for the next part.
   void hold_from(const Cursor& first) {
     const u64 window = window_at(first);
-    Packed packed;
+    Window planned;
     if (counted_ && counted_->first == window) {
-      packed = std::move(counted_->second);
+      planned = std::move(counted_->second);
       counted_.reset();
     } else {
-      packed = plan(window).packed;
+      planned = plan(window);
     }
+    const Packed& packed = planned.packed;
     if (piece_budget_ != kUnlimited) counted_.reset();
 
     std::vector<u64> order(packed.num_rows());
@@ -188,6 +197,13 @@ class PackedStream final : public RowStream {
       if (i > first.window_row && rows.pieces.size() + pieces.size() > piece_budget_) break;
       rows.add_row(pieces);
     }
+    held_cropped_.assign(planned.cropped.empty() ? 0 : rows.num_rows(), {});
+    for (u64 i = 0; i < held_cropped_.size(); ++i) {
+      if (const Piece& piece = rows.row(i)[0]; piece.continues) {
+        held_cropped_[i] =
+            *std::ranges::lower_bound(planned.cropped, piece.start, {}, &Range::begin);
+      }
+    }
     held_ = first;
     held_rows_ = std::move(rows);
   }
@@ -199,9 +215,10 @@ class PackedStream final : public RowStream {
   u64 ordered_epoch_ = 0;
   /// The last window that `rows_in` planned, with its number, so that `hold_from` needn't plan it
   /// again.
-  std::optional<std::pair<u64, Packed>> counted_;
+  std::optional<std::pair<u64, Window>> counted_;
   Cursor held_;  ///< The cursor just before the first of `held_rows_`.
   Packed held_rows_;
+  std::vector<Range> held_cropped_;  ///< Each one's `Row::cropped`; or empty if none is cropped.
 };
 
 }  // namespace

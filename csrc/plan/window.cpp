@@ -27,7 +27,7 @@ Window WindowPlanner::plan(u64 window) {
       corpus_.find_pairs(chunk, pairs);
       return pairs;
     };
-    for (const Sides& sides : gather<Sides>(window, planned, find)) packed.add_row(sides);
+    packed = pack_pairs(gather<Sides>(window, planned, find));
   } else {
     const auto find = [&](Range chunk) { return finder_.edges_around(chunk); };
     packed = pack(order_.packing, gather<Piece>(window, planned, find), order_.seq_len,
@@ -114,10 +114,11 @@ void WindowPlanner::collect(Range chunk, const std::vector<u64>& edges, std::vec
     } else if (starts_here) {
       if (order_.overflow == Overflow::kError) {
         throw ShardError(describe_overflow(document), "raise seq_len, or set overflow to ",
-                         "\"split\", \"truncate\" or \"drop\".");
+                         "\"split\", \"truncate\", \"crop\" or \"drop\".");
       }
       if (!window.first_loss) window.first_loss = document;
-      if (order_.overflow == Overflow::kTruncate) {
+      if (order_.overflow == Overflow::kCrop) window.cropped.push_back(document);
+      if (order_.overflow != Overflow::kDrop) {
         add_piece(document.begin, document.end);
         window.tally.truncated_tokens += document.size() - seq_len;
       } else {
@@ -129,13 +130,15 @@ void WindowPlanner::collect(Range chunk, const std::vector<u64>& edges, std::vec
 
 void WindowPlanner::collect(Range, const std::vector<Pair>& found, std::vector<Sides>& pairs,
                             Window& window) {
-  const u64 seq_len = order_.seq_len;
-  const auto side = [&](u64 start, u64 length) {
-    return Piece{start, static_cast<u32>(std::min(length, seq_len)), length > seq_len};
-  };
   for (const Pair& pair : found) {
-    const Sides sides{side(pair.start, pair.lengths[0]),
-                      side(pair.start + pair.lengths[0], pair.lengths[1])};
+    const std::array<u64, 2> kept = kept_of(pair);
+    const auto side = [&](u64 i, u64 start) {
+      return Piece{start, static_cast<u32>(kept[i]), kept[i] < pair.lengths[i]};
+    };
+    const auto is_only_prompt = [&](const Piece& each) {
+      return each.continues && each.length <= std::max(pair.prompt_length, 1u);
+    };
+    const Sides sides{side(0, pair.start), side(1, pair.start + pair.lengths[0])};
     if (const u64 cut = pair.size() - sides[0].length - sides[1].length; cut > 0) {
       const Range whole{pair.start, pair.start + pair.size()};
       if (order_.overflow == Overflow::kError || order_.overflow == Overflow::kSplit) {
@@ -146,7 +149,7 @@ void WindowPlanner::collect(Range, const std::vector<Pair>& found, std::vector<S
       // A pair is also dropped if truncating it would leave nothing to predict, or if it has stored
       // log-probabilities, which hold only for the whole completions.
       if (order_.overflow == Overflow::kDrop || pair.has_logps() ||
-          std::max(pair.prompt_length, 1u) >= seq_len) {
+          std::ranges::any_of(sides, is_only_prompt)) {
         window.tally.dropped_tokens += pair.size();
         continue;
       }
@@ -156,14 +159,53 @@ void WindowPlanner::collect(Range, const std::vector<Pair>& found, std::vector<S
   }
 }
 
+/// How many tokens of each side fit. Packed sides share a row, and the longer one gives way first:
+/// in a row of 10, sides of 9 and 3 keep 7 and 3, and sides of 9 and 8 keep 5 each.
+std::array<u64, 2> WindowPlanner::kept_of(const Pair& pair) const {
+  const auto [chosen, rejected] = pair.lengths;
+  const u64 row = order_.seq_len;
+  if (order_.packing == Packing::kSingle)
+    return {std::min<u64>(chosen, row), std::min<u64>(rejected, row)};
+  const u64 multiple = order_.pad_segments_to;
+  const u64 half = round_up(ceil_div(row, 2), multiple);
+  const u64 first =
+      std::min<u64>(chosen, std::max(half, row - std::min(row, round_up(rejected, multiple))));
+  return {first, std::min<u64>(rejected, row - round_up(first, multiple))};
+}
+
+Packed WindowPlanner::pack_pairs(const std::vector<Sides>& pairs) const {
+  // The packer sees each pair as one piece, with the pair's index for a start.
+  std::vector<Piece> items;
+  for (const auto& [chosen, rejected] : pairs) {
+    const u64 slots = round_up(chosen.length, order_.pad_segments_to) + rejected.length;
+    items.push_back({items.size(), static_cast<u32>(slots)});
+  }
+  const Packed placed =
+      pack(order_.packing, std::move(items), order_.seq_len, order_.pad_segments_to);
+  Packed packed;
+  for (const u64 start : placed.row_starts) packed.row_starts.push_back(2 * start);
+  for (const Piece& item : placed.pieces) {
+    std::ranges::copy(pairs[item.start], std::back_inserter(packed.pieces));
+  }
+  return packed;
+}
+
 std::string WindowPlanner::describe_overflow(Range document) const {
-  std::vector<Pair> pairs;
-  if (corpus_.has_pairs()) corpus_.find_pairs({document.begin, document.begin + 1}, pairs);
+  std::string size = message(document.size(), " tokens");
+  if (corpus_.has_pairs()) {
+    std::vector<Pair> pairs;
+    corpus_.find_pairs({document.begin, document.begin + 1}, pairs);
+    const auto [chosen, rejected] = pairs.at(0).lengths;
+    const u64 multiple = order_.pad_segments_to;
+    size = order_.packing == Packing::kSingle
+               ? message("a side of ", u64{std::max(chosen, rejected)}, " tokens")
+               : message("sides that together take ",
+                         round_up(chosen, multiple) + round_up(rejected, multiple), " slots");
+  }
   const Extent place = corpus_.locate(document.begin);
-  return message(place.shard.file->path(), ": the ", pairs.empty() ? "document" : "pair",
-                 " at token ", place.tokens.begin, " has ", pairs.empty() ? "" : "a side of ",
-                 pairs.empty() ? document.size() : u64{std::ranges::max(pairs[0].lengths)},
-                 " tokens, more than seq_len=", std::to_string(order_.seq_len));
+  return message(place.shard.file->path(), ": the ", corpus_.has_pairs() ? "pair" : "document",
+                 " at token ", place.tokens.begin, " has ", size,
+                 ", more than seq_len=", std::to_string(order_.seq_len));
 }
 
 Tally pack_sample(const Corpus& corpus, Order order, std::string_view name) {

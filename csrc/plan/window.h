@@ -22,6 +22,8 @@ struct Window {
   Packed packed;
   Tally tally;
   std::optional<Range> first_loss;  ///< A document that was truncated or dropped.
+  /// The documents to crop, in order. Each has a row in `packed`, as if it were truncated.
+  std::vector<Range> cropped;
 };
 
 /// Divides a corpus into windows, and packs any one window by itself, the same way in every epoch.
@@ -54,6 +56,9 @@ class WindowPlanner {
                Window& window);
   void collect(Range chunk, const std::vector<Pair>& found, std::vector<Sides>& pairs,
                Window& window);
+
+  std::array<u64, 2> kept_of(const Pair& pair) const;
+  Packed pack_pairs(const std::vector<Sides>& pairs) const;
 
   Corpus corpus_;
   Order order_;

@@ -17,6 +17,9 @@ FetchAhead::FetchAhead(const std::vector<Corpus>& corpora, const Rows& rows, Rea
     for (const Piece& piece : rows.pieces(i)) {
       wanted[row.source].push_back({piece.start, piece.end()});
     }
+    if (const auto [begin, end] = row.cropped; begin < end) {
+      wanted[row.source].insert(wanted[row.source].end(), {{begin, begin + 1}, {end - 1, end}});
+    }
   }
   for (auto& [source, tokens] : wanted) {
     excerpts_.emplace_back(source,

@@ -195,8 +195,9 @@ bool Prefetcher::enqueue(BatchPlan plan) {
   if (is_distant_) {
     const bool boundaries = spec_.cutting() == Segmentation::kDocuments;
     fetches.emplace_back(corpora_, plan.rows, Reads{true, boundaries});
-    fetches.emplace_back(corpora_, plan.other_ranks,
-                         Reads{spec_.transform.has_value(), boundaries});
+    if (spec_.counts_losses()) {
+      fetches.emplace_back(corpora_, plan.other_ranks, Reads{spec_.counts_from_ids, boundaries});
+    }
   }
   const u64 pieces = pieces_in(plan, fetches);
   std::unique_lock lock(mutex_);
@@ -246,9 +247,8 @@ void Prefetcher::fill_next(BatchBuilder& builder, std::unique_lock<std::mutex>& 
       if (!options_.lent) buffer = pool_->take();
       const Counts counts = [&] {
         const Witness witness(plan.evidence);
-        if (is_distant_) {
-          queued.fetches[0].attach(corpora_, plan.rows);
-          queued.fetches[1].attach(corpora_, plan.other_ranks);
+        for (u64 i = 0; i < queued.fetches.size(); ++i) {
+          queued.fetches[i].attach(corpora_, i == 0 ? plan.rows : plan.other_ranks);
         }
         return builder.fill(plan, buffer.get());
       }();

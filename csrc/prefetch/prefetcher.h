@@ -72,7 +72,7 @@ class Prefetcher {
   struct Queued {
     BatchPlan plan;
     u64 pieces;  ///< What it adds to `queued_pieces_`.
-    /// Only with distant files: for the plan's rows, and for those of the other ranks.
+    /// Only with distant files: for the plan's rows, and for other ranks' if they are read.
     std::vector<FetchAhead> fetches;
   };
 

@@ -15,8 +15,8 @@ std::vector<u64> Balancer::sorted(const Rows& rows) {
     check_interrupt();
     const Corpus& corpus = corpus_of(rows.row(i), corpora_);
     const std::span<const Piece> pieces = rows.pieces(i);
-    // Each side of a pair has `seq_len` slots of its own.
-    costs[i] = corpus.has_pairs()
+    // Unless pairs are packed, each side has `seq_len` slots of its own.
+    costs[i] = corpus.has_pairs() && order_.packing == Packing::kSingle
                    ? cost_of(corpus, pieces.first(1)) + cost_of(corpus, pieces.last(1))
                    : cost_of(corpus, pieces);
   };

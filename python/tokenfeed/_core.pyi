@@ -7,7 +7,7 @@ import numpy.typing as npt
 from tokenfeed._batches.fields import Contents
 from tokenfeed._batches.masked_lm import MaskedLM as _Settings
 from tokenfeed._formats.format import ShardFiles
-from tokenfeed._formats.opening import Options
+from tokenfeed._formats.opening import Options, Vocabulary
 from tokenfeed._order.order import Order
 from tokenfeed._order.stream import Cursor
 
@@ -47,11 +47,13 @@ class Corpus:
     has_weights: Final[bool]
     has_pairs: Final[bool]
     has_logps: Final[bool]
+    first_id: Final[int | None]
+    last_id: Final[int | None]
     def __init__(
         self,
         shards: list[ShardFiles],
         options: Options,
-        vocab_size: int | None,
+        vocabulary: Vocabulary,
         find_remote: Callable[[str], RemoteFile | None] | None,
         /,
     ) -> None: ...

@@ -41,7 +41,7 @@ class Loader:
         seq_len: Slots in a row.
         batch_size: Rows in a batch, on this rank.
         packing: "concat", "dense", "greedy", "best_fit" or "single".
-        overflow: For documents longer than a row: "split", "truncate", "drop" or "error".
+        overflow: For documents longer than a row: "split", "truncate", "crop", "drop" or "error".
         isolate: Whether each document in a row is a segment. On by default, except for "concat".
         pad_id: The id in the slots that hold no token.
         shuffle: Whether each epoch has its own order, which `seed` decides. "blocks" shuffles for
@@ -60,6 +60,7 @@ class Loader:
         context_parallel: A `ContextParallel`, to get only this rank's slice of each row.
         balance: The steps in one optimiser update. Its rows are dealt so that the ranks' attention
             takes about equally long at each step.
+        predict_bos: Whether an isolated document's last token has `bos_id` as its target.
         rank: Give it together with `world_size`. By default both come from `process_group`,
             torch.distributed, or the environment's RANK and WORLD_SIZE.
         device: Where batches are delivered.
@@ -104,6 +105,7 @@ class Loader:
         pad_segments_to: int = 1,
         context_parallel: ContextParallel | None = None,
         balance: int | None = None,
+        predict_bos: bool | None = None,
     ) -> None:
         if isinstance(fields, Iterator):
             fields = list(fields)
@@ -116,7 +118,7 @@ class Loader:
             | dict(process_group=process_group, pin_memory=pin_memory, cuda_expand=cuda_expand)
             | dict(num_threads=num_threads, prefetch=prefetch, first_position=first_position)
             | dict(lanes=lanes, ignore_index=ignore_index, pad_segments_to=pad_segments_to)
-            | dict(context_parallel=context_parallel, balance=balance)
+            | dict(context_parallel=context_parallel, balance=balance, predict_bos=predict_bos)
         )
         is_endless = check.flag("repeat", repeat) or bool(weights_of(data))
         order = Order.checked(
@@ -139,6 +141,7 @@ class Loader:
             transform,
             first_position,
             ignore_index,
+            predict_bos,
         )
         batch_size = contents.check_batch_size(batch_size)
         ranks = Ranks(rank, world_size, process_group)

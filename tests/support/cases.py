@@ -83,7 +83,8 @@ class Case:
         return (next(streams[name]) for name in model.blend_turns(weights, self.order["seed"]))
 
     def loader(self, data, **options):
-        options = dict(transform=masked_lm(0.5) if self.masked else None) | options
+        transform = masked_lm(0.5) if self.masked else None
+        options = dict(transform=transform, predict_bos=False) | options
         with geometry(*self.geometry, self.blocks):
             return Loader(data, isolate=self.isolate, **self.order | options)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, check, warn
+from tokenfeed._batches import pairs, predict_bos
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._order.stream import Stream
 
@@ -21,10 +22,11 @@ TRANSFORMERS = {
     "max_length_k": "max_seqlen",
     "use_cache": "use_cache",
 }
-_CHOICES = {name: {name: name} for name in _core.FIELDS if name != "reference_logps"}
+_CHOICES = {name: {name: name} for name in _core.FIELDS if name != "side_logps"}
 _CHOICES["transformers"] = TRANSFORMERS
 _NEXT_TOKEN_FIELDS = ("targets", "loss_weights", "num_targets")
 _GLOBAL_COUNTS = {"num_targets", "num_labels"}
+_LABELS = {"labels", "num_labels"}
 IGNORE = -100  # The value for "no loss" that PyTorch and transformers expect.
 
 
@@ -68,33 +70,6 @@ def _resolve(fields: str | Iterable[str], *, packed: bool, masked: bool) -> dict
             "Use fields=('input_ids', 'labels')."
         )
     return keys
-
-
-def _sides(stream: Stream, keys: dict[str, str], *, masked: bool) -> tuple[dict[str, str], ...]:
-    """The keys of each side. Preference pairs have every key twice, as chosen_* and rejected_*."""
-    kinds = {
-        (corpus._native.has_pairs, corpus._native.has_logps): name
-        for name, corpus, _ in stream.sources
-        if corpus.num_tokens
-    }
-    if len(kinds) > 1:
-        raise ConfigError(
-            "sources {!r} and {!r} can't be blended: only one of them holds preference pairs, or "
-            "their log-probabilities. Give each its own loader.".format(*kinds.values())
-        )
-    [(has_pairs, has_logps)] = kinds
-    if not has_pairs:
-        return (keys,)
-    if stream.order.packing != "single" or masked:
-        raise ConfigError(
-            f"the corpus holds preference pairs, so each row is one pair. Pass packing='single', "
-            f"not {stream.order.packing!r}, and no transform."
-        )
-    return tuple(
-        {f"{side}_{key}": field for key, field in keys.items()}
-        | ({f"reference_{side}_logps": "reference_logps"} if has_logps else {})
-        for side in ("chosen", "rejected")
-    )
 
 
 def _check_for_blocks(stream: Stream, keys: dict[str, str], *, needs_data: bool) -> None:
@@ -144,7 +119,7 @@ class Contents:
     """All that decides a batch's contents, apart from its rows and their number."""
 
     # For each side, its keys and the field that each holds. A plain batch has one side. A batch of
-    # preference pairs has two, chosen and rejected, each with its own set of fields.
+    # pairs that are not packed has two, chosen and rejected, each with its own set of fields.
     sides: tuple[dict[str, str], ...]
     seq_len: int
     wide_ids: bool  # Whether input_ids and position_ids are int64 rather than int32.
@@ -159,6 +134,14 @@ class Contents:
     ignore_index: int = IGNORE
     pad_segments_to: int = 1
     slice: Slice = _WHOLE
+    predict_bos: bool = False
+    is_cropped: bool = False
+
+    @property
+    def has_losses_by_id(self) -> bool:
+        """Whether a row's ids, and not only its documents' lengths, decide which have loss."""
+        is_by_bos = self.predict_bos and not _LABELS.isdisjoint(self.sides[0].values())
+        return self.transform is not None or self.is_cropped or is_by_bos
 
     def sliced(self, part: Slice) -> "Contents":
         """For a rank of context parallelism."""
@@ -201,14 +184,15 @@ class Contents:
         """Whether a count over the global batch needs the ids of the other ranks' rows."""
         is_scanned = self.segmentation == "documents" and not stores_boundaries
         has_count = not _GLOBAL_COUNTS.isdisjoint(self.sides[0].values())
-        return has_count and (is_scanned or self.transform is not None)
+        return has_count and (is_scanned or self.has_losses_by_id)
 
     def check_global_batch(self, rows: int) -> None:
-        counts = _GLOBAL_COUNTS & set(self.sides[0].values())
+        counts = {*_GLOBAL_COUNTS, "num_pairs"} & set(self.sides[0].values())
         if counts and rows > check.MAX_COUNTED_ROWS:
             raise ConfigError(
                 f"{min(counts)} counts the global batch, but batch_size x world_size is "
-                f"{rows:,}, over the limit of {check.MAX_COUNTED_ROWS:,}. Leave it out."
+                f"{rows:,}, over the limit of {check.MAX_COUNTED_ROWS:,}. Leave it out, or "
+                "lower batch_size."
             )
 
 
@@ -231,6 +215,7 @@ def contents_for(
     transform: MaskedLM | None,
     first_position: int,
     ignore_index: int,
+    ends_with_bos: bool | None,
 ) -> Contents:
     """Makes the Contents from a Loader's arguments, checked against each other and the data."""
     order = stream.order
@@ -251,7 +236,7 @@ def contents_for(
         purpose = "isolate=True" if concat else f"packing={order.packing!r}"
         for source in stream.sources:
             source.corpus._require_documents(purpose)
-    sides = _sides(stream, keys, masked=transform is not None)
+    sides = pairs.sides_of(stream, keys, isolate=isolate, masked=transform is not None)
     if order.version == 2:
         _check_for_blocks(stream, keys, needs_data=isolate or not concat or transform is not None)
     return Contents(
@@ -266,4 +251,12 @@ def contents_for(
         first_position=check.integer("first_position", first_position, 0, check.MAX_SEQ_LEN),
         ignore_index=_checked_ignore_index(ignore_index, keys),
         pad_segments_to=order.pad_segments_to,
+        predict_bos=predict_bos.checked(
+            ends_with_bos,
+            stream,
+            isolate=isolate,
+            masked=transform is not None,
+            has_loss=not {*_NEXT_TOKEN_FIELDS, *_LABELS}.isdisjoint(keys),
+        ),
+        is_cropped=order.overflow == "crop",
     )

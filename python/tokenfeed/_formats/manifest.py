@@ -54,6 +54,13 @@ class Manifest:
         return {shard.name: shard for shard in self.shards}
 
     @property
+    def bos_id(self) -> int | None:
+        """The id with which the tokenizer starts a document, if it starts them with any."""
+        special = (self.tokenizer or {}).get("special_ids", {})
+        id: int | None = special.get("cls", special.get("bos"))
+        return id
+
+    @property
     def counts(self) -> dict[str, int]:
         return {
             "num_tokens": sum(shard.num_tokens for shard in self.shards),
@@ -97,6 +104,7 @@ class Manifest:
             and np.dtype(self.dtype).kind in "iu"
             and (self.vocab_size is None or 0 < operator.index(self.vocab_size) < 2**63)
             and (self.tokenizer is None or {"name", "fingerprint"} <= self.tokenizer.keys())
+            and all(0 <= operator.index(id or 0) < 2**64 for id in (self.bos_id, self.eos_id))
             and len(self.by_name) == len(self.shards) > 0
             and all(
                 SHARD_NAME.fullmatch(shard.name)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow
@@ -145,12 +145,33 @@ class Describer:
         return shards
 
 
+class Vocabulary(NamedTuple):
+    """As the arguments say, or else the manifests."""
+
+    size: int | None
+    first_id: int | None  # What documents start with: BOS, or CLS.
+    last_id: int | None  # What they end with.
+
+
+def _vocabulary_of(shards: list[ShardFiles], options: Options) -> Vocabulary:
+    manifests = {id(files.manifest): files.manifest for files in shards}.values()
+    sizes = {m.vocab_size if m else None for m in manifests}
+    recorded = None if None in sizes else max(size or 0 for size in sizes)
+
+    def agreed(given: int | None, found: set[int | None]) -> int | None:
+        return found.pop() if given is None and len(found) == 1 else given
+
+    return Vocabulary(
+        options.vocab_size or recorded,
+        agreed(options.bos_id, {m.bos_id if m else None for m in manifests}),
+        agreed(options.eos_id, {m.eos_id if m else None for m in manifests}),
+    )
+
+
 def open_native(shards: list[ShardFiles], options: Options) -> _core.Corpus:
     """Opens the shards in the core, and notes in each ShardFiles what the core found."""
-    sizes = {files.manifest.vocab_size if files.manifest else None for files in shards}
-    recorded = None if None in sizes else max(size or 0 for size in sizes)
     find_remote = options.remote.file_at if options.remote.is_used else None
-    corpus = _core.Corpus(shards, options, options.vocab_size or recorded, find_remote)
+    corpus = _core.Corpus(shards, options, _vocabulary_of(shards, options), find_remote)
     for files, found in zip(shards, corpus.shards(), strict=True):
         parser, files.num_tokens, files.warning, files.stores_boundaries = found
         files.format = files.format or parser

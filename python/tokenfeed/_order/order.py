@@ -64,6 +64,11 @@ class Order:
                 f"packing='dense' keeps every token, so it can't go with overflow={overflow!r}. "
                 "Leave overflow out, or use packing='best_fit'."
             )
+        if overflow == "crop" and packing == "concat":
+            raise ConfigError(
+                "overflow='crop' can't go with packing='concat', which keeps every token. Use "
+                "packing='best_fit', 'greedy' or 'single'."
+            )
         if lanes and shuffle != BLOCKS:
             raise ConfigError(
                 f"lanes is {lanes:,}, but only shuffle='blocks' has lanes, and shuffle is "

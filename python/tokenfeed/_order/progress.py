@@ -81,7 +81,7 @@ def _progress_of(source: _Reading, order: Order) -> dict[str, Any]:
             epoch_rows = source.epoch_rows or _sampled_rows(source, order)
             rows += round(source.origin[0] * epoch_rows) + source.origin[1]
         passed = size * _estimated_epochs(source, order, None if known is None else rows)
-        if order.overflow in ("truncate", "drop"):
+        if order.overflow in ("truncate", "crop", "drop"):
             if source.sample and (sample := source.sample()).tokens:
                 kept = sample.tokens / _covered(sample)
             elif passed > skipped:  # All that is known is how much the rows can hold.

@@ -28,6 +28,7 @@ _DATA_TERMS = {
     "range": "range in its files",
     "boundaries": "boundary rule",
     "sample_hash": "hash of sampled tokens",
+    "kept_ids": "[bos_id, eos_id] for crops",
 }
 
 
@@ -39,6 +40,9 @@ class Checkpoints:
         self._order = {key: getattr(stream.order, key) for key in _ORDER_KEYS}
         # Read at once, so that a state can still be saved if the files fail later.
         self._data = [source.corpus._identity() for source in stream.sources]
+        if stream.order.overflow == "crop":
+            for data, (_, corpus, _) in zip(self._data, stream.sources, strict=True):
+                data["kept_ids"] = [corpus._native.first_id, corpus._native.last_id]
 
     def save(self, mark: Bookmark, batch_size: int, steps: int = 0) -> dict[str, Any]:
         """The state for `steps` batches past `mark`.
@@ -65,8 +69,9 @@ class Checkpoints:
             "update": _update_of(mark, here.step + steps, batch_size),
         }
         has_steps = here.step + steps > anchor.step
+        is_new = is_reweighted or any(essential.values()) or order.overflow == "crop"
         content = {
-            "version": 2 if is_reweighted or any(essential.values()) else order.version,
+            "version": 2 if is_new else order.version,
             "order_version": order.version,
             "order": dict(self._order),
             "step": here.step + steps,
@@ -194,9 +199,9 @@ class Checkpoints:
                     )
                 continue
             old = saved[name]["data"]
-            changed = [key for key in _DATA_TERMS if old[key] != data[key]]
+            changed = [key for key in data if old[key] != data[key]]
             if changed[:1] == ["boundaries"] and has_same_documents(corpus._native, old):
-                continue
+                changed = ["kept_ids"] * ("kept_ids" in changed)
             if changes := [
                 f"its {_DATA_TERMS[key]} was {old[key]} and is now {data[key]}" for key in changed
             ]:

@@ -158,7 +158,8 @@ class Stream:
         with logged_when_slow("audit()"):
             for i, source in enumerate(self.sources):
                 tally = Tally(*self.native.audit(i))
-                slots = self.order.seq_len * (2 if source.corpus._native.has_pairs else 1)
+                has_sides = source.corpus._native.has_pairs and self.order.packing == "single"
+                slots = self.order.seq_len * (2 if has_sides else 1)
                 tokens = tally.tokens - tally.excluded_tokens
                 report[source.name] = counts = {
                     "rows": tally.rows,

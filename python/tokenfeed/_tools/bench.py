@@ -41,7 +41,7 @@ def measure(
         corpus = Corpus(paths or built_in, **reading)
         packing = batches["packing"] or _default_packing(corpus._native, batches["shuffle"])
         batches = batches | {"packing": packing}
-        with Loader(corpus, repeat=True, rank=0, **batches, **rest) as loader:
+        with Loader(corpus, repeat=True, rank=0, predict_bos=False, **batches, **rest) as loader:
             next(loop := iter(loader))
             first_batch = time.perf_counter() - started
             while (elapsed := time.perf_counter() - started) < first_batch + seconds:

@@ -109,7 +109,9 @@ def _packings(corpus: Corpus, seq_len: int, lanes: int | None) -> Iterator[dict[
     native = corpus._native
     choices = [("concat", "split")]
     if native.has_pairs:
-        choices = [("single", "truncate"), ("single", "drop")]
+        choices = [
+            (each, overflow) for each in ("single", "best_fit") for overflow in ("truncate", "drop")
+        ]
     elif native.has_documents:
         packings, overflows = ("greedy", "best_fit", "single"), ("split", "truncate", "drop")
         choices += [(packing, overflow) for packing in packings for overflow in overflows]

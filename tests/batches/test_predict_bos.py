@@ -1,0 +1,95 @@
+"""With predict_bos, the BOS of the next document is the target that ends a document."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+
+from support import cases
+from support.helpers import plain, rows, written
+from tokenfeed import ConfigError, Corpus, Loader, MaskedLM
+
+BOS, NO = 2, -100
+FIELDS = ("input_ids", "targets", "labels", "loss_weights", "num_targets", "num_labels")
+
+
+@pytest.fixture
+def corpus(corpus_of):
+    return corpus_of([BOS, 11, 12], [BOS, 21], [BOS, 31, 32, 33, 34, 35, 36, 37], bos_id=BOS)
+
+
+def test_a_small_case(corpus):
+    options = dict(seq_len=6, batch_size=3, packing="greedy", predict_bos=True)
+    assert plain(next(Loader(corpus, fields=FIELDS, **options))) == {
+        "input_ids": [[2, 11, 12, 2, 21, 0], [2, 31, 32, 33, 34, 35], [36, 37, 0, 0, 0, 0]],
+        "targets": [[11, 12, 2, 21, 2, NO], [31, 32, 33, 34, 35, 36], [37, 2, NO, NO, NO, NO]],
+        "labels": [[NO, 11, 12, 2, 21, NO], [NO, 31, 32, 33, 34, 35], [NO, 37, NO, NO, NO, NO]],
+        "loss_weights": [[1, 1, 1, 1, 1, 0], [1] * 6, [1, 1, 0, 0, 0, 0]],
+        "num_targets": 13,
+        "num_labels": 10,
+    }
+
+
+@given(cases.cases() | cases.block_cases(), cases.storages(), cases.clusters)
+def test_only_the_ends_of_documents_change(case, storage, cluster):
+    documents = [[BOS, *(id for id in d if id != BOS)] for d in case.sources["data"][0] if d]
+    documents = [document for document in documents if len(document) > 1] or [[BOS, 5]]
+    # Each id stands once, so that it tells whether it ends a document.
+    ids = itertools.count(10)
+    documents = [[BOS, *(next(ids) for _ in document[1:])] for document in documents]
+    ends = {document[-1] for document in documents}
+    case.sources, case.delimiter, case.isolate = {"data": (documents, 1)}, "bos_id", True
+    case.order["overflow"] = "split" if case.order["overflow"] == "drop" else case.order["overflow"]
+    storage.format, storage.dtype = "raw", "uint16"
+    fields = FIELDS[:4] if case.has_blocks else FIELDS
+    with storage.open(case) as corpus:
+        before, after = (
+            zip(*cluster.loaders(case, corpus, fields=fields, predict_bos=on), strict=True)
+            for on in (False, True)
+        )
+        for old, new in zip(before, after, strict=True):
+            for batch in old:
+                for row, slot in itertools.product(*map(range, batch["input_ids"].shape)):
+                    id, *following = batch["input_ids"][row, slot : slot + 2].tolist()
+                    if id in ends:
+                        batch["targets"][row, slot], batch["loss_weights"][row, slot] = BOS, 1
+                        if following == [BOS]:
+                            batch["labels"][row, slot + 1] = BOS
+            for batch, name in itertools.product(old, fields[4:]):
+                batch[name] = sum(int((each[name[4:]] != NO).sum()) for each in old)
+            assert list(map(plain, new)) == list(map(plain, old))
+
+
+def test_an_excluded_document_gives_and_gets_no_target(corpus):
+    options = dict(seq_len=13, packing="greedy", predict_bos=True)
+    kept = corpus.without([1])
+    assert rows(kept, "targets", **options) == [[11, 12, 2, NO, NO, *range(31, 38), 2]]
+    assert rows(kept, "labels", **options) == [[NO, 11, 12, NO, NO, NO, *range(31, 38)]]
+
+
+def test_a_url_gives_the_same_batches(corpus, server):
+    remote = Corpus(f"{server.url}/corpus_0.bin", bos_id=BOS)
+    options = dict(seq_len=6, batch_size=1, packing="greedy", predict_bos=True, fields=FIELDS)
+    found, expected = (Loader(c, rank=1, world_size=2, **options) for c in (remote, corpus))
+    assert list(map(plain, found)) == list(map(plain, expected))
+
+
+def test_it_warns_only_where_a_model_would_never_end_a_document(corpus, corpus_of):
+    options = dict(seq_len=6, batch_size=1, packing="greedy")
+    with pytest.warns(UserWarning, match="corpus_0.bin: .* Pass predict_bos=True"):
+        Loader(corpus, **options)
+    for quiet in (dict(predict_bos=False), dict(packing="concat"), dict(fields="input_ids")):
+        Loader(corpus, **options | quiet)
+    Loader(corpus_of([11, 2]), **options)
+
+
+def test_what_is_refused(corpus, corpus_of, tmp_path):
+    for data, options, cause in [
+        (corpus, dict(isolate=False), "not isolated"),
+        (corpus, dict(transform=MaskedLM(1, (3, 9), ()), fields="labels"), "a transform"),
+        (corpus_of([11, 2]), {}, "Pass it to Corpus as bos_id"),
+        (written(tmp_path / "chats", ([2, 5], [0, 1])), {}, "loss weights"),
+        (corpus, dict(predict_bos="yes"), "predict_bos"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            rows(data, **dict(seq_len=6, packing="greedy", predict_bos=True) | options)
