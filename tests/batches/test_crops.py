@@ -16,7 +16,7 @@ LONG = [BOS, *range(10, 18), EOS]
 
 def loader_of(corpus, **options):
     usual = dict(seq_len=5, batch_size=1, packing="single", overflow="crop", repeat=True)
-    return Loader(corpus, **usual | options)
+    return Loader(corpus, predict_bos=False, **usual | options)
 
 
 def opened(folder, *documents, **options):
@@ -100,6 +100,7 @@ def test_explain_names_the_pieces_of_a_crop(tmp_path):
         assert [id for _, at, length in pieces for id in LONG[at : at + length]] == row
 
 
+@pytest.mark.filterwarnings("ignore:.*every rank downloads")
 def test_counts_and_weights_follow_the_crop_on_disk_and_from_a_url(tmp_path, server):
     written(tmp_path / "a", *[(LONG, [id / 4 for id in LONG])] * 30, shard_tokens=50)
     options = dict(fields=("targets", "loss_weights", "num_targets"), world_size=2, repeat=False)
@@ -108,7 +109,7 @@ def test_counts_and_weights_follow_the_crop_on_disk_and_from_a_url(tmp_path, ser
             list(map(plain, loader_of(Corpus(at, bos_id=BOS, eos_id=EOS), rank=rank, **options)))
             for rank in range(2)
         ]
-        for at in (tmp_path / "a", f"{server.url}/a")
+        for at in (tmp_path / "a", server.url("/a", "http"))
     )
     assert local == remote
     for step in zip(*local, strict=True):

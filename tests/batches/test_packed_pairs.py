@@ -138,10 +138,9 @@ def test_an_excluded_pair_is_not_numbered_or_counted(tmp_path):
 
 def test_each_slice_of_a_row_has_its_pair_ids(tmp_path):
     corpus = written(tmp_path, *PAIRS)
-    found = [
-        rows_of(loader_of(corpus, context_parallel=ContextParallel(rank, 2, "zigzag")), "pair_ids")
-        for rank in range(2)
-    ]
+    slices = [ContextParallel(rank=rank, size=2, layout="zigzag") for rank in range(2)]
+    loaders = [loader_of(corpus, context_parallel=each, rank=0, world_size=1) for each in slices]
+    found = [rows_of(loader, "pair_ids") for loader in loaders]
     assert found == [[[0, 0, 0, 0, 3, 3, -1, -1]], [[1, 1, 1, 1, 1, 2, 2, 3]]]
 
 
@@ -149,7 +148,7 @@ def test_a_url_gives_the_same_batches(tmp_path, server):
     written(tmp_path / "pairs", *PAIRS * 20, shard_tokens=100)
     local, remote = (
         list(map(plain, loader_of(Corpus(at), packing="best_fit", rank=1, world_size=2)))
-        for at in (tmp_path / "pairs", f"{server.url}/pairs")
+        for at in (tmp_path / "pairs", server.url("/pairs", "http"))
     )
     assert local == remote != []
 

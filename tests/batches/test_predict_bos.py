@@ -30,6 +30,7 @@ def test_a_small_case(corpus):
     }
 
 
+@pytest.mark.filterwarnings("ignore:.*(truncated|can part|lanes)")
 @given(cases.cases() | cases.block_cases(), cases.storages(), cases.clusters)
 def test_only_the_ends_of_documents_change(case, storage, cluster):
     documents = [[BOS, *(id for id in d if id != BOS)] for d in case.sources["data"][0] if d]
@@ -67,8 +68,9 @@ def test_an_excluded_document_gives_and_gets_no_target(corpus):
     assert rows(kept, "labels", **options) == [[NO, 11, 12, NO, NO, NO, *range(31, 38)]]
 
 
+@pytest.mark.filterwarnings("ignore:.*every rank downloads")
 def test_a_url_gives_the_same_batches(corpus, server):
-    remote = Corpus(f"{server.url}/corpus_0.bin", bos_id=BOS)
+    remote = Corpus(server.url("/corpus_0.bin", "http"), bos_id=BOS)
     options = dict(seq_len=6, batch_size=1, packing="greedy", predict_bos=True, fields=FIELDS)
     found, expected = (Loader(c, rank=1, world_size=2, **options) for c in (remote, corpus))
     assert list(map(plain, found)) == list(map(plain, expected))

@@ -42,6 +42,15 @@ def test_the_changing_run_tells_its_story(capsys):
     assert found == {"web": "0.46", "code": "2.35", "crawl": "0.31"}
 
 
+def test_the_hardest_proteins_are_the_random_ones(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["protein_mlm.py"])
+    runpy.run_path(str(ROOT / "examples" / "protein_mlm.py"), run_name="__main__")
+    training, hardest = capsys.readouterr().out.split("The highest validation losses:")
+    rates = list(map(float, re.findall(r"mask rate (\S+)", training)))
+    assert rates == sorted(set(rates), reverse=True)
+    assert set(hardest.split()[1:4:2]) == {"noise_900", "noise_1000"}
+
+
 def test_nanogpt_is_the_same_when_it_is_resumed(losses, tmp_path):
     start = losses("nanogpt.py", "--steps", 20, "--checkpoint", tmp_path / "run.pt")
     rest = losses("nanogpt.py", "--checkpoint", tmp_path / "run.pt")

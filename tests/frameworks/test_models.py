@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from support.helpers import written
 from support.shards import ROOT
 from support.tiny_models import IS_OLD, KEPT_APART, MIXED, SHIFTED, tiny_model
 from tokenfeed import ConfigError, Loader
@@ -149,3 +150,32 @@ def test_a_flex_attention_mask_from_segment_ids(corpus):
     for span in spans(batch):
         alone = plain(batch["input_ids"].flatten()[None, span]).logits[0]
         torch.testing.assert_close(packed[span], alone, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["Llama", "Qwen2"])
+@pytest.mark.parametrize("packing", ["greedy", "best_fit"])
+def test_each_side_of_a_packed_pair_has_the_log_probability_that_it_has_alone(
+    tmp_path, name, packing
+):
+    model, random, pairs = sensitive(name), np.random.default_rng(0), []
+
+    def alone(prompt, completion):
+        scores = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+        return scores.log_softmax(-1)[range(len(completion)), completion].sum().item()
+
+    for _ in range(20):
+        prompt, *sides = (random.integers(3, 50, random.integers(1, 7)).tolist() for _ in range(3))
+        logps = [alone(prompt, side) for side in sides]
+        pairs.append((*(prompt + side for side in sides), len(prompt), logps))
+    options = dict(seq_len=48, batch_size=3, packing=packing, fields="transformers")
+    seen = 0
+    for batch in Loader(written(tmp_path, *pairs), **options):
+        sides, expected = batch.pop("pair_ids")[:, 1:], batch.pop("reference_logps")
+        seen += batch.pop("num_pairs")
+        logits = model(**batch).logits[:, :-1]
+        losses = torch.nn.functional.cross_entropy(
+            logits.mT, batch["labels"][:, 1:], reduction="none"
+        )
+        found = [-losses[sides == side].sum().item() for side in range(expected.numel())]
+        assert found == pytest.approx(expected.flatten().tolist(), abs=1e-4)
+    assert seen == 20

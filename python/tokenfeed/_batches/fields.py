@@ -138,6 +138,10 @@ class Contents:
     is_cropped: bool = False
 
     @property
+    def has_pairs(self) -> bool:
+        return len(self.sides) > 1 or "pair_ids" in self.sides[0]
+
+    @property
     def has_losses_by_id(self) -> bool:
         """Whether a row's ids, and not only its documents' lengths, decide which have loss."""
         is_by_bos = self.predict_bos and not _LABELS.isdisjoint(self.sides[0].values())

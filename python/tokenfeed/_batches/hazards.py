@@ -28,8 +28,7 @@ _WARNINGS = {
 
 class Hazards:
     def __init__(self, stream: Stream, contents: Contents) -> None:
-        self._stream, self._has_sides = stream, len(contents.sides) > 1
-        self._has_pairs = self._has_sides or "pair_ids" in contents.sides[0]
+        self._stream, self._has_pairs = stream, contents.has_pairs
         # Whether documents may be truncated or dropped, and that has not been said yet.
         self.may_lose = stream.order.packing != "concat" and stream.order.overflow in _LOSSY
         self.unsaid = (1 << len(_core.HAZARDS)) - 1  # A bit for each that has had no warning.
@@ -58,7 +57,7 @@ class Hazards:
         if self._has_pairs and order.overflow == "truncate":
             fate = "truncated, or dropped if it can't be"
             corpora = (source.corpus._native for source in self._stream.sources if source.weight)
-            if alike := sum(_count_alike(corpus, order, self._has_sides) for corpus in corpora):
+            if alike := sum(_count_alike(corpus, order) for corpus in corpora):
                 more = (
                     f" Truncating leaves {alike:,} pair(s) with two sides that are the same, which "
                     "teach nothing; overflow='drop' leaves them out."
@@ -92,11 +91,11 @@ def _why_all_is_downloaded(stream: Stream, contents: Contents) -> str | None:
     return None
 
 
-def _count_alike(corpus: _core.Corpus, order: Order, has_sides: bool) -> int:
+def _count_alike(corpus: _core.Corpus, order: Order) -> int:
     """How many of the pairs that are truncated, and not dropped, differ only after the cut."""
     count = 0
     # Two long sides that share a row get half of it each.
-    seq_len = order.seq_len if has_sides else order.seq_len // 2
+    seq_len = order.seq_len if order.packing == "single" else order.seq_len // 2
     for start, stop in () if corpus.has_logps else scan.spans(corpus):
         pairs = corpus.pairs(start, stop)
         lengths = pairs["lengths"]

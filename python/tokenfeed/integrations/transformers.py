@@ -10,18 +10,17 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from tokenfeed._base import ConfigError
-from tokenfeed._loader import Loader
+from tokenfeed._batches.fields import IGNORE
+from tokenfeed._loader import Loader, contents_of
 from tokenfeed._order.position import position_of
 from tokenfeed.integrations._transformers import checks, isolation, sample
 from tokenfeed.integrations._transformers.evaluation import Evaluation
+from tokenfeed.integrations._transformers.stand_ins import StandIns
 from tokenfeed.integrations._transformers.training import Training, no_replay
 
 __all__ = ["TrainerMixin", "check_isolation"]
 
 _OLDEST = (4, 57)
-
-# A base of type Any, so that mypy accepts the mixin's calls to Trainer's methods.
-_Base: Any = object
 
 
 def check_isolation(
@@ -39,8 +38,11 @@ def check_isolation(
         raise ConfigError(fault)
 
 
-class TrainerMixin(_Base):  # type: ignore[misc]
-    """Lets a `Loader` be any of Trainer's datasets. Write `class Mine(TrainerMixin, Trainer)`."""
+class TrainerMixin(StandIns):
+    """Lets a `Loader` be any of Trainer's datasets. Write `class Mine(TrainerMixin, Trainer)`.
+
+    It serves TRL's SFTTrainer in the same way.
+    """
 
     _first_state: dict[str, Any] | None = None
     _training: Training | None = None
@@ -49,24 +51,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        order = cls.__mro__
-        if transformers.Trainer not in order:
-            return
-        if order.index(transformers.Trainer) < order.index(TrainerMixin):
-            raise ConfigError(
-                f"{cls.__name__} lists Trainer before TrainerMixin, which then has no effect. "
-                f"Write class {cls.__name__}(TrainerMixin, Trainer)."
-            )
-        if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
-            raise ConfigError(
-                "TrainerMixin needs transformers {}.{} or later, not {}. Upgrade "
-                "transformers.".format(*_OLDEST, transformers.__version__)
-            )
+        checks.check_subclass(cls, TrainerMixin, transformers.Trainer, transformers, _OLDEST)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         if not isinstance(loader := self.train_dataset, Loader):
             return super().train(resume_from_checkpoint, *arguments, **options)
-        checks.check_loader(self, loader, needs_labels=True)
+        checks.check_loader(self, loader)
+        self._check_fields(loader, needs_labels=True)
         checks.check_arguments(self.args, loader)
         # A hyperparameter search trains several times, and each must start at the same row.
         first_state = self._first_state or loader.state_dict()
@@ -109,7 +100,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
-        checks.check_loader(self, test_dataset, needs_labels=False)
+        checks.check_loader(self, test_dataset)
+        self._check_fields(test_dataset, needs_labels=False)
         is_shared = test_dataset is self.train_dataset
         return Evaluation(copy.copy(test_dataset) if is_shared else test_dataset)
 
@@ -137,9 +129,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if (evaluation := self._evaluation) is None:
             return super().prediction_step(model, inputs, *arguments, **options)
         self._try_model(evaluation.loader)
-        labels = inputs.get("labels")  # Trainer may take them out.
+        weight = self._weight_of(inputs)  # First, as Trainer may take the labels out.
         loss, *rest = super().prediction_step(model, inputs, *arguments, **options)
-        evaluation.count(self.accelerator, loss, labels)
+        evaluation.count(self.accelerator, loss, weight)
         return loss, *rest
 
     def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **options: Any) -> Any:
@@ -158,6 +150,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super()._load_callback_state()
         if (training := self._current_training()) is not None:
             training.steer(self.state)
+
+    def _check_fields(self, loader: Loader, *, needs_labels: bool) -> None:
+        checks.check_fields(type(self), contents_of(loader), needs_labels=needs_labels)
+
+    def _weight_of(self, batch: Any) -> Any:
+        """The number of things over which the batch's loss is a mean."""
+        return (batch["labels"] != IGNORE).sum() if "labels" in batch else 0
 
     def _current_training(self) -> Training | None:
         if not isinstance(loader := self.train_dataset, Loader):

@@ -1,19 +1,37 @@
 """What Trainer would do wrongly with a Loader: the errors and the warnings."""
 
 import logging
+from types import ModuleType
 from typing import Any, NamedTuple
-
-import transformers
 
 from tokenfeed._base import ConfigError, warn
 from tokenfeed._batches import TRANSFORMERS
-from tokenfeed._batches.fields import IGNORE, is_for_transformers
+from tokenfeed._batches.fields import IGNORE, Contents, is_for_transformers
 from tokenfeed._loader import Loader, contents_of
 from tokenfeed._order.position import position_of
 from tokenfeed._torch.dataloader import check_context_parallelism
 from tokenfeed.integrations._transformers import isolation, sample
 
 _OPTIONAL_KEYS = ("attention_mask", "seq_idx")  # Other fields that transformers' models take.
+
+
+def check_subclass(
+    kind: type, mixin: type, trainer: type, library: ModuleType, oldest: tuple[int, int]
+) -> None:
+    """Of a class that has `mixin` as a base. `trainer` is the class of `library` that it serves."""
+    order = kind.__mro__
+    if trainer not in order:
+        return
+    if order.index(trainer) < order.index(mixin):
+        raise ConfigError(
+            f"{kind.__name__} lists {trainer.__name__} before {mixin.__name__}, which then has no "
+            f"effect. Write class {kind.__name__}({mixin.__name__}, {trainer.__name__})."
+        )
+    if tuple(map(int, library.__version__.split(".")[:2])) < oldest:
+        raise ConfigError(
+            f"{mixin.__name__} needs {library.__name__} {oldest[0]}.{oldest[1]} or later, not "
+            f"{library.__version__}. Upgrade {library.__name__}."
+        )
 
 
 def check_arguments(args: Any, loader: Loader) -> None:
@@ -48,7 +66,7 @@ def check_start(loader: Loader) -> None:
         )
 
 
-def check_loader(trainer: Any, loader: Loader, *, needs_labels: bool) -> None:
+def check_loader(trainer: Any, loader: Loader) -> None:
     if trainer.args.n_gpu > 1:
         raise ConfigError(
             "Trainer would cut each batch up for DataParallel. Start one process for each GPU, "
@@ -67,9 +85,24 @@ def check_loader(trainer: Any, loader: Loader, *, needs_labels: bool) -> None:
             "data-parallel ranks. Leave its ranks out, or pass their process_group."
         )
     _warn_of_weights(loader)
-    if type(trainer).compute_loss is not transformers.Trainer.compute_loss:
+
+
+def check_fields(kind: Any, contents: Contents, *, needs_labels: bool) -> None:
+    """For a trainer of class `kind` that passes a batch to the model as it is."""
+    if not kind.compute_loss.__module__.startswith(("transformers.", "trl.")):
         return  # The user's own compute_loss may want any fields.
+    owner = kind.compute_loss.__qualname__.partition(".")[0]
     keys = {key for side in contents.sides for key in side}
+    if owner not in ("Trainer", "SFTTrainer"):
+        raise ConfigError(
+            f"TrainerMixin serves Trainer and SFTTrainer, not {owner}. For DPOTrainer, use "
+            "tokenfeed.integrations.trl.DPOMixin; for others, override compute_loss."
+        )
+    if contents.has_pairs:
+        raise ConfigError(
+            f"the Loader holds preference pairs, for which {owner} has no loss. Use DPOTrainer "
+            "with tokenfeed.integrations.trl.DPOMixin, or override compute_loss."
+        )
     needed = {"input_ids", "labels"} if needs_labels else {"input_ids"}
     if contents.is_packed:
         needed |= TRANSFORMERS.keys()
@@ -78,6 +111,36 @@ def check_loader(trainer: Any, loader: Loader, *, needs_labels: bool) -> None:
             f"the Loader's fields are {', '.join(sorted(keys))}, but Trainer passes them to "
             "the model as they are. Use fields='transformers'; or, with packing='single', "
             "('input_ids', 'labels', 'attention_mask'); or override compute_loss."
+        )
+
+
+def check_pairs(contents: Contents, args: Any) -> None:
+    """For DPOMixin. `args` is the DPOConfig."""
+    keys = contents.sides[0].keys()
+    if not contents.has_pairs:
+        raise ConfigError(
+            "DPOMixin needs preference pairs, but the Loader's corpus holds documents. Prepare "
+            "records that have 'chosen' and 'rejected'."
+        )
+    if not keys >= (
+        set(TRANSFORMERS) if contents.is_packed else {"chosen_input_ids", "chosen_labels"}
+    ):
+        raise ConfigError(
+            f"the Loader's fields are {', '.join(sorted(keys))}, but DPOMixin needs the model's "
+            "inputs and labels. Use fields='transformers'."
+        )
+    if not args.precompute_ref_log_probs:
+        return
+    if keys.isdisjoint({"reference_logps", "reference_chosen_logps"}):
+        raise ConfigError(
+            "precompute_ref_log_probs=True uses the log-probabilities that are stored with a "
+            "Loader's pairs, and this corpus has none. Leave it out, or prepare records that have "
+            "'ref_chosen_logps' and 'ref_rejected_logps'."
+        )
+    if args.ld_alpha is not None:
+        raise ConfigError(
+            "ld_alpha weighs the reference model's tokens, but only their sums are stored. Leave "
+            "precompute_ref_log_probs out."
         )
 
 

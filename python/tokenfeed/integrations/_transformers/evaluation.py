@@ -23,7 +23,7 @@ class Evaluation:
         # For each row of the latest global batch, whether it is not filler.
         self.is_real = torch.zeros(0, dtype=torch.bool)
         self.rows_seen = 0
-        self.totals = torch.zeros(2)  # The summed loss, and its number of tokens.
+        self.totals = torch.zeros(2)  # The summed loss, and its number of tokens or pairs.
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -37,16 +37,14 @@ class Evaluation:
             before += self.rows
             yield batch
 
-    def count(self, accelerator: Any, loss: Any, labels: Any) -> None:
+    def count(self, accelerator: Any, loss: Any, weight: Any) -> None:
         """Adds the latest batch to the totals. Every rank must call it."""
         device = accelerator.device
         own = torch.arange(self.loader.batch_size, device=device) < self.rows
         self.is_real = accelerator.gather(own.int()).bool()
         self.rows_seen += int(self.is_real.sum())
-        if loss is not None and labels is not None:
-            count = (labels != -100).sum().to(device, torch.float32)
-            if count:
-                self.totals += torch.stack([loss * count, count]).cpu()
+        if loss is not None and weight:
+            self.totals += torch.tensor([float(loss), 1.0]) * int(weight)
 
     def without_filler(self, gathered: Any) -> Any:
         """Tensors of the latest global batch, perhaps in lists and dicts, less its filler rows."""

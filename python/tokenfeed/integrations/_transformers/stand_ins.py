@@ -1,0 +1,77 @@
+"""Gets a Loader past TRL's trainers, which take only `datasets` objects and tokenise them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import transformers
+
+from tokenfeed._base import ConfigError
+from tokenfeed._loader import Loader
+
+# A base of type Any, so that mypy accepts the calls to the trainers' methods.
+_Base: Any = object
+
+# Settings of SFTConfig that only act while TRL prepares a dataset, with what replaces each.
+_UNUSED = {
+    "packing": "The Loader's packing fills the rows",
+    "assistant_only_loss": "`tokenfeed prepare` decides which tokens have loss",
+    "completion_only_loss": "`tokenfeed prepare` decides which tokens have loss",
+}
+
+
+class StandIns(_Base):  # type: ignore[misc]
+    """While a TRL trainer is constructed, a dataset of one record stands in for each Loader."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        if not any(kind.__module__.startswith("trl.") for kind in type(self).__mro__):
+            super().__init__(*arguments, **options)
+            return
+        given = [*arguments, *options.values()]
+        if any(isinstance(value, Loader) for value in given):
+            _check_settings(given)
+        super().__init__(
+            *(_each(_stand_in_for, value) for value in arguments),
+            **{name: _each(_stand_in_for, value) for name, value in options.items()},
+        )
+        self.train_dataset: Any = _each(loader_behind, self.train_dataset)
+        self.eval_dataset: Any = _each(loader_behind, self.eval_dataset)
+
+    def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(loader_behind(dataset), Loader):
+            return dataset
+        return super()._prepare_dataset(dataset, *arguments, **options)
+
+    def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *rest: Any) -> None:
+        others = {name: data for name, data in datasets.items() if not isinstance(data, Loader)}
+        super()._reject_skip_prepare_without_labels(others, *rest)
+
+
+def _check_settings(given: list[Any]) -> None:
+    for args in (value for value in given if isinstance(value, transformers.TrainingArguments)):
+        for name, instead in _UNUSED.items():
+            if getattr(args, name, False):
+                raise ConfigError(
+                    f"{name}=True has no effect on a Loader. {instead}; leave it out."
+                )
+
+
+def _each(change: Callable[[Any], Any], data: Any) -> Any:
+    """`data` may be a dict of datasets for evaluation."""
+    if type(data) is dict:
+        return {name: change(value) for name, value in data.items()}
+    return change(data)
+
+
+def _stand_in_for(data: Any) -> Any:
+    if not isinstance(data, Loader):
+        return data
+    import datasets  # type: ignore[import-untyped]
+
+    stand_in = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+    stand_in._tokenfeed_loader = data
+    return stand_in
+
+
+def loader_behind(data: Any) -> Any:
+    """The Loader for which `data` stands in, or else `data`."""
+    return getattr(data, "_tokenfeed_loader", data)
