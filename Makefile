@@ -84,9 +84,9 @@ bench-remote: peers seaweedfs
 	.venv-peers/bin/pip install --quiet --no-deps -r requirements-mosaic.txt
 	PYTHONPATH=benchmarks .venv-peers/bin/python -m remote $(ARGS)
 
-## Start-up, changes to a run, long context, memory and `prepare`, as the data grows; and what the two shuffles do to a loss.
+## Start-up, changes to a run, long context, memory and `prepare`, as the data grows; the two shuffles; and DPO beside TRL.
 bench-scale: build
-	@status=0; for name in scale changes long_context memory shuffle prepare; do \
+	@status=0; for name in scale changes long_context memory shuffle prepare packed_pairs; do \
 	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 peers:

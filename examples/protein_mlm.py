@@ -18,7 +18,7 @@ import tokenfeed
 
 CLS, PAD, EOS, UNK, MASK = 0, 1, 2, 3, 32
 RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
-# A protein that is longer than a row is cropped at a new place in each epoch, and keeps CLS and EOS.
+# A protein longer than a row is cropped at a new place in each epoch, and keeps CLS and EOS.
 ROWS: dict[str, Any] = dict(seq_len=64, batch_size=16, packing="single", overflow="crop")
 ROWS |= dict(pad_id=PAD, fields=("input_ids", "labels", "attention_mask"))
 

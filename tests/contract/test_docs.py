@@ -59,7 +59,7 @@ def run_page(page, folder, monkeypatch):
     # Folding the ids keeps the logits small.
     torch.manual_seed(0)
     sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
-    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes))
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=384, **sizes))
 
     def model(input_ids, labels, **rest):
         return llama(input_ids % 64, labels=labels.fmod(64).where(labels >= 0, -100), **rest)
@@ -92,7 +92,7 @@ def run_page(page, folder, monkeypatch):
 
 def is_untrained(loss):
     """Whether it is the loss of an even guess among the tiny model's ids."""
-    return loss.item() == pytest.approx(math.log(64), abs=0.1)
+    return loss.item() == pytest.approx(math.log(384), abs=0.1)
 
 
 def check_readme(after):
@@ -209,6 +209,9 @@ def check_trainers(after):
     end = after("TrainerMixin")
     assert (end.trainer.state.global_step, end.loader.step) == (2, 2)
     assert end.loader.stats()["batches"] == 3  # Two, and then only the second again.
+    end = after("DPOMixin")
+    assert end.loader.stats()["tokens"] == end.pairs.num_tokens
+    assert end.trainer.state.log_history[-1]["train_loss"] == pytest.approx(math.log(2), abs=0.01)
 
 
 def check_object_storage(after):

@@ -1,9 +1,10 @@
 """One epoch of DPO with packed pairs, beside stock TRL with as many pairs in an update.
 
-python benchmarks/dpo.py [PAIRS.jsonl]  # Each record has a prompt, a chosen and a rejected text.
+python benchmarks/packed_pairs.py [PAIRS.jsonl]  # Each record has a prompt, a chosen and a rejected text.
 """
 
 import json
+import logging
 import os
 import statistics
 import sys
@@ -70,6 +71,7 @@ def main() -> None:
     if not path.exists():
         return report.note("DPO", f"skipped, as there is no {path}")
     datasets.disable_progress_bars()
+    logging.disable(logging.WARNING)
     records = [json.loads(line) for line in path.read_text().splitlines()]
     tokenizer = tokenizer_for(records)
     with tempfile.TemporaryDirectory() as folder:
