@@ -1,6 +1,6 @@
 """One epoch of DPO with packed pairs, beside stock TRL with as many pairs in an update.
 
-python benchmarks/packed_pairs.py [PAIRS.jsonl]  # Each record has a prompt, a chosen and a rejected text.
+python benchmarks/packed_pairs.py [PAIRS.jsonl]  # With the columns prompt, chosen and rejected.
 """
 
 import json
@@ -29,7 +29,7 @@ SAMPLE = Path(__file__).parents[2] / "shared" / "data" / "dpo" / "preferences.js
 VOCAB_SIZE, BATCH_SIZE, ROUNDS = 8192, 2, 3
 
 
-class Trainer(DPOMixin, trl.DPOTrainer):  # type: ignore[misc]
+class Trainer(DPOMixin, trl.DPOTrainer):
     pass
 
 

@@ -80,6 +80,8 @@ def test_it_warns_only_where_a_model_would_never_end_a_document(corpus, corpus_o
     options = dict(seq_len=6, batch_size=1, packing="greedy")
     with pytest.warns(UserWarning, match="corpus_0.bin: .* Pass predict_bos=True"):
         Loader(corpus, **options)
+    with pytest.warns(UserWarning, match="Train on 'targets' instead"):
+        Loader(corpus, **options | dict(packing="single", predict_bos=True, fields="transformers"))
     for quiet in (dict(predict_bos=False), dict(packing="concat"), dict(fields="input_ids")):
         Loader(corpus, **options | quiet)
     Loader(corpus_of([11, 2]), **options)

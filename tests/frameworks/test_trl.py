@@ -107,6 +107,15 @@ def test_a_dataset_still_works_beside_a_loader(folder):
     assert [found["eval_set_loss"], found["eval_loader_loss"]] == close_to([expected] * 2)
 
 
+def test_stored_log_probabilities_serve_a_new_loader_after_training(folder):
+    loader = runs.loader_in(folder, "packed dpo")
+    trainer = runs.trainer_of(folder, "dpo", loader, precompute_ref_log_probs=True, max_steps=1)
+    trainer.ref_model = None
+    trainer.train()
+    found = trainer.evaluate(runs.loader_in(folder, "dpo"))["eval_loss"]
+    assert found == pytest.approx(trainer.evaluate()["eval_loss"])
+
+
 def test_what_is_refused(folder):
     class Plain(TrainerMixin, trl.DPOTrainer):
         pass
@@ -114,10 +123,12 @@ def test_what_is_refused(folder):
     pairs, text = (runs.loader_in(folder, kind) for kind in ("packed dpo", "sft"))
     bare = written(folder / "bare", ([3, 4], [3, 5], 1))
     bare = Loader(bare, seq_len=4, batch_size=1, packing="single", fields="transformers")
+    unmasked = runs.loader_in(folder, "sft", packing="single", fields=("input_ids", "labels"))
     stored = dict(precompute_ref_log_probs=True)
     for kind, data, arguments, cause in [
         ("sft", pairs, {}, "holds preference pairs, for which SFTTrainer has no loss"),
         ("sft", runs.loader_in(folder, "sft", fields="labels"), {}, "fields='transformers'"),
+        ("sft", unmasked, {}, "'labels', 'attention_mask'"),
         ("sft", text, dict(packing=True), "packing=True has no effect on a Loader"),
         ("sft", text, dict(assistant_only_loss=True), "assistant_only_loss=True has no effect"),
         ("dpo", text, {}, "DPOMixin needs preference pairs"),
@@ -129,6 +140,9 @@ def test_what_is_refused(folder):
         with pytest.raises(ConfigError, match=cause):
             runs.trainer_of(folder, kind, data, **arguments).train()
     with pytest.raises(ConfigError, match="DPOMixin gives no logits"):
-        runs.trainer_of(folder, "dpo", pairs).predict(pairs)
+        (trainer := runs.trainer_of(folder, "dpo", pairs)).predict(pairs)
+    trainer.compute_metrics = lambda _: {}
+    with pytest.raises(ConfigError, match="Leave compute_metrics out"):
+        trainer.train()
     with pytest.raises(ConfigError, match=r"Write class Wrong\(DPOMixin, DPOTrainer\)"):
         type("Wrong", (trl.DPOTrainer, DPOMixin), {})

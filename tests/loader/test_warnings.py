@@ -227,6 +227,14 @@ def test_pairs_that_differ_only_in_what_is_truncated(tmp_path):
         )
 
 
+@pytest.mark.parametrize(("seq_len", "are_alike"), [(6, True), (7, False)])
+def test_packed_sides_are_alike_only_if_they_keep_equal_lengths(tmp_path, seq_len, are_alike):
+    corpus = written(tmp_path, ([5, 6, 7, 8, 2], [5, 6, 7, 9, 2], 1))
+    with pytest.warns(UserWarning, match="truncated") as caught:
+        next(Loader(corpus, seq_len=seq_len, batch_size=1, packing="greedy", overflow="truncate"))
+    assert ("that are the same" in str(caught[0].message)) == are_alike
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_first_position(corpus_of, dtype):
     options = dict(seq_len=6, batch_size=1, packing="greedy", fields="position_ids", dtype=dtype)

@@ -17,7 +17,7 @@ ORDER = dict(seq_len=8, packing="best_fit", overflow="split", shuffle=True, seed
 
 
 def make(data, **options):
-    return Loader(data, **{"batch_size": 2, **ORDER, **options})
+    return Loader(data, **{"batch_size": 2, "predict_bos": False, **ORDER, **options})
 
 
 @pytest.fixture

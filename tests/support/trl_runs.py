@@ -83,7 +83,7 @@ def loader_in(folder, kind, **options):
     return Loader(Corpus(folder / kind[-3:]), **usual | options)
 
 
-def trainer_of(folder, kind, data, trainer=None, **arguments):
+def trainer_of(folder, kind, data, trainer=None, peft_config=None, **arguments):
     usual = dict(use_cpu=True, bf16=False, activation_checkpointing=False, report_to=[])
     usual |= dict(disable_tqdm=True, logging_steps=1, save_strategy="no", num_train_epochs=2)
     usual |= dict(learning_rate=0.02, optim="sgd", max_grad_norm=0)
@@ -92,7 +92,8 @@ def trainer_of(folder, kind, data, trainer=None, **arguments):
         models, config = models[:1], trl.SFTConfig
     args = config(str(folder / "out" / kind), **usual | arguments)
     trainer = trainer or (SFTTrainer if kind == "sft" else DPOTrainer)
-    return trainer(*models, args, None, data, eval_dataset=data, processing_class=tokenizer())
+    others = dict(eval_dataset=data, processing_class=tokenizer(), peft_config=peft_config)
+    return trainer(*models, args, None, data, **others)
 
 
 def logs_of(trainer, *names):

@@ -35,9 +35,8 @@ def test_an_index_changes_neither_the_stream_nor_the_state(folder, packing, rule
     def loader(**options):
         with geometry(64, 4000):
             corpus = Corpus(folder, io=io, **rule, **options).split(1, 4)[1]
-            return Loader(
-                corpus, seq_len=64, batch_size=16, packing=packing, isolate=True, shuffle=True
-            )
+            rows = dict(packing=packing, isolate=True, shuffle=True, predict_bos=False)
+            return Loader(corpus, seq_len=64, batch_size=16, **rows)
 
     before, scanned = contents_of(folder), loader()
     take(scanned, 3)

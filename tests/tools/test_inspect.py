@@ -56,7 +56,7 @@ def test_pairs_are_shown_by_side(tmp_path):
     written(tmp_path, ([1, 2], [1, 3, 4], 1))
     report = json.loads(cli("inspect", tmp_path, "--show", 1, "--seq-len", 2, "--json"))
     assert [part["text"] for part in report["shown"][0]] == ["1", "2", "3 4"]
-    assert [row["rows"] for row in report["packings"]] == [1, 0]
+    assert [row["rows"] for row in report["packings"]] == [1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("format", ["megatron", "llmc", "raw"])

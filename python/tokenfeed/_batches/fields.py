@@ -256,11 +256,7 @@ def contents_for(
         ignore_index=_checked_ignore_index(ignore_index, keys),
         pad_segments_to=order.pad_segments_to,
         predict_bos=predict_bos.checked(
-            ends_with_bos,
-            stream,
-            isolate=isolate,
-            masked=transform is not None,
-            has_loss=not {*_NEXT_TOKEN_FIELDS, *_LABELS}.isdisjoint(keys),
+            ends_with_bos, stream, keys, isolate=isolate, masked=transform is not None
         ),
         is_cropped=order.overflow == "crop",
     )

@@ -96,6 +96,8 @@ def _count_alike(corpus: _core.Corpus, order: Order) -> int:
     count = 0
     # Two long sides that share a row get half of it each.
     seq_len = order.seq_len if order.packing == "single" else order.seq_len // 2
+    if order.packing != "single" and order.seq_len % (2 * order.pad_segments_to):
+        return 0  # The halves are unequal.
     for start, stop in () if corpus.has_logps else scan.spans(corpus):
         pairs = corpus.pairs(start, stop)
         lengths = pairs["lengths"]

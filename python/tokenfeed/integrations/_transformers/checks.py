@@ -89,7 +89,7 @@ def check_loader(trainer: Any, loader: Loader) -> None:
 
 def check_fields(kind: Any, contents: Contents, *, needs_labels: bool) -> None:
     """For a trainer of class `kind` that passes a batch to the model as it is."""
-    if not kind.compute_loss.__module__.startswith(("transformers.", "trl.")):
+    if not str(kind.compute_loss.__module__).startswith(("transformers.", "trl.")):
         return  # The user's own compute_loss may want any fields.
     owner = kind.compute_loss.__qualname__.partition(".")[0]
     keys = {key for side in contents.sides for key in side}
@@ -106,6 +106,8 @@ def check_fields(kind: Any, contents: Contents, *, needs_labels: bool) -> None:
     needed = {"input_ids", "labels"} if needs_labels else {"input_ids"}
     if contents.is_packed:
         needed |= TRANSFORMERS.keys()
+    elif owner == "SFTTrainer" and "position_ids" not in keys:
+        needed.add("attention_mask")  # It counts tokens by one of the two.
     if not needed <= keys <= {*TRANSFORMERS, *_OPTIONAL_KEYS}:
         raise ConfigError(
             f"the Loader's fields are {', '.join(sorted(keys))}, but Trainer passes them to "

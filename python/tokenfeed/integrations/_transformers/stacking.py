@@ -103,11 +103,12 @@ class Stack:
 
         def run(*, input_ids: Any, attention_mask: Any, **options: Any) -> Any:
             outputs = model(**options | self._rows)
-            rows, width = self._rows["labels"].shape
+            width = self._rows["labels"].shape[1]
             for name, values in list(outputs.items()):
                 # TRL's outputs have a value for each slot but the first: that of its label.
-                if values.shape == (rows, width - 1):
-                    stacked = self._stacked(pad(values, (1, 0)))
+                # Prompt tuning puts those of its virtual tokens before them.
+                if values.ndim == 2:
+                    stacked = self._stacked(pad(values[:, 1 - width :], (1, 0)))
                     outputs[name] = stacked.masked_fill(~self._has_loss, 0)[:, 1:]
             return outputs
 

@@ -27,7 +27,8 @@ class StandIns(_Base):  # type: ignore[misc]
             super().__init__(*arguments, **options)
             return
         given = [*arguments, *options.values()]
-        if any(isinstance(value, Loader) for value in given):
+        has_datasets = any(hasattr(value, "column_names") for value in given)
+        if not has_datasets and any(isinstance(value, Loader) for value in given):
             _check_settings(given)
         super().__init__(
             *(_each(_stand_in_for, value) for value in arguments),
@@ -60,6 +61,11 @@ def _each(change: Callable[[Any], Any], data: Any) -> Any:
     if type(data) is dict:
         return {name: change(value) for name, value in data.items()}
     return change(data)
+
+
+def are_loaders(data: Any) -> list[bool]:
+    """For a dataset, or each in a dict of them."""
+    return [isinstance(each, Loader) for each in (data.values() if type(data) is dict else [data])]
 
 
 def _stand_in_for(data: Any) -> Any:
