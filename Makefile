@@ -13,7 +13,7 @@ native = CXXFLAGS='-g1 -fno-sanitize-recover=all $(3)' $(BIN)/cmake -S . -B buil
 # ThreadSanitizer fails to start where addresses are too random, and some containers forbid this.
 NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: run test test-peers test-gpu test-arm sanitize fuzz lint format bench bench-local bench-remote bench-scale peers seaweedfs build wheel clean
+.PHONY: run test test-peers test-gpu test-arm sanitize fuzz lint format bench bench-local bench-remote bench-scale peers rivals seaweedfs build wheel clean
 
 ## Stream a corpus through the loader: make run [DATA='shards/*.bin'] [ARGS='--eos-id 2']
 run: build
@@ -76,12 +76,11 @@ bench:
 	$(MAKE) --keep-going --jobs=1 bench-local $(if $(ARGS),,bench-remote)
 
 ## Beside the peers, which it installs apart. ARGS may name workloads. Results go to build/bench.
-bench-local: peers
+bench-local: rivals
 	PYTHONPATH=benchmarks .venv-peers/bin/python -m compare $(ARGS)
 
 ## From an S3 server, beside litdata and MosaicML streaming. ARGS may name race, fetching, opening, waiting.
-bench-remote: peers seaweedfs
-	.venv-peers/bin/pip install --quiet --no-deps -r requirements-mosaic.txt
+bench-remote: rivals seaweedfs
 	PYTHONPATH=benchmarks .venv-peers/bin/python -m remote $(ARGS)
 
 ## Start-up, changes to a run, long context, memory and `prepare`, as the data grows; the two shuffles; and DPO beside TRL.
@@ -91,6 +90,9 @@ bench-scale: build
 
 peers:
 	$(MAKE) VENV=.venv-peers REQUIREMENTS=requirements-peers.txt build
+
+rivals: peers
+	.venv-peers/bin/pip install --quiet --no-deps -r requirements-rivals.txt
 
 # An S3 server: `weed` from PATH, or else from conda-forge.
 seaweedfs: $(if $(shell command -v weed),,build/seaweedfs/bin/weed)

@@ -16,7 +16,13 @@ from compare.data import Data
 from compare.workloads import WORKLOADS, check_same_tokens
 
 _CHARTED = ("concat", "proteins", "best_fit", "blend")
-_PEERS = ("grain", "litdata.streaming", "megatron.core.datasets.gpt_dataset", "trl.data_utils")
+_PEERS: tuple[str, ...] = (
+    "grain",
+    "litdata.streaming",
+    "megatron.core.datasets.gpt_dataset",
+    "trl.data_utils",
+)
+_PEERS += ("olmo_core.data", "zephon")
 
 
 def main() -> None:

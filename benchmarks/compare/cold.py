@@ -1,4 +1,4 @@
-"""Reading from a cold page cache, beside plain parallel reads of the same ranges."""
+"""Reading from a cold page cache, beside plain parallel reads that widen the same tokens."""
 
 import itertools
 import os
@@ -6,7 +6,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
+import numpy as np
+
+from compare import limits
 from compare.data import ROWS, SEQ_LEN, Data
 from compare.measure import Figures
 from tokenfeed import Corpus, Loader
@@ -34,32 +38,32 @@ def _ours(data: Data, shuffle: bool, io: str, _: int) -> Figures:
     return {"tokens_per_second": loader.stats()["tokens"] / (time.perf_counter() - started)}
 
 
-def _plain(data: Data, ranges: list[tuple[int, int]], threads: int, _: int) -> Figures:
-    def read(part: list[tuple[int, int]]) -> None:
-        buffer = bytearray(max(size for _, size in ranges))
+def _plain(data: Data, starts: list[int], rows_each: int, threads: int, _: int) -> Figures:
+    def read(part: Any) -> None:
         with data.text.open("rb", buffering=0) as file:
-            for start, size in part:
-                os.preadv(file.fileno(), [memoryview(buffer)[:size]], start)
+            reads = np.column_stack([np.full(len(part), file.fileno()), 2 * part])
+            limits.read_rows(data, reads, rows_each, limits.Batch())
 
     _evict(data)
-    share = -(-len(ranges) // threads)
     started = time.perf_counter()
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(read, [ranges[at : at + share] for at in range(0, len(ranges), share)]))
-    return {"tokens_per_second": sum(n for _, n in ranges) / 2 / (time.perf_counter() - started)}
+        list(pool.map(read, np.array_split(starts, threads)))
+    tokens = len(starts) * rows_each * SEQ_LEN
+    return {"tokens_per_second": tokens / (time.perf_counter() - started)}
 
 
 def trials(data: Data, *, shuffle: bool) -> dict[str, Callable[[int], Figures]]:
+    assert data.limit
+    rows_each = 1 if shuffle else 256  # In order, a MiB at a time.
     with _loader(data, shuffle) as loader:
         if shuffle:
             rows = itertools.chain.from_iterable(map(loader.explain, range(len(loader))))
-            ranges = [(2 * piece.offset, 2 * piece.length + 2) for row in rows for piece in row]
-        else:  # One range, read a MiB at a time.
-            ranges = [
-                (at, 1 << 20) for at in range(0, 2 * len(loader) * ROWS * SEQ_LEN - 2**20, 2**20)
-            ]
+            starts = [row[0].offset for row in rows]
+        else:
+            starts = list(range(0, len(loader) * ROWS * SEQ_LEN, rows_each * SEQ_LEN))[:-1]
+    plain = partial(_plain, data, starts, rows_each)
     return {
         "tokenfeed": partial(_ours, data, shuffle, "mmap"),
         "tokenfeed, pread": partial(_ours, data, shuffle, "pread"),
-        **{f"plain reads, {n} thread(s)": partial(_plain, data, ranges, n) for n in (1, 4, 16)},
+        **{f"plain reads, {n} thread(s)": partial(plain, n) for n in (1, 4, 16)},
     }

@@ -2,7 +2,9 @@
 
 import ctypes
 import importlib
+import json
 import os
+import shutil
 import struct
 import subprocess
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from tokenfeed._tools import synthetic
 
 SEQ_LEN, ROWS, VOCAB_SIZE = 2048, 8, 50257
 EOS = synthetic.EOS_ID
+HEADER_BYTES = 1024  # Of an llm.c shard.
 
 
 def _saved(path: Path, tokens: npt.NDArray[Any]) -> Path:
@@ -56,6 +59,15 @@ class Data:
         """Bare uint16."""
         tokens = synthetic.documents(self.size, mean_length=700, vocab_size=VOCAB_SIZE)
         return _saved(self.folder / "text.bin", tokens)
+
+    @cached_property
+    def shards(self) -> list[Path]:
+        """The text in 1,000 llm.c shards."""
+        (folder := self.folder / "shards").mkdir()
+        return [
+            synthetic.write_llmc(folder / f"train_{i:06}.bin", tokens)
+            for i, tokens in enumerate(np.array_split(self.mapped(), 1000))
+        ]
 
     @cached_property
     def lengths(self) -> npt.NDArray[np.int64]:
@@ -100,6 +112,16 @@ class Data:
             cache[i] = self.mapped()[start : start + size].copy()
         cache.done()
         cache.merge()
+        return folder
+
+    @cached_property
+    def zephon(self) -> Path:
+        """litdata's files, with the length of a row written into their index."""
+        shutil.copytree(self.litdata, folder := self.folder / "zephon", copy_function=os.link)
+        index = json.loads((path := folder / "index.json").read_text())
+        index["config"]["block_size"] = SEQ_LEN + 1
+        path.unlink()
+        path.write_text(json.dumps(index))
         return folder
 
     @cached_property

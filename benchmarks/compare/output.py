@@ -10,6 +10,7 @@ from compare.race import Result
 _COLUMNS = {
     "tokens_per_second": "M tokens/s",
     "first_batch_ms": "First batch, ms",
+    "open_ms": "Time, ms",
     "median_wait_us": "Median wait, µs",
     "p99_wait_us": "p99 wait, µs",
     "cpu_ns_per_token": "CPU ns/token",

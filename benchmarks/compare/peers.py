@@ -1,7 +1,7 @@
 """The other contenders. Most give pairs of inputs and targets, without end."""
 
-import ctypes
 import importlib
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,39 +11,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import megatron_core
-from compare.data import EOS, ROWS, SEQ_LEN, Data
-
-
-def _pointer(array: Any) -> ctypes.c_void_p:
-    return ctypes.c_void_p(array.ctypes.data)
-
-
-def _aligned(count: int, dtype: Any) -> Any:
-    return torch.zeros(count, dtype=dtype).numpy()
+from compare.data import EOS, ROWS, SEQ_LEN, VOCAB_SIZE, Data
 
 
 def _shuffled_starts(data: Data) -> Any:
     starts = np.random.default_rng(0).permutation((data.size - 1) // SEQ_LEN) * SEQ_LEN
     return starts[: len(starts) // ROWS * ROWS]
-
-
-def limit_of_windows(data: Data, batches_per_call: int) -> Iterator[Any]:
-    tokens, starts = data.mapped(), _shuffled_starts(data)
-    ids, targets = (_aligned(ROWS * SEQ_LEN, torch.int64).reshape(ROWS, -1) for _ in range(2))
-    rows = ROWS * batches_per_call
-    sizes = list(map(ctypes.c_int64, (rows, ROWS, SEQ_LEN)))
-    while True:
-        for first in range(0, len(starts) - rows + 1, rows):
-            arrays = map(_pointer, (tokens, starts[first:]))
-            data.limit.windows(*arrays, *sizes, _pointer(ids), _pointer(targets))
-            yield ids, targets
-
-
-def limit_of_proteins(data: Data, seq_len: int) -> Iterator[int]:
-    tokens, ids = np.memmap(data.proteins, np.uint8, "r", 1024), _aligned(seq_len, torch.int32)
-    sizes = list(map(ctypes.c_int64, (len(tokens), seq_len)))
-    while True:
-        yield data.limit.proteins(_pointer(tokens), *sizes, _pointer(ids))
 
 
 def vectorised_numpy(data: Data) -> Iterator[Any]:
@@ -100,6 +73,40 @@ def litdata(data: Data, workers: int) -> Iterator[Any]:
     dataset = library.StreamingDataset(str(data.litdata), item_loader=blocks, shuffle=True)
     loader = library.StreamingDataLoader(dataset, batch_size=ROWS, num_workers=workers)
     return ((rows[:, :-1].long(), rows[:, 1:].long()) for rows in forever(loader))
+
+
+def olmo_core(data: Data, workers: int) -> Iterator[Any]:
+    library = importlib.import_module("olmo_core.data")
+    ids = {"pad_token_id": 0, "eos_token_id": EOS, "vocab_size": VOCAB_SIZE}
+    dataset = library.NumpyFSLDataset(data.text, sequence_length=SEQ_LEN + 1, **ids)
+    loader = library.NumpyFSLDataLoader(
+        dataset,
+        collator=library.DataCollator(pad_token_id=0),
+        global_batch_size=ROWS * (SEQ_LEN + 1),
+        work_dir=data.folder / "olmo",
+        num_threads=0,  # By default it may start threads, which are slower on a local file.
+        num_workers=workers,
+    )
+    for epoch in itertools.count(1):
+        loader.reshuffle(epoch)
+        yield from ((batch["input_ids"][:, :-1], batch["input_ids"][:, 1:]) for batch in loader)
+        loader.reset()
+
+
+def zephon(data: Data, workers: int) -> Iterator[Any]:
+    """Its workers are threads."""
+    library = importlib.import_module("zephon")
+    source = library.StaticMixtureWorkSource(
+        [library.Dataset.from_path("text", str(data.zephon))],
+        {"text": 1.0},
+        chunk_size=2 * ROWS,
+        shuffle_within_shard=True,
+        exhausted_policy="repeat",
+    )
+    pipeline = library.Pipeline(source).fetch(parallelism=max(workers, 1)).batch(ROWS)
+    for batch in pipeline.options(runner="threads" if workers else "inline"):
+        tensors = batch.to_training(return_labels=True)
+        yield tensors["input_ids"], tensors["labels"]
 
 
 def megatron_options(

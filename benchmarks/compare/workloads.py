@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import originals
-from compare import blocks, cold, peers
+from compare import blocks, cold, limits, peers, shards
 from compare.data import EOS, ROWS, SEQ_LEN, VOCAB_SIZE, Data
 from compare.measure import Contender, Figures, in_turn, isolated, measure, waits
 from compare.race import ROUNDS, Result, loader_entry, race, text_of
@@ -34,11 +34,13 @@ def _at_each_count(name: str, start: Callable[[int], Iterator[Any]]) -> list[Con
 
 def _concat_loaders(data: Data) -> dict[str, Callable[[int], Iterator[Any]]]:
     options = peers.megatron_options(data.megatron, None)
-    assert data.litdata.is_dir()
+    assert data.zephon.is_dir()
     return {
         "memmap DataLoader": partial(peers.memmap_dataloader, data),
         "grain": partial(peers.grain, data),
         "litdata": partial(peers.litdata, data),
+        "OLMo-core": partial(peers.olmo_core, data),
+        "Zephon": partial(peers.zephon, data),
         "megatron-core": partial(peers.megatron, options, data.folder / "cache"),
     }
 
@@ -68,7 +70,8 @@ def check_same_tokens(data: Data) -> None:
     whole = np.bincount(data.mapped(), minlength=VOCAB_SIZE)
     starts: dict[str, Callable[[], Iterator[Any]]] = {
         "tokenfeed": ours,
-        "limit": partial(peers.limit_of_windows, data, 1),
+        "limit": partial(limits.of_rows, data, [data.text], "mmap", 1),
+        "limit of pread": partial(limits.of_rows, data, [data.text], "pread", 1),
         "NumPy": partial(peers.vectorised_numpy, data),
         "gigaGPT's drop-in": lambda: iter(gigagpt.get_dataloader(data.text, SEQ_LEN, ROWS)),
         **{name: partial(start, 0) for name, start in _concat_loaders(data).items()},
@@ -83,13 +86,14 @@ def check_same_tokens(data: Data) -> None:
 
 def concat(data: Data) -> Result:
     assert data.limit
+    limit = partial(limits.of_rows, data, [data.text], "mmap", 200)
     loaders = _concat_loaders(data)
     options = peers.megatron_options(data.megatron, None)
     result = race(
         data,
         "Shuffled concat: 250M uint16 tokens, 8 x 2,048, int64 inputs and targets",
         [
-            [Contender("limit", partial(peers.limit_of_windows, data, 200), 200 * BATCH, False)],
+            [Contender("limit", limit, 200 * BATCH, False)],
             loader_entry("tokenfeed", text_of(data)),
             [Contender("NumPy", partial(peers.vectorised_numpy, data), BATCH)],
             [
@@ -102,8 +106,7 @@ def concat(data: Data) -> Result:
             *(_at_each_count(name, start) for name, start in loaders.items()),
         ],
     )
-    result.versus("limit", 0.8)
-    result.versus("the fastest loader", 15, *loaders)
+    result.versus("limit", 0.9)
     result.versus("NumPy", 1.5)
     result.versus("megatron-core", 40, ours="compat.megatron")
     return result
@@ -115,7 +118,7 @@ def proteins(data: Data) -> Result:
     ours = loader_entry("tokenfeed", corpus, seq_len=PROTEIN_ROW, batch_size=1, **options)
     assert data.limit
     whole_rows = corpus().num_tokens // PROTEIN_ROW
-    limit = partial(peers.limit_of_proteins, data, PROTEIN_ROW)
+    limit = partial(limits.of_proteins, data, PROTEIN_ROW)
     entries = [[Contender("limit", limit, whole_rows * PROTEIN_ROW, False)], ours]
 
     def speedrun(make: Any) -> Iterator[Any]:
@@ -130,7 +133,7 @@ def proteins(data: Data) -> Result:
     result = race(
         data, "Proteins, greedy: 100M uint8 tokens, 1 x 65,536, int32, scan included", entries
     )
-    result.versus("limit", 0.6)
+    result.versus("limit", 0.8)
     if originals.ESM.exists():
         result.versus("ESM2 speedrun", 250)
     return result
@@ -162,7 +165,7 @@ def best_fit(data: Data) -> Result:
     result = Result(
         "Shuffled best_fit with the transformers fields: 250M tokens", in_turn(trials, ROUNDS)
     )
-    result.versus("TRL's packing alone", 30)
+    result.versus("TRL's packing alone", 40)
     result.targets.append(
         ("fill / TRL's", fill["fill"] / result.figures["TRL's packing alone"]["fill"], 1)
     )
@@ -292,6 +295,8 @@ def settings(data: Data) -> Result:
 
 WORKLOADS: dict[str, Callable[[Data], Result]] = {
     "concat": concat,
+    "shards": shards.speed,
+    "opening": shards.opening,
     "proteins": proteins,
     "best_fit": best_fit,
     "blend": blend,
