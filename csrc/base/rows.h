@@ -61,6 +61,11 @@ class Rows {
     add_pieces(other.pieces(i));
   }
 
+  void reserve(u64 rows) {
+    entries_.reserve(entries_.size() + rows);
+    pieces_.reserve(pieces_.size() + rows);
+  }
+
   void clear() {
     entries_.clear();
     pieces_.clear();

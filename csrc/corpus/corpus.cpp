@@ -37,6 +37,21 @@ void require_storable(std::string_view name, std::optional<u64> id, TokenType ty
   }
 }
 
+/// As `std::upper_bound`. Shards are mostly of one size, so it first tries where that would put
+/// `at`.
+auto first_above(const std::vector<u64>& ends, u64 at) {
+  if (ends.size() > 8 && at < ends.back()) {
+    const double share = static_cast<double>(at) / static_cast<double>(ends.back());
+    const auto guess =
+        ends.begin() + static_cast<i64>(share * static_cast<double>(ends.size() - 1));
+    if (guess == ends.begin() || guess[-1] <= at) {
+      if (at < guess[0]) return guess;
+      if (at < guess[1]) return guess + 1;
+    }
+  }
+  return std::ranges::upper_bound(ends, at);
+}
+
 }  // namespace
 
 Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& options) {
@@ -118,7 +133,7 @@ Extent Corpus::locate(u64 position, Look look) const {
   if (position >= size()) throw std::logic_error("a position lies beyond the corpus");
   const u64 at = range_.begin + position;
   for (const Files* files = files_.get();; files = files->original.get()) {
-    const auto end = std::ranges::upper_bound(files->ends, at);
+    const auto end = first_above(files->ends, at);
     if (end == files->ends.end()) continue;
     const Shard& shard = files->shards[static_cast<u64>(end - files->ends.begin())];
     const Range readable = shard.readable;

@@ -88,6 +88,7 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
   Scalars& scalars = counts.sides[side];
   segments_.clear();
   roundings_.clear();
+  if (side == 0) copier_.expect(plan.rows);
   if (side == 0) copier_.expect(plan.rows, 0, false);
   for (u64 index = 0; index < layout_.shape().batch_size; ++index) {
     check_interrupt();

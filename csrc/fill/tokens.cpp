@@ -36,6 +36,19 @@ void for_each_in(std::span<const Part> parts, const CutRow& row, Fn&& fn) {
 
 }  // namespace
 
+void TokenCopier::expect(const Rows& rows) const {
+  if (rows.num_pieces() != rows.size() || spec_.layout.shape().slice.size > 1) return;
+  for (u64 i = 0; i < std::min<u64>(rows.size(), 16); ++i) {
+    const Corpus& corpus = corpus_of(rows.row(i), corpora_);
+    for (const Piece& piece : rows.pieces(i)) {
+      const std::byte* const first = piece.length > 0 ? corpus.address_of(piece.start) : nullptr;
+      if (first == nullptr) continue;
+      __builtin_prefetch(first, 0, 2);
+      __builtin_prefetch(first + std::min(piece.length * corpus.type().width, kPage), 0, 2);
+    }
+  }
+}
+
 void TokenCopier::expect(const Rows& rows, u64 index, bool after_another) {
   next_row_ = nullptr;
   if (index >= rows.size() || spec_.layout.shape().slice.size > 1) return;

@@ -26,7 +26,7 @@ std::string describe(int error) { return std::generic_category().message(error);
                                    : "Check that it exists and that you may read it.");
 }
 
-FileIdentity identity_of(const struct stat& status) {
+FileIdentity identity_in(const struct stat& status) {
   return {status.st_ino, static_cast<u64>(status.st_size), status.st_mtim.tv_sec,
           status.st_mtim.tv_nsec};
 }
@@ -35,7 +35,12 @@ FileIdentity identity_of(const struct stat& status) {
 
 std::optional<FileIdentity> identity_at(const std::string& path) {
   struct stat status;
-  return stat(path.c_str(), &status) == 0 ? std::optional(identity_of(status)) : std::nullopt;
+  return stat(path.c_str(), &status) == 0 ? std::optional(identity_in(status)) : std::nullopt;
+}
+
+std::optional<FileIdentity> identity_of(int descriptor) {
+  struct stat status;
+  return fstat(descriptor, &status) == 0 ? std::optional(identity_in(status)) : std::nullopt;
 }
 
 void throw_changed(const std::string& path) {
@@ -53,15 +58,16 @@ Descriptor::Descriptor(const std::string& path)
     throw ShardError(path, "this is not a regular file. Shards are read at random places, so ",
                      "save the tokens to a file first.");
   }
+  identity_at_open_ = identity_in(status);
   fcntl(number_, F_SETFL, 0);
 }
 
 Descriptor::~Descriptor() { close(number_); }
 
 FileIdentity Descriptor::identity() const {
-  struct stat status;
-  if (fstat(number_, &status) != 0) throw_cannot_open(path_, errno);
-  return identity_of(status);
+  const std::optional<FileIdentity> found = identity_of(number_);
+  if (!found) throw_cannot_open(path_, errno);
+  return *found;
 }
 
 // The local file systems are listed, and not the shared ones, because new shared ones keep coming

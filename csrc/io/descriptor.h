@@ -24,6 +24,8 @@ struct FileIdentity {
 
 /// The identity of the file at `path`, or nothing if there is no such file.
 std::optional<FileIdentity> identity_at(const std::string& path);
+/// The same for an open file.
+std::optional<FileIdentity> identity_of(int descriptor);
 
 [[noreturn]] void throw_changed(const std::string& path);
 
@@ -38,6 +40,7 @@ class Descriptor {
   const std::string& path() const { return path_; }
   int number() const { return number_; }
   FileIdentity identity() const;
+  const FileIdentity& identity_at_open() const { return identity_at_open_; }
   /// Whether the file system is known to be on this machine's own disks, or in its memory.
   bool is_local() const;
 
@@ -47,6 +50,7 @@ class Descriptor {
  private:
   std::string path_;
   int number_;
+  FileIdentity identity_at_open_;
 };
 
 }  // namespace tokenfeed

@@ -27,7 +27,7 @@ bool absorb(const std::byte* address) {
   for (GuardedRange& range : ranges) {
     std::byte* const begin = range.begin;
     if (begin == nullptr || address < begin || address >= begin + range.size) continue;
-    range.faulted = true;
+    has_any_faulted = range.faulted = true;
     // Other threads may be reading this mapping; `faulted` tells them to discard what they read. We
     // make the system call directly, because ThreadSanitizer's wrapper of mmap would report a race,
     // and no library's wrapper has to be safe in a signal handler.

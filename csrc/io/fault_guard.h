@@ -22,6 +22,9 @@ struct GuardedRange {
   std::atomic<u64> size = 0;
 };
 
+/// Whether any range has ever `faulted`. Asking this first spares readers a cache miss.
+inline std::atomic<bool> has_any_faulted = false;
+
 /// A free `GuardedRange`, or null if all `kMaxMappings` of them are taken.
 GuardedRange* reserve_guard();
 void release_guard(GuardedRange* range);

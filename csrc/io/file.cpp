@@ -32,7 +32,7 @@ std::unique_ptr<const File> File::open(const Bytes& bytes, IoMode mode) {
 }
 
 File::File(const Descriptor& opened, IoMode mode)
-    : path_(opened.path()), identity_(opened.identity()), is_local_(opened.is_local()) {
+    : path_(opened.path()), identity_(opened.identity_at_open()), is_local_(opened.is_local()) {
   if (mode == IoMode::kMmap || (mode == IoMode::kAuto && is_local_)) {
     mapping_ = Mapping::of(opened, size());
   }
@@ -98,7 +98,7 @@ std::unique_ptr<const File> File::excerpt(Range bytes) const {
 std::shared_ptr<const Descriptor> File::descriptor() const {
   if (auto cached = cached_descriptor(this)) return cached;
   auto opened = std::make_shared<const Descriptor>(path_);
-  const FileIdentity now = opened->identity();
+  const FileIdentity now = opened->identity_at_open();
   if (!now.matches(identity_)) throw_changed(path_);
   // Shards often have equal sizes, and an archive or an object store can give them equal times.
   // A local disk may give a new file the inode of one that was removed.
@@ -113,10 +113,9 @@ std::shared_ptr<const Descriptor> File::descriptor() const {
 void File::require_unchanged() const {
   // A file that was deleted, or replaced by a rename, is no error: the mapping still holds the
   // original. Only a change to the same inode shows through.
-  const std::optional<FileIdentity> now = identity_at(path_);
   // On a shared file system, though, the inode's number may change by itself.
-  const bool is_same_file = now && (now->inode == identity_.inode || !is_local_);
-  if (is_same_file && !now->matches(identity_)) throw_changed(path_);
+  const auto now = is_local_ ? watch_.identity(path_, identity_.inode) : identity_at(path_);
+  if (now && !now->matches(identity_)) throw_changed(path_);
   if (mapping_->has_faulted()) {
     throw ShardError(path_, "reading it failed, as it has shrunk or the disk can't deliver it. ",
                      "Restore it, and open the corpus again.");

@@ -11,6 +11,7 @@
 #include "io/fetcher.h"
 #include "io/mapping.h"
 #include "io/memory.h"
+#include "io/watch.h"
 #include "io/witness.h"
 
 namespace tokenfeed {
@@ -118,6 +119,10 @@ class File {
 
   /// Asks the kernel to start reading these bytes.
   void will_need(Range bytes) const;
+  /// If the file is mapped, waits until these bytes are in memory.
+  void load(Range bytes) const {
+    if (mapping_ != nullptr) mapping_->load(bytes);
+  }
 
  private:
   friend class Evidence;
@@ -139,6 +144,7 @@ class File {
   /// Points into `mapping_` or `memory_`, or is null.
   const std::byte* data_ = nullptr;
   u64 first_ = 0;  ///< The byte that `data_` points to. Above zero only in an excerpt.
+  mutable Watch watch_;
   /// When the file was last seen to be unchanged, by the `ticks` of witness.cpp.
   mutable std::atomic<u64> verified_at_ = 0;
 };

@@ -38,9 +38,7 @@ void Evidence::verify() const {
   }
 }
 
-Witness::Witness(Evidence& evidence) : evidence_(evidence), outer_(std::exchange(current, this)) {
-  keep_guard_installed();
-}
+Witness::Witness(Evidence& evidence) : evidence_(evidence), outer_(std::exchange(current, this)) {}
 
 Witness::~Witness() {
   current = outer_;
@@ -48,11 +46,9 @@ Witness::~Witness() {
 }
 
 void Witness::note(const File* file) {
-  if (current != nullptr) {
-    current->evidence_.add(file);
-  } else {
-    keep_guard_installed();
-  }
+  Witness* const witness = current;
+  if (witness == nullptr || !std::exchange(witness->has_read_, true)) keep_guard_installed();
+  if (witness != nullptr) witness->evidence_.add(file);
 }
 
 }  // namespace tokenfeed

@@ -45,6 +45,7 @@ class Witness {
  private:
   Evidence& evidence_;
   Witness* outer_;
+  bool has_read_ = false;
 };
 
 /// Runs `work`, and then throws if a file that it read has changed.

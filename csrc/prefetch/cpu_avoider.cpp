@@ -40,6 +40,11 @@ std::vector<cpu_set_t> openmp_places() {
 
 }  // namespace
 
+bool has_one_cpu() {
+  cpu_set_t found;
+  return sched_getaffinity(0, sizeof found, &found) == 0 && CPU_COUNT(&found) == 1;
+}
+
 CpuAvoider::CpuAvoider() : is_off_(is_turned_off()) {
   cpu_set_t found;
   if (is_off_ || sched_getaffinity(0, sizeof found, &found) != 0) return;

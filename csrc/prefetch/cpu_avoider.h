@@ -4,6 +4,9 @@
 
 namespace tokenfeed {
 
+/// Whether the calling thread may run on only one CPU.
+bool has_one_cpu();
+
 /// Keeps the calling thread off one CPU, if it is allowed to use others.
 ///
 /// Linux tends to wake a thread on the CPU of the thread that woke it. A worker is woken by the

@@ -19,6 +19,7 @@ constexpr u64 kMostPlans = 4096;
 constexpr u64 kMostQueuedPieces = u64{1} << 18;
 constexpr u64 kMostTokensForCallers = u64{1} << 22;
 constexpr auto kPatience = std::chrono::microseconds(100);
+constexpr auto kShortStep = std::chrono::microseconds(250);
 constexpr auto kPatienceAtStop = std::chrono::milliseconds(100);
 
 /// A pause for a spinning loop. It leaves the core to its other hardware thread, which may be
@@ -74,12 +75,14 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
       batcher_(std::move(source), slicing, spec_.counts_global_batch()),
       slots_(options.depth),
       callers_fill_(is_brief(spec_, slicing, corpora_)),
+      has_deputy_(!callers_fill_ && !is_distant_ && options.depth > 1),
       callers_builder_(spec_, corpora_) {
   if (spec_.cutting() == Segmentation::kDocuments) batcher_.source().expect_boundaries();
   try {
     start("tokenfeed-plan", &Prefetcher::plan_batches);
     for (u64 i = 0; i < options.num_threads; ++i)
       start("tokenfeed-fill", &Prefetcher::fill_batches);
+    if (has_deputy_) start("tokenfeed-help", &Prefetcher::fill_for_caller);
   } catch (...) {
     stop();
     join();
@@ -117,6 +120,7 @@ bool Prefetcher::stop() {
   if (!stopping_.exchange(true)) {
     planner_wakeup_.notify_all();
     worker_wakeup_.notify_all();
+    deputy_wakeup_.notify_all();
     consumer_wakeup_.notify_all();
     stopper_wakeup_.wait_for(lock, kPatienceAtStop, all_ended);
     pool_->close();
@@ -146,9 +150,9 @@ bool Prefetcher::should_verify() const {
          (!can_fill() || unverified_.size() >= std::min(most_unverified_, taken_ + 1));
 }
 
-bool Prefetcher::should_wake_workers() const {
-  return can_fill() && claimed_ - taken_ <= slots_.size() / 2;
-}
+bool Prefetcher::runs_low() const { return can_fill() && claimed_ - taken_ <= slots_.size() / 2; }
+
+bool Prefetcher::should_wake_workers() const { return !is_left_to_caller_ && runs_low(); }
 
 /// Whether the queue of plans is at least one `divisor`-th full.
 bool Prefetcher::plans_exceed(u64 divisor) const {
@@ -212,7 +216,9 @@ bool Prefetcher::enqueue(BatchPlan plan) {
 void Prefetcher::fill_batches() {
   BatchBuilder builder(spec_, corpora_);
   CpuAvoider cpus;
+  const bool is_confined = has_one_cpu();
   std::unique_lock lock(mutex_);
+  has_one_cpu_ = is_confined;
   while (true) {
     worker_wakeup_.wait(lock, [this] { return stopping_ || can_fill() || should_verify(); });
     if (stopping_) return;
@@ -223,6 +229,21 @@ void Prefetcher::fill_batches() {
     }
     if (should_verify()) verify_finished(lock);
     if (!stopping_ && can_fill()) fill_next(builder, lock);
+  }
+}
+
+void Prefetcher::fill_for_caller() {
+  BatchBuilder builder(spec_, corpora_);
+  std::unique_lock lock(mutex_);
+  while (true) {
+    deputy_wakeup_.wait(lock, [this] { return stopping_ || is_deputy_called_; });
+    if (stopping_) return;
+    while (!stopping_ && runs_low()) {
+      fill_next(builder, lock);
+      if (should_verify()) verify_finished(lock);
+    }
+    is_deputy_called_ = false;
+    if (!unverified_.empty()) verify_finished(lock);
   }
 }
 
@@ -326,14 +347,19 @@ bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
   // Spin briefly before sleeping: a small batch is filled in less time than it takes to fall asleep
   // and be woken.
   const u64 seen = published_;
-  if (is_ready()) return true;
+  std::unique_lock lock(mutex_);
+  if (ready()) return true;
+  if (std::exchange(is_left_to_caller_, false)) worker_wakeup_.notify_all();
+  const bool calls = has_deputy_ && can_fill() && !std::exchange(is_deputy_called_, true);
+  lock.unlock();
+  if (calls) deputy_wakeup_.notify_one();
   const auto give_up = std::chrono::steady_clock::now() + kPatience;
   while (published_ == seen && std::chrono::steady_clock::now() < give_up) {
     for (int i = 0; i < 64 && published_ == seen; ++i) relax();
     if (published_ == seen) std::this_thread::yield();
   }
 
-  std::unique_lock lock(mutex_);
+  lock.lock();
   return consumer_wakeup_.wait_until(lock, until, [this] { return ready(); });
 }
 
@@ -349,6 +375,10 @@ std::optional<Batch> Prefetcher::take() {
   }
   std::optional<Batch> batch = std::exchange(slot.batch, std::nullopt);
   ++taken_;
+  if (has_one_cpu_ && callers_fill_) {
+    const auto now = std::chrono::steady_clock::now();
+    is_left_to_caller_ = now - std::exchange(last_taken_at_, now) < kShortStep;
+  }
   const bool wake = should_wake_workers();
   lock.unlock();
   if (wake) worker_wakeup_.notify_all();

@@ -39,6 +39,9 @@ struct Batch {
 ///
 /// The planning thread and the workers are not woken for each batch, but only when the queue that
 /// they fill is half empty.
+///
+/// A consumer that would have to wait lends its CPU: it fills batches itself, or if that could keep
+/// it from noticing Ctrl-C, it wakes one more thread, the deputy, to do so.
 class Prefetcher {
  public:
   Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing, FillSpec spec,
@@ -88,6 +91,7 @@ class Prefetcher {
   std::optional<BatchPlan> next_plan();
   bool enqueue(BatchPlan plan);
   void fill_batches();
+  void fill_for_caller();
   void fill_meanwhile(std::chrono::steady_clock::time_point until);
 
   // The caller of these must hold `mutex_`.
@@ -97,6 +101,7 @@ class Prefetcher {
   bool ready() const;
   bool should_verify() const;
   bool can_fill() const;
+  bool runs_low() const;
   bool should_wake_workers() const;
   bool plans_exceed(u64 divisor) const;
 
@@ -112,6 +117,7 @@ class Prefetcher {
   std::mutex mutex_;
   std::condition_variable planner_wakeup_;
   std::condition_variable worker_wakeup_;
+  std::condition_variable deputy_wakeup_;
   std::condition_variable consumer_wakeup_;
   std::condition_variable stopper_wakeup_;
   std::deque<Queued> plans_;
@@ -129,7 +135,15 @@ class Prefetcher {
   std::atomic<int> consumers_cpu_ = -1;  ///< The CPU on which `take` last ran.
 
   const bool callers_fill_;  ///< Whether `wait_for` may fill batches on its caller's thread.
+  const bool has_deputy_;
   bool caller_is_filling_ = false;
+  bool is_deputy_called_ = false;
+  bool has_one_cpu_ = false;
+  /// Set while a consumer on the only CPU asks for batches without a pause. A worker could then
+  /// only take turns with it, and would fill many buffers where the caller reuses one that is
+  /// cached.
+  bool is_left_to_caller_ = false;
+  std::chrono::steady_clock::time_point last_taken_at_;
   BatchBuilder callers_builder_;
   std::vector<std::thread> threads_;
 };

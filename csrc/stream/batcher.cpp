@@ -39,6 +39,7 @@ bool Batcher::deal(u64 rank, u64 ranks, Rows& out, Rows* others) {
   const u64 each = rows / ranks;
   const u64 odd = rows % ranks;
   const u64 before = rank * each + std::min(rank, odd);
+  if (out.size() == 0) out.reserve(each + 1);
   source_->deal(rows, {before, before + each + (rank < odd)}, out, others);
   ++planned_;
   return true;
