@@ -27,11 +27,14 @@ void bind_run(py::module_& module);
 /// Makes a Python string as os.fsdecode does, since text that holds a path need not be UTF-8.
 py::str decode(std::string_view text);
 
+/// As `object.attr(name)`, but it makes the Python string of each literal `name` only once.
+py::object attribute(py::handle object, const char* name);
+
 /// Reads an attribute of a Python object. Settings reach the core as Python's own dataclasses, so a
 /// new setting needs only a field in its dataclass and a call to `get`.
 template <class T>
 T get(py::handle object, const char* name) {
-  return object.attr(name).cast<T>();
+  return attribute(object, name).cast<T>();
 }
 
 /// Reads an enum, which Python holds as one of the strings in `names` and has already checked.

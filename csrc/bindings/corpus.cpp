@@ -1,7 +1,5 @@
 #include "corpus/corpus.h"
 
-#include <pybind11/stl/filesystem.h>
-
 #include "base/interrupt.h"
 #include "bindings/bindings.h"
 #include "corpus/documents.h"
@@ -14,10 +12,13 @@ namespace {
 /// array, the array is copied. `find_remote` is None, or gives a URL's RemoteFile and None for a
 /// path.
 std::optional<Bytes> get_bytes(py::handle files, const char* name, py::handle find_remote) {
-  const py::object described = files.attr(name);
+  const py::object described = attribute(files, name);
   if (described.is_none()) return std::nullopt;
-  Bytes bytes{get<std::filesystem::path>(described, "path"), get<u64>(described, "offset")};
-  if (const py::object given = described.attr("array"); !given.is_none()) {
+  const auto path = py::reinterpret_steal<py::bytes>(
+      PyUnicode_EncodeFSDefault(attribute(described, "path").ptr()));
+  if (!path) throw py::error_already_set();
+  Bytes bytes{path, get<u64>(described, "offset")};
+  if (const py::object given = attribute(described, "array"); !given.is_none()) {
     const auto array = py::array::ensure(given, py::array::c_style);
     const auto copy = std::make_shared<Memory>(static_cast<u64>(array.nbytes()));
     std::copy_n(static_cast<const std::byte*>(array.data()), copy->size(), copy->data());
@@ -35,6 +36,7 @@ Corpus open_corpus(const py::list& shards, py::handle options, py::handle known,
   using Name = std::optional<std::string>;
   using Id = std::optional<u64>;
   std::vector<ShardSource> sources;
+  sources.reserve(shards.size());
   for (const py::handle files : shards) {
     const auto bytes = [&](const char* name) { return get_bytes(files, name, find_remote); };
     sources.push_back({*bytes("tokens"), get<Name>(files, "parser"), get_type(files, "dtype"),

@@ -28,6 +28,15 @@ void translate(std::exception_ptr thrown) {
 
 }  // namespace
 
+py::object attribute(py::handle object, const char* name) {
+  static auto& strings = *new std::unordered_map<const char*, py::str>;  // The GIL guards it.
+  auto found = strings.find(name);
+  if (found == strings.end()) {
+    found = strings.emplace(name, py::module_::import("sys").attr("intern")(name)).first;
+  }
+  return object.attr(found->second);
+}
+
 py::str decode(std::string_view text) {
   return py::reinterpret_steal<py::str>(
       PyUnicode_DecodeFSDefaultAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));

@@ -11,6 +11,9 @@
 namespace tokenfeed {
 namespace {
 
+constexpr u64 kManyLocalShards = 256;
+constexpr u64 kOpeners = 4;
+
 class Assumed final : public Shard::Unopened {
  public:
   Assumed(const ShardSource& source, const ShardOptions& options, const Shard& model)
@@ -84,6 +87,19 @@ std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
   };
   const auto is_remote = [](const ShardSource& source) { return source.tokens.remote != nullptr; };
   const bool are_few = static_cast<u64>(std::ranges::count_if(sources, is_remote)) <= kFewShards;
+  if (sources.size() >= kManyLocalShards && std::ranges::none_of(sources, is_remote)) {
+    try {
+      in_parallel(kOpeners, [&](u64 opener) {
+        for (u64 i = opener; i < sources.size(); i += kOpeners) {
+          check_interrupt();
+          open(i);
+        }
+      });
+      return shards;
+    } catch (const ShardError&) {
+      // The loop below meets the faults in order, so that the same one is reported every time.
+    }
+  }
   std::map<std::string, const Shard*> models;
   std::vector<u64> together;
   for (u64 i = 0; i < sources.size(); ++i) {

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/hash.h"
 #include "io/descriptor_cache.h"
 #include "io/recycling.h"
 
@@ -15,11 +14,10 @@ namespace {
 thread_local File::Counts opened_by_thread;
 
 u64 hash_of_head(const Descriptor& file, u64 size) {
-  u64 words[512] = {};
-  file.read(0, std::min<u64>(size, sizeof words), reinterpret_cast<std::byte*>(words));
-  u64 hash = 0;
-  for (const u64 word : words) hash = mix(hash + word);
-  return hash;
+  char head[4096];
+  size = std::min<u64>(size, sizeof head);
+  file.read(0, size, reinterpret_cast<std::byte*>(head));
+  return std::hash<std::string_view>()({head, size});
 }
 
 }  // namespace

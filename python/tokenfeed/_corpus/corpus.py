@@ -20,6 +20,7 @@ from tokenfeed._corpus.pieces import PieceFinder, is_piece
 from tokenfeed._formats import neox
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.opening import Describer, Options, open_native
+from tokenfeed._storage import listing
 from tokenfeed._storage.paths import Paths, for_users, is_url
 
 
@@ -66,7 +67,7 @@ class Corpus:
         self._options = Options(
             format, dtype, io, eos_id, bos_id, vocab_size, label_masks, index_dir, storage_options
         )
-        with self._options.remote.using():
+        with self._options.remote.using(), listing.remembered():
             self._paths = self._options.shards_in(paths)
             unindexed = self._open()
             self._narrow(0, self._whole.num_tokens)

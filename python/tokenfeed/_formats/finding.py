@@ -14,9 +14,11 @@ from tokenfeed._storage.paths import (
     entries_of,
     exists,
     glob_matches,
+    in_natural_order,
     is_file,
     is_folder,
     is_url,
+    list_folders_of,
     names_in,
     natural_order,
     real_path,
@@ -115,7 +117,8 @@ class _Search:
             matches = [os.path.join(entry, name) for name in names]
         else:
             matches = glob_matches(entry) or glob_matches(entry + ".idx")
-        if not (shards := sorted(self._choose(entry, matches), key=natural_order)):
+        list_folders_of(matches)
+        if not (shards := in_natural_order(self._choose(entry, matches))):
             raise ShardError(f"{entry}: {_why_none(entry, names_folder, matches)}")
         warn_of_twins(entry, shards)
         return shards
@@ -136,7 +139,7 @@ class _Search:
             )
 
     def _holds_tokens(self, path: str) -> bool:
-        name, is_named = os.path.basename(path).lower(), path in self._named
+        name, is_named = path.rpartition("/")[2].lower(), path in self._named
         if self._given_masks and real_path(path) in self._given_masks:
             return False
         if _MASK_WORD.search(name) and self._holds_only_flags(path):
@@ -164,15 +167,16 @@ class _Search:
             self._flags_in_series[series] = masks.holds_only_flags(path)
         return self._flags_in_series[series]
 
-    def _choose(self, entry: str, matches: list[str]) -> set[str]:
+    def _choose(self, entry: str, matches: list[str]) -> list[str]:
         """The shards among `matches`. If any has a shard's suffix, those without are left out."""
-        files = {
+        files = [
             path
-            for path in sorted(set(map(registry.shard_of, matches)))
+            for path in dict.fromkeys(sorted(map(registry.shard_of, matches)))
             if not is_folder(path) and self._holds_tokens(path)
-        }
-        shards = {path for path in files if _is_named_as_shard(path.lower())} or files
-        if others := sorted(files - shards):
+        ]
+        shards = [path for path in files if _is_named_as_shard(path.lower())] or files
+        if len(shards) < len(files):
+            others = sorted(set(files) - set(shards))
             warn(
                 f"{entry}: left out {len(others)} file(s) not named like the shards, such as "
                 f"{others[0]}. If they hold tokens, list them in paths."

@@ -12,25 +12,39 @@ from typing import Any, TypeAlias
 from tokenfeed._base import ConfigError, ShardError, warn
 from tokenfeed._fetcher import urls
 from tokenfeed._fetcher.urls import is_url as is_url
-from tokenfeed._storage import remote
+from tokenfeed._storage import listing, remote
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _SCHEMES = ", ".join(f"{scheme}://" for scheme in urls.SCHEMES[:-1]) + f" or {urls.SCHEMES[-1]}://"
 _NUMBER = re.compile("([0-9]+)")
+_ZEROS = str.maketrans("123456789", "0" * 9)
 
 
 def exists(path: str) -> bool:
     """Whether there is a file, a folder or a link, even a dead one. At a URL, only a file."""
+    if (known := listing.has(path)) is not None:
+        return known
     return remote.active().is_file(path) if is_url(path) else os.path.lexists(path)
 
 
 def is_file(path: str) -> bool:
+    if (known := listing.has(path)) is not None:
+        return known
     return remote.active().is_file(path) if is_url(path) else os.path.isfile(path)
 
 
 def is_folder(path: str) -> bool:
+    if listing.has(path) is not None:
+        return False
     return remote.active().is_folder(path) if is_url(path) else os.path.isdir(path)
+
+
+def list_folders_of(paths: list[str]) -> None:
+    """Makes questions about these files and their neighbours quick; see `listing`."""
+    for folder in {path[: path.rfind("/") + 1] for path in paths}:
+        if not is_url(folder):
+            listing.learn(folder, absolute(folder))
 
 
 def is_readable(path: str) -> bool:
@@ -109,14 +123,20 @@ def natural_order(path: str) -> tuple[list[int | str], str]:
     return parts, path
 
 
+def in_natural_order(paths: list[str]) -> list[str]:
+    """As `sorted` with that key, which isn't needed if the paths differ only in their digits."""
+    shapes = set("\0".join(paths).translate(_ZEROS).split("\0"))
+    return sorted(paths, key=natural_order if len(shapes) > 1 else None)
+
+
 def warn_of_twins(entry: str, files: list[str]) -> None:
     """Warns if links make one file be among the `files` of a glob or a folder twice."""
-    real_folder = functools.cache(os.path.realpath)
+    real_folder = functools.cache(lambda folder: os.path.join(os.path.realpath(folder), ""))
     seen: dict[str, str] = {}
     for path in files if len(files) > 1 and not is_url(entry) else ():
-        folder, name = os.path.split(path)
-        is_link = os.path.islink(path)
-        real = os.path.realpath(path) if is_link else os.path.join(real_folder(folder), name)
+        folder, slash, name = path.rpartition("/")
+        is_link = not listing.has(path) and os.path.islink(path)
+        real = os.path.realpath(path) if is_link else real_folder(folder + slash) + name
         if seen.setdefault(real, path) != path:
             warn(
                 f"{entry}: {seen[real]} and {path} are the same file, so it is read twice. Narrow "
