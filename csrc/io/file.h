@@ -119,10 +119,6 @@ class File {
 
   /// Asks the kernel to start reading these bytes.
   void will_need(Range bytes) const;
-  /// If the file is mapped, waits until these bytes are in memory.
-  void load(Range bytes) const {
-    if (mapping_ != nullptr) mapping_->load(bytes);
-  }
 
  private:
   friend class Evidence;

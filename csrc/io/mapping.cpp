@@ -51,16 +51,9 @@ Mapping::~Mapping() {
   mapped_bytes -= size_;
 }
 
-void Mapping::will_need(Range bytes) const { advise(bytes, MADV_WILLNEED); }
-
-void Mapping::load(Range bytes) const {
-  constexpr int kPopulateRead = 22;  // Older headers lack MADV_POPULATE_READ.
-  advise(bytes, kPopulateRead);
-}
-
-void Mapping::advise(Range bytes, int advice) const {
+void Mapping::will_need(Range bytes) const {
   const u64 first = bytes.begin - bytes.begin % static_cast<u64>(getpagesize());
-  madvise(data_ + first, bytes.end - first, advice);
+  madvise(data_ + first, bytes.end - first, MADV_WILLNEED);
 }
 
 }  // namespace tokenfeed

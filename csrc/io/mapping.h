@@ -26,14 +26,10 @@ class Mapping {
 
   /// Asks the kernel to start reading these bytes.
   void will_need(Range bytes) const;
-  /// Waits until these bytes are in memory. It does nothing before Linux 5.14.
-  void load(Range bytes) const;
 
  private:
   Mapping(std::byte* data, u64 size, GuardedRange* guard)
       : data_(data), size_(size), guard_(guard) {}
-
-  void advise(Range bytes, int advice) const;
 
   std::byte* data_;
   u64 size_;

@@ -40,9 +40,10 @@ std::vector<cpu_set_t> openmp_places() {
 
 }  // namespace
 
-bool has_one_cpu() {
+u64 count_allowed_cpus() {
   cpu_set_t found;
-  return sched_getaffinity(0, sizeof found, &found) == 0 && CPU_COUNT(&found) == 1;
+  if (sched_getaffinity(0, sizeof found, &found) != 0) return kUnlimited;
+  return static_cast<u64>(CPU_COUNT(&found));
 }
 
 CpuAvoider::CpuAvoider() : is_off_(is_turned_off()) {

@@ -2,10 +2,12 @@
 
 #include <sched.h>
 
+#include "base/numbers.h"
+
 namespace tokenfeed {
 
-/// Whether the calling thread may run on only one CPU.
-bool has_one_cpu();
+/// On how many CPUs the calling thread may run.
+u64 count_allowed_cpus();
 
 /// Keeps the calling thread off one CPU, if it is allowed to use others.
 ///

@@ -152,7 +152,12 @@ bool Prefetcher::should_verify() const {
 
 bool Prefetcher::runs_low() const { return can_fill() && claimed_ - taken_ <= slots_.size() / 2; }
 
-bool Prefetcher::should_wake_workers() const { return !is_left_to_caller_ && runs_low(); }
+// Without a CPU of its own, a worker would take turns with the caller or the planning thread. A
+// caller that asks without a pause would then often wait for a batch that the worker has begun, so
+// it is quicker alone.
+bool Prefetcher::is_left_to_caller() const { return is_hurried_ && cpus_ <= 1u + is_planning_; }
+
+bool Prefetcher::should_wake_workers() const { return !is_left_to_caller() && runs_low(); }
 
 /// Whether the queue of plans is at least one `divisor`-th full.
 bool Prefetcher::plans_exceed(u64 divisor) const {
@@ -176,6 +181,7 @@ void Prefetcher::plan_batches() {
   batcher_.source().expect_nothing();
   const std::lock_guard lock(mutex_);
   planning_done_ = true;
+  is_planning_ = false;
   planning_error_ = std::move(error);
   consumer_wakeup_.notify_all();
 }
@@ -208,19 +214,22 @@ bool Prefetcher::enqueue(BatchPlan plan) {
   if (stopping_) return false;
   queued_pieces_ += pieces;
   plans_.push_back({std::move(plan), pieces, std::move(fetches)});
+  is_planning_ = !plans_exceed(1);
   if (should_wake_workers()) worker_wakeup_.notify_all();
-  if (plans_exceed(1)) planner_wakeup_.wait(lock, [this] { return stopping_ || !plans_exceed(2); });
+  if (!is_planning_) planner_wakeup_.wait(lock, [this] { return stopping_ || !plans_exceed(2); });
+  is_planning_ = true;
   return !stopping_;
 }
 
 void Prefetcher::fill_batches() {
   BatchBuilder builder(spec_, corpora_);
   CpuAvoider cpus;
-  const bool is_confined = has_one_cpu();
+  const u64 allowed = count_allowed_cpus();
   std::unique_lock lock(mutex_);
-  has_one_cpu_ = is_confined;
+  cpus_ = allowed;
+  const auto has_work = [this] { return can_fill() && !is_left_to_caller(); };
   while (true) {
-    worker_wakeup_.wait(lock, [this] { return stopping_ || can_fill() || should_verify(); });
+    worker_wakeup_.wait(lock, [&] { return stopping_ || has_work() || should_verify(); });
     if (stopping_) return;
     if (const int cpu = consumers_cpu_; !cpus.avoids(cpu)) {
       lock.unlock();
@@ -228,7 +237,7 @@ void Prefetcher::fill_batches() {
       lock.lock();
     }
     if (should_verify()) verify_finished(lock);
-    if (!stopping_ && can_fill()) fill_next(builder, lock);
+    if (!stopping_ && has_work()) fill_next(builder, lock);
   }
 }
 
@@ -349,7 +358,7 @@ bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
   const u64 seen = published_;
   std::unique_lock lock(mutex_);
   if (ready()) return true;
-  if (std::exchange(is_left_to_caller_, false)) worker_wakeup_.notify_all();
+  if (std::exchange(is_hurried_, false) && can_fill()) worker_wakeup_.notify_all();
   const bool calls = has_deputy_ && can_fill() && !std::exchange(is_deputy_called_, true);
   lock.unlock();
   if (calls) deputy_wakeup_.notify_one();
@@ -375,9 +384,9 @@ std::optional<Batch> Prefetcher::take() {
   }
   std::optional<Batch> batch = std::exchange(slot.batch, std::nullopt);
   ++taken_;
-  if (has_one_cpu_ && callers_fill_) {
+  if (callers_fill_) {
     const auto now = std::chrono::steady_clock::now();
-    is_left_to_caller_ = now - std::exchange(last_taken_at_, now) < kShortStep;
+    is_hurried_ = now - std::exchange(last_taken_at_, now) < kShortStep;
   }
   const bool wake = should_wake_workers();
   lock.unlock();

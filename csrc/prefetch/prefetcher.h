@@ -102,6 +102,7 @@ class Prefetcher {
   bool should_verify() const;
   bool can_fill() const;
   bool runs_low() const;
+  bool is_left_to_caller() const;
   bool should_wake_workers() const;
   bool plans_exceed(u64 divisor) const;
 
@@ -122,6 +123,7 @@ class Prefetcher {
   std::condition_variable stopper_wakeup_;
   std::deque<Queued> plans_;
   u64 queued_pieces_ = 0;
+  bool is_planning_ = true;  ///< False while the planning thread sleeps.
   bool planning_done_ = false;
   std::exception_ptr planning_error_;
   std::deque<std::byte*> lent_;
@@ -138,11 +140,8 @@ class Prefetcher {
   const bool has_deputy_;
   bool caller_is_filling_ = false;
   bool is_deputy_called_ = false;
-  bool has_one_cpu_ = false;
-  /// Set while a consumer on the only CPU asks for batches without a pause. A worker could then
-  /// only take turns with it, and would fill many buffers where the caller reuses one that is
-  /// cached.
-  bool is_left_to_caller_ = false;
+  u64 cpus_ = kUnlimited;    ///< How many the threads may use, the consumer's included.
+  bool is_hurried_ = false;  ///< Whether a caller that may fill asks for batches without a pause.
   std::chrono::steady_clock::time_point last_taken_at_;
   BatchBuilder callers_builder_;
   std::vector<std::thread> threads_;

@@ -9,7 +9,6 @@ namespace {
 
 constexpr u64 kPatience = 16;
 constexpr u64 kLongestPause = 64;
-constexpr u64 kBytesLoaded = 1 << 20;
 
 long blocks_read_by_thread() {
   rusage usage{};
@@ -25,7 +24,7 @@ ReadAhead::ReadAhead(const std::vector<Corpus>& corpora)
     : corpora_(corpora), all_local_(std::ranges::all_of(corpora, &Corpus::is_local)) {}
 
 void ReadAhead::announce(const Rows& rows) {
-  if (all_local_ && follows_on(rows)) return load_onwards();
+  if (all_local_ && follows_on(rows)) return;
   if (to_skip_ > 0) {
     --to_skip_;
     return;
@@ -49,17 +48,6 @@ bool ReadAhead::follows_on(const Rows& rows) {
     }
   }
   return follows;
-}
-
-/// Touches the pages after the last batch, so that it is this thread, and not a worker, that waits
-/// for the kernel's reads.
-void ReadAhead::load_onwards() {
-  if (last_end_ >= loaded_.begin && last_end_ < loaded_.end) return;
-  const Corpus& corpus = corpora_[static_cast<u64>(last_source_)];
-  loaded_ = {last_end_, std::min(last_end_ + kBytesLoaded / corpus.type().width, corpus.size())};
-  corpus.for_each_extent(loaded_, [](const Extent& extent) {
-    extent.shard.file->load(extent.shard.bytes_of(extent.tokens));
-  });
 }
 
 /// Disks are quickest with large requests, so pieces that follow one another share one hint.

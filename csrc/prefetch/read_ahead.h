@@ -19,14 +19,12 @@ class ReadAhead {
 
  private:
   bool follows_on(const Rows& rows);
-  void load_onwards();
   void hint(const Rows& rows) const;
 
   const std::vector<Corpus>& corpora_;
   bool all_local_;
   i32 last_source_ = 0;
   u64 last_end_ = 0;
-  Range loaded_;
   u64 needless_ = 0;  ///< How many consecutive batches' hints caused no reading.
   u64 to_skip_ = 0;   ///< How many of the next batches get no hints.
 };
