@@ -183,6 +183,7 @@ void Prefetcher::plan_batches() {
   planning_done_ = true;
   is_planning_ = false;
   planning_error_ = std::move(error);
+  if (should_wake_workers()) worker_wakeup_.notify_all();
   consumer_wakeup_.notify_all();
 }
 

@@ -159,3 +159,17 @@ def test_absurd_sizes_are_refused_before_they_are_allocated(counting, options):
     cap_memory(100)
     with pytest.raises(ConfigError, match=next(iter(options))):
         next(Loader(corpus, **{"seq_len": 2, "batch_size": 1, **options}))
+
+
+@pytest.mark.parametrize("spread", [1, 3, 200])
+def test_many_shards_of_any_sizes_open_in_order_and_name_their_first_fault(tmp_path, spread):
+    sizes = np.random.default_rng(0).integers(5, 5 + spread, 300) * (np.arange(300) % 50 != 7)
+    parts = np.split(np.arange(sizes.sum()), sizes.cumsum()[:-1])
+    paths = [shards.llmc(tmp_path / f"a_{i}.bin", part) for i, part in enumerate(parts)]
+    corpus = Corpus(tmp_path)
+    found = [corpus.tokens(at, at + 1)[0] for at in range(corpus.num_tokens)]
+    assert found == list(range(sizes.sum()))
+    for path in paths[201:]:
+        os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(ShardError, match=r"a_201\.bin"):
+        Corpus(tmp_path)

@@ -4,6 +4,7 @@ import faulthandler
 import json
 import os
 import pickle
+import resource
 import shutil
 import signal
 import sys
@@ -77,6 +78,31 @@ def test_a_changed_file_gives_the_original_or_an_error(tmp_path, change, packing
     assert loader.state_dict()["step"] == len(batches)
     with pytest.raises(ShardError, match=cause):
         next(loader)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(("most_open", "held"), [(1024, 0), (1064, 10), (2048, 30)])
+@in_child
+def test_often_read_files_are_checked_through_spare_descriptors(tmp_path, change, most_open, held):
+    def descriptors():
+        found = {int(n): os.path.realpath(f"/dev/fd/{n}") for n in os.listdir("/dev/fd")}
+        return sorted(number for number, path in found.items() if path.endswith("_often.bin"))
+
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (most_open, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
+    paths = [shards.llmc(tmp_path / f"{i}_often.bin", [i] * 9000) for i in range(30)]
+    corpus = Corpus(aged(tmp_path))
+    for _ in range(10):
+        expected = corpus.tokens(0, corpus.num_tokens)
+    assert set(descriptors()) <= set(range(1024, 1024 + held))
+    assert bool(descriptors()) == bool(held)
+    CHANGES[change](paths[3])
+    if change in ("replaced", "deleted"):
+        assert (corpus.tokens(0, corpus.num_tokens) == expected).all()
+    else:
+        with pytest.raises(ShardError, match=r"3_often\.bin: .*(changed|shrunk)"):
+            corpus.tokens(0, corpus.num_tokens)
 
 
 @pytest.mark.parametrize("change", ["emptied", "cut within its last page", "rewritten"])

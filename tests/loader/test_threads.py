@@ -94,10 +94,30 @@ def test_workers_use_the_jobs_cpus_though_openmp_binds_the_main_thread(counting,
     """
     given = os.sched_getaffinity(0) if job == "all CPUs" else {max(os.sched_getaffinity(0))}
     env = {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads", "TOKENFEED_AFFINITY": setting}
-    main, *workers = eval(run_python(code, counting(9).shards[0].path, given, env=env))
+    main, *workers, deputy = eval(run_python(code, counting(9).shards[0].path, given, env=env))
     if len(main) > 1:
         pytest.skip("this torch's OpenMP does not bind the main thread")
     assert workers == [given - main if (setting, job) == ("1", "all CPUs") else main] * 2
+    assert deputy == main
+
+
+@pytest.mark.parametrize("cpus", [1, 2])
+@in_child
+def test_a_loop_that_changes_its_pace_gets_every_row_and_then_finds_batches_ready(
+    counting, cpus, io
+):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cpus])
+    corpus, found = Corpus(counting(30_000).shards[0].path, io=io), []
+    loader = Loader(corpus, seq_len=1, batch_size=1, fields="input_ids", prefetch=4)
+    for burst in [1, 2, 3, 5, 90, 5800] * 5:
+        found += firsts(take(loader, burst))
+        time.sleep(0.002)
+    assert found == list(range(len(found)))
+    for _ in range(3):  # A slow loop has its batches made ahead again.
+        waited = loader.stats()["wait_seconds"]
+        time.sleep(0.3)
+        next(loader)
+    assert loader.stats()["wait_seconds"] == waited
 
 
 @in_child
