@@ -11,7 +11,7 @@ import pytest
 
 from support import shards
 from support.helpers import in_child, plain, rows, rows_of
-from tokenfeed import ConfigError, Corpus, Loader
+from tokenfeed import ConfigError, Corpus, Loader, ShardError
 
 
 def bytes_of(field):

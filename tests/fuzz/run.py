@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 from types import FunctionType
 
@@ -43,7 +44,10 @@ def native_seeds(folder):
         b"\3" + np.ones(64, "f4").tobytes(),
         b"\4" + next(folder.glob("e/*.pairs")).read_bytes(),
     ]
-    return {"headers": headers, "indexes": [*indexes, b"\5" + struct.pack("<4Q", 3, 20, 41, 63)]}
+    indexes.append(b"\5" + struct.pack("<4Q", 3, 20, 41, 63))
+    header = struct.pack("<8sIIqqQQQI", b"TFINDEX", 1, zlib.crc32(b"\2" * 384), 2, 0, 128, 64, 2, 0)
+    indexes.append(b"\6" + header + struct.pack("<I2Q", zlib.crc32(header), 3, 63))
+    return {"headers": headers, "indexes": indexes}
 
 
 def start(build, name, seeds, seconds):

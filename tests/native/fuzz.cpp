@@ -28,22 +28,31 @@ ShardSource source_of(u8 kind, std::string_view content) {
   if (kind == 5) source.weights = in_memory(content);
   if (kind == 6) source.pairs = in_memory(content);
   if (kind == 7) source.delimiters = in_memory(content);
+  if (kind == 8) {  // The whole index, as for a shard behind a URL.
+    source.delimiters = in_memory(content);
+    source.delimiters->offset = 64;
+    source.is_index_unchecked = true;
+  }
   source.indexed_tokens = 64;
   return source;
 }
 
 /// If nothing throws, the rows must hold every token.
-void read_all(const Corpus& corpus) {
+void read_all(const Corpus& corpus, Packing packing) {
   fingerprint(corpus, corpus.all_boundaries_stored());
   const Order order{.seq_len = 7,
-                    .packing = Packing::kSingle,
-                    .overflow = corpus.has_pairs() ? Overflow::kTruncate : Overflow::kSplit,
+                    .packing = packing,
+                    .overflow = corpus.has_pairs()            ? Overflow::kTruncate
+                                : packing == Packing::kGreedy ? Overflow::kCrop
+                                                              : Overflow::kSplit,
                     .shuffle = true,
                     .geometry = {16, 48, 1}};
   const auto dataset =
       std::make_shared<Dataset>(std::vector<Source>{{"a", corpus, 1}}, order, false);
-  const u64 sides = corpus.has_pairs() ? 2 : 1;
-  const FillSpec spec{BufferLayout(field_names(), {4, 7, true, {}, sides}), std::vector<i64>(sides),
+  const u64 sides = corpus.has_pairs() && packing == Packing::kSingle ? 2 : 1;
+  std::vector<std::string> fields = field_names();
+  if (sides == 1) std::erase(fields, "side_logps");
+  const FillSpec spec{BufferLayout(fields, {4, 7, true, {}, sides}), std::vector<i64>(sides),
                       Segmentation::kPieces};
   const std::vector<Corpus> corpora{corpus};
   BatchBuilder builder(spec, corpora);
@@ -63,13 +72,13 @@ extern "C" int LLVMFuzzerTestOneInput(const u8* data, std::size_t size) {
   if (size == 0) return 0;
   // Each of the two runs keeps to its own kinds.
   static const bool indexes = std::getenv("FUZZ_INDEXES") != nullptr;
-  const auto kind = static_cast<u8>(indexes ? 2 + data[0] % 6 : data[0] % 2);
+  const auto kind = static_cast<u8>(indexes ? 2 + data[0] % 7 : data[0] % 2);
   ShardOptions options{
-      .parser = {}, .type = {}, .vocabulary = {.eos_id = 2, .bos_id = {}, .size = {}}};
+      .parser = {}, .type = {}, .vocabulary = {.eos_id = 2, .bos_id = {}, .size = {}, .first_id = 2, .last_id = 2}};
   if (data[0] >= 128 || kind == 1 || kind > 2) options.type = TokenType{};
   try {
-    read_all(
-        Corpus({source_of(kind, {reinterpret_cast<const char*>(data) + 1, size - 1})}, options));
+    const Corpus corpus({source_of(kind, {reinterpret_cast<const char*>(data) + 1, size - 1})}, options);
+    for (const Packing packing : {Packing::kSingle, Packing::kGreedy}) read_all(corpus, packing);
   } catch (const ShardError&) {
   } catch (const ConfigError&) {
   }

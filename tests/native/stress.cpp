@@ -104,7 +104,7 @@ u64 run_case(const std::string& folder) {
     if (weighted) make_remote(*shards.back().mask);
   }
   const Corpus corpus(shards,
-                      {{}, TokenType{}, {2, {}, 65000}, up_to(1) ? IoMode::kMmap : IoMode::kPread});
+                      {{}, TokenType{}, {2, {}, 65000, 2, 2}, up_to(1) ? IoMode::kMmap : IoMode::kPread});
   const u64 lanes = up_to(1) ? 0 : 1 + up_to(20);
   const Packing of_blocks = up_to(1) ? Packing::kDense : Packing::kConcat;
   const u32 slices = kind > 3 ? 1 + static_cast<u32>(up_to(2)) : 1;
@@ -115,6 +115,7 @@ u64 run_case(const std::string& folder) {
               chance(),
               lanes,
               {1 + up_to(200), 1 + up_to(3000), 1, 1 + up_to(500), 1 + up_to(4), 1 + up_to(4)}};
+  if (kind > 2 && order.has_windows() && up_to(3) == 0) order.overflow = Overflow::kCrop;
   const bool is_padded = kind > 3 && order.has_windows() && up_to(1);
   if (is_padded) order.pad_segments_to = 2 * slices;
   const Slice slice{static_cast<u32>(up_to(slices - 1)), slices,

@@ -1,6 +1,7 @@
 """The parsers that are written in Python, as functions of bytes. Each may raise only our errors."""
 
 import contextlib
+import functools
 import gzip
 import itertools
 import json
@@ -37,13 +38,15 @@ class States(Target):
     def __init__(self, folder):
         corpus = written(folder, *DOCUMENTS)
         blend = Blend({"a": (corpus, 1), "b": (corpus, 2)})
+        usual = dict(seq_len=6, batch_size=2, shuffle=True)
         self.makers = [
-            lambda data=data, packing=packing: Loader(
-                data, seq_len=6, batch_size=2, packing=packing, shuffle=True
-            )
+            functools.partial(Loader, data, packing=packing, **usual)
             for data in (corpus, blend)
             for packing in ("concat", "best_fit", "dense")
         ]
+        self.makers.append(
+            functools.partial(Loader, corpus, packing="greedy", overflow="crop", balance=2, **usual)
+        )
         self.originals = []
         for loader in (make() for make in self.makers):
             next(loader)
