@@ -37,12 +37,10 @@ def read_rows(data: Data, reads: Any, rows_each: int, batch: Batch) -> None:
 def of_rows(data: Data, paths: list[Path], io: str, batches_per_call: int) -> Iterator[Any]:
     """Shuffled rows of the text, or of its shards. It leaves out those that span two files."""
     skipped, rows = HEADER_BYTES * (paths != [data.text]), ROWS * batches_per_call
-    places = [
-        (number, offset)
-        for number, path in enumerate(paths)
-        for offset in range(skipped, path.stat().st_size - 2 * SEQ_LEN, 2 * SEQ_LEN)
-    ]
-    numbers, offsets = np.random.default_rng(0).permutation(np.array(places)).T
+    places = [np.arange(skipped, path.stat().st_size - 2 * SEQ_LEN, 2 * SEQ_LEN) for path in paths]
+    order = np.random.default_rng(0).permutation(sum(map(len, places)))
+    numbers = np.repeat(np.arange(len(paths)), list(map(len, places)))[order]
+    offsets = np.concatenate(places)[order]
     if io == "pread":
         descriptors = np.array([os.open(path, os.O_RDONLY) for path in paths])
         starts = np.column_stack([descriptors[numbers], offsets])

@@ -3,12 +3,14 @@
 #include "base/interrupt.h"
 #include "bindings/bindings.h"
 #include "bindings/expander.h"
+#include "bindings/tensors.h"
 #include "prefetch/prefetcher.h"
 
 namespace tokenfeed {
 namespace {
 
 using Keys = std::vector<std::tuple<py::str, u64, std::string>>;
+using SharedBuffer = std::shared_ptr<BufferPool::Buffer>;
 
 /// A prefetcher, with the Python objects that own the memory lent to it.
 struct Workshop {
@@ -36,11 +38,12 @@ void retire(std::unique_ptr<Workshop> workshop) {
 /// Hands a prefetcher's batches to Python.
 class Run {
  public:
-  /// `keys` has each key of a batch, with its side and the name of its field. `wrap` turns a
-  /// field's NumPy array into a tensor. The stub in _core.pyi says what happens if it is None.
+  /// `keys` has each key of a batch, with its side and the name of its field. `torch` is that
+  /// module. The stub in _core.pyi says what happens if it is None.
   Run(std::shared_ptr<RowSource> source, const Slicing& slicing, const FillSpec& spec,
-      const Keys& keys, u64 num_threads, u64 depth, bool lent, py::object wrap)
-      : layout_(spec.layout), buffer_bytes_(spec.buffer_bytes()), wrap_(std::move(wrap)) {
+      const Keys& keys, u64 num_threads, u64 depth, bool lent, py::handle torch)
+      : layout_(spec.layout), buffer_bytes_(spec.buffer_bytes()) {
+    if (!torch.is_none()) tensors_.emplace(torch);
     for (const auto& [key, side, name] : keys) {
       const auto field = Field(std::ranges::find(kFields, name, &FieldInfo::name) - kFields);
       const bool is_tensor = field != kNumFields && kFields[field].per != Per::kBatch;
@@ -70,20 +73,17 @@ class Run {
     std::optional<Batch> batch = prefetcher().take();
     if (!batch) throw py::stop_iteration();
     const Counts& counts = batch->counts;
-    std::byte* const buffer = batch->buffer.get();
-    py::object owner = owner_of(std::move(batch->buffer));
+    const auto buffer = std::make_shared<BufferPool::Buffer>(std::move(batch->buffer));
     py::dict fields;
+    if (!tensors_) {
+      fields["_buffer"] =
+          py::make_tuple(whole(buffer), counts.used_bytes, counts.sides[0].segments);
+    }
     py::object made[kMostSides][kNumFields + 1];  // Two keys for one field share one tensor.
     for (const Entry& entry : entries_) {
       py::object& value = made[entry.side][entry.field];
-      if (!value) value = value_of(entry, buffer, owner, counts.sides[entry.side]);
+      if (!value) value = value_of(entry, buffer, counts.sides[entry.side]);
       fields[entry.key] = value;
-    }
-    if (wrap_.is_none()) {
-      const auto size = static_cast<py::ssize_t>(buffer_bytes_);
-      if (py::isinstance<py::capsule>(owner))
-        owner = py::array(size, reinterpret_cast<u8*>(buffer), owner);
-      fields["_buffer"] = py::make_tuple(owner, counts.used_bytes, counts.sides[0].segments);
     }
     return py::make_tuple(fields, counts.rows, counts.tokens, waited, counts.width, counts.hazards);
   }
@@ -124,42 +124,39 @@ class Run {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
-  py::object owner_of(BufferPool::Buffer buffer) {
-    if (buffer.get_deleter().pool == nullptr) {
-      py::object owner = std::move(workshop_->owners.front());
-      workshop_->owners.pop_front();
-      return owner;
+  /// The object that was lent for this buffer, or else an array of its bytes.
+  py::object whole(const SharedBuffer& buffer) {
+    if (buffer->get_deleter().pool != nullptr) {
+      const auto size = static_cast<py::ssize_t>(buffer_bytes_);
+      return py::array(size, reinterpret_cast<u8*>(buffer->get()), capsule_of(buffer));
     }
-    return py::capsule(new BufferPool::Buffer(std::move(buffer)),
-                       [](void* kept) { delete static_cast<BufferPool::Buffer*>(kept); });
+    py::object owner = std::move(workshop_->owners.front());
+    workshop_->owners.pop_front();
+    return owner;
   }
 
   /// The tensors are made here, as making them in Python takes as long as filling them.
-  py::object value_of(const Entry& entry, std::byte* buffer, py::handle owner,
-                      const Scalars& side) const {
+  py::object value_of(const Entry& entry, const SharedBuffer& buffer, const Scalars& side) const {
     if (entry.field == kNumFields) return py::bool_(false);  // transformers' use_cache.
     if (entry.field == kMaxSeqlen) return py::int_(side.max_seqlen);
     if (entry.field == kNumTargets) return py::int_(side.num_targets);
     if (entry.field == kNumLabels) return py::int_(side.num_labels);
     if (entry.field == kNumPairs) return py::int_(side.num_pairs);
     const std::vector<u64>& most = layout_.region(entry.field).shape;
-    std::vector<py::ssize_t> shape(most.begin(), most.end());
+    i64 sizes[]{static_cast<i64>(most.front()), static_cast<i64>(most.back())};
+    const std::span<i64> shape(sizes, most.size());
     if (kFields[entry.field].per == Per::kSegmentEdge)
       shape[0] = static_cast<i64>(side.segments + 1);
     if (kFields[entry.field].per == Per::kPair) shape[0] = static_cast<i64>(side.own_pairs);
     const u64 offset = entry.side * layout_.side_bytes() + layout_.offsets().bytes[entry.field];
-    if (wrap_.is_none()) {
-      return py::make_tuple(layout_.region(entry.field).dtype, offset) + py::tuple(py::cast(shape));
-    }
-    const py::array array(entry.dtype, std::move(shape), buffer + offset, owner);
-    PyObject* const tensor = PyObject_CallOneArg(wrap_.ptr(), array.ptr());
-    if (tensor == nullptr) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(tensor);
+    if (tensors_) return tensors_->make(buffer->get() + offset, entry.dtype, shape, buffer);
+    const py::tuple listed = py::cast(std::vector(shape.begin(), shape.end()));
+    return py::make_tuple(layout_.region(entry.field).dtype, offset) + listed;
   }
 
   BufferLayout layout_;
   u64 buffer_bytes_;
-  py::object wrap_;
+  std::optional<TensorMaker> tensors_;
   std::vector<Entry> entries_;
   std::unique_ptr<Workshop> workshop_ = std::make_unique<Workshop>();
 };
@@ -225,7 +222,7 @@ void bind_run(py::module_& module) {
   });
   py::class_<Run>(module, "Run")
       .def(py::init<std::shared_ptr<RowSource>, const Slicing&, const FillSpec&, const Keys&, u64,
-                    u64, bool, py::object>())
+                    u64, bool, py::handle>())
       .def_property_readonly("is_inherited", &Run::is_inherited)
       .def("lend", &Run::lend)
       .def("__next__", &Run::next)

@@ -30,14 +30,15 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
   const Segmentation how = spec_.cutting();
   const bool has_sides = layout.shape().sides > 1 && !planned.empty();
   const Range own = has_sides ? Range{side, side + 1} : Range{0, planned.size()};
-  for (const Piece& piece : planned.subspan(own.begin, own.size())) {
-    if (row_.row.cropped.size() > 0) {
-      add_crop(Crop(*row_.corpus, row_.row.cropped, piece), how == Segmentation::kPieces);
-    } else if (how == Segmentation::kDocuments) {
-      add_documents(piece);
-    } else {
-      add_piece(piece, how == Segmentation::kPieces);
-    }
+  const std::span<const Piece> pieces = planned.subspan(own.begin, own.size());
+  if (row_.row.cropped.size() > 0) {
+    add_crop(Crop(*row_.corpus, row_.row.cropped, pieces[0]), how == Segmentation::kPieces);
+  } else if (how == Segmentation::kDocuments) {
+    for (const Piece& piece : pieces) add_documents(piece);
+  } else if (how == Segmentation::kPieces) {
+    for (const Piece& piece : pieces) add_piece(piece, true);
+  } else {
+    for_each_joined(pieces, [&](const Piece& piece) { add_piece(piece, false); });
   }
   if (row_.tokens > seq_len) throw std::logic_error("a planned row is too long");
   if (row_.row.last_target) row_.spans.back().kind = Span::kContinued;

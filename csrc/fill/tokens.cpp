@@ -10,7 +10,7 @@ constexpr u64 kPage = 4096;
 /// Starts loading the first of these tokens into the CPU's cache. Copying them loads the rest.
 void prefetch(const Corpus& corpus, Range tokens) {
   const std::byte* const first = tokens.size() > 0 ? corpus.address_of(tokens.begin) : nullptr;
-  const u64 bytes = first == nullptr ? 0 : std::min(tokens.size() * corpus.type().width, kPage / 2);
+  const u64 bytes = first == nullptr ? 0 : std::min(tokens.size() * corpus.type().width, kPage);
   for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(first + at, 0, 2);
 }
 

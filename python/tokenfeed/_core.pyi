@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -192,7 +193,7 @@ class Run:
         num_threads: int,
         depth: int,
         lent: bool,
-        wrap: Callable[[Any], Any] | None,
+        torch: ModuleType | None,
         /,
     ) -> None: ...
     is_inherited: Final[bool]  # Whether it was started before this process forked from its parent.
@@ -200,7 +201,7 @@ class Run:
     def __next__(self) -> tuple[dict[str, Any], int, int, float, int, int]:
         """A `Filled`, as _batches/run.py defines it.
 
-        Without `wrap`, each tensor's key holds a tuple: its dtype's name, byte offset and sizes.
+        Without `torch`, each tensor's key holds a tuple: its dtype's name, byte offset and sizes.
         The extra key "_buffer" then holds three things: the buffer, which is the one that was lent
         or else an array; how many of its bytes are in use; and the first side's number of segments.
         """

@@ -10,7 +10,7 @@ import torch
 
 from support import shards
 from support.cases import ALL_FIELDS
-from support.helpers import firsts, plain, take
+from support.helpers import firsts, plain, take, written
 from tokenfeed import Loader
 from tokenfeed._torch import delivery
 from tokenfeed.compat import esm
@@ -157,3 +157,16 @@ def test_pinning_without_cuda_warns_once_and_carries_on(make, monkeypatch):
     with pytest.warns(UserWarning, match="pin_memory needs CUDA") as caught:
         batches = list(make(pin_memory=True))
     assert (len(caught), firsts(batches)) == (1, firsts(make()))
+
+
+def test_a_torch_without_dlpacks_table_gets_the_same_tensors(tmp_path, monkeypatch):
+    def described():
+        fields = ("input_ids", "loss_weights", "attention_mask", "cu_seqlens")
+        batch = next(Loader(corpus, seq_len=6, batch_size=2, packing="greedy", fields=fields))
+        del batch["num_pairs"]
+        return {key: (value.dtype, value.stride(), value.tolist()) for key, value in batch.items()}
+
+    corpus = written(tmp_path, ([5, 6], [5, 7, 8], 1, (-1.5, -2)))
+    expected = described()
+    monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
+    assert described() == expected

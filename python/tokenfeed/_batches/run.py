@@ -1,6 +1,7 @@
 """Runs the core's threads over some rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, TypeAlias
 
 from tokenfeed import _core
@@ -20,7 +21,7 @@ class Run(_core.Run):
 
     Args:
         prefetch: How many batches are made ahead; by default, as many as fill a few MiB.
-        wrap: Makes a tensor of each field's NumPy array. If None, a subclass makes the tensors.
+        torch: That module, with which the core makes the tensors. If None, a subclass makes the tensors.
         lent: Whether the core waits to be lent a buffer for each batch, instead of using its own.
     """
 
@@ -31,7 +32,7 @@ class Run(_core.Run):
         contents: Contents,
         num_threads: int,
         prefetch: int | None,
-        wrap: Callable[[Any], Any] | None,
+        torch: ModuleType | None,
         lent: bool = False,
     ) -> None:
         sides = contents.sides
@@ -45,7 +46,7 @@ class Run(_core.Run):
                 f"{depth} batches made ahead would take {ahead:,} bytes, more than this machine "
                 "has. Lower prefetch, num_threads or batch_size."
             )
-        super().__init__(rows, slicing, spec, keys, num_threads, depth, lent, wrap)
+        super().__init__(rows, slicing, spec, keys, num_threads, depth, lent, torch)
 
     def __iter__(self) -> Iterator[Filled]:
         return self

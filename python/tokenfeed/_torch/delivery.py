@@ -60,7 +60,7 @@ class Delivery:
             how = replace(how, num_threads=1, prefetch=1)
         if how.pinned or how.device is not None:
             return _WholeBufferRun(rows, slicing, contents, how)
-        return Run(rows, slicing, contents, how.num_threads, how.prefetch, torch.from_numpy)
+        return Run(rows, slicing, contents, how.num_threads, how.prefetch, torch)
 
 
 def _usable_device(device: Device) -> torch.device | None:
