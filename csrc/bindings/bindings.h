@@ -72,6 +72,12 @@ auto read_corpus(const Corpus& corpus, Fn work) {
   return read_without_gil(corpus.may_stall(), [corpus, work] { return work(corpus); });
 }
 
+/// A Python object that owns `value`.
+template <class T>
+py::capsule capsule_of(T value) {
+  return py::capsule(new T(std::move(value)), [](void* kept) { delete static_cast<T*>(kept); });
+}
+
 /// A NumPy array that takes over `memory`.
 py::array array_of(std::unique_ptr<Memory> memory, const py::dtype& dtype);
 

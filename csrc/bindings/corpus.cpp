@@ -24,7 +24,7 @@ std::optional<Bytes> get_bytes(py::handle files, const char* name, py::handle fi
     std::copy_n(static_cast<const std::byte*>(array.data()), copy->size(), copy->data());
     bytes.memory = copy;
   } else if (!find_remote.is_none()) {
-    bytes.remote = find_remote(described.attr("path")).cast<std::shared_ptr<RemoteFile>>();
+    bytes.remote = find_remote(attribute(described, "path")).cast<std::shared_ptr<RemoteFile>>();
   }
   return bytes;
 }

@@ -1,3 +1,5 @@
+#include <unordered_map>
+
 #include "base/error.h"
 #include "bindings/bindings.h"
 #include "simd/kernels.h"
@@ -43,8 +45,8 @@ py::str decode(std::string_view text) {
 }
 
 py::array array_of(std::unique_ptr<Memory> memory, const py::dtype& dtype) {
-  const py::capsule owner(memory.get(), [](void* kept) { delete static_cast<Memory*>(kept); });
-  const Memory& owned = *memory.release();
+  const Memory& owned = *memory;
+  const py::capsule owner = capsule_of(std::move(memory));
   return {dtype, static_cast<py::ssize_t>(owned.size()) / dtype.itemsize(), owned.data(), owner};
 }
 

@@ -26,10 +26,4 @@ class TensorMaker {
   const Table* table_ = nullptr;
 };
 
-/// A Python object that owns `value`.
-template <class T>
-py::capsule capsule_of(T value) {
-  return py::capsule(new T(std::move(value)), [](void* kept) { delete static_cast<T*>(kept); });
-}
-
 }  // namespace tokenfeed

@@ -88,8 +88,10 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
   Scalars& scalars = counts.sides[side];
   segments_.clear();
   roundings_.clear();
-  if (side == 0) copier_.expect(plan.rows);
-  if (side == 0) copier_.expect(plan.rows, 0, false);
+  if (side == 0) {
+    copier_.look_up_pages(plan.rows);
+    copier_.expect(plan.rows, 0, false);
+  }
   for (u64 index = 0; index < layout_.shape().batch_size; ++index) {
     check_interrupt();
     if (side == 0) copier_.expect(plan.rows, index + 1, true);
@@ -104,7 +106,7 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     } else {
       write_row<i32>(row, index, spec_.constants(side), buffer);
     }
-    if (layout_.has(kPairIds) || layout_.has(kSideLogps)) write_pairs(row, index, buffer, scalars);
+    if (!spec_.compact) write_pairs(row, index, buffer, scalars);
     if (is_cut_before_loss(row)) counts.hazards |= kCutBeforeLoss;
     counts.tokens += row.tokens - row.excluded - row.rounding;
     if (row.row.ragged) counts.width = row.tokens;
@@ -200,6 +202,7 @@ void BatchBuilder::write_pairs(const CutRow& row, u64 index, std::byte* buffer,
     *logp = row.pair_sides.empty() ? 0 : row.pair_sides[0].logp;
     return;
   }
+  if (!layout_.has(kPairIds)) return;
   const u64 first = 2 * counts.own_pairs;
   counts.own_pairs += row.pair_sides.size() / 2;
   if (float* const logps = fields.at<float>(buffer, kReferenceLogps, first)) {

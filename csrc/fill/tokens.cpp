@@ -36,7 +36,7 @@ void for_each_in(std::span<const Part> parts, const CutRow& row, Fn&& fn) {
 
 }  // namespace
 
-void TokenCopier::expect(const Rows& rows) const {
+void TokenCopier::look_up_pages(const Rows& rows) const {
   if (rows.num_pieces() != rows.size() || spec_.layout.shape().slice.size > 1) return;
   for (u64 i = 0; i < std::min<u64>(rows.size(), 16); ++i) {
     const Corpus& corpus = corpus_of(rows.row(i), corpora_);

@@ -14,7 +14,7 @@ class TokenCopier {
 
   /// If each row is one piece, makes the CPU look up the first rows' pages, which it can do for
   /// several at once. A lookup may take as long as copying a row.
-  void expect(const Rows& rows) const;
+  void look_up_pages(const Rows& rows) const;
 
   /// Starts loading row `index` into the CPU's cache, as the CPU can't guess where a shuffled row
   /// lies. `after_another` says that one other row will be copied before this one.

@@ -112,7 +112,7 @@ void File::require_unchanged() const {
   // A file that was deleted, or replaced by a rename, is no error: the mapping still holds the
   // original. Only a change to the same inode shows through.
   // On a shared file system, though, the inode's number may change by itself.
-  const auto now = is_local_ ? watch_.identity(path_, identity_.inode) : identity_at(path_);
+  const auto now = is_local_ ? watch_.identity(path_) : identity_at(path_);
   if (now && !now->matches(identity_)) throw_changed(path_);
   if (mapping_->has_faulted()) {
     throw ShardError(path_, "reading it failed, as it has shrunk or the disk can't deliver it. ",

@@ -41,7 +41,7 @@ struct Bytes {
   std::shared_ptr<const RemoteFile> remote = nullptr;
 };
 
-/// A file that any thread may read, through a mapping, with pread or from a URL. It holds no
+/// A file that any thread may read, through a mapping, with pread or from a URL. It needs no
 /// descriptor of its own, so a corpus may have more files than the process may open.
 class File {
  public:
@@ -140,7 +140,7 @@ class File {
   /// Points into `mapping_` or `memory_`, or is null.
   const std::byte* data_ = nullptr;
   u64 first_ = 0;  ///< The byte that `data_` points to. Above zero only in an excerpt.
-  mutable Watch watch_;
+  mutable Watch watch_{identity_.inode};
   /// When the file was last seen to be unchanged, by the `ticks` of witness.cpp.
   mutable std::atomic<u64> verified_at_ = 0;
 };

@@ -14,15 +14,16 @@ namespace tokenfeed {
 /// descriptor, if the process can spare one.
 class Watch {
  public:
-  Watch() = default;
+  explicit Watch(u64 inode) : inode_(inode) {}
   ~Watch();
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
 
   /// The identity of the file that had this path and inode. Nothing if it can't be found any more.
-  std::optional<FileIdentity> identity(const std::string& path, u64 inode);
+  std::optional<FileIdentity> identity(const std::string& path);
 
  private:
+  const u64 inode_;
   std::atomic<int> descriptor_ = -1;
   std::atomic<u64> looks_by_path_ = 0;
 };

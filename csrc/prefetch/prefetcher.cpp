@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "base/error.h"
 #include "base/interrupt.h"
 #include "base/thread.h"
 #include "prefetch/cpu_avoider.h"

@@ -41,7 +41,8 @@ struct Batch {
 /// they fill is half empty.
 ///
 /// A consumer that would have to wait lends its CPU: it fills batches itself, or if that could keep
-/// it from noticing Ctrl-C, it wakes one more thread, the deputy, to do so.
+/// it from noticing Ctrl-C, it wakes one more thread, the deputy, to do so. Distant files
+/// get no deputy, as it is their reads that are waited for.
 class Prefetcher {
  public:
   Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing, FillSpec spec,

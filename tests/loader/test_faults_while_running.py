@@ -105,6 +105,18 @@ def test_often_read_files_are_checked_through_spare_descriptors(tmp_path, change
             corpus.tokens(0, corpus.num_tokens)
 
 
+@in_child
+def test_a_change_is_noticed_after_the_program_has_closed_all_descriptors(tmp_path):
+    path = shards.llmc(tmp_path / "a.bin", range(9000))
+    corpus = Corpus(aged(tmp_path))
+    for _ in range(20):
+        corpus.tokens(0, 9)
+    os.closerange(1024, 2048)
+    overwrite(path)
+    with pytest.raises(ShardError, match="changed"):
+        corpus.tokens(0, 9)
+
+
 @pytest.mark.parametrize("change", ["emptied", "cut within its last page", "rewritten"])
 @in_child
 def test_every_other_way_of_reading_notices_too(tmp_path, change, io):

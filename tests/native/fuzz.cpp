@@ -74,10 +74,13 @@ extern "C" int LLVMFuzzerTestOneInput(const u8* data, std::size_t size) {
   static const bool indexes = std::getenv("FUZZ_INDEXES") != nullptr;
   const auto kind = static_cast<u8>(indexes ? 2 + data[0] % 7 : data[0] % 2);
   ShardOptions options{
-      .parser = {}, .type = {}, .vocabulary = {.eos_id = 2, .bos_id = {}, .size = {}, .first_id = 2, .last_id = 2}};
+      .parser = {},
+      .type = {},
+      .vocabulary = {.eos_id = 2, .bos_id = {}, .size = {}, .first_id = 2, .last_id = 2}};
   if (data[0] >= 128 || kind == 1 || kind > 2) options.type = TokenType{};
   try {
-    const Corpus corpus({source_of(kind, {reinterpret_cast<const char*>(data) + 1, size - 1})}, options);
+    const Corpus corpus({source_of(kind, {reinterpret_cast<const char*>(data) + 1, size - 1})},
+                        options);
     for (const Packing packing : {Packing::kSingle, Packing::kGreedy}) read_all(corpus, packing);
   } catch (const ShardError&) {
   } catch (const ConfigError&) {

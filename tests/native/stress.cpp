@@ -103,8 +103,8 @@ u64 run_case(const std::string& folder) {
     make_remote(*shards.back().index);
     if (weighted) make_remote(*shards.back().mask);
   }
-  const Corpus corpus(shards,
-                      {{}, TokenType{}, {2, {}, 65000, 2, 2}, up_to(1) ? IoMode::kMmap : IoMode::kPread});
+  const Corpus corpus(
+      shards, {{}, TokenType{}, {2, {}, 65000, 2, 2}, up_to(1) ? IoMode::kMmap : IoMode::kPread});
   const u64 lanes = up_to(1) ? 0 : 1 + up_to(20);
   const Packing of_blocks = up_to(1) ? Packing::kDense : Packing::kConcat;
   const u32 slices = kind > 3 ? 1 + static_cast<u32>(up_to(2)) : 1;

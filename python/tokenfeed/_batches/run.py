@@ -21,7 +21,7 @@ class Run(_core.Run):
 
     Args:
         prefetch: How many batches are made ahead; by default, as many as fill a few MiB.
-        torch: That module, with which the core makes the tensors. If None, a subclass makes the tensors.
+        torch: That module, for the core to make tensors with. If None, a subclass makes them.
         lent: Whether the core waits to be lent a buffer for each batch, instead of using its own.
     """
 

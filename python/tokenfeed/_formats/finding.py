@@ -20,7 +20,6 @@ from tokenfeed._storage.paths import (
     is_url,
     list_folders_of,
     names_in,
-    natural_order,
     real_path,
     series_of,
     warn_of_twins,
@@ -76,7 +75,7 @@ def _files_under(path: str) -> list[str]:
     if HuggingFace.owns(path):
         return HuggingFace.tables_in(path)
     files = []
-    for name in sorted(names_in(path), key=natural_order):
+    for name in in_natural_order(names_in(path)):
         if not _CLUTTER.fullmatch(name.lower()):
             files += _files_under(os.path.join(path, name))
         elif not name.lower().startswith(("readme", "_success")):

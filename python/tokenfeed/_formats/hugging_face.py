@@ -14,7 +14,7 @@ from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.rows import Column, Columns
 from tokenfeed._storage import disk, tables
-from tokenfeed._storage.paths import exists, glob_matches, natural_order
+from tokenfeed._storage.paths import exists, glob_matches, in_natural_order
 
 _INTEGERS = re.compile(r"\w*list<\w+: u?int\d+( not null)?>.*")  # The type of a list of them.
 
@@ -46,7 +46,7 @@ class HuggingFace(Format):
 def matches_of(entry: str) -> list[str]:
     """What a path or a glob names, in natural order, without the caches of `Dataset.map`."""
     matches = [entry] if exists(entry) else glob_matches(entry)
-    return [path for path in sorted(matches, key=natural_order) if not _is_cached(path)]
+    return [path for path in in_natural_order(matches) if not _is_cached(path)]
 
 
 def loose_tables(path: str, columns: Columns, shard_suffixes: tuple[str, ...]) -> list[Reader]:

@@ -116,7 +116,7 @@ def as_path(name: str, entry: Any) -> str:
     return os.path.expanduser(text)
 
 
-def natural_order(path: str) -> tuple[list[int | str], str]:
+def _natural_order(path: str) -> tuple[list[int | str], str]:
     """A key for sorting that puts "shard_2" before "shard_10"."""
     parts: list[Any] = _NUMBER.split(path)
     parts[1::2] = map(int, parts[1::2])
@@ -124,9 +124,9 @@ def natural_order(path: str) -> tuple[list[int | str], str]:
 
 
 def in_natural_order(paths: list[str]) -> list[str]:
-    """As `sorted` with that key, which isn't needed if the paths differ only in their digits."""
+    """Sorts by `_natural_order`. Paths that differ only in their digits need no such slow key."""
     shapes = set("\0".join(paths).translate(_ZEROS).split("\0"))
-    return sorted(paths, key=natural_order if len(shapes) > 1 else None)
+    return sorted(paths, key=_natural_order if len(shapes) > 1 else None)
 
 
 def warn_of_twins(entry: str, files: list[str]) -> None:
