@@ -20,6 +20,7 @@ class Memory {
  private:
   u64 size_;
   std::byte* data_;
+  void* mapped_ = nullptr;  ///< The mapping that holds `data_`, or null if it is on the heap.
 };
 
 }  // namespace tokenfeed
