@@ -10,6 +10,7 @@ from support.helpers import cli, firsts, plain, run_python, take
 from tokenfeed import Blend, Corpus, Loader, MaskedLM, StateError
 from tokenfeed._order import order
 from tokenfeed._order.position import position_of
+from tokenfeed._order.seal import seal, unseal
 
 DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7] * 5)
 TOKENS = [token for document in DOCUMENTS for token in document]
@@ -162,3 +163,12 @@ def test_a_new_setting_of_the_order_does_not_change_the_state(corpus, state, mon
     monkeypatch.setattr(order, "Order", later)
     (loader := make(corpus)).load_state_dict(state)
     assert (position_of(loader).stream.order.new, loader.state_dict()) == (7, state)
+
+
+def test_a_sealed_state_whose_steps_have_no_rows_is_called_damaged(corpus):
+    loader = make(corpus, packing="greedy", balance=2)
+    next(loader)
+    content = unseal(loader.state_dict()) | {"global_batch": 0}
+    with pytest.raises(StateError, match="damaged"):
+        loader.load_state_dict(seal(content))
+    assert loader.step == 1

@@ -96,7 +96,14 @@ class Checkpoints:
         batch_size, world_size = sizes() if "update" in content else (0, 0)
         try:
             return _in_same_update(content, self._restore(content), batch_size, world_size)
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        except (
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            RecursionError,
+            TypeError,
+            ValueError,
+        ) as error:
             raise StateError(
                 f"the state is damaged ({type(error).__name__}: {str(error)[:100]}). Load it "
                 "exactly as state_dict() returned it."
