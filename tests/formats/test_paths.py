@@ -1,4 +1,5 @@
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -47,6 +48,20 @@ def test_no_shard_is_lost_to_its_name(tmp_path):
 def test_a_list_keeps_its_order_and_its_repeats(folder):
     paths = [folder / "s10.bin", f"{folder}/s?.bin", folder / "s1.bin"]
     assert names(paths) == ["s10.bin", "s1.bin", "s2.bin", "s1.bin"]
+
+
+@pytest.mark.parametrize("given", ["glob", "list", "pickle"])
+def test_the_companions_of_many_shards_are_found_by_one_listing(tmp_path, monkeypatch, given):
+    paths = [shards.datatrove(tmp_path / f"{i:03}.ds", [[i, 2], [2]]) for i in range(300)]
+    pickled, asked = pickle.dumps(Corpus(paths)), []
+    monkeypatch.setattr(os.path, "lexists", asked.append)
+    corpus = (
+        pickle.loads(pickled)
+        if given == "pickle"
+        else Corpus(paths if given == "list" else tmp_path / "*.ds")
+    )
+    assert (corpus.num_documents, corpus.document(598).tolist()) == (600, [299, 2])
+    assert len(asked) < 9
 
 
 def test_home_and_relative_paths_outlast_a_change_of_folder(folder, monkeypatch):

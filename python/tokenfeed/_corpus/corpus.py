@@ -190,7 +190,7 @@ class Corpus:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._paths, options, (start, stop), num_tokens, identity, *exclusions = state
         self._options = Options(**options)
-        with self._options.remote.using():
+        with self._options.remote.using(), listing.remembered():
             self._options.remote.expect(filter(is_url, self._paths))
             self._open()
         if exclusions:

@@ -15,8 +15,18 @@ from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
 from tokenfeed._formats.written import Written
 from tokenfeed._storage import disk
-from tokenfeed._storage.paths import Paths, absolute, as_location, is_url, series_of
+from tokenfeed._storage.paths import (
+    Paths,
+    absolute,
+    as_location,
+    is_url,
+    list_folders_of,
+    series_of,
+)
 from tokenfeed._storage.remote import Remote
+
+# For fewer shards than this, asking for each companion is quick, and their folder may be huge.
+_WORTH_A_LISTING = 256
 
 
 @dataclass
@@ -131,6 +141,7 @@ class Describer:
         return files
 
     def describe_all(self, paths: list[str]) -> list[ShardFiles]:
+        list_folders_of(paths, at_least=_WORTH_A_LISTING)
         slow = logged_when_slow("reading dolma's .csv.gz files", "is slow until `tokenfeed index`")
         with slow if paths[0].endswith(".npy") else contextlib.nullcontext():
             shards = []

@@ -5,6 +5,7 @@ import functools
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -40,10 +41,13 @@ def is_folder(path: str) -> bool:
     return remote.active().is_folder(path) if is_url(path) else os.path.isdir(path)
 
 
-def list_folders_of(paths: list[str]) -> None:
-    """Makes questions about these files and their neighbours quick; see `listing`."""
-    for folder in {path[: path.rfind("/") + 1] for path in paths}:
-        if not is_url(folder):
+def list_folders_of(paths: list[str], at_least: int = 1) -> None:
+    """Makes questions about these files and their neighbours quick; see `listing`.
+
+    A folder is listed only if it holds `at_least` that many of the files.
+    """
+    for folder, count in Counter(path[: path.rfind("/") + 1] for path in paths).items():
+        if count >= at_least and not is_url(folder):
             listing.learn(folder, absolute(folder))
 
 
