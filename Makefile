@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 CXX_FILES := $(shell find csrc tests benchmarks/remote -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 SYSTEM_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Most installed modules are never imported. So pip compiles none, and Python keeps what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 COMMA := ,
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
@@ -13,7 +15,7 @@ native = CXXFLAGS='-g1 -fno-sanitize-recover=all $(3)' $(BIN)/cmake -S . -B buil
 # ThreadSanitizer fails to start where addresses are too random, and some containers forbid this.
 NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: run test test-peers test-gpu test-arm sanitize fuzz lint format bench bench-local bench-remote bench-scale peers rivals seaweedfs build wheel clean
+.PHONY: run test test-peers test-gpu test-arm sanitize fuzz lint types format bench bench-local bench-remote bench-scale peers rivals seaweedfs build wheel clean
 
 ## Stream a corpus through the loader: make run [DATA='shards/*.bin'] [ARGS='--eos-id 2']
 run: build
@@ -59,11 +61,13 @@ fuzz: build
 	$(call native,fuzz,fuzz -DTOKENFEED_LINK_FLAGS=-fsanitize=fuzzer,-O1 -fsanitize=fuzzer-no-link$(COMMA)address$(COMMA)undefined)
 	PYTHONPATH=tests $(BIN)/python tests/fuzz/run.py build/fuzz $(SECONDS)
 
-lint: build
+lint: build types
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/lint-imports --no-cache
+
+types: $(VENV)/.tools
 	$(BIN)/mypy
 
 format: $(VENV)/.tools
@@ -124,7 +128,7 @@ $(VENV)/.cmake: requirements-dev.txt
 
 # litdata asks for torchvision, which it needs only for images, and which breaks other builds of torch.
 $(VENV)/.tools: requirements-dev.txt $(REQUIREMENTS) | $(VENV)/.cmake
-	$(BIN)/pip install --quiet -r $(REQUIREMENTS)
+	$(BIN)/pip install --quiet --no-compile -r $(REQUIREMENTS)
 	$(BIN)/pip uninstall --quiet --quiet --yes torchvision
 	touch $@
 

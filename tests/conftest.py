@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 import signal
@@ -35,10 +36,21 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) else None
 
 
+def pytest_collection_finish():
+    """Spares the collector, here and in each forked child, the millions of imported objects."""
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _no_inherited_ranks(monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def no_bytecode(monkeypatch):
+    """For children with a limit on the size of files, under which Python may leave a cut .pyc."""
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
 
 
 @pytest.fixture(params=["mmap", "pread"])

@@ -7,6 +7,7 @@ import json
 import os
 
 import pytest
+from hypothesis import settings
 
 from support import model, shards
 from support.helpers import firsts, rows, rows_of, take
@@ -14,6 +15,22 @@ from tokenfeed import Blend, Corpus, Loader, MaskedLM
 
 DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7, 2, 6])
 STATES = shards.ROOT / "tests" / "fixtures" / "states_v1.json"
+
+
+def pieces_at(loader, step):
+    return [[(at, at + length) for _, at, length in row] for row in loader.explain(step)]
+
+
+def digest_of(rows):
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
+
+
+def assert_pinned(found, digest, modelled):
+    """`digest` is that of the rows which the plain Python model gives, `modelled()`. The model is
+    slow, so it runs only to show which rows are wrong, or under `--hypothesis-profile long`."""
+    if digest_of(found) != digest or settings.default is settings.get_profile("long"):
+        assert found == modelled()
+    assert digest_of(found) == digest
 
 
 @pytest.mark.parametrize(
@@ -65,12 +82,10 @@ EPOCHS = [
 def test_a_whole_epoch_over_several_windows(large, packing, shuffle, seq_len, digest):
     corpus, data = large
     order = dict(seq_len=seq_len, packing=packing, overflow="split", shuffle=shuffle, seed=7)
-    expected = model.epoch_rows(data, 1, **order)
-    loader = Loader(corpus, batch_size=len(expected), **order)
+    loader = Loader(corpus, batch_size=len(Loader(corpus, batch_size=1, **order)), **order)
     loader.set_epoch(1)
-    explained = [[(at, at + length) for _, at, length in row] for row in loader.explain(0)]
-    assert (len(loader), explained) == (1, expected)
-    assert hashlib.sha256(json.dumps(explained).encode()).hexdigest()[:16] == digest
+    assert len(loader) == 1
+    assert_pinned(pieces_at(loader, 0), digest, lambda: model.epoch_rows(data, 1, **order))
 
 
 def loaders_of_the_fixture(tmp_path):

@@ -2,26 +2,17 @@
 here fails, the change is wrong. Only which rank gets which row of a global batch may change, so
 batches are of one row, or are sorted."""
 
-import hashlib
 import json
 
 import numpy as np
 import pytest
 
-from contract.test_golden import DOCUMENTS, large  # noqa: F401
+from contract.test_golden import DOCUMENTS, assert_pinned, digest_of, large, pieces_at  # noqa: F401
 from support import blocks_model, model, shards
 from support.helpers import firsts, rows_of, sparse
 from tokenfeed import Blend, Corpus, Loader, MaskedLM
 
 STATES = shards.FIXTURES / "states_v2.json"
-
-
-def digest_of(rows):
-    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
-
-
-def pieces_at(loader, step):
-    return [[(at, at + length) for _, at, length in row] for row in loader.explain(step)]
 
 
 def source_of(data, epoch, seq_len, packing, shuffle, lanes):
@@ -54,12 +45,12 @@ BLOCK_EPOCHS = [
 @pytest.mark.parametrize(("packing", "shuffle", "seq_len", "lanes", "digest"), BLOCK_EPOCHS)
 def test_a_whole_epoch_of_many_rounds(large, packing, shuffle, seq_len, lanes, digest):  # noqa: F811
     corpus, data = large
-    expected = source_of(data, 1, seq_len, packing, shuffle, lanes).rest_of_epoch()
+    source = source_of(data, 1, seq_len, packing, shuffle, lanes)
     options = dict(seq_len=seq_len, packing=packing, shuffle=shuffle, seed=7, lanes=lanes)
     loader = Loader(corpus, batch_size=1, **options)
     loader.set_epoch(1)
-    assert [pieces_at(loader, step)[0] for step in range(len(loader))] == expected
-    assert digest_of(expected) == digest
+    found = [pieces_at(loader, step)[0] for step in range(len(loader))]
+    assert_pinned(found, digest, source.rest_of_epoch)
 
 
 @pytest.mark.parametrize(
@@ -106,9 +97,9 @@ def test_short_documents_in_full_sized_blocks(tmp_path):
     data = model.Data.of([[0] * length for length in lengths])
     corpus = Corpus(shards.megatron(tmp_path / "a", [[0] * n for n in lengths], "uint8"))
     loader = Loader(corpus, seq_len=2048, batch_size=1000, packing="dense")
-    expected = source_of(data, 0, 2048, "dense", False, 1).rest_of_epoch()
-    assert [row for row in pieces_at(loader, 0) if row] == expected
-    assert digest_of(expected) == "e48c9a30a5b648cc"
+    found = [row for row in pieces_at(loader, 0) if row]
+    source = source_of(data, 0, 2048, "dense", False, 1)
+    assert_pinned(found, "e48c9a30a5b648cc", source.rest_of_epoch)
 
 
 def loaders_of_the_fixture(tmp_path):

@@ -271,6 +271,7 @@ def test_large_rows_of_a_table_are_read_a_few_at_a_time():
     assert (sum(sizes), max(sizes)) == (20, 3)
 
 
+@pytest.mark.usefixtures("no_bytecode")
 def test_lack_of_room_or_memory_is_not_blamed_on_the_input(tmp_path, monkeypatch):
     (path := tmp_path / "a.parquet.gz").write_bytes(gzip.compress(as_parquet()))
     done = subprocess.run(

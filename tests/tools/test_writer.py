@@ -162,6 +162,7 @@ def test_a_writer_that_is_never_closed_says_so(tmp_path):
         Writer(tmp_path, dtype="uint8").add([1])
 
 
+@pytest.mark.usefixtures("no_bytecode")
 def test_after_a_failed_write_the_dataset_cannot_be_finished(tmp_path):
     code = """
         import resource, signal, sys, pytest, tokenfeed
