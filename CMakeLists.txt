@@ -25,6 +25,16 @@ add_library(tokenfeed_core OBJECT ${core_sources})
 target_include_directories(tokenfeed_core PUBLIC csrc)
 target_link_libraries(tokenfeed_core PUBLIC Threads::Threads)
 
+# Each folder is compiled as one file, which halves the time. So its files' private names must
+# differ. The parsers in formats/ all use the same names, and are compiled one by one.
+set_target_properties(tokenfeed_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source ${core_sources})
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  if(NOT folder STREQUAL formats)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endif()
+endforeach()
 target_precompile_headers(tokenfeed_core PRIVATE <algorithm> <functional> <memory> <optional> <span>
                           <stdexcept> <string> <vector>)
 

@@ -47,7 +47,7 @@ struct Pool {
 // It is never destroyed, as a job may still be running when the process exits. A forked child has
 // none of the threads, and gets a pool of its own.
 Pool* pool = new Pool;
-[[maybe_unused]] const int registered = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+[[maybe_unused]] const int renews_pool = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
 
 void run_jobs() {
   std::unique_lock lock(pool->mutex);

@@ -27,7 +27,7 @@ struct Cache {
 
 // The cache is never destroyed, as a worker may still be reading when the process exits.
 Cache& cache = *new Cache;
-[[maybe_unused]] const int registered =
+[[maybe_unused]] const int guards_cache =
     pthread_atfork([] { cache.mutex.lock(); }, [] { cache.mutex.unlock(); },
                    [] {
                      cache.is_closing = false;

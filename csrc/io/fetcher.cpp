@@ -23,7 +23,7 @@ constexpr int kMostDeaths = 3;
 // Guards every fetcher's process and idle connections. Nothing that takes the sockets' own lock
 // is done under it, as a fork takes both locks, in an unknown order.
 std::mutex& mutex = *new std::mutex;
-[[maybe_unused]] const int registered =
+[[maybe_unused]] const int guards_fetchers =
     pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
 
 std::vector<char*> pointers_to(std::vector<std::string>& strings) {

@@ -23,7 +23,7 @@ struct Stock {
 
 // It is never destroyed, as a thread may still be reading when the process exits.
 Stock& stock = *new Stock;
-[[maybe_unused]] const int registered = pthread_atfork(
+[[maybe_unused]] const int guards_stock = pthread_atfork(
     [] { stock.mutex.lock(); }, [] { stock.mutex.unlock(); }, [] { stock.mutex.unlock(); });
 
 void give_back(Memory* given) {

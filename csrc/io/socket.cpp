@@ -21,7 +21,7 @@ struct OpenSockets {
 
 // It is never destroyed, as a thread may still be reading when the process exits.
 OpenSockets& sockets = *new OpenSockets;
-[[maybe_unused]] const int registered =
+[[maybe_unused]] const int guards_sockets =
     pthread_atfork([] { sockets.mutex.lock(); }, [] { sockets.mutex.unlock(); },
                    [] {
                      for (const int number : sockets.numbers) close(number);

@@ -7,7 +7,7 @@
 namespace tokenfeed {
 namespace {
 
-constexpr u64 kPatience = 16;
+constexpr u64 kMostNeedless = 16;
 constexpr u64 kLongestPause = 64;
 
 long blocks_read_by_thread() {
@@ -32,7 +32,8 @@ void ReadAhead::announce(const Rows& rows) {
   const long before = blocks_read_by_thread();
   hint(rows);
   needless_ = all_local_ && blocks_read_by_thread() == before ? needless_ + 1 : 0;
-  if (needless_ > kPatience) to_skip_ = std::min(8 * (needless_ - kPatience), kLongestPause);
+  if (needless_ > kMostNeedless)
+    to_skip_ = std::min(8 * (needless_ - kMostNeedless), kLongestPause);
 }
 
 /// Whether the batch's tokens are consecutive, and start where the last batch ended. The kernel
