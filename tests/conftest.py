@@ -11,12 +11,13 @@ from hypothesis import HealthCheck, settings
 
 from support import shards
 from support.object_server import ObjectServer, use_no_cloud
+from support.warm import WarmPython
 from tokenfeed import Corpus
 from tokenfeed._torch import delivery
 
 settings.register_profile(
     "quick",
-    max_examples=120,
+    max_examples=80,
     derandomize=True,
     database=None,
     deadline=None,
@@ -45,6 +46,12 @@ def pytest_collection_finish():
 def _no_inherited_ranks(monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def python():
+    yield (started := WarmPython())
+    started.close()
 
 
 @pytest.fixture

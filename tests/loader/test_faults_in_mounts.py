@@ -2,13 +2,13 @@
 
 import json
 import signal
-import sys
 import textwrap
 
 import pytest
 
 from support import shards
 from support.helpers import firsts, geometry, run, take
+from support.warm import WarmPython
 from tokenfeed import Blend, Corpus, Loader
 
 DATA, METADATA = 1, 2  # What stalls: reads and page faults, or stat, open and close.
@@ -42,25 +42,25 @@ def signal_when_stuck(number):
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
+def preloaded(tmp_path_factory):
     path = tmp_path_factory.mktemp("odd_mount") / "odd_mount.so"
     source = shards.ROOT / "tests/native/odd_mount.cpp"
     built = run("g++", "-std=c++20", "-shared", "-fPIC", source, "-o", path, "-ldl")
     assert built.returncode == 0, built.stderr
-    return path
+    yield (python := WarmPython(LD_PRELOAD=str(path), ODD_MOUNT=str(path.parent / "none")))
+    python.close()
 
 
 @pytest.fixture
-def on_mount(library, tmp_path):
+def on_mount(preloaded, tmp_path):
     """Runs code beside a folder "mount". A stall never ends by itself, so waiting for it fails."""
     (mount := tmp_path.resolve() / "mount").mkdir()
     for name in ("a.bin", "b.bin"):
         shards.llmc(mount / name, TOKENS)
 
     def run_code(code, io, status=0):
-        env = {"LD_PRELOAD": str(library), "ODD_MOUNT": f"{mount}/"}
-        script = f"{PRELUDE}\nsignal.alarm(60)\n{textwrap.dedent(code)}"
-        done = run(sys.executable, "-c", script, io, env=env, cwd=tmp_path)
+        script = PRELUDE + textwrap.dedent(code)
+        done = preloaded.run(script, io, env={"ODD_MOUNT": f"{mount}/"}, cwd=tmp_path)
         assert done.returncode == status, done.stderr
         return done.stdout
 

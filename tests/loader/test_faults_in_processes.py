@@ -2,8 +2,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -17,13 +15,13 @@ from tokenfeed import Blend, Corpus, Loader, MaskedLM
 from tokenfeed.compat.megatron import build_loaders
 
 SCRIPT = """
-import sys, tokenfeed
+import os, signal, sys, threading, tokenfeed
 corpus = tokenfeed.Corpus(sys.argv[1], io=sys.argv[2])
 loader = tokenfeed.Loader(corpus, seq_len=9, batch_size=2, repeat=True)
 for batch in loader:
-    print(flush=True) if loader.step == 1 else None
     {}
 """
+CTRL_C_SOON = "threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()"
 
 
 @pytest.fixture
@@ -37,19 +35,13 @@ def path(tmp_path):
         ("break", 0, None),
         ("sys.exit(3)", 3, None),
         ("1 / 0", 1, "ZeroDivisionError"),
-        ("pass", -signal.SIGINT, "KeyboardInterrupt"),
+        (f"if loader.step == 1: {CTRL_C_SOON}", -signal.SIGINT, "KeyboardInterrupt"),
     ],
 )
-def test_leaving_a_loop_ends_the_process_quietly(path, io, body, status, last_line):
-    command = [sys.executable, "-c", SCRIPT.format(body), path, io]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as child:
-        child.stdout.readline()
-        if body == "pass":
-            child.send_signal(signal.SIGINT)
-        lines = child.communicate(timeout=60)[1].splitlines()
-    assert child.returncode == status
+def test_leaving_a_loop_ends_the_process_quietly(python, path, io, body, status, last_line):
+    done = python.run(SCRIPT.format(body), path, io)
+    lines = done.stderr.splitlines()
+    assert done.returncode == status
     assert lines[-1].startswith(last_line) if last_line else lines == []
 
 

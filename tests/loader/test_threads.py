@@ -169,7 +169,7 @@ SLOW_LOADER = """
 
 
 @pytest.mark.parametrize("call", ["next(loader)", "loader.audit()", "loader.seek(1)"])
-def test_waiting_releases_the_gil_and_ctrl_c_interrupts_it(slow_shard, call):
+def test_waiting_releases_the_gil_and_ctrl_c_interrupts_it(python, slow_shard, call):
     code = f"""
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -178,7 +178,7 @@ def test_waiting_releases_the_gil_and_ctrl_c_interrupts_it(slow_shard, call):
         except KeyboardInterrupt:
             print("interrupted at step", loader.step)
     """
-    assert run_python(SLOW_LOADER + code, slow_shard) == "interrupted at step 0\n"
+    assert python.output_of(SLOW_LOADER + code, slow_shard) == "interrupted at step 0\n"
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_waiting_releases_the_gil_and_ctrl_c_interrupts_it(slow_shard, call):
     ],
     ids=["a signal handler that saves first", "another thread"],
 )
-def test_a_loader_may_be_closed_while_next_waits(slow_shard, arrange, printed):
+def test_a_loader_may_be_closed_while_next_waits(python, slow_shard, arrange, printed):
     code = f"""
         def save_and_close(*_):
             print(loader.state_dict()["step"])
@@ -202,10 +202,10 @@ def test_a_loader_may_be_closed_while_next_waits(slow_shard, arrange, printed):
         except tokenfeed.ConfigError as error:
             print(error)
     """
-    assert run_python(SLOW_LOADER + code, slow_shard).startswith(printed)
+    assert python.output_of(SLOW_LOADER + code, slow_shard).startswith(printed)
 
 
-def test_exit_is_quiet_with_full_queues_and_a_daemon_thread_waiting(slow_shard):
+def test_exit_is_quiet_with_full_queues_and_a_daemon_thread_waiting(python, slow_shard):
     code = """
         threading.Thread(target=next, args=(loader,), daemon=True).start()
         full = tokenfeed.Loader(tokenfeed.Corpus(sys.argv[1]), seq_len=8, batch_size=1)
@@ -213,7 +213,7 @@ def test_exit_is_quiet_with_full_queues_and_a_daemon_thread_waiting(slow_shard):
         threading.Event().wait(0.3)
         print("done")
     """
-    assert run_python(SLOW_LOADER + code, slow_shard) == "done\n"
+    assert python.output_of(SLOW_LOADER + code, slow_shard) == "done\n"
 
 
 @pytest.mark.parametrize("io", ["mmap", "pread"])

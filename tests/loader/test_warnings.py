@@ -1,5 +1,6 @@
 """Uses of a loader that are allowed, but would silently cost a run."""
 
+import gc
 import pickle
 import warnings
 
@@ -57,7 +58,10 @@ class Wrapper(IterableDataset):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
-def test_a_loader_in_a_dataloaders_workers(counting):
+def test_a_loader_in_a_dataloaders_workers(counting, monkeypatch):
+    # After an error, torch waits this long for each worker, as the collector frees its iterator.
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
+
     def through(make, workers):
         return list(DataLoader(Wrapper(make), batch_size=None, num_workers=workers))
 
@@ -67,6 +71,7 @@ def test_a_loader_in_a_dataloaders_workers(counting):
     for make in (lambda _: outer, lambda _: begun):
         with pytest.raises(ConfigError, match=r"each batch would come 2 times.*as_dataloader"):
             through(make, 2)
+        gc.collect()
     assert "each batch comes 2 times" in through(lambda _: Loader(corpus, **ROWS), 2)[-1]
     *found, warning = through(lambda _: outer, 1)
     assert (found, "the same order" in warning) == ([0, 2, 4, 6], True)
