@@ -82,6 +82,16 @@ def test_exclusions_a_finite_blend_and_changed_weights():
     assert firsts(take(stored("reweighted_loader"), 1)) == [47, 55]
 
 
+def test_exclusions_need_no_class_of_numpys(tmp_path):
+    corpus = pickle.loads((FIXTURES / "pickles_v2" / "corpus_without.pickle").read_bytes())
+    torch.save(corpus, tmp_path / "a.pt")
+    with torch.serialization.safe_globals([Corpus]):
+        saved = torch.load(tmp_path / "a.pt", weights_only=True)
+    for each in (corpus, saved):
+        batch = next(Loader(each, seq_len=5, batch_size=1))
+        assert batch["input_ids"].tolist() == [[0, 0, 0, 13, 14]]
+
+
 def test_a_corpus_of_urls(server, tmp_path, monkeypatch):
     shutil.copy("tokens.bin", tmp_path)
     monkeypatch.setenv("HF_ENDPOINT", server.endpoint)

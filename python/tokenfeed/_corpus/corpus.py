@@ -185,7 +185,9 @@ class Corpus:
     def __getstate__(self) -> tuple[Any, ...]:
         options = self._options.arguments()
         state = self._paths, options, self._range, self._whole.num_tokens, self._identity()
-        return (*state, self._native.exclusions()) if self._native.has_exclusions else state
+        # A list, as an array that one version of NumPy pickles may not load under another.
+        exclusions = self._native.exclusions().tolist()
+        return (*state, exclusions) if exclusions else state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._paths, options, (start, stop), num_tokens, identity, *exclusions = state
@@ -194,7 +196,7 @@ class Corpus:
             self._options.remote.expect(filter(is_url, self._paths))
             self._open()
         if exclusions:
-            self._whole = self._whole.without(*exclusions)
+            self._whole = self._whole.without(np.array(exclusions[0], np.uint64))
         if same_size := self._whole.num_tokens == num_tokens:
             self._narrow(start, stop)
         if not same_size or self._identity() != identity:
