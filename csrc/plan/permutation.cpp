@@ -7,7 +7,7 @@ namespace tokenfeed {
 namespace {
 
 constexpr u64 kLargestTable = 4096;
-constexpr u64 kRounds = 6;
+constexpr u64 kCipherRounds = 6;
 
 }  // namespace
 
@@ -45,8 +45,8 @@ u64 Permutation::encrypt(u64 value) const {
   const u64 high_mask = (u64{1} << (bits - low_bits)) - 1;
   u64 low = value & low_mask;
   u64 high = value >> low_bits;
-  for (u64 i = 0; i < kRounds; ++i) {
-    if (const u64 round = is_inverse ? kRounds - 1 - i : i; round % 2 == 0) {
+  for (u64 i = 0; i < kCipherRounds; ++i) {
+    if (const u64 round = is_inverse ? kCipherRounds - 1 - i : i; round % 2 == 0) {
       high ^= key_.bits(round << 32 | low) & high_mask;
     } else {
       low ^= key_.bits(round << 32 | high) & low_mask;
