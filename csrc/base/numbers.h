@@ -16,6 +16,7 @@ using u64 = std::uint64_t;
 using i32 = std::int32_t;
 using i64 = std::int64_t;
 __extension__ using u128 = unsigned __int128;
+__extension__ using i128 = __int128;
 
 inline constexpr u64 kUnlimited = ~u64{0};
 

@@ -18,6 +18,9 @@ struct Piece {
   /// Whether the target of the piece's last token is the next token of the corpus, as it is where a
   /// document is cut in two.
   bool continues = false;
+  /// Whether a packer took the piece from the middle or the end of a document, so that it doesn't
+  /// follow from the piece before it in its row.
+  bool is_tail = false;
 
   u64 end() const { return start + length; }
 };

@@ -47,7 +47,7 @@ Corpus open_corpus(const py::list& shards, py::handle options, py::handle known,
     sources.back().is_index_unchecked = get<bool>(files, "is_index_unchecked");
     sources.back().table = bytes("table_bytes");
   }
-  const Vocabulary vocabulary{get<Id>(options, "eos_id"), get<Id>(options, "bos_id"),
+  const Vocabulary vocabulary{get<Id>(options, "eos_id"), get<Id>(options, "starting_id"),
                               get<Id>(known, "size"), get<Id>(known, "first_id"),
                               get<Id>(known, "last_id")};
   const ShardOptions all{get<Name>(options, "parser"), get_type(options, "dtype"), vocabulary,

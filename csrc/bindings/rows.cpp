@@ -64,10 +64,10 @@ std::shared_ptr<Dataset> make_dataset(
 }
 
 Schedule make_schedule(const std::vector<std::pair<std::string, u64>>& weights, py::handle order,
-                       bool is_periodic) {
+                       bool is_periodic, const Schedule::Carry& carry) {
   std::vector<Schedule::Share> shares;
   for (const auto& [name, weight] : weights) shares.push_back({name, weight});
-  return Schedule(shares, order_of(order), is_periodic);
+  return Schedule(shares, order_of(order), is_periodic, carry);
 }
 
 u64 tokens_before(u64 num_tokens, py::handle given, const std::string& name,
@@ -130,8 +130,8 @@ void bind_rows(py::module_& module) {
   py::class_<RowSource, std::shared_ptr<RowSource>>(module, "RowSource");
   py::class_<Slicing>(module, "Slicing")
       .def(py::init<u64, u64, u64, bool, u64>())
-      .def("balance", [](Slicing& self, u64 steps, u64 skipped,
-                         py::handle order) { self.balance = {steps, skipped, order_of(order)}; })
+      .def("balance", [](Slicing& self, u64 steps, u64 skipped, py::handle order,
+                         u64 ranks) { self.balance = {steps, skipped, order_of(order), ranks}; })
       .def_readwrite("max_rows", &Slicing::max_rows)
       .def_readonly("batch_size", &Slicing::batch_size);
   module.def("explain", &explain);
@@ -149,6 +149,8 @@ void bind_rows(py::module_& module) {
     return numbers_of(
         read_corpus(given, [=](const Corpus& corpus) { return pack_sample(corpus, order, name); }));
   });
+  module.attr("CREDIT_BITS") = Schedule::kCreditBits;
+  py::class_<Schedule::Carry>(module, "Carry").def(py::init<u64, std::vector<i64>>());
   py::class_<Schedule>(module, "Schedule")
       .def(py::init(&make_schedule))
       .def("counts", &Schedule::counts);

@@ -142,6 +142,7 @@ class Run {
     if (entry.field == kNumTargets) return py::int_(side.num_targets);
     if (entry.field == kNumLabels) return py::int_(side.num_labels);
     if (entry.field == kNumPairs) return py::int_(side.num_pairs);
+    if (entry.field == kNumItems) return py::float_(side.num_items);
     const std::vector<u64>& most = layout_.region(entry.field).shape;
     i64 sizes[]{static_cast<i64>(most.front()), static_cast<i64>(most.back())};
     const std::span<i64> shape(sizes, most.size());
@@ -183,7 +184,7 @@ FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, 
           get_type(contents, "compact"),
           get<i64>(contents, "first_position"),
           get<i64>(contents, "ignore_index"),
-          get<bool>(contents, "predict_bos"),
+          get<std::vector<bool>>(contents, "predict_bos"),
           get<bool>(contents, "has_losses_by_id")};
 }
 

@@ -9,6 +9,10 @@ namespace {
 constexpr u64 kScanStep = 8192;
 constexpr u64 kDistantStep = 1 << 22;  ///< The most tokens that one read takes from a distant file.
 
+/// Where one id is both BOS and EOS, its copies in a row end and start documents by turns. After so
+/// many they are padding, and each ends one, so that no search has to go further back.
+constexpr u64 kLongestAlternation = 64;
+
 struct Delimiter {
   std::string_view name;
   u64 id;
@@ -19,6 +23,7 @@ struct Delimiter {
 
 std::optional<Delimiter> delimiter_of(const Corpus& corpus) {
   const Vocabulary& vocabulary = corpus.vocabulary();
+  if (look_back(corpus) > 0) return Delimiter{"bos_id=eos_id", *vocabulary.eos_id, 1};
   if (vocabulary.eos_id) return Delimiter{"eos_id", *vocabulary.eos_id, 1};
   if (vocabulary.bos_id) return Delimiter{"bos_id", *vocabulary.bos_id, 0};
   return std::nullopt;
@@ -55,6 +60,26 @@ void append_edges(const Corpus& corpus, const Extent& extent, Scratch& scratch,
   }
 }
 
+/// Removes the edge after each delimiter that starts a document, where one id is both BOS and EOS.
+class BosJoiner {
+ public:
+  /// `edges` has grown from `before` entries by those of a shard that stores them, or by one after
+  /// each delimiter.
+  void take(std::vector<u64>& edges, u64 before, bool are_stored) {
+    u64 kept = before;
+    for (u64 i = before; i < edges.size(); ++i) {
+      in_a_row_ = !are_stored && edges[i] == last_ + 1 ? in_a_row_ + 1 : 0;
+      last_ = edges[i];
+      if (in_a_row_ % 2 == 0 || in_a_row_ >= kLongestAlternation) edges[kept++] = last_;
+    }
+    edges.resize(kept);
+  }
+
+ private:
+  u64 last_ = 0;      ///< The latest edge, kept or not. The corpus's start is the first.
+  u64 in_a_row_ = 0;  ///< How many edges came straight before it, a token apart.
+};
+
 void require_delimiter(const Corpus& corpus) {
   const Range searched{0, std::min(corpus.size(), kLongestScan)};
   Scratch scratch;
@@ -80,6 +105,12 @@ std::string boundary_rule(const Corpus& corpus) {
 
 bool has_documents(const Corpus& corpus) {
   return corpus.all_boundaries_stored() || delimiter_of(corpus).has_value();
+}
+
+u64 look_back(const Corpus& corpus) {
+  const Vocabulary& ids = corpus.vocabulary();
+  const bool is_both = ids.eos_id && ids.eos_id == ids.bos_id && !corpus.all_boundaries_stored();
+  return is_both ? kLongestAlternation : 0;
 }
 
 void require_documents(const Corpus& corpus, std::string_view purpose) {
@@ -130,9 +161,15 @@ void find_edges(const Corpus& corpus, Range range, Scratch& scratch, std::vector
   edges.clear();
   if (range.begin == 0) edges.push_back(0);
   // The search starts one token early, as an EOS just before `range` makes an edge at its start.
-  const Range causes{range.begin - (range.begin > 0), std::min(range.end, corpus.size())};
-  corpus.for_each_extent(causes,
-                         [&](const Extent& part) { append_edges(corpus, part, scratch, edges); });
+  const u64 back = look_back(corpus);
+  const Range causes{range.begin - std::min(range.begin, 1 + back),
+                     std::min(range.end, corpus.size())};
+  BosJoiner joiner;
+  corpus.for_each_extent(causes, [&](const Extent& part) {
+    const u64 before = edges.size();
+    append_edges(corpus, part, scratch, edges);
+    if (back > 0) joiner.take(edges, before, part.shard.layout.boundaries != nullptr);
+  });
   edges.push_back(corpus.size());
   edges.erase(std::unique(edges.begin(), edges.end()), edges.end());
   std::erase_if(edges, [&](u64 edge) { return !range.contains(edge); });

@@ -8,6 +8,9 @@
 // Finds where documents start. A shard that stores boundaries is taken at its word. In any other
 // shard, a document starts after each EOS or, if the corpus has only a BOS id, at each BOS. That id
 // is the corpus's delimiter.
+//
+// If one id is both BOS and EOS, a document that starts with it doesn't end there: `9 5 9 9 7 9` is
+// `9 5 9` and `9 7 9`.
 namespace tokenfeed {
 
 /// No scan goes further than this in search of a delimiter.
@@ -17,6 +20,9 @@ inline constexpr u64 kLongestScan = u64{1} << 26;
 std::string boundary_rule(const Corpus& corpus);
 
 bool has_documents(const Corpus& corpus);
+
+/// How many tokens before a delimiter can decide whether it ends a document.
+u64 look_back(const Corpus& corpus);
 
 /// Throws unless the corpus stores its boundaries, or has a delimiter that occurs in it. `purpose`
 /// tells the error what needs documents, such as "isolate=True".

@@ -1,5 +1,7 @@
 #include "corpus/excerpt.h"
 
+#include "corpus/boundaries.h"
+
 namespace tokenfeed {
 namespace {
 
@@ -15,6 +17,7 @@ Excerpt::Excerpt(const Corpus& corpus, std::vector<Range> tokens, Reads reads) :
     while (++i < tokens.size() && tokens[i].begin <= merged.end + kLongestGap) {
       merged.end = std::max(merged.end, tokens[i].end);
     }
+    if (reads.boundaries) merged.begin -= std::min(merged.begin, look_back(corpus));
     // The token after a part is the target of its last.
     fetch({merged.begin, std::min(merged.end + 1, corpus.size())}, reads);
   }

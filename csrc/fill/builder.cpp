@@ -75,18 +75,15 @@ Counts BatchBuilder::fill(const BatchPlan& plan, std::byte* buffer) {
     fill_side(plan, side, buffer + side * layout_.side_bytes(), counts);
   }
   if (copier_.take_negative_id()) counts.hazards |= kNegativeId;
-  // Whoever asks for num_labels divides by it, and so can see that it is zero.
-  if (spec_.transform && spec_.transform->rate() > 0 && layout_.has(kLabels) &&
-      !layout_.has(kNumLabels) && counts.tokens > 0 && counts.sides[0].num_labels == 0) {
-    counts.hazards |= kNothingMasked;
-  }
-  counts.used_bytes = spec_.bytes_with(segments_.size());
+  counts.used_bytes = spec_.bytes_with(segments_.size(), spans_.size());
   return counts;
 }
 
 void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer, Counts& counts) {
   Scalars& scalars = counts.sides[side];
   segments_.clear();
+  spans_.clear();
+  const bool counts_own = spec_.counts_losses() || layout_.has(kNumItems);
   roundings_.clear();
   if (side == 0) {
     copier_.look_up_pages(plan.rows);
@@ -98,7 +95,7 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     const CutRow& row = cutter_.cut(plan.rows, index, side);
     list_segments(row, scalars);
     if (spec_.transform) scalars.num_labels += mask(row);
-    if (!spec_.transform && spec_.counts_losses()) count_losses(row, scalars);
+    if (!spec_.transform && counts_own) count_losses(row, scalars);
     if (spec_.compact) {
       write_compact_row(row, index, buffer);
     } else if (layout_.shape().wide_ids) {
@@ -111,6 +108,8 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     counts.tokens += row.tokens - row.excluded - row.rounding;
     if (row.row.ragged) counts.width = row.tokens;
   }
+  // The mean over all ranks of "sum / num_items" is then the mean over those that have rows.
+  scalars.num_items = static_cast<double>(std::max<u64>(scalars.num_labels, 1)) * plan.busy_share;
   for (u64 index = 0; spec_.counts_losses() && index < plan.other_ranks.size(); ++index) {
     check_interrupt();
     const CutRow& row = cutter_.cut(plan.other_ranks, index, side);
@@ -125,8 +124,7 @@ void BatchBuilder::list_segments(const CutRow& row, Scalars& counts) {
   row_segment_ = segments_.size();
   for (const Span& span : row.spans) {
     if (span.starts_segment()) segments_.emplace_back();
-    // The mask changes nothing. It shows the compiler that `end` fits in its 30 bits.
-    segments_.back() = {span.end & 0x3fffffff, span.kind, 0};
+    segments_.back() = span.end;
     counts.max_seqlen = std::max<u64>(counts.max_seqlen, span.end - span.segment_begin);
     if (span.kind == Span::kRounding) {
       roundings_.emplace_back(segments_.size() - 1, span.end - span.begin);
@@ -233,9 +231,15 @@ u64 BatchBuilder::count_pairs(const Rows& rows) const {
 
 void BatchBuilder::write_compact_row(const CutRow& row, u64 index, std::byte* buffer) {
   auto* const rows = reinterpret_cast<CompactRow*>(buffer + spec_.expansion().rows_offset);
-  rows[index] = {static_cast<u32>(row_segment_), row.row.source};
-  rows[index + 1] = {static_cast<u32>(segments_.size()), Row::kFiller};
-  copier_.copy_compact(row, buffer, &segments_[row_segment_]);
+  rows[index] = {static_cast<u32>(spans_.size()), row.row.source};
+  auto segments = static_cast<u32>(row_segment_);
+  for (const Span& span : row.spans) {
+    segments += span.starts_segment();
+    // The mask changes nothing. It shows the compiler that `end` fits in its 30 bits.
+    spans_.push_back({span.end & 0x3fffffff, span.kind, segments - 1, 0});
+  }
+  rows[index + 1] = {static_cast<u32>(spans_.size()), Row::kFiller};
+  copier_.copy_compact(row, buffer, &spans_[rows[index].first_span]);
 }
 
 void BatchBuilder::finish_segments(std::byte* buffer, Scalars& counts) const {
@@ -249,11 +253,14 @@ void BatchBuilder::finish_segments(std::byte* buffer, Scalars& counts) const {
                       "does not change the order, so a checkpoint still resumes.");
   }
   if (spec_.compact) {
-    auto* const table = buffer + spec_.expansion().segments_offset;
-    std::ranges::copy(segments_, reinterpret_cast<CompactSegment*>(table));
+    auto* const table = buffer + spec_.expansion().spans_offset;
+    std::ranges::copy(spans_, reinterpret_cast<CompactSpan*>(table));
     return;
   }
-  const auto edge = [&](u64 i) { return segment_edge(segments_.data(), segments_.size(), i); };
+  // Entries past the last segment, which max_segments can ask for, repeat the last one.
+  const auto edge = [&](u64 i) {
+    return i == 0 ? 0 : segments_[std::min(i, segments_.size()) - 1];
+  };
   if (u32* const edges = layout_.offsets().at<u32>(buffer, kCuSeqlens, 0)) {
     for (u64 i = 0; i <= counts.segments; ++i) edges[i] = edge(i);
   }

@@ -13,6 +13,7 @@ struct Scalars {
   u64 num_targets = 0;
   u64 num_labels = 0;
   u64 num_pairs = 0;
+  double num_items = 0;
   u64 own_pairs = 0;  ///< The length of reference_logps.
 };
 
@@ -56,11 +57,12 @@ class BatchBuilder {
   const BufferLayout& layout_;
   RowCutter cutter_;
   TokenCopier copier_;
-  std::vector<CompactSegment> segments_;  ///< The segments of the current side, so far.
-  u64 row_segment_ = 0;                   ///< The index of the latest row's first one.
+  std::vector<u32> segments_;  ///< Where the segments of the current side end, so far.
+  u64 row_segment_ = 0;        ///< The index of the latest row's first one.
   /// The index of each of those segments that pad_segments_to has made longer, and by how much.
   std::vector<std::pair<u64, u32>> roundings_;
-  std::vector<Part> parts_;  ///< Of the latest row.
+  std::vector<CompactSpan> spans_;  ///< Of a compact batch, so far.
+  std::vector<Part> parts_;         ///< Of the latest row.
   /// The latest row's ids and labels, as `MaskedLM` made them.
   std::vector<i64> masked_ids_, masked_labels_;
 };

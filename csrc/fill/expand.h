@@ -8,40 +8,49 @@
 //
 // A compact buffer holds three arrays:
 // - each slot's token, in the type that the files have;
-// - a `CompactRow` for each row, and an extra one whose `first_segment` is the number of segments;
-// - the batch's `CompactSegment`s.
+// - a `CompactRow` for each row, and an extra one whose `first_span` is the number of spans;
+// - the batch's `CompactSpan`s.
 namespace tokenfeed {
 
 struct CompactRow {
-  std::uint32_t first_segment;
+  std::uint32_t first_span;
   std::int32_t source;
 };
 
-/// A segment of one `Span`. Its `begin` is the `end` of the segment before it. 30 bits are enough
-/// for `end`, as a batch has at most 2^28 slots.
-struct CompactSegment {
+/// A `Span`. Its `begin` is the `end` of the span before it. 30 bits are enough for `end`, as a
+/// batch has at most 2^28 slots.
+struct CompactSpan {
   std::uint32_t end : 30;
   Span::Kind kind : 2;
+  std::uint32_t segment;     ///< Its segment's number in the batch.
   std::int32_t last_target;  ///< The id that follows its last token, if it is kContinued.
 };
 
-/// Entry `index` of cu_seqlens, for a batch of `count` segments. Entries beyond `count`, which
-/// max_segments can ask for, repeat the last one.
-TOKENFEED_HOST_DEVICE inline std::uint32_t segment_edge(const CompactSegment* segments,
-                                                        std::uint64_t count, std::uint64_t index) {
-  return index == 0 ? 0 : segments[(index < count ? index : count) - 1].end;
+/// A binary search: the first span from `first` up to `last` for which `fits` holds, or `last`.
+template <class Fn>
+TOKENFEED_HOST_DEVICE const CompactSpan* first_span(const CompactSpan* first,
+                                                    const CompactSpan* last, Fn fits) {
+  while (first < last) {
+    const CompactSpan* const middle = first + (last - first) / 2;
+    if (fits(*middle)) {
+      last = middle;
+    } else {
+      first = middle + 1;
+    }
+  }
+  return first;
 }
 
 /// The sizes and offsets that are the same for all of a loader's batches.
 struct Expansion {
   std::uint64_t batch_size, seq_len, token_width;
-  std::uint64_t rows_offset, segments_offset;  ///< In the compact buffer.
-  Offsets fields;                              ///< In the buffer that the fields go to.
+  std::uint64_t rows_offset, spans_offset;  ///< In the compact buffer.
+  Offsets fields;                           ///< In the buffer that the fields go to.
   Constants constants;
   bool token_is_signed, wide_ids;
 };
 
-/// The `out` of `write_span` on the GPU. Each thread runs the rules for its whole segment, but
+/// The `out` of `write_span` on the GPU. Each thread runs the rules for its whole span, but
 /// this writes only the thread's own element, `index`, of each field.
 struct OneSlot {
   const Offsets& fields;
@@ -79,45 +88,46 @@ struct Expander {
 
   TOKENFEED_HOST_DEVICE void operator()(std::uint64_t index) const {
     const auto* rows = reinterpret_cast<const CompactRow*>(compact + layout.rows_offset);
-    const auto* table = reinterpret_cast<const CompactSegment*>(compact + layout.segments_offset);
-    const std::uint64_t count = rows[layout.batch_size].first_segment;
+    const auto* spans = reinterpret_cast<const CompactSpan*>(compact + layout.spans_offset);
+    const auto begin_of = [=](const CompactSpan* span) -> std::uint32_t {
+      return span == spans ? 0 : span[-1].end;
+    };
+    // Where a segment begins, if that is among the spans from `first` up to `last`. For a number
+    // past the last segment, which max_segments can ask for, it is where that one ends.
+    const auto edge = [=](std::uint64_t segment, const CompactSpan* first,
+                          const CompactSpan* last) {
+      return begin_of(first_span(first, last, [=](CompactSpan s) { return s.segment >= segment; }));
+    };
     const OneSlot out{layout.fields, buffer, index};
     if (index <= listed) {
-      out.set(kCuSeqlens, 0, listed + 1, segment_edge(table, count, index));
-      out.set(kCuSeqlensUnpadded, 0, listed + 1, segment_edge(table, count, index));
+      const std::uint32_t entry = edge(index, spans, spans + rows[layout.batch_size].first_span);
+      out.set(kCuSeqlens, 0, listed + 1, entry);
+      out.set(kCuSeqlensUnpadded, 0, listed + 1, entry);
     }
     if (index < layout.batch_size) out.set(kSourceIds, 0, layout.batch_size, rows[index].source);
     if (index >= layout.batch_size * layout.seq_len) return;
 
-    // A binary search among the row's segments, for the one that holds this slot.
     const CompactRow* const row = rows + index / layout.seq_len;
-    std::uint32_t found = row->first_segment;
-    for (std::uint32_t last = row[1].first_segment - 1; found < last;) {
-      const std::uint32_t middle = found + (last - found) / 2;
-      if (table[middle].end > index) {
-        last = middle;
-      } else {
-        found = middle + 1;
-      }
-    }
-    const std::uint32_t begin = segment_edge(table, count, found);
-    const Span segment{begin, table[found].end, table[found].kind, begin};
-    const SegmentNumber number{static_cast<std::int32_t>(found - row->first_segment),
-                               static_cast<std::int32_t>(found)};
-    layout.wide_ids ? write<std::int64_t>(segment, number, table[found].last_target, out)
-                    : write<std::int32_t>(segment, number, table[found].last_target, out);
+    const CompactSpan* const first = spans + row->first_span;
+    const CompactSpan* const own =
+        first_span(first, spans + row[1].first_span, [=](CompactSpan s) { return s.end > index; });
+    const Span span{begin_of(own), own->end, own->kind, edge(own->segment, first, own)};
+    const SegmentNumber number{static_cast<std::int32_t>(own->segment - first->segment),
+                               static_cast<std::int32_t>(own->segment)};
+    layout.wide_ids ? write<std::int64_t>(span, number, own->last_target, out)
+                    : write<std::int32_t>(span, number, own->last_target, out);
   }
 
   template <class Id>
-  TOKENFEED_HOST_DEVICE void write(Span segment, SegmentNumber number, std::int64_t last_target,
+  TOKENFEED_HOST_DEVICE void write(Span span, SegmentNumber number, std::int64_t last_target,
                                    OneSlot out) const {
-    const std::uint32_t begin = segment.begin, end = segment.end;
-    if (segment.has_tokens()) {
+    const std::uint32_t begin = span.begin, end = span.end;
+    if (span.has_tokens()) {
       out.set(kInputIds, begin, end, static_cast<Id>(token(out.index)));
       out.set(kLabels, begin, end, token(out.index));
       out.set(kTargets, begin, end, out.index + 1 < end ? token(out.index + 1) : last_target);
     }
-    write_span<Id>(segment, number, layout.constants, out);
+    write_span<Id>(span, number, layout.constants, out);
   }
 
   template <class Signed, class Unsigned>

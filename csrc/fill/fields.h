@@ -44,7 +44,8 @@ inline constexpr FieldInfo kFields[kNumFields] = {
     {"max_seqlen", Per::kBatch, Needs::kSegments},
     {"num_targets", Per::kBatch, Needs::kWeights},
     {"num_labels", Per::kBatch, Needs::kWeights},
-    {"num_pairs", Per::kBatch, Needs::kTokens}};
+    {"num_pairs", Per::kBatch, Needs::kTokens},
+    {"num_items_in_batch", Per::kBatch, Needs::kWeights}};
 
 std::vector<std::string> field_names();
 

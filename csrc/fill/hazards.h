@@ -11,9 +11,8 @@ namespace tokenfeed {
 enum Hazard : u32 {
   kNegativeId = 1,
   kCutBeforeLoss = 2,  ///< A row is full before it reaches any token that has loss.
-  kNothingMasked = 4,  ///< `MaskedLM` selected none of the batch's tokens.
 };
 /// The name of each bit, from the lowest up.
-inline constexpr std::string_view kHazards[]{"negative id", "cut before loss", "nothing masked"};
+inline constexpr std::string_view kHazards[]{"negative id", "cut before loss"};
 
 }  // namespace tokenfeed

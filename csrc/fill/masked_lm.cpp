@@ -26,11 +26,13 @@ u64 MaskedLM::apply(const Row& row, std::span<i64> ids, std::span<const float> w
   const u64 masked_below = threshold(settings_.mask_share);
   const u64 replaced_below = masked_below + threshold(settings_.random_share);
   const Range replacements = settings_.replacements;
+  const auto chance = [&](u64 i) { return draw(key.bits(3 * i)); };
+  const auto is_eligible = [&](u64 i) {
+    return !std::ranges::binary_search(settings_.special_ids, ids[i]) &&
+           (weights.empty() || weights[i] != 0);
+  };
   u64 selected = 0;
-  for (u64 i = 0; i < ids.size(); ++i) {
-    if (draw(key.bits(3 * i)) >= selected_below) continue;
-    if (std::ranges::binary_search(settings_.special_ids, ids[i])) continue;
-    if (!weights.empty() && weights[i] == 0) continue;
+  const auto select = [&](u64 i) {
     labels[i] = ids[i];
     ++selected;
     const u64 fate = draw(key.bits(3 * i + 1));
@@ -40,7 +42,16 @@ u64 MaskedLM::apply(const Row& row, std::span<i64> ids, std::span<const float> w
       ids[i] =
           static_cast<i64>(replacements.begin + below(key.bits(3 * i + 2), replacements.size()));
     }
+  };
+  for (u64 i = 0; i < ids.size(); ++i) {
+    if (chance(i) < selected_below && is_eligible(i)) select(i);
   }
+  if (selected > 0 || settings_.rate == 0) return selected;
+  std::optional<u64> nearest;
+  for (u64 i = 0; i < ids.size(); ++i) {
+    if ((!nearest || chance(i) < chance(*nearest)) && is_eligible(i)) nearest = i;
+  }
+  if (nearest) select(*nearest);
   return selected;
 }
 

@@ -24,11 +24,9 @@ class MaskedLM {
 
   MaskedLM(Settings settings, u64 seed, const std::vector<std::string>& source_names);
 
-  double rate() const { return settings_.rate; }
-
   /// Masks a row's `ids` in place, copies each selected id to its place in `labels`, and returns
   /// how many tokens were selected. Tokens with a weight of zero are never selected; `weights` may
-  /// be empty.
+  /// be empty. If chance selects no token, the eligible one that came nearest is selected.
   u64 apply(const Row& row, std::span<i64> ids, std::span<const float> weights, i64* labels) const;
 
  private:

@@ -33,6 +33,7 @@ enum Field {
   kNumTargets,
   kNumLabels,
   kNumPairs,
+  kNumItems,
   kNumFields,
 };
 
@@ -53,7 +54,7 @@ struct Offsets {
 /// tokens or all padding. A span is never empty, and a batch's spans cover all of its slots.
 ///
 /// Most segments are one span. With pad_segments_to=4, the segment `11 12 2 0` is two: `11 12 2`
-/// and `0`. Excluded tokens within a segment are a span too.
+/// and `0`. Excluded tokens within a segment are a span too, and so is each part of a cut document.
 struct Span {
   enum Kind : std::uint32_t {
     kEnded,      ///< Its last token has no target, as at the end of a document.

@@ -19,6 +19,7 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
   row_.first = index < layout.shape().batch_size ? static_cast<u32>(index) * seq_len : 0;
   row_.tokens = row_.excluded = row_.rounding = 0;
   segment_is_due_ = true;
+  predicts_bos_ = !is_filler && spec_.predicts_bos(row_.row.source);
   row_.pair_sides.clear();
   row_.bos_targets.clear();
   row_.bos_labels.clear();
@@ -38,7 +39,12 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
   } else if (how == Segmentation::kPieces) {
     for (const Piece& piece : pieces) add_piece(piece, true);
   } else {
-    for_each_joined(pieces, [&](const Piece& piece) { add_piece(piece, false); });
+    bool was_cut = false;
+    for_each_joined(pieces, [&](const Piece& piece) {
+      // No loss crosses a join at which a document is cut, so a new span starts there.
+      span_is_due_ = std::exchange(was_cut, piece.continues) || piece.is_tail;
+      add_piece(piece, false);
+    });
   }
   if (row_.tokens > seq_len) throw std::logic_error("a planned row is too long");
   if (row_.row.last_target) row_.spans.back().kind = Span::kContinued;
@@ -59,9 +65,9 @@ const CutRow& RowCutter::cut(const Rows& rows, u64 index, u64 side) {
 void RowCutter::add_piece(Piece piece, bool starts_segment) {
   const u64 multiple = spec_.layout.shape().pad_segments_to;
   segment_is_due_ |= starts_segment;
-  if (spec_.predict_bos && piece.length > 0) note_start(piece.start);
+  if (predicts_bos_ && piece.length > 0) note_start(piece.start);
   add_run(piece, starts_segment);
-  if (spec_.predict_bos && piece.length > 0) note_end(piece);
+  if (predicts_bos_ && piece.length > 0) note_end(piece);
   if (multiple == 1) return;
   const auto rounding = static_cast<u32>(round_up(piece.length, multiple) - piece.length);
   append({kBlank, rounding}, Span::kRounding);
@@ -74,7 +80,7 @@ void RowCutter::add_crop(const Crop& crop, bool is_isolated) {
     span_is_due_ = true;
     add_run(piece, is_isolated);
   }
-  if (spec_.predict_bos) note_end(crop.pieces().back());
+  if (predicts_bos_) note_end(crop.pieces().back());
 }
 
 void RowCutter::add_run(Piece piece, bool is_isolated) {
@@ -87,7 +93,8 @@ void RowCutter::add_run(Piece piece, bool is_isolated) {
 void RowCutter::note_start(u64 position) {
   const u32 slot = row_.first + row_.tokens;
   if (row_.bos_targets.empty() || row_.bos_targets.back() + 1 != slot) return;
-  if (!spec_.layout.has(kLabels) && !spec_.layout.has(kNumLabels)) return;
+  const BufferLayout& layout = spec_.layout;
+  if (!layout.has(kLabels) && !layout.has(kNumLabels) && !layout.has(kNumItems)) return;
   if (row_.corpus->count_excluded({position, position + 1}) == 0 &&
       row_.corpus->has_id_at(position, row_.corpus->vocabulary().first_id)) {
     row_.bos_labels.push_back(slot);
@@ -109,7 +116,7 @@ void RowCutter::add_without_excluded(Piece piece, bool is_isolated) {
     const u64 end = std::min(gap.end, piece.end());
     add_tokens({at, static_cast<u32>(begin - at), gap.begin > piece.end()});
     if (begin == end) return;
-    if (!segment_is_due_ && row_.pieces.back().continues) {
+    if (!segment_is_due_ && !span_is_due_ && row_.pieces.back().continues) {
       // The last token's target would be the next one in the row, which is excluded.
       row_.pieces.back().continues = false;
       row_.spans.back().kind = Span::kEnded;

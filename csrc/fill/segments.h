@@ -66,6 +66,7 @@ class RowCutter {
   CutRow row_;
   bool segment_is_due_ = true;  ///< Whether the next slot starts a segment.
   bool span_is_due_ = false;    ///< Whether it starts a span, even within a segment.
+  bool predicts_bos_ = false;
   std::vector<Range> prompts_;  ///< For each of `pair_sides`, its prompt's slots in the row.
   Scratch scratch_;
   std::vector<u64> edges_;

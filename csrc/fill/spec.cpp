@@ -5,13 +5,13 @@ namespace tokenfeed {
 Expansion FillSpec::expansion() const {
   const BatchShape& shape = layout.shape();
   const u64 rows_offset = round_up(shape.batch_size * shape.seq_len * compact->width, 8);
-  const u64 segments_offset = rows_offset + (shape.batch_size + 1) * sizeof(CompactRow);
-  return {shape.batch_size, shape.seq_len, compact->width,     rows_offset,   segments_offset,
+  const u64 spans_offset = rows_offset + (shape.batch_size + 1) * sizeof(CompactRow);
+  return {shape.batch_size, shape.seq_len, compact->width,     rows_offset,   spans_offset,
           layout.offsets(), constants(0),  compact->is_signed, shape.wide_ids};
 }
 
-u64 FillSpec::bytes_with(u64 segments) const {
-  if (compact) return expansion().segments_offset + segments * sizeof(CompactSegment);
+u64 FillSpec::bytes_with(u64 segments, u64 spans) const {
+  if (compact) return expansion().spans_offset + spans * sizeof(CompactSpan);
   if (!layout.has(kCuSeqlens)) return layout.bytes();
   const u64 last_side = layout.bytes() - layout.side_bytes();
   return last_side + layout.offsets().bytes[kCuSeqlens] +
@@ -20,7 +20,8 @@ u64 FillSpec::bytes_with(u64 segments) const {
 
 u64 FillSpec::buffer_bytes() const {
   const BatchShape& shape = layout.shape();
-  return compact ? bytes_with(shape.batch_size * shape.seq_len) : layout.bytes();
+  const u64 slots = shape.batch_size * shape.seq_len;
+  return compact ? bytes_with(slots, slots) : layout.bytes();
 }
 
 }  // namespace tokenfeed

@@ -28,16 +28,20 @@ struct FillSpec {
   std::optional<TokenType> compact = {};
   i64 first_position = 0;  ///< What each segment's position_ids start from.
   i64 ignore_index = -100;
-  bool predict_bos = false;
+  std::vector<bool> predict_bos = {};  ///< For each source; or empty, if it is off for all.
   /// Whether the ids of a row, and not only its plan, decide how many of its tokens have loss.
   bool counts_from_ids = false;
 
   Constants constants(u64 side) const { return {pad_ids[side], first_position, ignore_index}; }
 
+  bool predicts_bos(i32 source) const {
+    return !predict_bos.empty() && predict_bos[static_cast<u64>(source)];
+  }
+
   /// How large a buffer must be to hold any batch.
   u64 buffer_bytes() const;
-  /// How much of its buffer a batch uses, if its last side has so many segments.
-  u64 bytes_with(u64 segments) const;
+  /// How much of its buffer a batch uses, if its last side has so many segments and spans.
+  u64 bytes_with(u64 segments, u64 spans) const;
   Expansion expansion() const;
 
   /// How rows are cut. That is as `segmentation` says only if something depends on it.

@@ -104,7 +104,7 @@ void TokenCopier::copy(const CutRow& row, std::span<const Part> parts, Id* ids, 
 template void TokenCopier::copy(const CutRow&, std::span<const Part>, i32*, i64*, i64*);
 template void TokenCopier::copy(const CutRow&, std::span<const Part>, i64*, i64*, i64*);
 
-void TokenCopier::copy_compact(const CutRow& row, std::byte* batch, CompactSegment* segment) {
+void TokenCopier::copy_compact(const CutRow& row, std::byte* batch, CompactSpan* span) {
   // The Loader has checked the sources that had a weight when it was made.
   if (const Corpus* const corpus = row.corpus;
       corpus &&
@@ -115,11 +115,11 @@ void TokenCopier::copy_compact(const CutRow& row, std::byte* batch, CompactSegme
   const u64 width = spec_.compact->width;
   u64 at = row.first;
   for (const Piece& piece : row.pieces) {
-    if (segment->end == at) ++segment;
+    if (span->end == at) ++span;
     read(*row.corpus, {piece.start, piece.end() + piece.continues}, [&](const std::byte* tokens) {
       std::memcpy(batch + at * width, tokens, piece.length * width);
       const std::byte* const next = tokens + piece.length * width;
-      if (piece.continues) row.corpus->kernels().widen(next, 1, &segment->last_target);
+      if (piece.continues) row.corpus->kernels().widen(next, 1, &span->last_target);
     });
     at += piece.length;
   }

@@ -30,8 +30,8 @@ class TokenCopier {
   void copy(const CutRow& row, std::span<const Part> parts, Id* ids, i64* targets, i64* labels);
 
   /// Writes the row's tokens to their slots of a compact batch, and sets `last_target` in each of
-  /// the row's segments. `segment` points to the first of those.
-  void copy_compact(const CutRow& row, std::byte* batch, CompactSegment* segment);
+  /// the row's spans. `span` points to the first of those.
+  void copy_compact(const CutRow& row, std::byte* batch, CompactSpan* span);
 
   /// Whether a negative id has been copied since this was last called.
   bool take_negative_id() { return std::exchange(saw_negative_id_, false); }

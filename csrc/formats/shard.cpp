@@ -50,7 +50,7 @@ Shard open_tokens(const ShardSource& source, const ShardOptions& options, bool i
   const Parser& parser = stated ? *parsers().at(*stated) : recognise(probe);
   if (file->size() == 0 && parser.name == "raw") {
     const std::string warning =
-        source.parser ? "" : "the file is empty and is skipped. Was it copied in full?";
+        source.parser ? "" : "the file is empty. Copy it again, or leave it out of paths.";
     return {std::move(file), parser.name,
             Layout{.type = type.value_or(TokenType{}), .warning = warning}};
   }

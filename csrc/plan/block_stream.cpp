@@ -54,7 +54,10 @@ u64 BlockStream::fetch(Block& block, bool is_in_use) const {
   block.is_in_use = is_in_use;
   const u64 replaced = block.coming ? block.coming->bytes() : 0;
   const Reads reads{.ids = is_in_use, .boundaries = reads_boundaries_};
-  return block.coming.emplace(corpus_, std::vector{block.tokens}, reads).bytes() - replaced;
+  Range tokens = block.tokens;
+  // The token before a block tells whether a document starts with it.
+  if (is_dense_ && tokens.begin > 0) --tokens.begin;
+  return block.coming.emplace(corpus_, std::vector{tokens}, reads).bytes() - replaced;
 }
 
 void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
@@ -81,14 +84,18 @@ void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in
 }
 
 Packed BlockStream::pack_block(const Corpus& corpus, Range block) {
-  find_edges(corpus, {block.begin + 1, block.end + 1}, scratch_, edges_);
+  find_edges(corpus, {block.begin, block.end + 1}, scratch_, edges_);
+  bool is_tail = edges_.empty() || edges_.front() != block.begin;
+  if (!is_tail) edges_.erase(edges_.begin());
   std::vector<Piece> pieces;
   pieces.reserve(edges_.size() + block.size() / seq_len_ + 1);
   u64 start = block.begin;
   const auto add_until = [&](u64 end, bool is_edge) {
     for (; start < end; start += pieces.back().length) {
       const u64 length = std::min(seq_len_, end - start);
-      pieces.push_back({start, static_cast<u32>(length), !is_edge || start + length < end});
+      const bool continues = !is_edge || start + length < end;
+      pieces.push_back({start, static_cast<u32>(length), continues, is_tail});
+      is_tail = continues;
     }
   };
   for (const u64 edge : edges_) add_until(edge, true);

@@ -50,7 +50,8 @@ class Pool {
   /// Takes the first `head` tokens of a piece of `length`, and leaves the rest.
   Piece cut(u64 length, u64 head) {
     const u32 i = pop(length);
-    const Piece taken{pieces_[i].start, static_cast<u32>(head), true};
+    const Piece taken{pieces_[i].start, static_cast<u32>(head), true, pieces_[i].is_tail};
+    pieces_[i].is_tail = true;
     pieces_[i].start += head;
     pieces_[i].length -= taken.length;
     push(i);

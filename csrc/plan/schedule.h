@@ -15,12 +15,23 @@ namespace tokenfeed {
 ///
 /// More sources are the leaves of a Huffman tree over their weights. Each node divides the rows
 /// that reach it between its two children in that way.
+///
+/// New weights start a new schedule. If a source was owed half a row by then, its first stratum is
+/// half as long. So however often the weights change, each source gets what they add up to.
 class Schedule {
  public:
   struct Share {
     std::string name;
     u64 weight;  ///< Some may be zero, but not all. The sum is below 2^62.
   };
+
+  /// What a schedule takes over from the one before it.
+  struct Carry {
+    u64 first_row;  ///< The rows before it. It deals the later ones, and counts only those.
+    /// For each source, the rows that it is owed, in units of 2^-kCreditBits. Empty if all are 0.
+    std::vector<i64> credits;
+  };
+  static constexpr int kCreditBits = 32;
 
   struct Turn {
     u64 source;
@@ -30,7 +41,8 @@ class Schedule {
   /// A finite blend has each source's number of rows as its weight. The strata of every node then
   /// end together with the epoch, which has each row once. `is_periodic` says that the blend is
   /// finite. Every later epoch then takes its turns in the same order as the first.
-  Schedule(const std::vector<Share>& shares, const Order& order, bool is_periodic);
+  Schedule(const std::vector<Share>& shares, const Order& order, bool is_periodic,
+           const Carry& carry = {});
 
   /// The rows after which the turns repeat, or kUnlimited.
   u64 period() const { return period_; }
@@ -46,6 +58,8 @@ class Schedule {
     Key key;
     u64 light = 0;
     u64 heavy = 0;
+    i64 credit = 0;  ///< The sum of its sources'.
+    i64 lead = 0;    ///< How far its strata are moved to earlier rows; `weight` is one stratum.
   };
 
   /// How a node divides the rows that reach it, as seen from one of those rows.
@@ -60,6 +74,7 @@ class Schedule {
   std::vector<Node> nodes_;  ///< The sources first; a parent comes after its children.
   u64 root_;
   u64 period_;
+  u64 first_row_;
 };
 
 }  // namespace tokenfeed

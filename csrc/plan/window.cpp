@@ -90,26 +90,27 @@ std::vector<Item> WindowPlanner::gather(u64 window, Window& planned, Find find) 
 void WindowPlanner::collect(Range chunk, const std::vector<u64>& edges, std::vector<Piece>& pieces,
                             Window& window) {
   const u64 seq_len = order_.seq_len;
-  const auto add_piece = [&](u64 start, u64 document_end) {
-    const u64 length = std::min(seq_len, document_end - start);
-    // The piece is built inside the vector. Copying a local one would stall the CPU until the three
+  const auto add_piece = [&](u64 start, Range document) {
+    const u64 length = std::min(seq_len, document.end - start);
+    // The piece is built inside the vector. Copying a local one would stall the CPU until the
     // writes to its members had finished.
     Piece& piece = pieces.emplace_back();
     piece.start = start;
     piece.length = static_cast<u32>(length);
-    piece.continues = start + length < document_end;
+    piece.continues = start + length < document.end;
+    piece.is_tail = start > document.begin;
   };
   for (u64 i = 0; i + 1 < edges.size(); ++i) {
     const Range document{edges[i], edges[i + 1]};
     const bool starts_here = document.begin >= chunk.begin;
     if (document.size() <= seq_len) {
-      if (starts_here) add_piece(document.begin, document.end);
+      if (starts_here) add_piece(document.begin, document);
     } else if (order_.overflow == Overflow::kSplit) {
       // Skip the document's pieces that start in earlier chunks.
       const u64 earlier = starts_here ? 0 : ceil_div(chunk.begin - document.begin, seq_len);
       for (u64 start = document.begin + earlier * seq_len;
            start < std::min(document.end, chunk.end); start += seq_len) {
-        add_piece(start, document.end);
+        add_piece(start, document);
       }
     } else if (starts_here) {
       if (order_.overflow == Overflow::kError) {
@@ -119,7 +120,7 @@ void WindowPlanner::collect(Range chunk, const std::vector<u64>& edges, std::vec
       if (!window.first_loss) window.first_loss = document;
       if (order_.overflow == Overflow::kCrop) window.cropped.push_back(document);
       if (order_.overflow != Overflow::kDrop) {
-        add_piece(document.begin, document.end);
+        add_piece(document.begin, document);
         window.tally.truncated_tokens += document.size() - seq_len;
       } else {
         window.tally.dropped_tokens += document.size();

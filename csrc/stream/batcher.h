@@ -14,6 +14,9 @@ struct Balance {
   u64 steps;    ///< In one update.
   u64 skipped;  ///< How many batches of the first update are planned, but not wanted.
   Order order;
+  /// In order 2, among how many ranks the update is dealt, if not among today's. Each of its steps
+  /// has the rows that it has on that many.
+  u64 ranks = 0;
 };
 
 /// How rows are grouped into global batches, and which rank's share of each is wanted.
@@ -28,9 +31,10 @@ struct Slicing {
 };
 
 struct BatchPlan {
-  Rows rows;          ///< This rank's rows. Filler makes up for any that are missing.
-  Rows other_ranks;   ///< The other ranks' rows, if the batcher was made `with_other_ranks`.
-  Evidence evidence;  ///< The mapped files that were read to plan and fill the batch.
+  Rows rows;              ///< This rank's rows. Filler makes up for any that are missing.
+  Rows other_ranks;       ///< The other ranks' rows, if the batcher was made `with_other_ranks`.
+  double busy_share = 1;  ///< The share of the ranks that have any row.
+  Evidence evidence;      ///< The mapped files that were read to plan and fill the batch.
 };
 
 /// Cuts rows into global batches and keeps one rank's slice of each.
@@ -43,10 +47,18 @@ class Batcher {
   std::optional<BatchPlan> next();
 
  private:
-  /// Moves past a global batch, and appends the share of one of `ranks` ranks to `out`. Returns
-  /// false if there is no batch left.
-  bool deal(u64 rank, u64 ranks, Rows& out, Rows* others);
+  /// The number of rows in the next global batch, which must then be dealt; or 0 at the end.
+  u64 begin_step();
+  Range own_places(u64 rows) const;
+  BatchPlan empty_plan(u64 rows) const;
+
   void plan_update();
+  /// Appends a global batch to `update_`, in the order of its places.
+  void gather_all(u64 rows);
+  /// Both fill `balanced_`. `sizes` has each step's rows, and `sorted` lists `update_` by cost.
+  void deal_in_laps(const std::vector<u64>& sizes, const std::vector<u64>& sorted);
+  void deal_within_ranks(const std::vector<u64>& sizes, std::vector<u64> sorted, Range ranks);
+  void give(u64 row, bool is_own);
 
   std::shared_ptr<RowSource> source_;
   Slicing slicing_;

@@ -12,10 +12,11 @@ namespace {
 constexpr u64 kBlendPieces = u64{1} << 23;
 constexpr u64 kFewestPieces = 256;
 
-Schedule schedule_of(const std::vector<Source>& sources, const Order& order, bool is_periodic) {
+Schedule schedule_of(const std::vector<Source>& sources, const Order& order, bool is_periodic,
+                     const Schedule::Carry& carry) {
   std::vector<Schedule::Share> shares;
   for (const Source& source : sources) shares.push_back({source.name, source.weight});
-  return Schedule(shares, order, is_periodic);
+  return Schedule(shares, order, is_periodic, carry);
 }
 
 }  // namespace
@@ -138,10 +139,10 @@ class Dataset::MixedRows final : public RowSequence {
 };
 
 Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless, bool is_periodic,
-                 const Dataset* counted)
+                 const Schedule::Carry& carry, const Dataset* counted)
     : sources_(std::move(sources)),
       order_(order),
-      schedule_(schedule_of(sources_, order, is_periodic)),
+      schedule_(schedule_of(sources_, order, is_periodic, carry)),
       lanes_(lanes_of(sources_, order.lanes, is_periodic ? schedule_.period() : kWeightScale)),
       endless_(endless) {
   const auto make = order.has_windows() ? packed_stream : concat_stream;
@@ -155,12 +156,12 @@ Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless, 
   }
 }
 
-std::shared_ptr<Dataset> Dataset::reweighted(const std::vector<u64>& weights,
-                                             bool is_periodic) const {
+std::shared_ptr<Dataset> Dataset::reweighted(const std::vector<u64>& weights, bool is_periodic,
+                                             const Schedule::Carry& carry) const {
   std::vector<Source> sources = sources_;
   for (u64 i = 0; i < sources.size(); ++i) sources[i].weight = weights.at(i);
   return std::shared_ptr<Dataset>(
-      new Dataset(std::move(sources), order_, endless_, is_periodic, this));
+      new Dataset(std::move(sources), order_, endless_, is_periodic, carry, this));
 }
 
 u64 Dataset::count_rows(u64 source) const {

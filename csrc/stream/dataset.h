@@ -16,11 +16,12 @@ namespace tokenfeed {
 class Dataset : public std::enable_shared_from_this<Dataset> {
  public:
   Dataset(std::vector<Source> sources, const Order& order, bool endless)
-      : Dataset(std::move(sources), order, endless, false, nullptr) {}
+      : Dataset(std::move(sources), order, endless, false, {}, nullptr) {}
 
   /// The same corpora under other weights. The rows that either dataset counts are known to both.
   /// If `is_periodic`, each weight is the source's `count_rows`, which makes a finite blend.
-  std::shared_ptr<Dataset> reweighted(const std::vector<u64>& weights, bool is_periodic) const;
+  std::shared_ptr<Dataset> reweighted(const std::vector<u64>& weights, bool is_periodic,
+                                      const Schedule::Carry& carry) const;
 
   const Schedule& schedule() const { return schedule_; }
 
@@ -54,7 +55,7 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
   class MixedRows;
 
   Dataset(std::vector<Source> sources, const Order& order, bool endless, bool is_periodic,
-          const Dataset* counted);
+          const Schedule::Carry& carry, const Dataset* counted);
 
   /// Whether this is one corpus, an epoch at a time. Then no schedule says where the epoch ends.
   bool is_lone() const { return !endless_ && schedule_.period() == kUnlimited; }

@@ -3,12 +3,15 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING
 
-from tokenfeed import _old_pickles  # noqa: F401
+# Importing these registers the old pickles' names, and the frameworks' habits.
+from tokenfeed import _old_pickles, integrations  # noqa: F401
 from tokenfeed._base import ConfigError, ShardError, StateError, TokenfeedError
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._corpus import Blend, Corpus
 from tokenfeed._tools.prepare.api import prepare
 from tokenfeed._write.writer import Writer
+
+__version__ = "0.3.0.dev0"
 
 if TYPE_CHECKING:
     from tokenfeed._loader import Loader

@@ -10,16 +10,24 @@ import torch
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, check
+from tokenfeed._base.deferring import Deferring, later
 from tokenfeed._batches import Batch, Contents, Run, contents_for
 from tokenfeed._batches.fields import bind_transform
+from tokenfeed._batches.frameworks import FRAMEWORKS
 from tokenfeed._batches.loops import Loop, Loops
 from tokenfeed._batches.masked_lm import MaskedLM
+from tokenfeed._batches.supply import Supply
 from tokenfeed._corpus import Blend, Corpus
-from tokenfeed._corpus.blend import weights_of
+from tokenfeed._corpus.blend import is_deferred, weights_of
+from tokenfeed._old_pickles import upgraded
+from tokenfeed._order.batch_size import BatchSize
+from tokenfeed._order.cuts import refuse_cuts
 from tokenfeed._order.order import Order
+from tokenfeed._order.position import Position
+from tokenfeed._order.state import Choices
 from tokenfeed._order.stream import Stream
 from tokenfeed._storage.paths import for_users
-from tokenfeed._torch import Delivery, Device, Ranks, dataloader, expand
+from tokenfeed._torch import Delivery, Device, Ranks, expand
 from tokenfeed._torch.context_parallel import ContextParallel, slice_of
 from tokenfeed._torch.dataloader import Batches, BatchSampler, LoaderView, Sampler
 from tokenfeed._torch.workers import WorkerCheck
@@ -33,7 +41,7 @@ class Piece(NamedTuple):
     length: int
 
 
-class Loader:
+class Loader(Deferring):
     """Batches of rows from a corpus or a blend, the same on any number of ranks.
 
     Args:
@@ -42,6 +50,8 @@ class Loader:
         batch_size: Rows in a batch, on this rank.
         packing: "concat", "dense", "greedy", "best_fit" or "single".
         overflow: For documents longer than a row: "split", "truncate", "crop", "drop" or "error".
+            By default they are split; but cutting a record that has loss weights is an error, and
+            so is cutting any document under "single".
         isolate: Whether each document in a row is a segment. On by default, except for "concat".
         pad_id: The id in the slots that hold no token.
         shuffle: Whether each epoch has its own order, which `seed` decides. "blocks" shuffles for
@@ -60,7 +70,8 @@ class Loader:
         context_parallel: A `ContextParallel`, to get only this rank's slice of each row.
         balance: The steps in one optimiser update. Its rows are dealt so that the ranks' attention
             takes about equally long at each step.
-        predict_bos: Whether an isolated document's last token has `bos_id` as its target.
+        predict_bos: Whether an isolated document's last token has `bos_id` as its target. On by
+            default for documents that have a `bos_id` and no `eos_id`.
         rank: Give it together with `world_size`. By default both come from `process_group`,
             torch.distributed, or the environment's RANK and WORLD_SIZE.
         device: Where batches are delivered.
@@ -71,6 +82,10 @@ class Loader:
     """
 
     __module__ = "tokenfeed"  # The name under which it is pickled.
+    _arguments: dict[str, Any] = later()
+    _supply: Supply = later()
+    _loops: Loops = later()
+    _position: Position = later()
 
     def __init__(
         self,
@@ -79,7 +94,7 @@ class Loader:
         seq_len: int,
         batch_size: int,
         packing: str = "concat",
-        overflow: str = "split",
+        overflow: str | None = None,
         isolate: bool | None = None,
         pad_id: int = 0,
         shuffle: bool | Literal["blocks"] = False,
@@ -110,8 +125,9 @@ class Loader:
         if isinstance(fields, Iterator):
             fields = list(fields)
         # A pickle holds these arguments, and is loaded by passing them to this constructor again.
-        self._arguments: dict[str, Any] = (
-            dict(data=data, seq_len=seq_len, packing=packing, overflow=overflow, isolate=isolate)
+        self._arguments = (
+            dict(data=data, seq_len=seq_len, packing=packing, overflow=overflow or "split")
+            | dict(batch_size=batch_size, isolate=isolate)
             | dict(pad_id=pad_id, shuffle=shuffle, seed=seed, drop_last=drop_last, repeat=repeat)
             | dict(num_batches=num_batches, fields=fields, dtype=dtype, max_segments=max_segments)
             | dict(transform=transform, rank=rank, world_size=world_size, device=device)
@@ -121,13 +137,18 @@ class Loader:
             | dict(context_parallel=context_parallel, balance=balance, predict_bos=predict_bos)
         )
         is_endless = check.flag("repeat", repeat) or bool(weights_of(data))
+        if check.flag("drop_last", drop_last) and is_endless:
+            raise ConfigError(
+                "drop_last would have no effect: with repeat=True, or a blend's weights, each "
+                "epoch runs into the next, and no batch is short. Leave drop_last out."
+            )
         order = Order.checked(
             seq_len, packing, overflow, shuffle, seed, is_endless, lanes, pad_segments_to
         )
         stream = Stream(
             data,
             order,
-            check.flag("drop_last", drop_last),
+            bool(drop_last),
             check.optional_integer("num_batches", num_batches, 1, check.MAX_COUNT),
             check.optional_integer("balance", balance, 1, check.MAX_COUNTED_ROWS) or 0,
         )
@@ -151,6 +172,8 @@ class Loader:
         if check.flag("cuda_expand", cuda_expand):
             contents = replace(contents, compact=expand.compact_dtype(stream.sources, contents))
             delivery = replace(delivery, kernel=expand.kernel_for(delivery.device))
+        if overflow is None:  # A pickle has "split", as its data need not be checked again.
+            refuse_cuts(stream)
         check_worker = WorkerCheck(has_own_rank=rank is not None)
 
         def start(rows: Any, slicing: Any, contents: Contents, is_brief: bool) -> Run:
@@ -158,12 +181,8 @@ class Loader:
                 check_worker()
             return delivery.start(rows, slicing, contents, is_brief)
 
-        self._loops = Loops(stream, contents, batch_size, ranks.get, start)
-        self._position = self._loops.position
-
-    @property
-    def _contents(self) -> Contents:
-        return self._loops.contents
+        self._supply = Supply(stream, contents, batch_size, transform, ranks, start)
+        self._loops, self._position = Loops(self._supply), self._supply.position
 
     @property
     def epoch(self) -> int:
@@ -177,7 +196,7 @@ class Loader:
 
     @property
     def seq_len(self) -> int:
-        return self._contents.seq_len
+        return self._supply.contents.seq_len
 
     @property
     def batch_size(self) -> int:
@@ -202,15 +221,18 @@ class Loader:
         return BatchSampler(self._position)
 
     def __iter__(self) -> Iterator[Batch]:
+        for framework in FRAMEWORKS:
+            framework.on_iter(self._loops)
         return _Loop(self)
 
     def __next__(self) -> Batch:
         """Continues the current loop, or starts one."""
         with self._position.lock:
-            return self._loops.next_in(self._loops.current or self._begin())
+            return self._loops.next_in(self._loops.to_continue() or self._begin())
 
     def _begin(self) -> Loop:
-        dataloader.check_accelerate(self)
+        for framework in FRAMEWORKS:
+            framework.on_loop(self._supply)
         return self._loops.begin()
 
     def __len__(self) -> int:
@@ -218,6 +240,8 @@ class Loader:
             raise TypeError(
                 f"an endless loader has no length, unless it has num_batches. {_NO_DATASET}"
             )
+        for framework in FRAMEWORKS:
+            framework.on_len(self._supply)
         return self._position.length()
 
     def __getitem__(self, index: Any) -> NoReturn:
@@ -228,12 +252,18 @@ class Loader:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Moves to the top of another epoch. An endless loader ignores this."""
+        """Makes that the epoch of the next loop. An endless loader ignores this."""
         self._position.set_epoch(check.integer("epoch", epoch, 0, check.MAX_COUNT))
 
     def set_batch_size(self, batch_size: int) -> None:
-        """Applies from the next batch on; no row is skipped or repeated. Call it on every rank."""
-        self._position.set_batch_size(self._contents.check_batch_size(batch_size))
+        """Applies from the next batch on; no row is skipped or repeated. Call it on every rank.
+
+        A state holds the new size, and restores it in a loader that was made with the same global
+        batch size as this one.
+        """
+        size = check.integer("batch_size", batch_size, 1, check.MAX_COUNT)
+        contents = self._supply.contents.grown(self._position.choices.size.made_with, size)
+        self._position.set_batch_size(contents.check_batch_size(size))
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
         """Gives these sources new weights from the next batch on. Call it on every rank.
@@ -244,17 +274,18 @@ class Loader:
         self._position.set_weights(weights)
 
     def set_transform(self, transform: MaskedLM) -> None:
-        """Masks like this from the next batch on. A pickle keeps that; a state doesn't."""
-        if not isinstance(transform, MaskedLM) or self._contents.transform is None:
+        """Masks like this from the next batch on.
+
+        A state holds the new transform, and restores it in a loader that was made with the same
+        transform as this one.
+        """
+        if not isinstance(transform, MaskedLM) or self._supply.contents.transform is None:
             raise ConfigError(
                 f"set_transform replaces one MaskedLM by another, and can't replace "
                 f"{self._arguments['transform']!r} by {transform!r}. Make a new Loader for that."
             )
-        with self._position.lock:
-            stream, contents = self._position.stream, self._contents
-            bound = bind_transform(transform, stream, contents.wide_ids)
-            self._loops.set_contents(replace(contents, transform=bound))
-            self._arguments["transform"] = transform
+        bind_transform(transform, self._position.stream, self._supply.contents.wide_ids)  # A check.
+        self._position.set_masking(transform._arguments())
 
     def seek(self, step: int) -> None:
         """Makes that step, of the current epoch or of the endless stream, the next batch."""
@@ -262,7 +293,7 @@ class Loader:
 
     def batch_at(self, step: int) -> Batch:
         """That step's batch. The loader does not move."""
-        return self._loops.batch_at(step)
+        return self._supply.batch_at(step)
 
     def explain(self, step: int) -> list[list[Piece]]:
         """For each row of that step's batch, the `path`, `offset` and `length` of its pieces."""
@@ -276,8 +307,6 @@ class Loader:
 
         It can be stored as JSON, and the state of any one rank can be loaded on all of them.
         """
-        if not unconsumed:
-            dataloader.check_lightning(self._position)
         return self._position.save(check.integer("unconsumed", unconsumed, 0, check.MAX_COUNT))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -289,7 +318,7 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """Counts of what this loader has handed out. Filler counts as `padding`, not as `rows`."""
-        return dict(self._loops.stats)
+        return self._supply.stats()
 
     def progress(self, step: int | None = None) -> dict[str, dict[str, Any]]:
         """For each source, the `rows`, `tokens`, `epochs` and `skipped_tokens` of the run so far.
@@ -311,7 +340,7 @@ class Loader:
 
     def close(self) -> None:
         """Stops the threads for good. Batches, `state_dict()` and `stats()` stay valid."""
-        self._loops.close()
+        self._supply.close()
 
     def __enter__(self) -> "Loader":
         return self
@@ -319,19 +348,28 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        with self._position.lock:
-            arguments = self._arguments | {"batch_size": self.batch_size}
+    def _to_pickle(self) -> tuple[Any, ...]:
+        with (position := self._position).lock:
+            arguments = dict(self._arguments)
             if arguments["process_group"] is not None:  # A group can't be pickled.
                 arguments |= dict(process_group=None, rank=self.rank, world_size=self.world_size)
-            in_loop = self._loops.current is not None
-            return arguments, self.state_dict(), self._position.is_restored, in_loop
+            rest = dict(is_restored=position.is_restored, is_settled=position.is_settled)
+            size, masking = position.choices
+            more = dict(size=tuple(size), masking=masking, loop=self._loops.to_pickle())
+            return arguments, self.state_dict(), rest | more
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        arguments, position, is_restored, in_loop = state
+    def _needs_server(self, state: tuple[Any, ...]) -> bool:
+        return is_deferred(state[0]["data"])
+
+    def _unpickle(self, state: tuple[Any, ...]) -> None:
+        arguments, saved, rest = state if len(state) == 3 else upgraded(*state)
         Loader.__init__(self, **arguments)
-        self._position.load(position, is_restored)
-        self._loops.current = Loop() if in_loop else None
+        position = self._position
+        position.choices = Choices(BatchSize(*rest["size"]), rest["masking"])
+        position.load(saved, is_restored=rest["is_restored"], keeps_choices=True)
+        position.is_settled = rest["is_settled"]
+        if rest["loop"]:
+            self._loops.unpickle(**rest["loop"])
 
 
 class _Loop(Iterator[Batch]):
@@ -340,17 +378,22 @@ class _Loop(Iterator[Batch]):
     It is not a generator, which would end for good at an error, and would refuse a second thread.
     """
 
+    _token: Loop | None = None  # Stands for this loop, once it has begun.
+
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._token: Loop | None = None  # Stands for this loop, once it has begun.
 
     def __next__(self) -> Batch:
         loops = self._loader._loops
-        with loops.position.lock:
+        with self._loader._position.lock:
             self._token = self._token or self._loader._begin()
             return loops.next_in(self._token)
+
+    def __del__(self) -> None:
+        if self._token is not None:
+            self._loader._loops.drop(self._token)
 
 
 def contents_of(loader: Loader) -> Contents:
     """What a Loader's batches hold, for the adapters to frameworks."""
-    return loader._contents
+    return loader._supply.contents

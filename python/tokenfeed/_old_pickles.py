@@ -1,15 +1,37 @@
-"""Keeps the first release's pickles loading. They name private modules that no longer exist.
+"""Keeps the pickles of versions 1 and 2 loading.
 
-Importing this module registers it in sys.modules under those modules' names. The pickles also name
-tokenfeed._corpus and tokenfeed._loader, which do exist.
+Those of version 1 name private modules that no longer exist. Importing this module registers it in
+sys.modules under their names. They also name tokenfeed._corpus and tokenfeed._loader, which exist.
 """
 
 import importlib
 import sys
 from typing import Any
 
+from tokenfeed._batches import fields, predict_bos
 from tokenfeed._batches.masked_lm import MaskedLM as MaskedLM
 from tokenfeed._corpus import Blend as Blend
+from tokenfeed._corpus.blend import weights_of
+
+
+def upgraded(
+    arguments: dict[str, Any], state: Any, is_restored: bool, in_loop: bool
+) -> tuple[Any, ...]:
+    """A Loader's pickle as version 3, with arguments that give the batches that it had."""
+    chosen = set(fields.keys_for(arguments["fields"]).values())
+    # Those that had no effect, and are now refused.
+    idle = {name for name, users in fields.ACTED_ON.items() if chosen.isdisjoint(users)}
+    if arguments["packing"] == "concat":
+        idle.add("overflow")
+    if arguments["repeat"] or weights_of(arguments["data"]):
+        idle.add("drop_last")
+    kept = {"overflow": "split"} | {k: v for k, v in arguments.items() if k not in idle}
+    is_lost = predict_bos.is_lost(kept["packing"], kept.get("pad_segments_to", 1), chosen)
+    kept["predict_bos"] = bool(kept.get("predict_bos")) and not is_lost
+    loop = dict(taken=0, is_held=True, start=None) if in_loop else None
+    masking = kept["transform"]._arguments() if kept.get("transform") else None
+    choices = dict(size=[kept["batch_size"]] * 2, masking=masking)
+    return kept, state, dict(is_restored=is_restored, is_settled=False, loop=loop, **choices)
 
 
 class Source(tuple[Any, ...]):

@@ -121,7 +121,7 @@ u64 run_case(const std::string& folder) {
   const Slice slice{static_cast<u32>(up_to(slices - 1)), slices,
                     static_cast<SliceLayout>(kind > 3 ? up_to(1 + is_padded) : 0)};
   Slicing slicing{kind == 1 ? 1 : 1 + up_to(4), up_to(1), 2, false, up_to(200)};
-  if (kind > 1 && up_to(2) == 0) slicing.balance = {3, up_to(2), order};
+  if (kind > 1 && up_to(2) == 0) slicing.balance = {3, up_to(2), order, up_to(3)};
   const Maker rows =
       kind == 0   ? megatron_maker(corpus, order.seq_len)
       : kind == 1 ? Maker([&] {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError, check, warn
+from tokenfeed._base import ConfigError, check
 from tokenfeed._batches import pairs, predict_bos
 from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._order.stream import Stream
@@ -22,11 +22,22 @@ TRANSFORMERS = {
     "max_length_k": "max_seqlen",
     "use_cache": "use_cache",
 }
+# "transformers" has this too, unless the loss is not that of a causal model, or has its own count.
+NUM_ITEMS = "num_items_in_batch"
 _CHOICES = {name: {name: name} for name in _core.FIELDS if name != "side_logps"}
 _CHOICES["transformers"] = TRANSFORMERS
-_NEXT_TOKEN_FIELDS = ("targets", "loss_weights", "num_targets")
+_NEXT_TOKEN_FIELDS = ("targets", "loss_weights", "num_targets", NUM_ITEMS)
 _GLOBAL_COUNTS = {"num_targets", "num_labels"}
 _LABELS = {"labels", "num_labels"}
+# The arguments that are refused without any of these fields, as they would have no effect.
+ACTED_ON = {
+    "dtype": ("input_ids", "position_ids"),
+    "first_position": ("position_ids",),
+    "ignore_index": ("targets", "labels"),
+    "max_segments": ("cu_seqlens", "cu_seqlens_unpadded", "max_seqlen"),
+    "predict_bos": predict_bos.FIELDS,
+    "transform": ("input_ids", "labels", "num_labels"),
+}
 IGNORE = -100  # The value for "no loss" that PyTorch and transformers expect.
 
 
@@ -46,20 +57,26 @@ def is_for_transformers(keys: Mapping[str, str]) -> bool:
     return keys.keys() >= TRANSFORMERS.keys()
 
 
-def _resolve(fields: str | Iterable[str], *, packed: bool, masked: bool) -> dict[str, str]:
+def keys_for(fields: str | Iterable[str]) -> dict[str, str]:
+    """The keys that `fields` names, each with the field that it holds."""
+    is_list = isinstance(fields, Iterable) and not isinstance(fields, str)
+    keys: dict[str, str] = {}
+    for name in fields if is_list else [fields]:
+        keys |= _CHOICES[check.choice("each of fields", name, _CHOICES)]
+    return keys
+
+
+def _resolve(
+    fields: str | Iterable[str], *, packed: bool, masked: bool, paired: bool
+) -> dict[str, str]:
     """The batch's keys, each with the field that it holds.
 
     `packed` says that a row may hold several isolated documents, and `masked` that MaskedLM is on.
     """
-    names = (
-        list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields]
-    )
-    keys: dict[str, str] = {}
-    for name in names:
-        keys |= _CHOICES[check.choice("each of fields", name, _CHOICES)]
+    keys = keys_for(fields)
     if not keys:
         raise ConfigError("fields is empty. Name at least one, such as 'input_ids'.")
-    if packed and "transformers" in names and "attention_mask" in keys:
+    if packed and is_for_transformers(keys) and "attention_mask" in keys:
         raise ConfigError(
             "fields has both 'transformers' and 'attention_mask', but given a mask, transformers "
             "lets packed documents see each other. Leave the mask out, or use packing='single'."
@@ -69,25 +86,9 @@ def _resolve(fields: str | Iterable[str], *, packed: bool, masked: bool) -> dict
             f"fields has {refused[0]!r}, but with MaskedLM there is no next token to predict. "
             "Use fields=('input_ids', 'labels')."
         )
+    if is_for_transformers(keys) and not (masked or paired or "num_labels" in keys):
+        keys[NUM_ITEMS] = NUM_ITEMS
     return keys
-
-
-def _check_for_blocks(stream: Stream, keys: dict[str, str], *, needs_data: bool) -> None:
-    """`needs_data` says that a row's tokens with loss can't be counted from its length alone."""
-    weighted = [source.corpus for source in stream.sources if source.corpus._native.has_weights]
-    needs_data |= any(source.corpus._native.has_exclusions for source in stream.sources)
-    if (counts := _GLOBAL_COUNTS & keys.keys()) and (needs_data or weighted):
-        raise ConfigError(
-            f"fields has {min(counts)!r}, for which this rank would have to read all the other "
-            "ranks' blocks. Count this rank's own, and add the counts with all_reduce. Or use "
-            "shuffle=True, with another packing than 'dense'."
-        )
-    if weighted and stream.order.packing == "dense":
-        warn(
-            f"{weighted[0]._paths[0]}: this data has loss weights, but packing='dense' cuts a few "
-            "documents in two, which can part an answer from its prompt. packing='best_fit' cuts "
-            "none that fits in a row."
-        )
 
 
 def _check_segments(stream: Stream, keys: dict[str, str], *, isolate: bool, masked: bool) -> None:
@@ -134,7 +135,7 @@ class Contents:
     ignore_index: int = IGNORE
     pad_segments_to: int = 1
     slice: Slice = _WHOLE
-    predict_bos: bool = False
+    predict_bos: tuple[bool, ...] = ()  # For each source; or empty, if it is off for all.
     is_cropped: bool = False
 
     @property
@@ -144,7 +145,7 @@ class Contents:
     @property
     def has_losses_by_id(self) -> bool:
         """Whether a row's ids, and not only its documents' lengths, decide which have loss."""
-        is_by_bos = self.predict_bos and not _LABELS.isdisjoint(self.sides[0].values())
+        is_by_bos = any(self.predict_bos) and not _LABELS.isdisjoint(self.sides[0].values())
         return self.transform is not None or self.is_cropped or is_by_bos
 
     def sliced(self, part: Slice) -> "Contents":
@@ -170,6 +171,13 @@ class Contents:
             )
         return replace(self, slice=part)
 
+    def grown(self, first_size: int, batch_size: int) -> "Contents":
+        """With room for as many segments in a row as a batch of `first_size` rows has."""
+        if self.max_segments is None or batch_size <= first_size:
+            return self
+        segments = -(-self.max_segments * batch_size // first_size)
+        return replace(self, max_segments=min(segments, check.MAX_BATCH_TOKENS))
+
     def check_batch_size(self, batch_size: int) -> int:
         batch_size = check.integer("batch_size", batch_size, 1, check.MAX_COUNT)
         if batch_size * self.seq_len > check.MAX_BATCH_TOKENS:
@@ -184,9 +192,11 @@ class Contents:
             )
         return batch_size
 
-    def counts_from_ids(self, stores_boundaries: bool) -> bool:
+    def counts_from_ids(self, stores_boundaries: bool, packing: str) -> bool:
         """Whether a count over the global batch needs the ids of the other ranks' rows."""
-        is_scanned = self.segmentation == "documents" and not stores_boundaries
+        is_scanned = not stores_boundaries and (
+            self.segmentation == "documents" or packing == "dense"
+        )
         has_count = not _GLOBAL_COUNTS.isdisjoint(self.sides[0].values())
         return has_count and (is_scanned or self.has_losses_by_id)
 
@@ -234,16 +244,15 @@ def contents_for(
     if transform is not None and not isinstance(transform, MaskedLM):
         raise ConfigError(f"transform must be a tokenfeed.MaskedLM or None, not {transform!r}.")
     is_packed = isolate and order.packing != "single"
-    keys = _resolve(fields, packed=is_packed, masked=transform is not None)
+    paired = any(source.corpus._native.has_pairs for source in stream.sources)
+    keys = _resolve(fields, packed=is_packed, masked=transform is not None, paired=paired)
     _check_segments(stream, keys, isolate=isolate, masked=transform is not None)
     if isolate or not concat:
         purpose = "isolate=True" if concat else f"packing={order.packing!r}"
         for source in stream.sources:
             source.corpus._require_documents(purpose)
     sides = pairs.sides_of(stream, keys, isolate=isolate, masked=transform is not None)
-    if order.version == 2:
-        _check_for_blocks(stream, keys, needs_data=isolate or not concat or transform is not None)
-    return Contents(
+    contents = Contents(
         sides,
         order.seq_len,
         wide_ids,
@@ -255,8 +264,27 @@ def contents_for(
         first_position=check.integer("first_position", first_position, 0, check.MAX_SEQ_LEN),
         ignore_index=_checked_ignore_index(ignore_index, keys),
         pad_segments_to=order.pad_segments_to,
-        predict_bos=predict_bos.checked(
+        predict_bos=predict_bos.for_each_source(
             ends_with_bos, stream, keys, isolate=isolate, masked=transform is not None
         ),
         is_cropped=order.overflow == "crop",
     )
+    _refuse_unused(contents, ends_with_bos)
+    return contents
+
+
+def _refuse_unused(contents: Contents, ends_with_bos: bool | None) -> None:
+    is_given = {
+        "dtype": not contents.wide_ids,
+        "first_position": contents.first_position,
+        "ignore_index": contents.ignore_index != IGNORE,
+        "max_segments": contents.max_segments,
+        "predict_bos": ends_with_bos,
+        "transform": contents.transform,
+    }
+    for name, fields in ACTED_ON.items():
+        if is_given[name] and set(fields).isdisjoint(contents.sides[0].values()):
+            raise ConfigError(
+                f"{name} would have no effect, as it acts only on {', '.join(map(repr, fields))}. "
+                f"Add such a field to fields, or leave {name} out."
+            )

@@ -20,9 +20,6 @@ _WARNINGS = {
     "cut before loss": "a row is full before any of its tokens has loss, as with a prompt that is "
     "longer than seq_len. A batch of such rows has a loss of NaN, and an answer in a later row "
     "lacks its prompt. Raise seq_len, or use packing='best_fit' with overflow='drop'.",
-    "nothing masked": "MaskedLM selected no token of a batch, so its mean loss is NaN. Put more "
-    "tokens in a batch, by packing or a larger batch_size; or add 'num_labels' to the fields, and "
-    "divide the summed loss by max(num_labels, 1).",
 }
 
 
@@ -76,17 +73,18 @@ def _why_all_is_downloaded(stream: Stream, contents: Contents) -> str | None:
             cause, other_way = "packing='dense' and no shuffle", ""
         elif order.has_windows and not is_indexed:
             cause, other_way = f"packing={order.packing!r}", " Or run `tokenfeed index`."
-        elif contents.counts_from_ids(files.stores_boundaries):
-            cause, other_way = (
-                "num_targets or num_labels",
-                " Then add up the counts with all_reduce.",
+        elif contents.counts_from_ids(files.stores_boundaries, order.packing):
+            return (
+                f"{files.path}: with num_targets or num_labels, every rank downloads the whole "
+                "corpus. Count this rank's own, and add up the counts with all_reduce. Use "
+                "shuffle='blocks' too, with which a rank reads only its own blocks."
             )
         else:
             continue
         return (
-            f"{files.path}: with {cause}, every rank downloads the whole corpus. Use order 2, in "
-            "which a rank reads only its own blocks: shuffle='blocks', with packing='dense' or "
-            f"'concat'.{other_way}"
+            f"{files.path}: with {cause}, every rank downloads the whole corpus. Use shuffle='blocks', "
+            "with packing='dense' or 'concat', so that a rank reads only its own blocks."
+            f"{other_way}"
         )
     return None
 

@@ -1,149 +1,190 @@
-"""Hands a loader's batches out, one loop at a time, and keeps count of them."""
+"""Decides where each loop over a loader begins, and which loop gets the batches.
 
-from collections.abc import Callable
+A loop is one `for` statement, or a series of calls to `next(loader)`. A peek is a loop that has
+taken just one batch, as `next(iter(loader))` has.
+"""
 
-from tokenfeed import _core
+from dataclasses import dataclass
+from typing import Any
+
 from tokenfeed._base import ConfigError, warn
-from tokenfeed._batches.feed import Feed
-from tokenfeed._batches.fields import Contents
-from tokenfeed._batches.hazards import Hazards
-from tokenfeed._batches.run import Batch, Filled, Run
-from tokenfeed._order.position import Position
-from tokenfeed._order.stream import Stream
+from tokenfeed._batches.run import Batch
+from tokenfeed._batches.supply import Supply
+from tokenfeed._order.position import Spot
 
 
+@dataclass(eq=False, slots=True)
 class Loop:
-    """Identifies one loop."""
-
-    has_ended = False
+    taken: int = 0
+    is_held: bool = True  # False once its iterator is gone.
+    has_ended: bool = False
+    start: Spot | None = None  # Where it took its first batch.
+    left_at: Spot | None = None  # Where it was when another loop began.
+    had_all: bool = False  # Whether it had no batch left then.
 
 
 class Loops:
-    """A loop is one `for` statement over a loader, or a series of calls to `next(loader)`.
+    """The loop that began last has the loader's position.
 
-    Only the loop that began last gets batches. Any thread may ask for them.
-
-    Args:
-        ranks: Gives this process's rank, and the world size.
-        start: Starts a run of batches. If its last argument is true, only one batch is needed.
+    Nothing tells a peek from the start of a long loop. So the loops that were under way wait, and
+    can go on from where they were, until the new one takes a second batch. Any thread may call the
+    methods, with the position's lock held.
     """
 
-    def __init__(
-        self,
-        stream: Stream,
-        contents: Contents,
-        batch_size: int,
-        ranks: Callable[[], tuple[int, int]],
-        start: Callable[[_core.RowSource, _core.Slicing, Contents, bool], Run],
-    ) -> None:
-        self._feed: Feed[Filled] = Feed()
-        self.position = Position(stream, batch_size, ranks, on_move=self._feed.stop)
-        self.current: Loop | None = None  # The loop under way, if there is one.
-        self.contents, self._start = contents, start
-        self._closed = False
-        self._hazards = Hazards(stream, contents)
-        self.stats = dict(batches=0, rows=0, tokens=0, padding=0, wait_seconds=0.0)
+    def __init__(self, supply: Supply) -> None:
+        self.supply, self._position = supply, supply.position
+        self.current: Loop | None = None
+        # Whether a framework runs the loops, so that all ranks break off if this one does.
+        self.are_joint = False
+        self._waiting: list[Loop] = []
+        self._is_doubtful = False  # Whether the current loop may be a peek, but nothing more.
+        self._peeks = 0  # In a row.
+        self._batches_before = -2  # How many had been handed out when the last loop began.
+
+    def to_continue(self) -> Loop | None:
+        """The loop that `next(loader)` goes on with."""
+        loop = self.current
+        if loop is not None and not loop.is_held:
+            if loop.taken == 1 and not self._position.is_endless:
+                return None
+            loop.is_held = True
+        return loop
 
     def begin(self) -> Loop:
-        """Starts a loop, which ends any earlier one. The position's lock must be held."""
-        position = self.position
-        if position.step and not position.is_restored:
-            self._warn_of_repeat()
-        position.begin_loop()
+        position, last = self._position, self.current
+        if position.is_endless:
+            return self._begin_endless()
+        self._count_peeks()
+        if last and last.is_held:
+            last.left_at, last.had_all = position.spot(), last.taken > 0 and position.is_at_end()
+        self._is_doubtful &= not (position.is_settled or position.is_restored)
+        peeked_at = last.start if last and last.taken == 1 else None
+        if position.is_restored or (peeked_at and position.go_back(peeked_at)):
+            position.begin_loop()
+        else:
+            position.begin_loop(self._epoch_after(last))
+        self._waiting = [loop for loop in (*self._waiting, last) if loop and loop.is_held]
         self.current = Loop()
         return self.current
 
     def next_in(self, loop: Loop) -> Batch:
-        """The next batch of a loop that `begin` has started. The position's lock must be held."""
+        """The next batch of a loop that `begin` has started."""
         if loop is not self.current:
-            if not loop.has_ended:
-                loop.has_ended = True
-                warn(
-                    "this loop ends early, because another began over the same loader, as with "
-                    "next(iter(loader)). Use next(loader) or batch_at(step), or a second Loader."
-                )
-            raise StopIteration
-        position = self.position
-        # Called only as a check: it raises if torch.distributed has since given us another rank.
-        position.ranks()
+            self._return_to(loop)
+        if loop.taken < 2:
+            self._note_early_batch(loop)
         try:
-            filled = self._feed.next(position.step, self._run_ahead)
+            batch = self.supply.next()
         except StopIteration:
-            self._hazards.warn()
             self._end(loop)
             raise
-        batch, rows, tokens, waited, width, hazards = filled
-        if self._hazards.may_lose or hazards & self._hazards.unsaid:
-            self._hazards.warn(hazards)
-        # Make no function call between here and the return. Ctrl-C can raise at any call, and the
-        # batch would then be counted but never handed out.
-        position.step += 1
-        position.is_restored = False
-        self.stats["batches"] += 1
-        self.stats["rows"] += rows
-        self.stats["tokens"] += tokens
-        self.stats["padding"] += position.batch_size * width - tokens
-        self.stats["wait_seconds"] += waited
+        loop.taken += 1
         return batch
 
-    def batch_at(self, step: int) -> Batch:
-        filled = next(self._run(*self.position.rows_at(step), is_brief=True))
-        if hazards := filled[-1] & self._hazards.unsaid:
-            self._hazards.warn(hazards)
-        return filled[0]
-
-    def set_contents(self, contents: Contents) -> None:
-        with self.position.lock:
-            self.contents = contents
-            self._feed.stop()
-
-    def close(self) -> None:
-        self._closed = True
-        # Stop before taking the lock: a thread that is waiting for a batch holds it until woken.
-        self._feed.stop()
-        # One that is in another call, such as len(), may be stuck there on a stalled mount.
-        if self.position.lock.acquire(timeout=0.1):
+    def drop(self, loop: Loop) -> None:
+        """The loop's iterator is gone. After a peek, the loop around it has the position again."""
+        loop.is_held = False
+        if loop is self.current and loop.taken <= 1 and self._position.lock.acquire(blocking=False):
             try:
-                self._feed.stop()  # Again, as that thread may have been starting a run just then.
+                if outer := [each for each in self._waiting if each.is_held]:
+                    self._return_to(outer[-1])
             finally:
-                self.position.lock.release()
+                self._position.lock.release()
 
-    def _run_ahead(self, _: int) -> Run:
-        self._hazards.warn_of_downloads(self.position.ranks()[1])
-        return self._run(*self.position.rows_ahead(), is_brief=False)
+    def to_pickle(self) -> dict[str, Any] | None:
+        if (loop := self.current) is None:
+            return None
+        position, spot = self._position, loop.start if loop.taken == 1 else None
+        start = position.save_at(spot) if spot and spot.jumps == position.jumps else None
+        return dict(taken=loop.taken, is_held=loop.is_held, start=start)
 
-    def _run(self, rows: _core.RowSource, slicing: _core.Slicing, is_brief: bool) -> Run:
-        if self._closed:
-            raise ConfigError("this loader is closed. Make a new one, and load this one's state.")
-        self.contents.check_batch_size(slicing.batch_size)  # An earlier step's may be larger.
-        self.contents.check_global_batch(slicing.batch_size * self.position.ranks()[1])
-        return self._start(rows, slicing, self.contents, is_brief)
+    def unpickle(self, taken: int, is_held: bool, start: dict[str, Any] | None) -> None:
+        """The reverse of `to_pickle`. The position must have been restored."""
+        position, self.current = self._position, Loop(taken, is_held)
+        if start is not None:
+            here = position.spot()
+            position.load(start, keeps_choices=True)
+            self.current.start = position.spot()
+            position.go_back(here._replace(jumps=position.jumps))
+
+    def _begin_endless(self) -> Loop:
+        """All loops over an endless loader are one."""
+        position, end = self._position, self._position.stream.num_batches
+        if end is not None and position.step >= end and not position.is_restored:
+            raise ConfigError(
+                f"this loop would get no batches, as the loader has given all its num_batches="
+                f"{end:,}. Call seek(0) first to read the same batches again, as for validation."
+            )
+        position.begin_loop()
+        self.current = self.current or Loop()
+        return self.current
+
+    def _epoch_after(self, last: Loop | None) -> int:
+        """The epoch of a loop that follows `last`, which was no peek, and was not run to its end."""
+        position, stream = self._position, self._position.stream
+        is_broken_off = last is not None and last.taken > 1 and position.step > 0
+        if not is_broken_off or position.is_settled or stream.num_batches is not None:
+            return position.epoch
+        if position.is_at_end() or self.are_joint:
+            return position.epoch + 1
+        if not stream.order.shuffle:
+            return position.epoch
+        if position.ranks()[1] == 1:
+            return position.epoch + 1
+        if last and not last.is_held:
+            raise self._which_epoch()
+        self._is_doubtful = True  # `last` may still be under way, around a peek.
+        return position.epoch
+
+    def _which_epoch(self) -> ConfigError:
+        epoch = self._position.epoch
+        return ConfigError(
+            f"the last loop broke off within epoch {epoch}, and this rank can't know whether the "
+            f"others did too. Before each loop, call set_epoch on every rank: with {epoch + 1} for "
+            f"a new order, or with {epoch} for the same batches again."
+        )
+
+    def _note_early_batch(self, loop: Loop) -> None:
+        position = self._position
+        if loop.taken == 0:
+            loop.start = position.spot()
+        elif self._is_doubtful and not (position.is_settled or position.is_restored):
+            raise self._which_epoch()
+        else:
+            self._waiting, self._is_doubtful = [], False
+
+    def _return_to(self, loop: Loop) -> None:
+        if loop.has_ended:
+            raise StopIteration
+        if loop not in self._waiting or loop.left_at is None:
+            if loop.had_all:
+                raise StopIteration
+            raise ConfigError(
+                "this loop can't go on, as another over the same loader has moved it since. For a "
+                "loop within a loop, make a second Loader, or use batch_at(step)."
+            )
+        self._position.go_back(loop.left_at)
+        del self._waiting[self._waiting.index(loop) :]
+        self.current, self._is_doubtful = loop, False
 
     def _end(self, loop: Loop) -> None:
-        position, stream = self.position, self.position.stream
+        position = self._position
         if position.step == 0:
-            raise stream.no_batches(position.batch_size * position.ranks()[1]) from None
+            raise position.stream.no_batches(position.batch_size * position.ranks()[1]) from None
         position.end_loop()
-        self.current, loop.has_ended = None, True
+        self.current, self._waiting, loop.has_ended = None, [], True
+        self._batches_before = -2
 
-    def _warn_of_repeat(self) -> None:
-        """Warns if the loop that is about to begin follows one that has had all of its batches."""
-        position, stream = self.position, self.position.stream
-        if position.is_endless:
-            if stream.num_batches is not None and position.step >= stream.num_batches:
-                warn(
-                    f"this loop gets no batches: num_batches={stream.num_batches} makes this blend "
-                    "or repeating loader finite, and it has given them all. Call seek(0) first to "
-                    "read the same batches again, as for validation."
-                )
-        elif (
-            stream.order.shuffle
-            and stream.num_batches is None
-            and position.step > 1
-            and position.is_at_end()
-        ):
+    def _count_peeks(self) -> None:
+        position, batches = self._position, self.supply.batches
+        is_chosen = position.is_settled or position.is_restored
+        self._peeks = (
+            self._peeks + 1 if batches == self._batches_before + 1 and not is_chosen else 0
+        )
+        self._batches_before = batches
+        if self._peeks == 2 and position.stream.order.shuffle and not position.stream.num_batches:
             warn(
-                f"epoch {position.epoch} starts again in the same order, as the last loop took all "
-                "its batches but stopped before the loader ended it. Before each loop, call "
-                "set_epoch with a new epoch; or seek(0), to repeat this one on purpose."
+                "several iterators in a row have each taken just one batch, as "
+                "next(iter(loader)) does, so all got the same one. For the next batch, call "
+                "next(loader)."
             )

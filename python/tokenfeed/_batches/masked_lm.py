@@ -1,9 +1,10 @@
 """The settings of masked language modelling. The core does the work."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError, check, warn
+from tokenfeed._base import ConfigError, check
 
 _SETTINGS = ("mask_id", "replace_range", "special_ids", "rate", "mask_share", "random_share")
 
@@ -16,7 +17,8 @@ class MaskedLM:
         replace_range: `(low, high)` or a `range`: random replacements are from `low` up to, but
             not including, `high`.
         special_ids: Ids that are never selected for masking. Nor is padding.
-        rate: The chance that any other token is selected.
+        rate: The chance that any other token is selected. If it is above 0, each row that has such
+            tokens gets at least one.
         mask_share: The share of selected tokens that become `mask_id`.
         random_share: The share that become a random id. The rest stay as they are.
     """
@@ -54,12 +56,18 @@ class MaskedLM:
             )
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _SETTINGS and type(self) is MaskedLM:
-            warn(
-                f"setting {name} on a MaskedLM has no effect. Make a new one, and pass it to "
+        # A subclass may keep its own record of a setting, but can't change that either.
+        if name in _SETTINGS and (type(self) is MaskedLM or name in vars(self)):
+            raise ConfigError(
+                f"{name} of a MaskedLM can't be changed. Make a new one, and pass it to "
                 "loader.set_transform()."
             )
         super().__setattr__(name, value)
+
+    def _arguments(self) -> list[Any]:
+        """What makes an equal one, in a form that JSON keeps as it is."""
+        ids = self._mask_id, [self._low, self._high], sorted(set(self._special_ids))
+        return [*ids, self._rate, self._mask_share, self._random_share]
 
     def _bind(self, seed: int, source_names: Sequence[str], highest_id: int) -> _core.MaskedLM:
         check.integer("mask_id, for the batch's dtype,", self._mask_id, 0, highest_id)

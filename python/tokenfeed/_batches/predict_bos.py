@@ -2,52 +2,56 @@
 
 from collections.abc import Collection
 
-from tokenfeed._base import ConfigError, check, warn
+from tokenfeed._base import ConfigError, check
 from tokenfeed._order.stream import Stream
 
+# The fields that it changes.
+FIELDS = ("targets", "labels", "loss_weights", "num_targets", "num_labels", "num_items_in_batch")
 
-def checked(
+
+def for_each_source(
     predict_bos: bool | None,
     stream: Stream,
     fields: Collection[str],
     *,
     isolate: bool,
     masked: bool,
-) -> bool:
-    corpora = [source.corpus for source in stream.sources if source.corpus.num_tokens]
-    natives = [corpus._native for corpus in corpora]
-    obstacles = {
-        "documents that are not isolated": not isolate,
-        "a transform": masked,
-        "loss weights": any(native.has_weights for native in natives),
-        "preference pairs": any(native.has_pairs for native in natives),
-    }
-    obstacle = next(filter(obstacles.get, obstacles), None)
-    if predict_bos is None:
-        endless = [
-            c for c in corpora if c._options.bos_id is not None and c._native.last_id is None
-        ]
-        if endless and ("targets" in fields or "labels" in fields) and obstacle is None:
-            warn(
-                f"{endless[0]._paths[0]}: its documents start with bos_id and are isolated, so "
-                "their last tokens have no target, and a model never learns to end one. Pass "
-                "predict_bos=True to make BOS that target, or False to keep it so."
-            )
-        return False
-    if not check.flag("predict_bos", predict_bos):
-        return False
-    if obstacle:
-        raise ConfigError(f"predict_bos=True can't go with {obstacle}. Leave it out.")
-    for corpus in corpora:
-        if corpus._native.first_id is None:
+) -> tuple[bool, ...]:
+    """Empty if it is off for all. By default it is on where nothing else ends a document."""
+    if predict_bos is not None and not check.flag("predict_bos", predict_bos):
+        return ()
+    chosen = []
+    for _, corpus, _ in stream.sources:
+        native = corpus._native
+        obstacles = {
+            "documents that are not isolated": not isolate,
+            "a transform": masked,
+            "loss weights": native.has_weights,
+            "preference pairs": native.has_pairs,
+        }
+        obstacle = next(filter(obstacles.get, obstacles), None)
+        if predict_bos and native.num_tokens and obstacle:
+            raise ConfigError(f"predict_bos=True can't go with {obstacle}. Leave it out.")
+        if predict_bos and native.num_tokens and native.first_id is None:
             raise ConfigError(
                 f"{corpus._paths[0]}: predict_bos=True needs the id that its documents start with. "
                 "Pass it to Corpus as bos_id."
             )
-    are_apart = stream.order.packing == "single" or stream.order.pad_segments_to > 1
-    if are_apart and "labels" in fields and "targets" not in fields:
-        warn(
-            "predict_bos=True gives a label only to a BOS in the slot after a document's end, "
-            "which is rare with packing='single' or pad_segments_to. Train on 'targets' instead."
+        is_wanted = predict_bos or native.last_id is None
+        chosen.append(is_wanted and native.first_id is not None and obstacle is None)
+    if not any(chosen) or not any(name in fields for name in FIELDS):
+        return ()
+    if is_lost(stream.order.packing, stream.order.pad_segments_to, fields):
+        raise ConfigError(
+            f"{stream.sources[chosen.index(True)].corpus._paths[0]}: a model learns to end these "
+            "documents by predicting the next one's BOS. But 'labels' can hold that only in the "
+            "next slot, which is padding with packing='single' or pad_segments_to. Train on "
+            "'targets'; or pass predict_bos=False, to do without it."
         )
-    return True
+    return tuple(chosen)
+
+
+def is_lost(packing: str, pad_segments_to: int, fields: Collection[str]) -> bool:
+    """Whether the batches would have no place for the BOS that follows a document."""
+    are_apart = packing == "single" or pad_segments_to > 1
+    return are_apart and "labels" in fields and "targets" not in fields

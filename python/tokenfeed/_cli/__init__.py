@@ -1,6 +1,5 @@
 """The `tokenfeed` command."""
 
-import importlib.metadata
 import io
 import sys
 import warnings
@@ -9,6 +8,7 @@ from typing import Annotated, Any
 import typer
 import typer.core
 
+import tokenfeed
 from tokenfeed._base import ConfigError, TokenfeedError
 from tokenfeed._cli import bench, convert, display, index, inspect, prepare, verify
 
@@ -47,7 +47,7 @@ app.command(cls=_Command)(bench.bench)
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        print("tokenfeed", importlib.metadata.version("tokenfeed"))
+        print("tokenfeed", tokenfeed.__version__)
         raise typer.Exit
 
 

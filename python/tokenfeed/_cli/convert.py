@@ -28,8 +28,9 @@ def convert(
     ] = False,
 ) -> None:
     """Rewrite tokens from any format that is read in place, or Arrow, Parquet or MDS."""
-    template = tool.checked_template(format, shard_tokens, eos_id, vocab_size)
-    reading = dict(format=input_format, dtype=dtype, bos_id=bos_id, label_masks=label_masks)
+    template = tool.checked_template(format, shard_tokens, eos_id, bos_id, vocab_size)
+    masks = () if label_masks == "" else label_masks
+    reading = dict(format=input_format, dtype=dtype, bos_id=bos_id, label_masks=masks)
     source = tool.open_input(paths, template, tokens_key, recut, **reading)
     with display.progress("Converting", source.num_tokens) as advance:
         manifest = tool.convert(source, out, template, shard_tokens, advance)

@@ -17,7 +17,9 @@ _FORMAT_HELP = f"{', '.join(PARSERS)}. Default: recognised from content."
 Format = Annotated[str | None, typer.Option(help=_FORMAT_HELP)]
 FromFormat = Annotated[str | None, typer.Option("--from", help=_FORMAT_HELP)]
 IndexDir = Annotated[str | None, typer.Option(help="The folder of the shards' indexes.")]
-LabelMasks = Annotated[str | None, typer.Option(help="A glob of masks, one for each shard.")]
+LabelMasks = Annotated[
+    str | None, typer.Option(help="A glob of masks, one for each shard; for convert, '' says none.")
+]
 Lanes = Annotated[int | None, typer.Option(help="From how many places blocks are read at once.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from tokenfeed._base import ConfigError, ShardError, check, warn
-from tokenfeed._corpus.corpus import Corpus, doubts_about_tokenizers
+from tokenfeed._base import ConfigError, ShardError, check
+from tokenfeed._corpus import tokenizers
+from tokenfeed._corpus.corpus import Corpus
 
 LONE_SOURCE = "data"  # The name of the one source of a loader that has no blend.
 # Weights become integers that sum to about this. Changing it would change every blend's order.
@@ -27,15 +28,23 @@ class Blend:
     zero pauses a source. `Blend({name: corpus})` is finite: an epoch has each source's rows once.
 
     A source's name seeds its shuffling and identifies it in a checkpoint, so keep the names the
-    same when you resume.
+    same when you resume. Sources that were prepared with tokenizers whose ids may disagree are
+    refused, unless `check_tokenizers` is false.
     """
 
     __module__ = "tokenfeed"  # The name under which it is pickled.
-    # A pickle of the first release has neither of these.
+    # A pickle of an earlier release may lack these.
+    _checks_tokenizers = False
     _is_finite = False
     _given: dict[str, float] | None = None  # The weights on the user's own scale.
 
-    def __init__(self, sources: Mapping[str, tuple[Corpus, float]] | Mapping[str, Corpus]) -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, tuple[Corpus, float]] | Mapping[str, Corpus],
+        *,
+        check_tokenizers: bool = True,
+    ) -> None:
+        self._checks_tokenizers = check.flag("check_tokenizers", check_tokenizers)
         if not isinstance(sources, Mapping):
             raise ConfigError(f"sources must be a dict, {_EXAMPLE}, not {type(sources).__name__}.")
         self._is_finite = all(isinstance(entry, Corpus) for entry in sources.values())
@@ -74,8 +83,23 @@ class Blend:
         # Plain tuples, so that a pickle names no private class.
         self._sources = [(name, corpus, shares.get(name, 0)) for name, corpus, _ in before]
         if any(name in shares and not weight for name, _, weight in before):
-            for doubt in doubts_about_tokenizers(entry[1] for entry in self._sources if entry[2]):
-                warn(doubt)
+            shards = (files for corpus in checked_corpora(self) for files in corpus._files)
+            if conflict := tokenizers.conflict_among(shards, "Blend"):
+                raise ConfigError(conflict)
+
+
+def checked_corpora(data: Corpus | Blend) -> list[Corpus]:
+    """The corpora in use whose tokenizers the user has not vouched for."""
+    if isinstance(data, Corpus):
+        return [data] * data._options.check_tokenizers
+    used = (corpus for _, corpus, weight in data._sources if weight and data._checks_tokenizers)
+    return [corpus for corpus in used if corpus._options.check_tokenizers]
+
+
+def is_deferred(data: Corpus | Blend) -> bool:
+    """Whether it has a corpus from a pickle that has not been opened yet."""
+    corpora = [entry[1] for entry in data._sources] if isinstance(data, Blend) else [data]
+    return any(corpus._is_deferred for corpus in corpora)
 
 
 def shares_of(weights: Mapping[str, float]) -> dict[str, int]:

@@ -1,10 +1,12 @@
 """Token files as one stream."""
 
 import copy
+import copyreg
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,14 +15,16 @@ import numpy.typing as npt
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow, warn
-from tokenfeed._corpus import delimiters
+from tokenfeed._base.deferring import Deferring, later
+from tokenfeed._corpus import delimiters, tokenizers
 from tokenfeed._corpus.document_ids import DocumentIds
-from tokenfeed._corpus.identity import sample_hash
+from tokenfeed._corpus.identity import BOTH_IDS, sample_hash
 from tokenfeed._corpus.pieces import PieceFinder, is_piece
-from tokenfeed._formats import neox
+from tokenfeed._formats import masks, neox
 from tokenfeed._formats.documents import Tokens
-from tokenfeed._formats.opening import Describer, Options, open_native
-from tokenfeed._storage import listing
+from tokenfeed._formats.format import ShardFiles
+from tokenfeed._formats.opening import Describer, Options, doubts_about_headers, open_native
+from tokenfeed._storage import keys, listing
 from tokenfeed._storage.paths import Paths, for_users, is_url
 
 
@@ -30,7 +34,7 @@ class Shard(NamedTuple):
     num_tokens: int
 
 
-class Corpus:
+class Corpus(Deferring):
     """Token files, read in place as one stream. Their headers are validated here.
 
     Args:
@@ -39,16 +43,28 @@ class Corpus:
         format: A name such as "megatron" or "raw"; recognised from content by default.
         dtype: The tokens' type. Headerless files need it; other files must agree with it.
         eos_id: The id that ends a document, where no boundaries are stored.
-        bos_id: The id that starts a document, used if there is no `eos_id`.
+        bos_id: The id that starts a document, used if there is no `eos_id`, or if it is the same.
         vocab_size: If given, a batch with an id outside it raises.
         io: "mmap", "pread", or "auto" for mmap on local disks only.
         label_masks: For each shard, a file with a byte for each token: 1 if it has loss.
+            `()` says that there are none, whatever lies beside the shards.
         index_dir: The folder to which `tokenfeed index` wrote, if not beside the shards.
         storage_options: For URLs: obstore's options, such as `region` and keys.
+        check_tokenizers: If false, the ids are taken to agree with any tokenizer's.
     """
 
     __module__ = "tokenfeed"  # The name under which it is pickled.
-    _whole: _core.Corpus  # All the files, of which a split has only a part.
+    _options: Options = later()
+    _paths: list[str] = later()
+    _files: list[ShardFiles] = later()
+    _whole: _core.Corpus = later()  # All the files, of which a split has only a part.
+    _range: tuple[int, int] = later()
+    _native: _core.Corpus = later()
+    _ids: DocumentIds = later()
+    _unchecked: list[_core.Corpus] = later()
+    _table: _core.DocumentTable | None = later()
+    _finder: PieceFinder | None = later()
+    _sample_hash: str | None = later()
 
     def __init__(
         self,
@@ -63,16 +79,25 @@ class Corpus:
         label_masks: Paths | None = None,
         index_dir: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        check_tokenizers: bool = True,
     ) -> None:
         self._options = Options(
-            format, dtype, io, eos_id, bos_id, vocab_size, label_masks, index_dir, storage_options
+            *(format, dtype, io, eos_id, bos_id, vocab_size, label_masks, index_dir),
+            storage_options=storage_options,
+            check_tokenizers=check_tokenizers,
         )
         with self._options.remote.using(), listing.remembered():
-            self._paths = self._options.shards_in(paths)
+            self._paths = self._options.shards_in(paths, self._object)
             unindexed = self._open()
             self._narrow(0, self._whole.num_tokens)
+            for fault in filter(None, self._faults()):
+                self._object(fault)
             for doubt in self._doubts(unindexed):
                 warn(doubt)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        ForkingPickler.register(cls, _for_a_child)
 
     @property
     def num_tokens(self) -> int:
@@ -175,6 +200,8 @@ class Corpus:
         return tuple(corpora)
 
     def __repr__(self) -> str:
+        if self._is_deferred:
+            return f"<Corpus of {self._deferred[0][0]}, not opened yet>"
         return f"<Corpus of {self.num_tokens:,} {self.dtype} tokens in {len(self.shards):,} shards>"
 
     def __copy__(self) -> "Corpus":
@@ -182,19 +209,46 @@ class Corpus:
         twin.__dict__.update(self.__dict__)
         return twin
 
+    def __deepcopy__(self, memo: Any) -> "Corpus":
+        return copy.copy(self)  # Nothing in it ever changes.
+
     def __getstate__(self) -> tuple[Any, ...]:
+        """Without keys, as a pickle may end up in a checkpoint that others get."""
+        paths, given, *rest = super().__getstate__()
+        options = dict(given)
+        if "storage_options" in options:
+            options["storage_options"] = keys.options_without_keys(options["storage_options"])
+        if "addresses" in options:
+            options["addresses"] = keys.addresses_without_keys(options["addresses"])
+        return paths, options, *rest
+
+    def _to_pickle(self) -> tuple[Any, ...]:
         options = self._options.arguments()
         state = self._paths, options, self._range, self._whole.num_tokens, self._identity()
         # A list, as an array that one version of NumPy pickles may not load under another.
         exclusions = self._native.exclusions().tolist()
         return (*state, exclusions) if exclusions else state
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def _needs_server(self, state: tuple[Any, ...]) -> bool:
+        paths, options = state[0], dict(state[1])
+        others = *(options.get("label_masks") or ()), options.get("index_dir") or ""
+        return any(map(is_url, [*paths, *others]))
+
+    def _unpickle(self, state: tuple[Any, ...]) -> None:
         self._paths, options, (start, stop), num_tokens, identity, *exclusions = state
-        self._options = Options(**options)
-        with self._options.remote.using(), listing.remembered():
-            self._options.remote.expect(filter(is_url, self._paths))
-            self._open()
+        try:
+            self._options = Options(**options)
+            self._options.joins_bos = BOTH_IDS in identity["boundaries"]
+            with self._options.remote.using(), listing.remembered():
+                self._options.remote.expect(filter(is_url, self._paths))
+                self._open()
+        except ShardError as error:
+            if not self._needs_server(state):
+                raise
+            raise ShardError(
+                f"{error} This corpus comes from a pickle, which holds no keys. If it needs some, "
+                "set them in the environment, or open it again from its URLs."
+            ) from None
         if exclusions:
             self._whole = self._whole.without(np.array(exclusions[0], np.uint64))
         if same_size := self._whole.num_tokens == num_tokens:
@@ -214,9 +268,30 @@ class Corpus:
         self._ids = DocumentIds(self._whole, self._files, self._options.remote)
         return set(describer.indexes.unfit)
 
+    def _object(self, fault: str) -> None:
+        raise ShardError(fault)
+
+    def _faults(self) -> Iterator[str | None]:
+        """Yields what would make the batches wrong, unless an argument says that it is meant."""
+        options = self._options
+        if options.format is None:
+            yield from (f"{files.path}: {files.warning}" for files in self._files if files.warning)
+        unmasked = [files.path for files in self._files if not (files.mask or files.manifest)]
+        if options.label_masks is None and options.format != "raw":
+            yield from map(masks.refusal_for, filter(is_url, unmasked))
+        if options.label_masks is None and (
+            labels := next(filter(None, map(neox.labels_of, unmasked)), None)
+        ):
+            yield (
+                f"{labels}: these labels of GPT-NeoX's say which tokens have loss. Pass this file "
+                "as label_masks; or label_masks=(), to give every token loss."
+            )
+        if options.check_tokenizers:
+            yield tokenizers.conflict_among(self._files, "Corpus")
+
     def _doubts(self, unindexed: set[str]) -> Iterator[str]:
         """Yields warnings about the shards."""
-        yield from (f"{files.path}: {files.warning}" for files in self._files if files.warning)
+        yield from doubts_about_headers(self._files, self._options)
         slow = [
             files.path
             for files in self._files
@@ -227,21 +302,12 @@ class Corpus:
                 f"{slow[0]}: the index of {len(slow):,} shard(s) is missing, damaged or out of "
                 "date, so their boundaries are found without it. Run `tokenfeed index` again."
             )
-        unmasked = (files.path for files in self._files if not files.mask)
-        if labels := next(filter(None, map(neox.labels_of, unmasked)), None):
-            yield (
-                f"{labels}: these labels of GPT-NeoX's are not applied, so every token has loss. "
-                "To apply them, pass this file as label_masks."
-            )
-        yield from doubts_about_tokenizers([self])
 
     def _narrow(self, start: int, stop: int) -> None:
         """Limits this corpus to the tokens from `start` up to `stop` of all its files."""
         self._range = (start, stop)
         self._native = self._whole.slice(start, stop)
-        self._table: _core.DocumentTable | None = None
-        self._finder: PieceFinder | None = None
-        self._sample_hash: str | None = None
+        self._table = self._finder = self._sample_hash = None
 
     def _exclude(self, spans: npt.NDArray[np.uint64]) -> None:
         """`spans` has a line for each range of this corpus's tokens."""
@@ -297,16 +363,16 @@ class Corpus:
         }
 
 
-def doubts_about_tokenizers(corpora: Iterable[Corpus]) -> Iterator[str]:
-    """Yields a warning if `prepare` made the shards with different vocabularies."""
-    shards = [files for corpus in corpora for files in corpus._files]
-    names = {
-        files.manifest.tokenizer["fingerprint"]: files.manifest.tokenizer["name"]
-        for files in shards
-        if files.manifest and files.manifest.tokenizer
-    }
-    if len(names) > 1:
-        yield (
-            f"{shards[0].path}: the shards were made with different tokenizers "
-            f"({', '.join(map(str, names.values()))}). Check that their ids agree."
-        )
+class TolerantCorpus(Corpus):
+    """For those who only look at the files, or can't pass the argument that an error would name."""
+
+    def _object(self, fault: str) -> None:
+        warn(fault)
+
+
+def _for_a_child(corpus: Corpus) -> tuple[Any, ...]:
+    """How multiprocessing pickles a corpus: with its keys, as only a process of ours gets that."""
+    return copyreg.__newobj__, (type(corpus),), Deferring.__getstate__(corpus)  # type: ignore[attr-defined]
+
+
+ForkingPickler.register(Corpus, _for_a_child)

@@ -29,10 +29,9 @@ def doubt_about(corpus: _core.Corpus, eos_id: int | None, bos_id: int | None) ->
     # those are of all lengths.
     runs = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
     inner = [len(run) for run in runs if len(run) and run[0] > 0 and run[-1] < count - 1]
-    if len(inner) >= (1 if eos_id == bos_id else 4) and set(inner) == {2}:
+    if eos_id != bos_id and len(inner) >= 4 and set(inner) == {2}:
         return (
-            f"the documents both start and end with {id}, so each first {id} becomes a document of "
-            "its own, and the token after it is never a target. To store the whole documents, run "
-            f"`tokenfeed convert` with --bos-id {id} --eos-id {id}."
+            f"{id} always comes twice, so every second one is a document of its own. If the "
+            f"documents both start and end with it, pass bos_id={id} and eos_id={id}."
         )
     return None

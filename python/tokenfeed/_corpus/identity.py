@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenfeed import _core
 
+BOTH_IDS = "bos_id=eos_id"  # In the boundary rule of one id that starts and ends each document.
 _STRETCHES = 16
 _STRETCH_TOKENS = 1 << 16
 
@@ -29,7 +30,7 @@ def has_same_documents(corpus: _core.Corpus, saved: Mapping[str, Any]) -> bool:
 
 def _delimiter_in(rule: str) -> tuple[str, int]:
     """Gives ("eos_id", 2) for "eos_id=2", and for "stored or eos_id=2"."""
-    name, _, delimiter = rule.split()[-1].partition("=")
+    name, _, delimiter = rule.split()[-1].rpartition("=")
     return name, int(delimiter)
 
 
@@ -39,8 +40,11 @@ def _is_cut_at(corpus: _core.Corpus, name: str, delimiter: int) -> bool:
     for i in range(_STRETCHES):
         start = (corpus.num_tokens - length) * i // (_STRETCHES - 1)
         is_delimiter = corpus.tokens(start, start + length) == delimiter
-        follows_edge = is_delimiter[:-1] if name == "eos_id" else is_delimiter[1:]
-        edges = corpus.edges_around(start, start + length)[1:-1]
-        if not np.array_equal(edges, start + 1 + np.flatnonzero(follows_edge)):
+        follows_edge = is_delimiter[1:] if name == "bos_id" else is_delimiter[:-1]
+        expected = start + 1 + np.flatnonzero(follows_edge)
+        edges = corpus.edges_around(start, start + length)
+        if name == BOTH_IDS:  # No document ends after the id that starts it.
+            expected = np.setdiff1d(expected, edges + 1)
+        if not np.array_equal(edges[1:-1], expected):
             return False
     return True

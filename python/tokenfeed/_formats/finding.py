@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tokenfeed._base import ShardError, warn
 from tokenfeed._formats import index, masks, neox, registry
@@ -22,7 +22,7 @@ from tokenfeed._storage.paths import (
     names_in,
     real_path,
     series_of,
-    warn_of_twins,
+    twins_among,
 )
 
 # Files that people keep beside any kind of data.
@@ -37,18 +37,23 @@ _TEXT = (".txt", ".md", ".jsonl", ".csv")
 _MASK_WORD = re.compile("(?<!un)mask")
 
 
-def find_shards(paths: Paths, label_masks: list[str], *, are_bytes: bool) -> list[str]:
+def find_shards(
+    paths: Paths, label_masks: list[str] | None, on_fault: Callable[[str], None], *, are_bytes: bool
+) -> list[str]:
     """The shards in reading order, as absolute paths.
 
+    `on_fault` is told of what would make the batches wrong.
     `are_bytes` says that the user has declared each byte a token, so that text files are shards.
     """
-    search = _Search(entries := entries_of("paths", paths), label_masks, are_bytes)
+    search = _Search(entries := entries_of("paths", paths), label_masks or [], on_fault, are_bytes)
     if not (shards := [path for entry in entries for path in search.shards_of(entry)]):
         raise ShardError(
             f"{entries[0]}: this is a companion file, not a shard. Name the file that holds the "
             "tokens."
         )
     neox.refuse_as_tokens(shards)
+    if label_masks is None:
+        search.check_masks(shards)
     search.warn_of_files_left_out(shards)
     return list(map(absolute, shards))
 
@@ -64,8 +69,8 @@ def find_files(name: str, paths: Paths, *, may_repeat: bool = False) -> list[str
         if not files:
             raise ShardError(f"{entry}: there is no such file, and none matches. Check {name}.")
         found += (files := list(dict.fromkeys(files)))
-        if not may_repeat:
-            warn_of_twins(entry, files)
+        if not may_repeat and (twins := twins_among(entry, files)):
+            raise ShardError(twins)
     return list(map(absolute, found))
 
 
@@ -86,8 +91,14 @@ def _files_under(path: str) -> list[str]:
 class _Search:
     """Finds the shards of each of `entries`, and remembers the files that it passes over."""
 
-    def __init__(self, entries: list[str], label_masks: list[str], are_bytes: bool) -> None:
-        self._named = set(entries)
+    def __init__(
+        self,
+        entries: list[str],
+        label_masks: list[str],
+        on_fault: Callable[[str], None],
+        are_bytes: bool,
+    ) -> None:
+        self._named, self._on_fault = set(entries), on_fault
         self._given_masks = set(map(real_path, label_masks))
         self._text_is_tokens = are_bytes
         self._masks: list[str] = []
@@ -119,17 +130,20 @@ class _Search:
         list_folders_of(matches)
         if not (shards := in_natural_order(self._choose(entry, matches))):
             raise ShardError(f"{entry}: {_why_none(entry, names_folder, matches)}")
-        warn_of_twins(entry, shards)
+        if twins := twins_among(entry, shards):
+            self._on_fault(twins)
         return shards
+
+    def check_masks(self, shards: list[str]) -> None:
+        owned = set(map(masks.beside, shards)) if self._masks else set()
+        if strays := sorted(set(self._masks) - owned):
+            self._on_fault(
+                f"{strays[0]}: this looks like a loss mask, but its name fits no shard. To apply "
+                "it, pass it as label_masks; or label_masks=(), to give every token loss."
+            )
 
     def warn_of_files_left_out(self, shards: list[str]) -> None:
         """Warns of those that belong to none of the `shards`."""
-        owned = set(map(masks.beside, shards)) if self._masks else set()
-        if strays := sorted(set(self._masks) - owned):
-            warn(
-                f"{strays[0]}: this looks like a loss mask, but its name fits no shard, so it is "
-                "not applied. To apply it, pass label_masks."
-            )
         stems = {os.path.splitext(shard)[0] for shard in shards} if self._others else set()
         if strays := sorted(path for path in self._others if stems.isdisjoint(_stems_of(path))):
             warn(

@@ -11,6 +11,7 @@ import numpy as np
 
 from tokenfeed._base import ShardError
 from tokenfeed._base.check import dtype_name
+from tokenfeed._formats import vocabulary
 from tokenfeed._storage import disk
 from tokenfeed._storage.paths import exists
 
@@ -48,17 +49,18 @@ class Manifest:
     tokenizer: dict[str, Any] | None = None
     prepare: dict[str, Any] | None = None
     shards: list[ShardEntry] = field(default_factory=list)
+    bos_id: int | None = None
 
     @functools.cached_property
     def by_name(self) -> dict[str, ShardEntry]:
         return {shard.name: shard for shard in self.shards}
 
     @property
-    def bos_id(self) -> int | None:
-        """The id with which the tokenizer starts a document, if it starts them with any."""
+    def first_id(self) -> int | None:
+        """The id with which a document starts: `bos_id`, or else the tokenizer's."""
         special = (self.tokenizer or {}).get("special_ids", {})
         id: int | None = special.get("cls", special.get("bos"))
-        return id
+        return id if self.bos_id is None else self.bos_id
 
     @property
     def counts(self) -> dict[str, int]:
@@ -71,6 +73,8 @@ class Manifest:
         # Version 2 only adds .ids files. A dataset without any stays open to older releases.
         version = 2 if any(".ids" in shard.files for shard in self.shards) else 1
         content = {"version": version, **self.counts, **asdict(self)}
+        if content.pop("bos_id") is not None:
+            content |= {"version": 3, "bos_id": self.bos_id}
         disk.write_json(os.path.join(folder, NAME), content)
 
     @staticmethod
@@ -85,10 +89,10 @@ class Manifest:
                 "was making it, run the same command again; if it was copied, copy the rest."
             )
         with disk.json_in(path := os.path.join(folder, NAME)) as content:
-            if (version := content.pop("version")) not in (1, 2):
+            if (version := content.pop("version")) not in (1, 2, 3):
                 raise ShardError(
                     f"{path}: the dataset has version {version}, but this tokenfeed reads "
-                    "1 and 2. Upgrade tokenfeed."
+                    "1 to 3. Upgrade tokenfeed."
                 )
             counts = {key: content.pop(key) for key in ("num_tokens", "num_documents")}
             shards = [ShardEntry(**shard) for shard in content.pop("shards")]
@@ -103,8 +107,8 @@ class Manifest:
             and dtype_name(self.dtype) == self.dtype
             and np.dtype(self.dtype).kind in "iu"
             and (self.vocab_size is None or 0 < operator.index(self.vocab_size) < 2**63)
-            and (self.tokenizer is None or {"name", "fingerprint"} <= self.tokenizer.keys())
-            and all(0 <= operator.index(id or 0) < 2**64 for id in (self.bos_id, self.eos_id))
+            and (self.tokenizer is None or vocabulary.is_sound(self.tokenizer))
+            and all(0 <= operator.index(id or 0) < 2**64 for id in (self.first_id, self.eos_id))
             and len(self.by_name) == len(self.shards) > 0
             and all(
                 SHARD_NAME.fullmatch(shard.name)

@@ -9,7 +9,7 @@ from numpy.lib import format as npy
 from tokenfeed._base import ShardError
 from tokenfeed._formats import neox
 from tokenfeed._formats.format import Bytes
-from tokenfeed._storage import disk
+from tokenfeed._storage import disk, remote
 from tokenfeed._storage.paths import exists, is_file, is_readable
 
 NUMPY_MAGIC = b"\x93NUMPY"
@@ -20,11 +20,26 @@ _TOKENS_WORD = re.compile("input_ids|token_ids")
 
 def beside(path: str) -> str | None:
     """The mask of a .npy shard, if there is one under a usual name."""
+    return next(filter(exists, _usual_paths(path)), None)
+
+
+def refusal_for(url: str) -> str | None:
+    """The text of an error, if the server won't say whether the shard has a mask."""
+    possible = _usual_paths(url) if url.endswith(".npy") else [f"{url}.loss"] * url.endswith(".ds")
+    for mask in filter(remote.active().is_refused, possible):
+        return (
+            f"{mask}: permission is denied, so this may be a loss mask that can't be read. Allow "
+            "it to be read; or if the shards have no masks, pass label_masks=()."
+        )
+    return None
+
+
+def _usual_paths(path: str) -> list[str]:
     folder, name = os.path.split(path)
     names = [name.removesuffix(".npy") + ending for ending in ("_mask.npy", "_label_mask.npy")]
     if _TOKENS_WORD.search(name):
         names += [_TOKENS_WORD.sub(word, name) for word in ("label_mask", "labels_mask")]
-    return next(filter(exists, (os.path.join(folder, name) for name in names)), None)
+    return [os.path.join(folder, name) for name in names]
 
 
 def bytes_of(path: str, like: Bytes | None = None) -> Bytes:

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow
+from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow, warn
 from tokenfeed._formats import masks, registry
 from tokenfeed._formats.finding import find_files, find_shards
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
@@ -39,10 +39,11 @@ class Options:
     eos_id: int | None = None
     bos_id: int | None = None
     vocab_size: int | None = None
-    label_masks: Any = None  # Becomes a list of absolute paths.
+    label_masks: Any = None  # Becomes a list of absolute paths, unless it is ().
     index_dir: Any = None  # Becomes an absolute path.
     storage_options: Any = field(default=None, repr=False)
     addresses: dict[str, Any] | None = field(default=None, repr=False)  # A pickle's; see Remote.
+    check_tokenizers: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.storage_options, Mapping | None):
@@ -55,6 +56,10 @@ class Options:
             raise ConfigError(
                 'storage_options needs a retry_config like {"retry_timeout": timedelta(hours=1)}.'
             )
+        self.check_tokenizers = check.flag("check_tokenizers", self.check_tokenizers)
+        self.has_no_masks = isinstance(self.label_masks, tuple) and not self.label_masks
+        # Whether an id that is both BOS and EOS may start a document. An old pickle's doesn't.
+        self.joins_bos = True
         self.remote = Remote(self.storage_options, self.addresses)
         if self.format is not None:
             check.choice("format", self.format, registry.PARSERS)
@@ -65,7 +70,7 @@ class Options:
         self.eos_id = check.optional_integer("eos_id", self.eos_id, 0, highest)
         self.bos_id = check.optional_integer("bos_id", self.bos_id, 0, highest)
         with self.remote.using():
-            if self.label_masks is not None:
+            if self.label_masks is not None and not self.has_no_masks:
                 # A cache may keep equal masks as links to one file.
                 self.label_masks = find_files("label_masks", self.label_masks, may_repeat=True)
             if self.index_dir is not None:
@@ -87,13 +92,18 @@ class Options:
         """The id at which documents are told apart, where no boundaries are stored."""
         return self.bos_id if self.eos_id is None else self.eos_id
 
-    def shards_in(self, paths: Paths) -> list[str]:
+    @property
+    def starting_id(self) -> int | None:
+        """`bos_id`, as far as it helps to find documents."""
+        return self.bos_id if self.joins_bos or self.eos_id is None else None
+
+    def shards_in(self, paths: Paths, on_fault: Callable[[str], None] = warn) -> list[str]:
         are_bytes = self.format == "raw" and self.dtype in ("uint8", "int8")
-        return find_shards(paths, self.label_masks or [], are_bytes=are_bytes)
+        return find_shards(paths, self.label_masks, on_fault, are_bytes=are_bytes)
 
     def with_masks(self, paths: list[str]) -> list[tuple[str, str | None]]:
         """Pairs each shard's path with the path of the mask that the user gave for it, or None."""
-        if self.label_masks is None:
+        if not self.label_masks:
             return [(path, None) for path in paths]
         if len(self.label_masks) != len(paths):
             raise ConfigError(
@@ -131,6 +141,8 @@ class Describer:
                 format.describe(files)
         if chosen_mask:  # This mask wins over any weights that the format has found.
             files.mask, files.weights = chosen_mask, None
+        if self._options.has_no_masks:
+            files.mask = files.weights = None
         if delimiter is None or files.ends or files.index:
             return files
         if like and (guessed := self.indexes.guess(path)):
@@ -174,7 +186,7 @@ def _vocabulary_of(shards: list[ShardFiles], options: Options) -> Vocabulary:
 
     return Vocabulary(
         options.vocab_size or recorded,
-        agreed(options.bos_id, {m.bos_id if m else None for m in manifests}),
+        agreed(options.bos_id, {m.first_id if m else None for m in manifests}),
         agreed(options.eos_id, {m.eos_id if m else None for m in manifests}),
     )
 
@@ -204,25 +216,38 @@ def _check_no_mask_is_lost(shards: list[ShardFiles]) -> None:
         if other and not files.mask and series_of(files.path) == series_of(other.path):
             raise ShardError(
                 f"{files.path}: it has no loss mask, but {other.path} has one. Restore the mask; "
-                'or to ignore all of them, pass format="raw" and dtype.'
+                "or to ignore all of them, pass label_masks=()."
             )
 
 
-def _check_no_header_is_lost(shards: list[ShardFiles]) -> None:
-    """Raises or sets a warning if a shard is read as bare tokens among shards that are not.
+def _bare_among_others(shards: list[ShardFiles]) -> tuple[list[ShardFiles], set[str]]:
+    """The shards that are read as bare tokens, if others are not; and the others' series.
 
     When the user gives dtype, a shard that has lost its header or index passes for bare tokens.
     """
     bare = [f for f in shards if f.format == "raw" and f.parser is None and f.num_tokens]
-    known = {series_of(f.path) for f in shards if f.format != "raw" or f.parser} if bare else ()
-    for files in bare if known else ():
+    known = {series_of(f.path) for f in shards if f.format != "raw" or f.parser} if bare else set()
+    return bare if known else [], known
+
+
+def _check_no_header_is_lost(shards: list[ShardFiles]) -> None:
+    for files in _bare_among_others(shards)[0]:
         if disk.head_of(files.path, 1024)[16:] == bytes(1008):
             raise ShardError(
                 f"{files.path}: it starts with zeros where the other shards have a header or an "
                 "index, as an unfinished copy does. Copy or download it again."
             )
+
+
+def doubts_about_headers(shards: list[ShardFiles], options: Options) -> Iterator[str]:
+    """Guesses that can't be checked. Those of the core are errors, unless a format was stated."""
+    if options.format is not None:
+        yield from (f"{files.path}: {files.warning}" for files in shards if files.warning)
+        return
+    bare, known = _bare_among_others(shards)
+    for files in bare:
         if series_of(files.path) in known:
-            files.warning = (
-                "it is read as bare tokens, though the shards named like it have a header or an "
-                "index. Check that it is whole."
+            yield (
+                f"{files.path}: it is read as bare tokens, though the shards named like it have a "
+                "header or an index. Check that it is whole."
             )

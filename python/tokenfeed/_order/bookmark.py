@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, StateError, check, logged_when_slow
@@ -11,6 +11,7 @@ from tokenfeed._order.history import History, turns_between
 from tokenfeed._order.stream import Place, Stream
 
 MOST_LEGS = 64
+Masking: TypeAlias = list[Any]  # The arguments of a MaskedLM, as JSON has them.
 
 
 class Leg(NamedTuple):
@@ -20,6 +21,9 @@ class Leg(NamedTuple):
     rows: int  # The rows before it.
     global_batch: int
     balance: int = 0
+    # With `balance` in order 2 each rank sorts its own rows, so the world size decides which step a
+    # row has. Otherwise this is 0, as it is if the state didn't say.
+    ranks: int = 0
 
     def update_at(self, step: int, end: int | None) -> range:
         """The steps that are planned together with `step`, if the leg ends at step `end`."""
@@ -61,6 +65,10 @@ class Bookmark:
     # a source that returns continues where it was.
     absent: tuple[dict[str, Any], ...] = ()
     balance: int = 0  # That of the steps since the anchor.
+    ranks: int = 0  # The same; see `Leg`.
+    # For each change of the transform, its step and the masking before it. None if that is too
+    # long ago.
+    maskings: tuple[tuple[int, Masking | None], ...] = ()
 
     @staticmethod
     def at_top(stream: Stream, epoch: int = 0) -> "Bookmark":
@@ -73,13 +81,15 @@ class Bookmark:
     @property
     def leg(self) -> Leg:
         """The steps since the anchor."""
-        return Leg(self.anchor.step, self.anchor.rows, self.global_batch, self.balance)
+        return Leg(self.anchor.step, self.anchor.rows, self.global_batch, self.balance, self.ranks)
 
-    def under(self, global_batch: int) -> "Bookmark":
-        """This bookmark, for steps of `global_batch` rows and the stream's `balance`."""
-        if (global_batch, self.stream.balance) == (self.global_batch, self.balance):
-            return self
-        return replace(self.anchored_here(), global_batch=global_batch, balance=self.stream.balance)
+    def under(self, batch_size: int, world_size: int) -> "Bookmark":
+        """This bookmark, for steps of those sizes and the stream's `balance`."""
+        global_batch, balance = batch_size * world_size, self.stream.balance
+        ranks = world_size if balance and self.stream.order.version == 2 else 0
+        old = self.global_batch, self.balance, self.ranks or ranks
+        mark = self if old == (global_batch, balance, ranks) else self.anchored_here()
+        return replace(mark, global_batch=global_batch, balance=balance, ranks=ranks)
 
     def anchored_here(self) -> "Bookmark":
         legs = (*self.legs, self.leg) if self.here.step > self.anchor.step else self.legs
@@ -108,37 +118,45 @@ class Bookmark:
                 stream.sources, turns, origin.cursors, strict=True
             )
         }
-        return replace(self, anchor=here, origin=here, legs=(), histories=histories)
+        return replace(self, anchor=here, origin=here, legs=(), histories=histories, maskings=())
 
     def reweighted(self, changes: Mapping[str, float]) -> "Bookmark":
-        stream = self.stream.reweighted(changes)
+        stream = self.stream.reweighted(changes, self.here.rows)
         return replace(
             self if stream.shares == self.stream.shares else self.from_here(), stream=stream
         )
 
     def top_of(self, epoch: int) -> "Bookmark":
         """Jumps to the start of a finite stream's epoch, and keeps the history that still holds."""
+        stream, ahead = self.stream, epoch - self.here.epoch
+        turns = turns_between(stream.native.schedule, 0, self.origin.rows)
         histories = {}
-        if epoch > self.here.epoch:
-            histories = {
-                name: old._replace(origin_rows=None) for name, old in self.histories.items()
-            }
-        elif epoch == self.here.epoch and not self.origin.rows:
-            histories = dict(self.histories)
-        return replace(Bookmark.at_top(self.stream, epoch), histories=histories)
+        for (name, corpus, _), taken in zip(stream.sources, turns, strict=True):
+            history = self.history_of(name).at_top(taken)
+            if ahead and history.origin_rows:
+                rows = history.origin_rows + ahead * -(-corpus.num_tokens // stream.order.seq_len)
+                history = history._replace(origin_rows=None if stream.order.has_windows else rows)
+            histories[name] = history
+        return replace(Bookmark.at_top(stream, epoch), histories=histories if ahead >= 0 else {})
 
     def next_epoch(self) -> "Bookmark":
-        """As `top_of` the next epoch. At the end of this one, what drop_last left is skipped."""
+        """As `top_of` the next epoch. At the end of this one, what drop_last left is skipped.
+
+        Before its end, the rest of the epoch counts as taken.
+        """
         stream, here, wanted = self.stream, self.here, max(self.global_batch, 1)
         top = self.top_of(here.epoch + 1)
         if (left := stream.rows_after(here, wanted)) == wanted:
-            return top
+            if stream.order.has_windows or not self.origin.rows:
+                return top
+            end = Place(here.step, *stream.native.advance(here.native, check.MAX_COUNT))
+            return replace(self, here=end).next_epoch()
         dropped = turns_between(stream.native.schedule, here.rows, here.rows + left)
         histories = dict(self.from_here().histories)
         for (name, corpus, _), cursor, rest in zip(
             stream.sources, here.cursors, dropped, strict=True
         ):
-            (rows, skipped), size, taken = histories[name], corpus.num_tokens, cursor[1]
+            (rows, skipped, _), size, taken = histories[name], corpus.num_tokens, cursor[1]
             if not stream.order.has_windows:
                 skipped += size - _core.tokens_before(size, stream.order, name, cursor)
             elif rest:
@@ -157,7 +175,28 @@ class Bookmark:
         """The bookmark just before `step`, which is not before the anchor nor after the end."""
         if step >= self.here.step:
             return self.after(step - self.here.step)
-        return replace(self, here=self._in_leg(self.leg, step, self.anchor, self.here))
+        here = self._in_leg(self.leg, step, self.anchor, self.here)
+        earlier = [change for change in self.maskings if change[0] < step]
+        cut_short = [(step, masking) for _, masking in self.maskings[len(earlier) :][:1]]
+        return replace(self, here=here, maskings=(*earlier, *cut_short))
+
+    def remasked(self, old: Masking) -> "Bookmark":
+        """This bookmark, where the transform changes from `old`."""
+        if self.here.step == (self.maskings[-1][0] if self.maskings else 0):
+            return self  # No step has had it.
+        maskings = (*self.maskings, (self.here.step, old))
+        if len(maskings) > MOST_LEGS:
+            maskings = ((maskings[-MOST_LEGS - 1][0], None), *maskings[-MOST_LEGS:])
+        return replace(self, maskings=maskings)
+
+    def masking_at(self, step: int, latest: Masking) -> Masking:
+        masking = next((masking for end, masking in self.maskings if step < end), latest)
+        if masking is None:
+            raise StateError(
+                f"step {step:,} lies before the last {MOST_LEGS} changes of the transform. Load a "
+                "state from nearer to it."
+            )
+        return masking
 
     def sought(self, step: int) -> "Bookmark":
         """As `at_step`, for a step that the user has given."""

@@ -18,6 +18,7 @@ class History(NamedTuple):
 
     origin_rows: int | None = None  # The rows taken. None if the cursor tells, or nobody knows.
     skipped_tokens: int = 0
+    skipped_in_epoch: int = 0  # Those of them that a finite stream's current epoch has skipped.
 
     @staticmethod
     def saved_in(entry: Mapping[str, Any]) -> "History":
@@ -41,6 +42,11 @@ class History(NamedTuple):
         """The history for a new origin, which lies `turns` of this source's rows after `origin`."""
         rows = self.rows(origin, num_tokens, order)
         return self._replace(origin_rows=None if rows is None else rows + turns or None)
+
+    def at_top(self, turns: int) -> "History":
+        """The history at the top of a finite stream's epoch, `turns` rows before the origin."""
+        rows = self.origin_rows and max(self.origin_rows - turns, 0)
+        return History(rows or None, self.skipped_tokens - self.skipped_in_epoch)
 
 
 def turns_between(schedule: _core.Schedule, first: int, stop: int) -> list[int]:

@@ -41,7 +41,7 @@ class Order:
     def checked(
         seq_len: int,
         packing: str,
-        overflow: str = "split",
+        overflow: str | None = None,
         shuffle: Any = False,
         seed: int = 0,
         repeat: bool = False,
@@ -51,7 +51,9 @@ class Order:
         """The order for these arguments of Loader."""
         seq_len = check.integer("seq_len", seq_len, 1, check.MAX_SEQ_LEN)
         is_dense = check.choice("packing", packing, _core.PACKINGS) == "dense"
-        check.choice("overflow", overflow, _core.OVERFLOWS)
+        overflow = check.choice(
+            "overflow", "split" if overflow is None else overflow, _core.OVERFLOWS
+        )
         shuffle = _checked_shuffle(shuffle, is_dense)
         lanes = check.optional_integer("lanes", lanes, 1, _core.MOST_LANES)
         if shuffle == BLOCKS and packing not in ("concat", "dense"):
@@ -59,15 +61,10 @@ class Order:
                 f"shuffle='blocks' can't go with packing={packing!r}, whose rows can be counted "
                 "only by a pass over the data. Use packing='dense' or 'concat', or shuffle=True."
             )
-        if is_dense and overflow != "split":
+        if packing in ("concat", "dense") and overflow != "split":
             raise ConfigError(
-                f"packing='dense' keeps every token, so it can't go with overflow={overflow!r}. "
-                "Leave overflow out, or use packing='best_fit'."
-            )
-        if overflow == "crop" and packing == "concat":
-            raise ConfigError(
-                "overflow='crop' can't go with packing='concat', which keeps every token. Use "
-                "packing='best_fit', 'greedy' or 'single'."
+                f"packing={packing!r} keeps every token, so it can't go with overflow={overflow!r}. "
+                "Leave overflow out, or use packing='best_fit', 'greedy' or 'single'."
             )
         if lanes and shuffle != BLOCKS:
             raise ConfigError(

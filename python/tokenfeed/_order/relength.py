@@ -20,6 +20,8 @@ def at_new_length(
         )
         total = entry.get("skipped_tokens", 0) + tokens
         moved[name] = {**entry, "cursor": cursor, "anchor": cursor, "skipped_tokens": total}
+        if not old_order.repeat:
+            moved[name]["skipped_in_epoch"] = entry.get("skipped_in_epoch", 0) + tokens
         skipped, padding = skipped + tokens, padding + slots
     if skipped or padding:
         warn(

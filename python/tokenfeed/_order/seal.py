@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenfeed._base import StateError
 
-_NEWEST = {"version": 2, "order_version": 2}
+_NEWEST = {"version": 3, "order_version": 2}
 _IN_POSITION = (
     "rows",
     "steps_behind",
@@ -19,6 +19,11 @@ _IN_POSITION = (
     "pad_segments_to",
     "balance",
     "update",
+    "ranks",
+    "weighed_at",
+    "batch_sizes",
+    "transforms",
+    "maskings",
 )
 
 

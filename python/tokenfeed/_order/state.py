@@ -3,14 +3,16 @@
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tokenfeed import _core
-from tokenfeed._base import StateError, check, warn
+from tokenfeed._base import StateError, check
 from tokenfeed._corpus import LONE_SOURCE
 from tokenfeed._corpus.blend import is_finite_blend, shares_of, weights_of
-from tokenfeed._corpus.identity import has_same_documents
-from tokenfeed._order.bookmark import MOST_LEGS, Bookmark, Leg
+from tokenfeed._corpus.identity import BOTH_IDS, has_same_documents
+from tokenfeed._order.batch_size import BatchSize
+from tokenfeed._order.bookmark import MOST_LEGS, Bookmark, Leg, Masking
+from tokenfeed._order.carry import Carry
 from tokenfeed._order.history import History, turns_between
 from tokenfeed._order.order import BLOCKS, Order
 from tokenfeed._order.relength import at_new_length
@@ -32,11 +34,18 @@ _DATA_TERMS = {
 }
 
 
-class Checkpoints:
-    """Saves and restores the bookmarks of the loader that was made with `stream`."""
+class Choices(NamedTuple):
+    """What a state holds besides the bookmark: the settings that can change as a run goes."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+    size: BatchSize
+    masking: Masking | None
+
+
+class Checkpoints:
+    """Saves and restores the states of the loader that was made with `stream` and `masking`."""
+
+    def __init__(self, stream: Stream, masking: Masking | None) -> None:
+        self._stream, self._masking = stream, masking
         self._order = {key: getattr(stream.order, key) for key in _ORDER_KEYS}
         # Read at once, so that a state can still be saved if the files fail later.
         self._data = [source.corpus._identity() for source in stream.sources]
@@ -44,7 +53,9 @@ class Checkpoints:
             for data, (_, corpus, _) in zip(self._data, stream.sources, strict=True):
                 data["kept_ids"] = [corpus._native.first_id, corpus._native.last_id]
 
-    def save(self, mark: Bookmark, batch_size: int, steps: int = 0) -> dict[str, Any]:
+    def save(
+        self, mark: Bookmark, choices: Choices, world_size: Callable[[], int], steps: int = 0
+    ) -> dict[str, Any]:
         """The state for `steps` batches past `mark`.
 
         `steps` is 0 unless a failing file kept the cursors from being moved that far. Then they are
@@ -61,17 +72,27 @@ class Checkpoints:
                 entry["origin"] = mark.origin.cursors[i]
             if is_reweighted:
                 entry |= dict(made_with=made_with[name], given=given[name])
+            if credit := mark.stream.carry.credits.get(name):
+                entry["credit"] = credit
             sources.append(entry | mark.history_of(name).to_save())
         # An older release would resume wrongly without any of these.
         essential = {
             "is_finite_blend": is_finite,
             "pad_segments_to": order.pad_segments_to > 1 and order.pad_segments_to,
-            "update": _update_of(mark, here.step + steps, batch_size),
+            "update": _update_of(mark, here.step + steps, choices.size.now),
         }
         has_steps = here.step + steps > anchor.step
         is_new = is_reweighted or any(essential.values()) or order.overflow == "crop"
+        of_version_3 = {
+            "ranks": has_steps and mark.ranks,
+            "weighed_at": mark.stream.carry.first_row,
+            "batch_sizes": choices.size.to_save(world_size),
+            "transforms": choices.masking != self._masking and [self._masking, choices.masking],
+            "maskings": mark.maskings,
+        }
+        is_newest = any(of_version_3.values()) or any(leg.ranks for leg in mark.legs)
         content = {
-            "version": 2 if is_new else order.version,
+            "version": 3 if is_newest else 2 if is_new else order.version,
             "order_version": order.version,
             "order": dict(self._order),
             "step": here.step + steps,
@@ -83,19 +104,31 @@ class Checkpoints:
             "sources": [*sources, *mark.absent],
         }
         if mark.legs:
-            legs = [leg if leg.balance else leg[:-1] for leg in mark.legs]
+            legs = [(*leg[:3], *filter(None, leg[3:])) for leg in mark.legs]
             content |= dict(origin_rows=mark.origin.rows, legs=legs)
-        optional = dict(lanes=order.lanes, balance=has_steps and mark.balance) | essential
+        optional = dict(lanes=order.lanes, balance=has_steps and mark.balance)
+        optional |= essential | of_version_3
         return seal(content | {key: value for key, value in optional.items() if value})
 
-    def restore(self, state: Mapping[str, Any], sizes: Callable[[], tuple[int, int]]) -> Bookmark:
-        """`sizes` gives the loader's batch size and world size. Only a state from within an update
-        asks for them, as asking settles the loader's ranks.
+    def restore(
+        self, state: Mapping[str, Any], choices: Choices, world_size: Callable[[], int], keep: bool
+    ) -> tuple[Bookmark, Choices]:
+        """`choices` are the loader's. If `keep`, they stay, whatever the state's.
+
+        Only a state from within an update asks for `world_size`, as asking settles the ranks.
         """
         content = unseal(state)
-        batch_size, world_size = sizes() if "update" in content else (0, 0)
+        ranks = world_size() if "update" in content else 0
         try:
-            return _in_same_update(content, self._restore(content), batch_size, world_size)
+            size = choices.size if keep else choices.size.after_loading(content)
+            size = size.settled(ranks) if ranks else size
+            mark = _in_same_update(content, self._restore(content), size.now, ranks)
+            if self._masking is None:
+                return replace(mark, maskings=()), Choices(size, None)
+            made_with, latest = content.get("transforms", [self._masking] * 2)
+            restored = latest if made_with == self._masking else self._masking
+            masking = choices.masking if keep else restored
+            return mark if masking == latest else mark.remasked(latest), Choices(size, masking)
         except (
             ArithmeticError,
             AttributeError,
@@ -128,8 +161,17 @@ class Checkpoints:
                 "the state was saved while its files were failing, so it needs the sources and "
                 "weights that it had. Load it with those, and save it again."
             )
+        carry = Carry.saved_in(state)
         if not is_same_mix or (old_length, state.get("lanes", 0)) != (order.seq_len, order.lanes):
-            state, saved = _from_here(state, saved, old_order)
+            weights = [
+                (k, check.integer("weight", e["weight"], 0, 2**48)) for k, e in saved.items()
+            ]
+            is_finite = state.get("is_finite_blend", False)
+            schedule = _core.Schedule(weights, old_order, is_finite, carry.native(saved))
+            state, saved = _from_here(state, saved, old_order, schedule)
+            carry = carry if is_same_mix else carry.after(state["rows"], weights, schedule)
+        if carry.first_row:
+            stream = stream.carrying(carry)
         if old_length != order.seq_len:
             saved = at_new_length(saved, old_order, order.seq_len)
         mark = _bookmark_of(state, saved, stream)
@@ -173,6 +215,8 @@ class Checkpoints:
 
     def _check_order(self, saved: Mapping[str, Any]) -> None:
         ours = self._order | {"pad_segments_to": self._stream.order.pad_segments_to}
+        if saved["packing"] == "concat":  # Its rows never depended on `overflow`.
+            saved = {**saved, "overflow": "split"}
         changed = [name for name, value in ours.items() if saved[name] != value]
         if not changed or (changed == ["seq_len"] and saved["shuffle"] == BLOCKS):
             return
@@ -191,32 +235,46 @@ class Checkpoints:
                 "has a lone corpus. Put the corpus in a Blend under its old name."
             )
         if saved.keys().isdisjoint(names):
-            warn(
+            raise StateError(
                 f"the state has none of this blend's sources, only {', '.join(map(repr, saved))}, "
-                "so each starts from its first row. To continue a source, give it its old name."
+                "so each would start from its first row. To continue a source, give it its old "
+                "name. If all are new, keep an old one in the blend, with weight 0."
             )
-            return
         gone = {saved[name]["data"]["sample_hash"]: name for name in saved.keys() - names}
         for (name, corpus, _), data in zip(self._stream.sources, self._data, strict=True):
             if name not in saved:
                 if (old_name := gone.get(data["sample_hash"])) is not None:
-                    warn(
-                        f"source {name!r} starts from its first row, though its data was being "
-                        f"read as {old_name!r}. Give it that name to continue."
+                    raise StateError(
+                        f"source {name!r} would start from its first row, though its data was "
+                        f"being read as {old_name!r}. Give it that name to continue; or to start "
+                        f"again, keep {old_name!r} in the blend too, with weight 0."
                     )
                 continue
-            old = saved[name]["data"]
+            old = _as_it_acted(saved[name]["data"])
             changed = [key for key in data if old[key] != data[key]]
             if changed[:1] == ["boundaries"] and has_same_documents(corpus._native, old):
                 changed = ["kept_ids"] * ("kept_ids" in changed)
             if changes := [
                 f"its {_DATA_TERMS[key]} was {old[key]} and is now {data[key]}" for key in changed
             ]:
+                way_out = "Use the saved run's files and options, or start without the state."
+                if (
+                    old["boundaries"]
+                    == data["boundaries"].replace(BOTH_IDS, "eos_id")
+                    != data["boundaries"]
+                ):
+                    way_out = "To go on with the saved documents, leave bos_id out."
                 raise StateError(
                     f"the state belongs to other data than source {name!r} ({corpus._paths[0]}): "
-                    f"{'; '.join(changes)}. Use the saved run's files and options, or start "
-                    "without the state."
+                    f"{'; '.join(changes)}. {way_out}"
                 )
+
+
+def _as_it_acted(data: dict[str, Any]) -> dict[str, Any]:
+    """A saved fingerprint, without a bos_id that can't have started a document of several tokens."""
+    first, last = data.get("kept_ids", (None, None))
+    is_idle = first == last and data["boundaries"] == f"eos_id={last}"
+    return data | {"kept_ids": [None, last]} if is_idle else data
 
 
 def _update_of(mark: Bookmark, step: int, batch_size: int) -> dict[str, Any] | None:
@@ -237,7 +295,9 @@ def _in_same_update(
     if saved is None:
         # The saved loop's end may have cut its last update short. The next then starts here.
         return mark if ours is None else mark.anchored_here()
-    if saved != ours or mark.under(batch_size * world_size) is not mark:
+    if mark.stream.order.repeat:  # An endless stream never had a batch to drop.
+        saved = saved | {"drop_last": False}
+    if saved != ours or mark.under(batch_size, world_size).leg[:-1] != mark.leg[:-1]:
         raise StateError(
             f"the state was saved at step {state['step']:,}, within an update that ends at step "
             f"{saved['end']:,}. So it resumes only as it was: with balance={state['balance']}, "
@@ -249,11 +309,9 @@ def _in_same_update(
 
 
 def _from_here(
-    state: Mapping[str, Any], saved: _Entries, order: Order
+    state: Mapping[str, Any], saved: _Entries, order: Order, schedule: _core.Schedule
 ) -> tuple[dict[str, Any], _Entries]:
     """As `Bookmark.from_here`, for a state whose own stream this loader doesn't have."""
-    weights = [(name, check.integer("weight", e["weight"], 0, 2**48)) for name, e in saved.items()]
-    schedule = _core.Schedule(weights, order, state.get("is_finite_blend", False))
     turns = turns_between(schedule, state.get("origin_rows", state["anchor_rows"]), state["rows"])
     moved = {}
     for (name, entry), count in zip(saved.items(), turns, strict=True):
@@ -261,7 +319,10 @@ def _from_here(
         history = History.saved_in(entry).after(count, origin, size, order)
         moved[name] = entry | history.to_save() | {"anchor": entry["cursor"]}
     step = state["step"] - state["steps_behind"]
-    return {**state, "anchor_step": step, "anchor_rows": state["rows"], "legs": []}, moved
+    return {
+        **state,
+        **dict(anchor_step=step, anchor_rows=state["rows"], legs=[], maskings=[]),
+    }, moved
 
 
 def _bookmark_of(state: Mapping[str, Any], saved: _Entries, stream: Stream) -> Bookmark:
@@ -295,4 +356,6 @@ def _bookmark_of(state: Mapping[str, Any], saved: _Entries, stream: Stream) -> B
             if name not in names
         ),
         count(state.get("balance", 0)),
+        count(state.get("ranks", 0)),
+        tuple((count(step), masking) for step, masking in state.get("maskings", ())),
     )

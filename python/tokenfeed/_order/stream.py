@@ -9,6 +9,7 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, check, logged_when_slow
 from tokenfeed._corpus import Blend, Corpus, sources_of
 from tokenfeed._corpus.blend import is_finite_blend, reweighted
+from tokenfeed._order.carry import Carry
 from tokenfeed._order.order import BLOCKS, Order
 
 # How far one source has been read: its epoch, the rows taken from that epoch, the windows passed in
@@ -63,6 +64,7 @@ class Stream:
         self.drop_last = drop_last
         self.balance = balance  # The steps in an update, or 0 if rows are not balanced.
         self._epoch_rows: int | None = None  # With windows: known once an epoch's end was found.
+        self.carry = Carry()
         self._samples: dict[int, Tally] = {}
         corpora = [(name, corpus._native, weight) for name, corpus, weight in self.sources]
         self.native = _core.Dataset(corpora, order)
@@ -75,15 +77,25 @@ class Stream:
         if not any(rows):
             raise self.no_batches(1)
         self.sources = [s._replace(weight=n) for s, n in zip(self.sources, rows, strict=True)]
-        self.native = self.native.reweighted(rows, True)
+        self.native = self.native.reweighted(rows, True, _core.Carry(0, []))
         self._epoch_rows = None if self.order.repeat else sum(rows)
 
-    def reweighted(self, changes: Mapping[str, float]) -> "Stream":
-        """The stream in which those sources of the blend have other weights."""
+    def reweighted(self, changes: Mapping[str, float], rows: int = 0) -> "Stream":
+        """The stream in which those sources of the blend have other weights after `rows` rows."""
         other = copy.copy(self)
         other.data = reweighted(self.data, changes)
         other.sources = sources_of(other.data)
-        other.native = self.native.reweighted([source.weight for source in other.sources], False)
+        if other.shares == self.shares:
+            return other
+        weights = [(source.name, source.weight) for source in self.sources]
+        return other.carrying(self.carry.after(rows, weights, self.native.schedule))
+
+    def carrying(self, carry: Carry) -> "Stream":
+        """The stream in which these weights began with `carry`."""
+        other = copy.copy(self)
+        names, _, weights = zip(*self.sources, strict=True)
+        other.carry = carry
+        other.native = self.native.reweighted(weights, False, carry.native(names))
         return other
 
     @property

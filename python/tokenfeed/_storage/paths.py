@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tokenfeed._base import ConfigError, ShardError, warn
+from tokenfeed._base import ConfigError, ShardError
 from tokenfeed._fetcher import urls
 from tokenfeed._fetcher.urls import is_url as is_url
 from tokenfeed._storage import listing, remote
@@ -133,8 +133,8 @@ def in_natural_order(paths: list[str]) -> list[str]:
     return sorted(paths, key=_natural_order if len(shapes) > 1 else None)
 
 
-def warn_of_twins(entry: str, files: list[str]) -> None:
-    """Warns if links make one file be among the `files` of a glob or a folder twice."""
+def twins_among(entry: str, files: list[str]) -> str | None:
+    """The text of an error, if links make a glob or a folder reach one of its `files` twice."""
     real_folder = functools.cache(lambda folder: os.path.join(os.path.realpath(folder), ""))
     seen: dict[str, str] = {}
     for path in files if len(files) > 1 and not is_url(entry) else ():
@@ -142,11 +142,11 @@ def warn_of_twins(entry: str, files: list[str]) -> None:
         is_link = not listing.has(path) and os.path.islink(path)
         real = os.path.realpath(path) if is_link else real_folder(folder + slash) + name
         if seen.setdefault(real, path) != path:
-            warn(
-                f"{entry}: {seen[real]} and {path} are the same file, so it is read twice. Narrow "
-                "the pattern; or to repeat a file on purpose, list it again."
+            return (
+                f"{entry}: {seen[real]} and {path} are the same file, so it would be read twice. "
+                "Narrow the pattern; or to repeat a file on purpose, list the files one by one."
             )
-            return
+    return None
 
 
 def glob_matches(pattern: str) -> list[str]:

@@ -113,6 +113,10 @@ class Remote:
             raise _error(url, entry)
         return isinstance(entry, Entry)
 
+    def is_refused(self, url: str) -> bool:
+        """Many servers refuse what they don't have, so `is_file` takes that for absent."""
+        return isinstance(entry := self._entry(url), Failure) and entry.kind == "denied"
+
     def is_folder(self, url: str) -> bool:
         folder, _, name = url.rpartition("/")
         if isinstance(siblings := self._listings.get(folder), dict) and not urls.is_web(url):

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenfeed import _core
 from tokenfeed._base import check
-from tokenfeed._corpus import Corpus
+from tokenfeed._corpus import TolerantCorpus
 from tokenfeed._fetcher.urls import without_secrets
 from tokenfeed._order.position import position_of
 from tokenfeed._tools import synthetic
@@ -38,10 +38,11 @@ def measure(
             if reading["eos_id"] is None and reading["bos_id"] is None:
                 reading = reading | {"eos_id": synthetic.EOS_ID}
         started = time.perf_counter()
-        corpus = Corpus(paths or built_in, **reading)
+        corpus = TolerantCorpus(paths or built_in, **reading)
         packing = batches["packing"] or _default_packing(corpus._native, batches["shuffle"])
         batches = batches | {"packing": packing}
-        with Loader(corpus, repeat=True, rank=0, predict_bos=False, **batches, **rest) as loader:
+        rest |= dict(repeat=True, rank=0, overflow="split")
+        with Loader(corpus, **batches, **rest) as loader:
             next(loop := iter(loader))
             first_batch = time.perf_counter() - started
             while (elapsed := time.perf_counter() - started) < first_batch + seconds:

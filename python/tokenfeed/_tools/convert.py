@@ -37,7 +37,7 @@ def _from_corpus(corpus: Corpus) -> Input:
     native = corpus._native
     scan.check_delimiter(native, "convert")
     manifests = [files.manifest for files in corpus._files]
-    vocabularies = [m and (m.tokenizer, m.vocab_size, m.eos_id) for m in manifests]
+    vocabularies = [m and (m.tokenizer, m.vocab_size, m.eos_id, m.bos_id) for m in manifests]
     shared = manifests[0] if vocabularies.count(vocabularies[0]) == len(manifests) else None
 
     def read() -> Iterator[Documents]:
@@ -88,8 +88,7 @@ def open_input(
     is_in_place = options["format"] or options["label_masks"] or any(map(is_url, paths))
     source = None if is_in_place else _from_rows(paths, key, dtype)
     if source is None:
-        source = _from_corpus(corpus := _opened(paths, eos_id=eos_id, **options))
-        recut |= eos_id == bos_id and corpus._native.boundary_rule.startswith("eos_id")
+        source = _from_corpus(_opened(paths, eos_id=eos_id, **options))
     if not recut:
         return source
     if (delimiter := bos_id if eos_id is None else eos_id) is None:
@@ -146,13 +145,14 @@ def _recut(read: Reader, delimiter: int, *, ends_document: bool) -> Iterator[Doc
 
 
 def checked_template(
-    format: str, shard_tokens: int, eos_id: int | None, vocab_size: int | None
+    format: str, shard_tokens: int, eos_id: int | None, bos_id: int | None, vocab_size: int | None
 ) -> Manifest:
     """A manifest of the user's options. Its dtype is a placeholder, which `convert` replaces."""
     series.checked_shard_tokens(shard_tokens, format, "uint16")
     vocab_size = check.optional_integer("vocab_size", vocab_size, 1, 2**32)
     eos_id = check.optional_integer("eos_id", eos_id, 0, (vocab_size or 2**32) - 1)
-    return Manifest(format, "uint16", eos_id, vocab_size)
+    bos_id = check.optional_integer("bos_id", bos_id, 0, (vocab_size or 2**32) - 1)
+    return Manifest(format, "uint16", eos_id, vocab_size, bos_id=bos_id)
 
 
 def convert(
@@ -161,9 +161,10 @@ def convert(
     """Writes the dataset, or nothing at all. `advance` is told how many tokens are done."""
     if known := source.manifest:
         eos_id = known.eos_id if template.eos_id is None else template.eos_id
+        bos_id = known.bos_id if template.bos_id is None else template.bos_id
         vocab_size = template.vocab_size or known.vocab_size
         template = replace(
-            template, eos_id=eos_id, vocab_size=vocab_size, tokenizer=known.tokenizer
+            template, eos_id=eos_id, bos_id=bos_id, vocab_size=vocab_size, tokenizer=known.tokenizer
         )
     manifest = replace(
         template, dtype=_dtype_for(source, template), has_documents=source.has_documents

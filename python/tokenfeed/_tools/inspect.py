@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, warn
-from tokenfeed._corpus import Corpus, scan
+from tokenfeed._corpus import Corpus, TolerantCorpus, scan
 from tokenfeed._formats.documents import Documents, Tokens
 from tokenfeed._order.order import Order
 from tokenfeed._order.stream import Stream
@@ -25,7 +25,7 @@ _RAW_DATA = re.compile(
 
 def opened(paths: list[str], **options: Any) -> Corpus:
     try:
-        return Corpus(paths, **options)
+        return TolerantCorpus(paths, **options)
     except ShardError as error:
         if not (_RAW_DATA.fullmatch(paths[0].lower()) and os.path.isfile(paths[0])):
             raise

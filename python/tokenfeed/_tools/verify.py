@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenfeed import _core
 from tokenfeed._base import ShardError
-from tokenfeed._corpus import Corpus, scan
+from tokenfeed._corpus import TolerantCorpus, scan
 from tokenfeed._formats import index as indexes
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.opening import Describer, Options, open_native
@@ -33,7 +33,7 @@ class Verification:
 
     def check_together(self) -> int:
         """Raises if the shards don't fit together. Returns the number of their tokens."""
-        corpus = Corpus(self._paths, **self._arguments)
+        corpus = TolerantCorpus(self._paths, **self._arguments)
         start = 0
         for shard in corpus.shards if corpus._native.is_remote else ():
             # Many shards behind URLs are compared with one another only at their first use.

@@ -32,11 +32,8 @@ class Delivery:
         prefetch: int | None = None,
     ) -> "Delivery":
         target = _usable_device(device)
-        if pin_memory is None:
-            pinned = target is not None and target.type == "cuda"
-        elif (pinned := check.flag("pin_memory", pin_memory)) and not torch.cuda.is_available():
-            warn("pin_memory needs CUDA; carrying on without pinning.")
-            pinned = False
+        is_cuda = target is not None and target.type == "cuda"
+        pinned = is_cuda if pin_memory is None else check.flag("pin_memory", pin_memory)
         threads = check.optional_integer("num_threads", num_threads, 1, check.MAX_THREADS)
         prefetch = check.optional_integer("prefetch", prefetch, 1, check.MAX_PREFETCH)
         return Delivery(target, pinned, threads or 1, prefetch)
@@ -51,11 +48,19 @@ class Delivery:
             return torch.device("cuda", torch.cuda.current_device())
         return self.device
 
+    @functools.cached_property
+    def _pins(self) -> bool:
+        """Not asked before the first batch, as asking starts CUDA, which breaks a later fork."""
+        if self.pinned and not torch.cuda.is_available():
+            warn("pin_memory needs CUDA; carrying on without pinning.")
+            return False
+        return self.pinned
+
     def start(
         self, rows: _core.RowSource, slicing: _core.Slicing, contents: Contents, brief: bool = False
     ) -> Run:
         """Starts making batches. If `brief`, only one is needed, so no more are made ahead."""
-        how = replace(self, device=self.target)
+        how = replace(self, device=self.target, pinned=self._pins)
         if brief:
             how = replace(how, num_threads=1, prefetch=1)
         if how.pinned or how.device is not None:

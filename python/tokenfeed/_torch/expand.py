@@ -22,7 +22,7 @@ def compact_dtype(sources: list[Source], contents: Contents) -> str:
         "a transform": contents.transform is not None,
         "pad_segments_to": contents.pad_segments_to > 1,
         "overflow='crop'": contents.is_cropped,
-        "predict_bos": contents.predict_bos,
+        "predict_bos, unless you pass predict_bos=False": any(contents.predict_bos),
         "context_parallel": contents.slice.size > 1,
         "loss weights": any(corpus.has_weights for corpus in corpora),
         "a corpus made by without()": any(corpus.has_exclusions for corpus in corpora),

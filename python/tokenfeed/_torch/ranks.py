@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from tokenfeed._base import ConfigError, check, launcher, warn
+from tokenfeed._base import ConfigError, check, launcher
 
 
 def checked_ranks(rank: Any, world_size: Any, names: tuple[str, str]) -> tuple[int, int]:
@@ -29,20 +29,28 @@ class Ranks:
     They are found at first use, as a loader is often made before the process group.
     """
 
+    # A drop-in's pickle of an earlier release has neither of these.
+    _is_given = False
+    _default: tuple[int, int] | None = None  # The default group's ranks, when ours were found.
+
     def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
-        self._group = group
         self._resolved: tuple[int, int] | None = None
-        # Whether the ranks came from the environment. A process group made later may disagree.
-        self._is_guess = False
         if (rank is None) != (world_size is None):
             raise ConfigError(
                 f"rank is {rank} and world_size is {world_size}. Give both, or neither to take "
                 "them from torch.distributed."
             )
+        if group is not None:
+            self._resolved = checked_group("process_group", group).rank(), group.size()
+            self._default = _default_group()
         if rank is not None:
-            self._resolved = checked_ranks(rank, world_size, ("rank", "world_size"))
-        elif group is not None:
-            checked_group("process_group", group)
+            given = checked_ranks(rank, world_size, ("rank", "world_size"))
+            if self._resolved not in (None, given):
+                raise ConfigError(
+                    "rank is {} of {}, but in process_group this process is rank {} of {}. Leave "
+                    "rank and world_size out, or process_group.".format(*given, *self.guess())
+                )
+            self._resolved, self._is_given = given, True
 
     @property
     def is_known(self) -> bool:
@@ -54,24 +62,19 @@ class Ranks:
         return self._resolved or _default_group() or _from_environment()
 
     def get(self) -> tuple[int, int]:
-        """The rank and the world size."""
+        """The rank and the world size. Raises if torch.distributed has since given others."""
         if self._resolved is None:
-            if self._group is not None:
-                self._resolved = (self._group.rank(), self._group.size())
-            elif (default := _default_group()) is not None:
-                self._resolved = default
-            else:
-                self._resolved = _from_environment()
-                self._is_guess = True
-                _warn_of_other_launchers()
-        elif self._is_guess and (default := _default_group()) is not None:
-            if default != self._resolved:
+            if (default := _default_group()) is None:
+                _refuse_other_launchers()
+            self._resolved = default or _from_environment()
+        elif not self._is_given and (now := _default_group()) is not None:
+            if now != (before := self._default or self._resolved):
                 raise ConfigError(
                     "this loader was first used as rank {} of {}, but torch.distributed has since "
                     "made this process rank {} of {}. Call init_process_group before using the "
-                    "loader, or give it rank and world_size.".format(*self._resolved, *default)
+                    "loader, or give it rank and world_size. After a change of ranks, make a new "
+                    "loader, and load this one's state.".format(*before, *now)
                 )
-            self._is_guess = False
         return self._resolved
 
 
@@ -79,9 +82,8 @@ _HAS_DISTRIBUTED = dist.is_available()
 
 
 def _default_group() -> tuple[int, int] | None:
-    if _HAS_DISTRIBUTED and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return None
+    world = dist.GroupMember.WORLD if _HAS_DISTRIBUTED else None
+    return None if world is None else (world.rank(), world.size())
 
 
 def _from_environment() -> tuple[int, int]:
@@ -98,15 +100,15 @@ def _from_environment() -> tuple[int, int]:
     return checked_ranks(int(rank), int(world_size), names)
 
 
-def _warn_of_other_launchers() -> None:
+def _refuse_other_launchers() -> None:
     """Their tasks may be one job or many, so their variables are not taken for ranks."""
     found = None
     with contextlib.suppress(ConfigError):
         found = launcher.launch(check.MAX_COUNT)
     if found and found.total > 1 and found.names != launcher.TORCHRUN:
-        warn(
+        raise ConfigError(
             f"{found.names[0]} and {found.names[1]} say that this is task {found.number} of "
-            f"{found.total}, but there is no process group and no RANK, so every task gets the "
-            "same rows. Call init_process_group first, or give the loader rank and world_size: 0 "
-            "and 1 if the tasks are separate runs."
+            f"{found.total}, but there is no process group and no RANK, so every task would get "
+            "the same rows. Call init_process_group first, or give the loader rank and world_size "
+            "(or set RANK and WORLD_SIZE): rank=0, world_size=1 if the tasks are separate runs."
         )

@@ -30,6 +30,7 @@ class Writer:
         format: "megatron", "llmc" or "raw".
         shard_tokens: A shard ends before the document that would take it past this many.
         eos_id: Recorded in the manifest. It is not added to the documents.
+        bos_id: The same, for the id that the documents start with.
         vocab_size: Recorded in the manifest. Every id must be below it.
     """
 
@@ -42,6 +43,7 @@ class Writer:
         shard_tokens: int = series.DEFAULT_SHARD_TOKENS,
         eos_id: int | None = None,
         vocab_size: int | None = None,
+        bos_id: int | None = None,
     ) -> None:
         self._open = False
         dtype = check.token_dtype(dtype)
@@ -49,8 +51,9 @@ class Writer:
         vocab_size = check.optional_integer("vocab_size", vocab_size, 1, check.MAX_ID)
         highest = min(int(np.iinfo(dtype).max), (vocab_size or check.MAX_ID) - 1)
         eos_id = check.optional_integer("eos_id", eos_id, 0, highest)
+        bos_id = check.optional_integer("bos_id", bos_id, 0, highest)
         self._folder = absolute(as_path("folder", folder))
-        self._manifest = Manifest(format, dtype, eos_id, vocab_size)
+        self._manifest = Manifest(format, dtype, eos_id, vocab_size, bos_id=bos_id)
         self._dataset = series.NewDataset(self._folder, self._manifest, shard_tokens)
         self._kind: str | None = None
         self._tokens: list[Tokens] = []

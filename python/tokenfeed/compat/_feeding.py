@@ -13,7 +13,7 @@ from tokenfeed import _core
 from tokenfeed._base import ShardError, warn
 from tokenfeed._base.ahead import map_ahead
 from tokenfeed._batches import Contents, Run
-from tokenfeed._corpus import Corpus
+from tokenfeed._corpus import Corpus, TolerantCorpus
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.format import Bytes, ShardFiles
 from tokenfeed._formats.opening import Options, open_native
@@ -31,13 +31,13 @@ def open_tokens(paths: Paths, dtype: Any = None, *, can_state_dtype: bool = True
     uint16. If they then look wider than uint16, this raises if `can_state_dtype`, and warns if not.
     """
     if dtype is not None:
-        return plain(Corpus(paths, dtype=dtype))
+        return plain(TolerantCorpus(paths, dtype=dtype))
     try:
-        return plain(Corpus(paths))
+        return plain(TolerantCorpus(paths))
     except ShardError:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            corpus = Corpus(paths, dtype="uint16")
+            corpus = TolerantCorpus(paths, dtype="uint16")
     for files in corpus._files:
         if files.warning and files.num_tokens:
             doubt = f"{files.path}: {files.warning}"

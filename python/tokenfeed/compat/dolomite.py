@@ -107,7 +107,7 @@ def get_megatron_gpt_dataloaders(
         ({"text": "input_ids", "dataset_id": "source_ids"},), seq_len + 1, True, (0,)
     )
     batch_size = contents.check_batch_size(_parameter(args, "micro_batch_size"))
-    delivery = Delivery.checked(None, torch.cuda.is_available())
+    delivery = Delivery.checked(None, torch.cuda.device_count() > 0)  # This doesn't start CUDA.
 
     def data_parallel() -> tuple[int, int]:
         own, count = ranks.get()

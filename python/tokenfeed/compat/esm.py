@@ -10,7 +10,7 @@ import torch
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, warn
 from tokenfeed._batches import Contents, Run
-from tokenfeed._corpus import Corpus
+from tokenfeed._corpus import Corpus, TolerantCorpus
 from tokenfeed._storage.paths import as_path, require_searchable
 from tokenfeed._torch import Delivery, Device, checked_ranks
 
@@ -167,7 +167,7 @@ def _sorted_matches(pattern: str | os.PathLike[str]) -> list[Path]:
 
 
 def _open(files: list[Path], eos_id: int | None, exact: bool) -> Corpus:
-    corpus = Corpus(files, format="llmc", eos_id=eos_id)
+    corpus = TolerantCorpus(files, format="llmc", eos_id=eos_id)
     if not corpus.num_tokens:
         raise ShardError(f"{files[0]}: the matching shards hold no tokens. Check the pattern.")
     if exact and corpus.dtype != "uint8":

@@ -94,7 +94,7 @@ class _Loader(ShardedDataLoader):
         order = self._permutation()[: len(self) * world_size * self._rows]
         own = order.reshape(-1, world_size, self._rows)[:, self._sharder.task_id].ravel()
         batches = self._epoch(functools.partial(self._run_from, own), first)
-        return self._for_accelerate(batches, lambda count: first + count == len(self))
+        return self._wrapped(batches, lambda count: first + count == len(self))
 
     def _require_a_batch(self, world_size: int) -> None:
         if len(self._samples) < self._rows * world_size:

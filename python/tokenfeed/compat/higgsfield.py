@@ -150,7 +150,7 @@ class LlamaLoader(ShardedDataLoader):
     def __iter__(self) -> Any:
         is_plain = not self._tokenised._is_customised and self.collate_fn is default_collate
         batches = self._from_core() if is_plain and not self.num_workers else super().__iter__()
-        return self._for_accelerate(self._counted(batches), lambda count: count == len(self))
+        return self._wrapped(self._counted(batches), lambda count: count == len(self))
 
     def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Passes batches on, and marks the epoch as finished when its last one is handed out.

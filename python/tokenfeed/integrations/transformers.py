@@ -13,7 +13,7 @@ from tokenfeed._base import ConfigError
 from tokenfeed._batches.fields import IGNORE
 from tokenfeed._loader import Loader, contents_of
 from tokenfeed._order.position import position_of
-from tokenfeed.integrations._transformers import checks, isolation, sample
+from tokenfeed.integrations._transformers import checks, isolation, sample, weights
 from tokenfeed.integrations._transformers.evaluation import Evaluation
 from tokenfeed.integrations._transformers.stand_ins import StandIns
 from tokenfeed.integrations._transformers.training import Training, no_replay
@@ -21,6 +21,12 @@ from tokenfeed.integrations._transformers.training import Training, no_replay
 __all__ = ["TrainerMixin", "check_isolation"]
 
 _OLDEST = (4, 57)
+_FLOAT32 = (
+    weights.WEIGHTS,
+    "reference_logps",
+    "reference_chosen_logps",
+    "reference_rejected_logps",
+)
 
 
 def check_isolation(
@@ -44,7 +50,7 @@ class TrainerMixin(StandIns):
     It serves TRL's SFTTrainer in the same way.
     """
 
-    _first_state: dict[str, Any] | None = None
+    _before_search: dict[str, Any] | None = None  # The loader's state.
     _training: Training | None = None
     _evaluation: Evaluation | None = None
     _tried: frozenset[checks.Trial] = frozenset()
@@ -60,17 +66,18 @@ class TrainerMixin(StandIns):
         self._check_fields(loader, needs_labels=True)
         checks.check_arguments(self.args, loader)
         # A hyperparameter search trains several times, and each must start at the same row.
-        first_state = self._first_state or loader.state_dict()
-        loader.load_state_dict(first_state)
+        is_trial = (arguments[0] if arguments else options.get("trial")) is not None
+        if is_trial and self._before_search:
+            loader.load_state_dict(self._before_search)
+        self._before_search = loader.state_dict() if is_trial else None
         position_of(loader).restart(epoch=0)  # An endless loader stays where it is.
         folder = resume_from_checkpoint
         folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder  # type: ignore[no-untyped-call]
         self._training = Training(loader, self.args)
         if folder and not self.args.ignore_data_skip:
             self._training.restore(folder)
-        checks.check_start(loader)
-        self._first_state = first_state
-        with no_replay():
+        checks.check_start(loader, self.args, is_resumed=bool(folder))
+        with no_replay(), weights.in_batches(loader):
             return super().train(resume_from_checkpoint, *arguments, **options)
 
     def get_train_dataloader(self) -> Any:
@@ -116,7 +123,8 @@ class TrainerMixin(StandIns):
         self._evaluation = dataloader
         self.gather_function: Any = lambda rows: dataloader.without_filler(gather(rows))
         try:
-            output = super().evaluation_loop(dataloader, *arguments, **options)
+            with weights.in_batches(dataloader.loader):
+                output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
             args.per_device_eval_batch_size, args.average_tokens_across_devices = before
             self.gather_function, self._evaluation = gather, None
@@ -133,6 +141,28 @@ class TrainerMixin(StandIns):
         loss, *rest = super().prediction_step(model, inputs, *arguments, **options)
         evaluation.count(self.accelerator, loss, weight)
         return loss, *rest
+
+    def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        if weights.WEIGHTS in inputs and checks.stock_loss_of(type(self)):
+            inputs = dict(inputs)
+            count = options.get("num_items_in_batch")
+            model = weights.weighing(model, inputs.pop(weights.WEIGHTS), count, self.model.config)
+        return super().compute_loss(model, inputs, *arguments, **options)
+
+    def _get_num_items_in_batch(self, batch_samples: Any, device: Any) -> Any:
+        count = super()._get_num_items_in_batch(batch_samples, device)
+        if count is None or self._evaluation is None:
+            return count
+        # Trainer divides its count among the ranks that share rows, though it has not summed it.
+        # That is right only where each has a slice of them, as in transformers 5 with cp_size.
+        slices = self.get_cp_size() if hasattr(self, "get_cp_size") else 1
+        return self._weight_of(batch_samples[0]).to(device) / slices
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """Under DeepSpeed, Trainer would round every float to the model's type."""
+        exact = {key: inputs[key].to(self.args.device) for key in _FLOAT32 if key in inputs}
+        prepared = super()._prepare_inputs(inputs)
+        return prepared | exact if exact else prepared
 
     def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **options: Any) -> Any:
         state, epoch = self.state, self.state.epoch
@@ -168,5 +198,5 @@ class TrainerMixin(StandIns):
     def _try_model(self, loader: Loader) -> None:
         """Not before the first batch, as only then has the model its device and its precision."""
         if (trial := checks.trial_for(loader)) is not None and trial not in self._tried:
+            checks.check_model(self, trial)
             self._tried |= {trial}
-            checks.warn_of_model(self, trial)

@@ -17,7 +17,7 @@ from tokenfeed._tools.prepare.fast import Fast
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.records import BadRecordError, Record
 from tokenfeed._tools.prepare.shapes import Content, Sample, checked_text, sample_of
-from tokenfeed._tools.prepare.summary import Note
+from tokenfeed._tools.prepare.summary import RENDERED, Note
 from tokenfeed._tools.tokenizers import Span, Tokenizer
 
 
@@ -147,6 +147,7 @@ class Encoder:
                 f"the records hold messages, but the tokenizer {self._tokenizer.name!r} has no "
                 "chat template. Use one that has, or give a Hugging Face tokenizer --chat-template."
             )
+        self._notes.append(RENDERED)
         prover = self._prover(source)
         rendering = prover.render(messages, first, setting)
         self._doubt(*sorted(rendering.doubts))

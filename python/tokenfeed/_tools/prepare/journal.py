@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 from tokenfeed._base import ShardError
 from tokenfeed._formats.manifest import Manifest, ShardEntry
 from tokenfeed._storage import disk
-from tokenfeed._tools.prepare.summary import Tally
+from tokenfeed._tools.prepare.summary import RENDERED, Tally
 from tokenfeed._tools.prepare.tasks import Task
 from tokenfeed._write import series
 
@@ -169,7 +169,10 @@ class Journal:
             )
         self._check_present(shards)
         prepare = {"recipe": self._recipe, **tally.stored()}
-        replace(template, shards=shards, prepare=prepare).write(self._folder)
+        tokenizer = dict(template.tokenizer or {})
+        if RENDERED[0] not in tally.notes:  # The template then has no bearing on the tokens.
+            tokenizer.pop("chat_template", None)
+        replace(template, shards=shards, prepare=prepare, tokenizer=tokenizer).write(self._folder)
 
     def _logs_of(self, task: int) -> list[str]:
         names = f".tokenfeed.task-{task:05}.shards", f"tokenfeed.skipped-{task:05}.jsonl"

@@ -11,7 +11,7 @@ from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.manifest import Manifest
 
 # Something that is true of a record, such as ("unused", "url") or ("doubt", "gaps").
-Note: TypeAlias = tuple[Literal["shape", "unused", "doubt", "left out"], str]
+Note: TypeAlias = tuple[Literal["shape", "unused", "doubt", "left out", "rendered"], str]
 
 # What may have gone wrong with a record that was kept. Each becomes one warning.
 DOUBTS = {
@@ -35,6 +35,7 @@ DOUBTS = {
     "slow": "they are not plain text, for which alone --fast works, so the tokenizer's usual "
     "engine was used",
 }
+RENDERED: Note = ("rendered", "by the chat template")
 _MOST_NAMES = 50  # Keys can be data themselves, and then there is no end of them.
 _MUCH_UNKNOWN = 0.1
 

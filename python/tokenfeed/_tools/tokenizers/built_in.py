@@ -30,7 +30,7 @@ class Esm2(Tokenizer):
         special_ids = {"cls": 0, "pad": 1, "eos": 2, "unk": 3, "mask": 32}
         super().__init__("esm2", len(self._TOKENS), special_ids)
         self.head, self.tail, self.has_lower_case = [0], [2], False
-        ids = {token: id for id, token in enumerate(self._TOKENS)}
+        self.ids = ids = {token: id for id, token in enumerate(self._TOKENS)}
         self._table = bytes(ids.get(chr(byte).upper(), 3) for byte in range(256))
 
     def encode(self, text: str) -> Tokens:

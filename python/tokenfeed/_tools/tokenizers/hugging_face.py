@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import hashlib
-import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenfeed._formats.documents import Tokens, Weights
+from tokenfeed._formats.vocabulary import fingerprint
 from tokenfeed._tools.tokenizers.interface import Span, Tokenizer
 
 # Replaces the first character of a special token, to make an alias that is just as long.
@@ -25,7 +24,8 @@ class HuggingFace(Tokenizer):
         special_ids = {role: id for role, id in ids.items() if id is not None}
         super().__init__(name, max(len(loaded), max(vocabulary.values()) + 1), special_ids)
         self._loaded, self.splits_special = loaded, split_special
-        self.fingerprint = _hash(sorted(vocabulary.items()))
+        self.fingerprint = fingerprint(sorted(vocabulary.items()))
+        self.ids, self.template = vocabulary, loaded.chat_template
         self.has_lower_case = all({c, f"▁{c}"} & vocabulary.keys() for c in "acgt")
         self.variables = loaded.special_tokens_map
 
@@ -50,7 +50,7 @@ class HuggingFace(Tokenizer):
             self._backend.post_processor = None
             self._backend.encode_special_tokens = split_special
             self.rules = self._backend.to_str()
-        self.settings = _hash([self.rules, loaded.chat_template, self.head, self.tail])
+        self.settings = fingerprint([self.rules, loaded.chat_template, self.head, self.tail])
 
     def encode(self, text: str) -> Tokens:
         if self._backend is None:
@@ -115,7 +115,3 @@ class HuggingFace(Tokenizer):
 def _alias_outside(places: Sequence[tuple[int, int]], found: re.Match[str]) -> str:
     is_inside = any(start <= found.start() and found.end() <= stop for start, stop in places)
     return found[0] if is_inside else _PRIVATE + found[0][1:]
-
-
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenfeed._base import ConfigError
+from tokenfeed._formats import vocabulary
 from tokenfeed._formats.documents import Tokens, Weights
 
 
@@ -29,6 +30,8 @@ class Tokenizer(ABC):
     def __init__(self, name: str, vocab_size: int, special_ids: dict[str, int]) -> None:
         self.name, self.vocab_size, self.special_ids = name, vocab_size, special_ids
         self.fingerprint = name  # Identifies the vocabulary.
+        self.ids: dict[str, int] = {}  # Of each token, if they are texts.
+        self.template: Any = None  # Its chat template, or several by name.
         self.settings = ""  # A hash of whatever else decides the ids.
         self.rules: str | None = None  # The content of its tokenizer.json.
         self.head: list[int] = []  # The ids that go before each document.
@@ -96,7 +99,11 @@ class Tokenizer(ABC):
         return ids, weights
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "fingerprint": self.fingerprint, "special_ids": self.special_ids}
+        """For a manifest."""
+        facts = dict(name=self.name, fingerprint=self.fingerprint, special_ids=self.special_ids)
+        template = vocabulary.template_fingerprint(self.template)
+        checksums = vocabulary.checksums_of(self.ids, self.marks) if self.ids else {}
+        return facts | checksums | {"chat_template": template}
 
     def _encoder_for(self, text: str, data: Sequence[tuple[int, int]]) -> Callable[[str], Tokens]:
         return self.encode

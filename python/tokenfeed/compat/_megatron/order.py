@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, warn
-from tokenfeed._corpus import Corpus
+from tokenfeed._corpus import TolerantCorpus
 from tokenfeed._storage import disk
 from tokenfeed._storage.paths import absolute, as_path
 from tokenfeed.compat._feeding import plain
@@ -69,7 +69,7 @@ class Source:
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self.corpus = plain(Corpus(prefix, format="megatron"))._native
+        self.corpus = plain(TolerantCorpus(prefix, format="megatron"))._native
         self.lengths = _core.sequence_lengths(self.corpus)
 
 

@@ -1,18 +1,32 @@
-"""What Trainer would do wrongly with a Loader: the errors and the warnings."""
+"""What Trainer would do wrongly with a Loader: each is an error."""
 
 import logging
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from tokenfeed._base import ConfigError, warn
+from tokenfeed._base import ConfigError
 from tokenfeed._batches import TRANSFORMERS
-from tokenfeed._batches.fields import IGNORE, Contents, is_for_transformers
+from tokenfeed._batches.fields import IGNORE, NUM_ITEMS, Contents, is_for_transformers
 from tokenfeed._loader import Loader, contents_of
 from tokenfeed._order.position import position_of
-from tokenfeed._torch.dataloader import check_context_parallelism
-from tokenfeed.integrations._transformers import isolation, sample
+from tokenfeed.integrations._accelerate import check_context_parallelism
+from tokenfeed.integrations._transformers import isolation, sample, weights
+from tokenfeed.integrations._transformers.tokenizer import check_tokenizer
 
 _OPTIONAL_KEYS = ("attention_mask", "seq_idx")  # Other fields that transformers' models take.
+_TESTED = "transformers 4.57.1 and 5.27.1, and TRL 1.20"
+# The private methods that the mixins override or call, for each class that has them.
+_PRIVATE = {
+    "Trainer": (
+        "_get_num_items_in_batch",
+        "_get_output_dir",
+        "_load_callback_state",
+        "_prepare_inputs",
+        "_save_checkpoint",
+    ),
+    "SFTTrainer": ("_prepare_dataset", "_reject_skip_prepare_without_labels"),
+    "DPOTrainer": ("_prepare_dataset", "_precompute_ref_logps"),
+}
 
 
 def check_subclass(
@@ -32,6 +46,24 @@ def check_subclass(
             f"{mixin.__name__} needs {library.__name__} {oldest[0]}.{oldest[1]} or later, not "
             f"{library.__version__}. Upgrade {library.__name__}."
         )
+    for base in filter(_is_stock, order):
+        for name in _PRIVATE.get(base.__name__, ()):
+            if not hasattr(base, name):
+                raise ConfigError(
+                    f"{mixin.__name__} needs {base.__name__}.{name}, which the installed version "
+                    f"doesn't have. Install a version that it was tested with: {_TESTED}."
+                )
+
+
+def _is_stock(thing: Any) -> bool:
+    return str(thing.__module__).startswith(("transformers.", "trl."))
+
+
+def stock_loss_of(kind: type) -> str | None:
+    """The name of the class whose compute_loss a trainer uses; None if that is the user's."""
+    owners = (base for base in kind.__mro__ if "compute_loss" in vars(base))
+    owner = next(base for base in owners if not base.__module__.startswith("tokenfeed."))
+    return owner.__name__ if _is_stock(owner) else None
 
 
 def check_arguments(args: Any, loader: Loader) -> None:
@@ -58,7 +90,15 @@ def check_arguments(args: Any, loader: Loader) -> None:
         )
 
 
-def check_start(loader: Loader) -> None:
+def check_start(loader: Loader, args: Any, is_resumed: bool) -> None:
+    end = position_of(loader).stream.num_batches
+    if position_of(loader).is_endless and end and not is_resumed:
+        updates = -(-(end - loader.step) // args.gradient_accumulation_steps)
+        if updates < args.max_steps:
+            raise ConfigError(
+                f"max_steps is {args.max_steps:,}, but the Loader's num_batches={end:,} leaves only "
+                f"{updates:,} update(s) from step {loader.step:,}. Leave num_batches out."
+            )
     if update := position_of(loader).update_under_way():
         raise ConfigError(
             f"the Loader is at step {loader.step:,}, within one of balance's updates, so all of "
@@ -79,20 +119,25 @@ def check_loader(trainer: Any, loader: Loader) -> None:
             f"{'context_parallel' if contents.slice.size > 1 else 'ignore_index'} out."
         )
     check_context_parallelism(contents)
+    if getattr(_parallelism(trainer), "sp_size", 1) > 1:
+        raise ConfigError(
+            "DeepSpeed's Ulysses (sp_size above 1) makes several steps of each batch, so Trainer "
+            "would repeat rows and lose its place in the Loader. Leave sp_size out, or use cp_size."
+        )
     if (ranks := _data_parallel_ranks(trainer)) != loader.world_size:
         raise ConfigError(
             f"the Loader has world_size={loader.world_size}, but Trainer has {ranks} "
             "data-parallel ranks. Leave its ranks out, or pass their process_group."
         )
-    _warn_of_weights(loader)
+    weights.check(trainer, loader, has_own_loss=stock_loss_of(type(trainer)) is None)
+    check_tokenizer(trainer.processing_class, position_of(loader).stream.data)
 
 
 def check_fields(kind: Any, contents: Contents, *, needs_labels: bool) -> None:
     """For a trainer of class `kind` that passes a batch to the model as it is."""
-    if not str(kind.compute_loss.__module__).startswith(("transformers.", "trl.")):
+    if (owner := stock_loss_of(kind)) is None:
         return  # The user's own compute_loss may want any fields.
-    owner = kind.compute_loss.__qualname__.partition(".")[0]
-    keys = {key for side in contents.sides for key in side}
+    keys = {key for side in contents.sides for key in side} - {NUM_ITEMS, weights.WEIGHTS}
     if owner not in ("Trainer", "SFTTrainer"):
         raise ConfigError(
             f"TrainerMixin serves Trainer and SFTTrainer, not {owner}. For DPOTrainer, use "
@@ -146,22 +191,6 @@ def check_pairs(contents: Contents, args: Any) -> None:
         )
 
 
-def _warn_of_weights(loader: Loader) -> None:
-    """`labels` can only say whether a token has loss, not how much."""
-    if "loss_weights" in contents_of(loader).sides[0].values():
-        return
-    for _, corpus, weight in position_of(loader).stream.sources:
-        # A shard gets a file of weights only if a mask of zeros and ones can't hold them.
-        weighted = {files.path for files in corpus._files if files.weights}
-        if weight and weighted and (paths := weighted & {str(s.path) for s in corpus.shards}):
-            warn(
-                f"{min(paths)}: it has loss weights other than 0 and 1, but Trainer counts each "
-                "of them as 1. To apply them, add 'loss_weights' to the Loader's fields, and "
-                "override compute_loss."
-            )
-            return
-
-
 class Trial(NamedTuple):
     """The kind of batch on which to try a model."""
 
@@ -184,8 +213,8 @@ def trial_for(loader: Loader) -> Trial | None:
     return Trial(layout[: loader.batch_size], fields, contents.first_position)
 
 
-def warn_of_model(trainer: Any, trial: Trial) -> None:
-    """Does what `check_isolation` does, if that can do no harm, but only warns."""
+def check_model(trainer: Any, trial: Trial) -> None:
+    """Does what `check_isolation` does, if that can do no harm."""
     log = logging.getLogger("tokenfeed").info
     if _needs_other_processes(trainer):
         log("tokenfeed: check_isolation was not run, as this process can't run the model alone.")
@@ -199,7 +228,7 @@ def warn_of_model(trainer: Any, trial: Trial) -> None:
         log("tokenfeed: check_isolation could not run the model: %s", error)
         return
     if fault:
-        warn(fault)
+        raise ConfigError(fault)
 
 
 def _parallelism(trainer: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tokenfeed._base import ConfigError
+from tokenfeed._batches.fields import NUM_ITEMS
 from tokenfeed._loader import Loader
 from tokenfeed._order.position import position_of
 
@@ -20,7 +21,7 @@ class Evaluation:
             )
         self.loader = loader
         self.rows = 0  # The rows of this rank's latest batch, without filler.
-        # For each row of the latest global batch, whether it is not filler.
+        # For each row of the latest global batch, whether it is neither filler nor a copy.
         self.is_real = torch.zeros(0, dtype=torch.bool)
         self.rows_seen = 0
         self.totals = torch.zeros(2)  # The summed loss, and its number of tokens or pairs.
@@ -35,13 +36,17 @@ class Evaluation:
         for batch in self.loader.as_dataloader():
             self.rows = self.loader.stats()["rows"] - before
             before += self.rows
+            batch.pop(NUM_ITEMS, None)  # Trainer has its own count.
             yield batch
 
     def count(self, accelerator: Any, loss: Any, weight: Any) -> None:
         """Adds the latest batch to the totals. Every rank must call it."""
         device = accelerator.device
         own = torch.arange(self.loader.batch_size, device=device) < self.rows
-        self.is_real = accelerator.gather(own.int()).bool()
+        # Under tensor or context parallelism several processes have the same rows.
+        ranks = accelerator.gather(torch.tensor([self.loader.rank], device=device))
+        is_first = ~(ranks[:, None] == ranks).tril(-1).any(1)
+        self.is_real = accelerator.gather(own.int()).bool() & is_first.repeat_interleave(len(own))
         self.rows_seen += int(self.is_real.sum())
         if loss is not None and weight:
             self.totals += torch.tensor([float(loss), 1.0]) * int(weight)

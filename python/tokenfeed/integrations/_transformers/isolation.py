@@ -28,10 +28,12 @@ def fault_of(module: Any, layout: Layout, **options: Any) -> str | None:
             )
             sample.batch["position_ids"] = sample.batch["position_ids"] + shift
         if _differs_from_alone(model, sample) or _influence(model, sample) > _LEAST_INFLUENCE:
-            others = "the other documents" if len(layout[0]) > 1 else "the padding"
+            is_packed = len(layout[0]) > 1
+            others = "the other documents" if is_packed else "the padding"
             faults.append(
                 f"lets {others} in a row change a document's logits. Give the Loader "
-                "packing='single' and fields=('input_ids', 'labels', 'attention_mask')."
+                "packing='single' and fields=('input_ids', 'labels', 'attention_mask')"
+                f"{'; or isolate=False, to allow that' * is_packed}."
             )
     if not faults:
         return None

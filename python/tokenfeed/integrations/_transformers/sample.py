@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from tokenfeed._base import ConfigError
+from tokenfeed._batches.fields import NUM_ITEMS
 from tokenfeed._corpus import Corpus
 from tokenfeed._loader import Loader
 from tokenfeed._write.writer import Writer
@@ -65,7 +66,7 @@ def sample_for(
     inputs = {
         key: value.to(device) if isinstance(value, torch.Tensor) else value
         for key, value in batch.items()
-        if key != "labels"
+        if key not in ("labels", NUM_ITEMS)
     }
     return Sample(inputs, documents)
 

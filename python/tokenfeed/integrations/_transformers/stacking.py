@@ -35,6 +35,15 @@ def count_pairs(batch: Batch) -> int:
     return int(_has_pair(batch).sum())
 
 
+def counts_of(batch: Batch) -> torch.Tensor:
+    """This rank's pairs, the tokens with loss on their chosen sides, and those on the rejected."""
+    if "pair_ids" in batch:
+        sides = [batch["labels"][batch["pair_ids"] % 2 == side] for side in (0, 1)]
+    else:
+        sides = [batch[f"{side}_labels"] for side in _SIDES]
+    return torch.tensor([count_pairs(batch), *(int((each != IGNORE).sum()) for each in sides)])
+
+
 def _has_pair(batch: Batch) -> torch.Tensor:
     """For each row of pairs that are not packed. Filler and excluded pairs have no labels."""
     return (torch.cat([batch[f"{side}_labels"] for side in _SIDES], 1) != IGNORE).any(1)

@@ -7,6 +7,7 @@ import transformers
 
 from tokenfeed._base import ConfigError
 from tokenfeed._loader import Loader
+from tokenfeed._order.position import position_of
 
 # A base of type Any, so that mypy accepts the calls to the trainers' methods.
 _Base: Any = object
@@ -21,6 +22,8 @@ _UNUSED = {
 
 class StandIns(_Base):  # type: ignore[misc]
     """While a TRL trainer is constructed, a dataset of one record stands in for each Loader."""
+
+    _trains_on_answers = False  # Whether it trains on a Loader whose prompts have no loss.
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         if not any(kind.__module__.startswith("trl.") for kind in type(self).__mro__):
@@ -38,13 +41,29 @@ class StandIns(_Base):  # type: ignore[misc]
         self.eval_dataset: Any = _each(loader_behind, self.eval_dataset)
 
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
-        if isinstance(loader_behind(dataset), Loader):
+        if isinstance(loader := loader_behind(dataset), Loader):
+            if "train" in (*arguments, *options.values()):  # The dataset's name.
+                corpora = (source.corpus for source in position_of(loader).stream.sources)
+                self._trains_on_answers = any(corpus._native.has_weights for corpus in corpora)
             return dataset
+        # SFTTrainer goes by its training data in what it masks, and has seen only the stand-in.
+        if self._trains_on_answers and hasattr(self, "completion_only_loss"):
+            _refuse_chats(dataset)
+            self.completion_only_loss = True
         return super()._prepare_dataset(dataset, *arguments, **options)
 
     def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *rest: Any) -> None:
         others = {name: data for name, data in datasets.items() if not isinstance(data, Loader)}
         super()._reject_skip_prepare_without_labels(others, *rest)
+
+
+def _refuse_chats(dataset: Any) -> None:
+    first = next(iter(dataset), {}).keys()
+    if first & {"messages", "conversations"} and not first & {"prompt", "input_ids"}:
+        raise ConfigError(
+            "the Loader trains only on answers, but TRL would score this dataset's chats on all "
+            "their turns. Pass it to tokenfeed.prepare, and make eval_dataset a Loader too."
+        )
 
 
 def _check_settings(given: list[Any]) -> None:

@@ -13,7 +13,8 @@ from typing import Any
 
 import transformers.trainer
 
-from tokenfeed._base import ShardError, StateError, warn
+from tokenfeed._base import ConfigError, ShardError, StateError
+from tokenfeed._batches.fields import NUM_ITEMS
 from tokenfeed._loader import Loader
 from tokenfeed._order.position import position_of
 from tokenfeed._order.seal import unseal
@@ -70,7 +71,7 @@ class Training:
     def __iter__(self) -> Iterator[Any]:
         if self._skipped and self._restored is not None:
             # Callbacks that move the loader as training or an epoch begins have now run again.
-            self.loader.load_state_dict(self._restored)
+            self._position.load(self._restored, keeps_choices=True)
         self._taken, self._skipped = self._skipped, 0
         self._has_begun = True
         return self._batches()
@@ -78,17 +79,23 @@ class Training:
     def _batches(self) -> Iterator[Any]:
         for batch in self.loader:
             self._taken += 1
-            is_last = self._taken == self._length
-            if is_last and not self._position.is_at_end():
-                warn(
-                    f"Trainer ends an epoch after {len(self):,} batches, so it leaves out the "
-                    f"Loader's from step {self.loader.step:,} on. To move back or to lower "
-                    "batch_size during training, use repeat=True and max_steps."
-                )
+            self._check_room()
+            batch.pop(NUM_ITEMS, None)  # Trainer has its own count, of a whole update.
             yield batch
-            if is_last:
+            if self._taken == self._length:
                 return
         self._taken = self._length or 0
+
+    def _check_room(self) -> None:
+        """Raises as soon as the loader has more batches left than Trainer's epoch."""
+        if self._length is None:
+            return
+        if (lost := self._position.length() - self.loader.step - (self._length - self._taken)) > 0:
+            raise ConfigError(
+                f"Trainer ends an epoch after {self._length:,} batches, so it would leave out the "
+                f"Loader's last {lost:,}. To move back or to lower batch_size during training, use "
+                "repeat=True and max_steps."
+            )
 
     def begin_update(self, global_step: int) -> None:
         self._update = global_step, self._position.save_later(), self._epochs_done()

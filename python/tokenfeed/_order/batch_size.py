@@ -1,0 +1,48 @@
+"""A loader's batch size, and how a state brings a changed one back."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tokenfeed._base import StateError, check
+
+
+class BatchSize(NamedTuple):
+    """`made_with` and `now` count the rows of one rank. A state counts those of all ranks."""
+
+    made_with: int
+    now: int
+    is_changed: bool = False  # Whether set_batch_size has made `now`, in this run or the saved one.
+    # A loaded state's two global sizes, until the ranks are known. The first is 0 if the saved
+    # loader's size was never changed, or if the state doesn't say.
+    loaded: tuple[int, int] | None = None
+
+    def changed_to(self, size: int) -> "BatchSize":
+        return BatchSize(self.made_with, size, self.is_changed or size != self.made_with)
+
+    def to_save(self, world_size: Callable[[], int]) -> list[int] | None:
+        if self.loaded:
+            return list(self.loaded) if self.loaded[0] else None
+        return [self.made_with * world_size(), self.now * world_size()] if self.is_changed else None
+
+    def after_loading(self, state: Mapping[str, Any]) -> "BatchSize":
+        if "batch_sizes" in state:
+            first, last = (check.integer("a size", n, 1, 2**62) for n in state["batch_sizes"])
+            return self._replace(loaded=(first, last))
+        return self._replace(loaded=(0, state["global_batch"]) if self.is_changed else None)
+
+    def settled(self, world_size: int) -> "BatchSize":
+        """The saved size, if this loader was made as the saved one was, or has that size already.
+
+        Otherwise the size that this loader was made with.
+        """
+        if self.loaded is None:
+            return self
+        first, last = self.loaded
+        if first != self.made_with * world_size and last != self.now * world_size:
+            return BatchSize(self.made_with, self.made_with)
+        if last % world_size:
+            raise StateError(
+                f"the state's global batch had been changed to {last:,} rows, which {world_size:,} "
+                "ranks can't share evenly. Call set_batch_size after loading it, to choose a size."
+            )
+        return BatchSize(self.made_with, last // world_size, is_changed=True)

@@ -1,0 +1,148 @@
+"""Accelerate's habits. Nothing here imports it, or does anything unless the program uses it."""
+
+import contextlib
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokenfeed._base import ConfigError, ShardError
+from tokenfeed._batches import Contents
+from tokenfeed._batches.frameworks import Framework
+from tokenfeed._batches.supply import Supply
+
+
+class Accelerate(Framework):
+    def __init__(self) -> None:
+        # For each loader, whether its length was read before anything was prepared.
+        self._is_sized_early: weakref.WeakKeyDictionary[Supply, bool] = weakref.WeakKeyDictionary()
+
+    def on_len(self, supply: Supply) -> None:
+        if supply not in self._is_sized_early:
+            self._is_sized_early[supply] = not _has_new_scheduler()
+
+    def on_prepare(self, supply: Supply) -> None:
+        self._is_sized_early.setdefault(supply, False)
+
+    def on_loop(self, supply: Supply) -> None:
+        if (state := _state()) is None:
+            return
+        check_context_parallelism(supply.contents)
+        _check_ranks(state, supply.position.ranks()[1])
+        # Without gradients the loop is one of validation, by which no schedule is sized.
+        if self._is_sized_early.get(supply) and sys.modules["torch"].is_grad_enabled():
+            if _has_new_scheduler():
+                raise _short_schedule(state.num_processes)
+            self._is_sized_early[supply] = False
+
+    def wrap(self, view: Any, batches: Iterator[Any], is_last: Callable[[int], bool]) -> Any:
+        return batches if _state() is None else _Announced(view, batches, is_last)
+
+
+def _state() -> Any:
+    """Accelerate's state, if an Accelerator has been made."""
+    accelerate = sys.modules.get("accelerate")
+    if accelerate is None or not accelerate.state.is_initialized():
+        return None
+    return accelerate.state.AcceleratorState()
+
+
+def _has_new_scheduler() -> bool:
+    """Whether a scheduler is prepared to take a step for each process, and has taken none yet."""
+    if (state := _state()) is None or state.num_processes == 1:
+        return False
+    kind = sys.modules["accelerate"].scheduler.AcceleratedScheduler
+    # Only the Accelerator lists them, and nothing lists the Accelerators.
+    return any(
+        each.step_with_optimizer and not each.split_batches and each.scheduler.last_epoch <= 0
+        for each in gc.get_referrers(kind)
+        if type(each) is kind
+    )
+
+
+def _short_schedule(processes: int) -> ConfigError:
+    return ConfigError(
+        f"the Loader's length was read before accelerator.prepare. It counts only this rank's "
+        f"batches, but a prepared scheduler takes {processes} steps for each update, so a schedule "
+        f"of that length would end after 1/{processes} of the run. Pass split_batches=True in the "
+        "Accelerator's dataloader_config, which makes that one step and changes no batch. Or read "
+        "the length only after prepare(loader.as_dataloader()), and multiply it by num_processes."
+    )
+
+
+def check_context_parallelism(contents: Contents) -> None:
+    config = getattr(_state(), "parallelism_config", None)
+    if not config or not config.cp_enabled:
+        return
+    if contents.slice.size > 1:
+        raise ConfigError(
+            f"Accelerate's context parallelism (cp_size={config.cp_size}) slices each batch "
+            "itself, so it needs whole rows. Leave the Loader's context_parallel out."
+        )
+    if contents.is_packed:
+        raise ConfigError(
+            "the Loader isolates the documents in a row, but Accelerate's context parallelism "
+            f"(cp_size={config.cp_size}) drops the attention mask, so they would see each other. "
+            "Use packing='single', or pass isolate=False to allow that."
+        )
+
+
+def _check_ranks(state: Any, world_size: int) -> None:
+    """The ranks that share a model's layers, or its rows, must get the same batches."""
+    sharing, total = 1, state.num_processes
+    if config := getattr(state, "parallelism_config", None):
+        sharing, total = config.cp_size * config.tp_size, config.total_size
+    if plugin := state.deepspeed_plugin:
+        sharing *= plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size") or 1
+    if sharing > 1 and world_size > total // sharing:
+        raise ConfigError(
+            f"the Loader has world_size={world_size}, but under Accelerate's tensor or context "
+            f"parallelism, {sharing} ranks must get the same rows. Pass the data-parallel group as "
+            "process_group."
+        )
+
+
+class _Announced(Iterator[Any]):
+    """Passes batches on, and tells Accelerate which loader is running and when it ends.
+
+    It is not a generator, which would end for good at an error.
+    """
+
+    _is_registered = False
+
+    def __init__(self, view: Any, batches: Iterator[Any], is_last: Callable[[int], bool]) -> None:
+        accelerate = sys.modules["accelerate"]
+        self._view, self._batches, self._is_last = view, batches, is_last
+        self._state = accelerate.state.GradientState()
+        self._device = accelerate.PartialState().device
+        self._send = accelerate.utils.send_to_device
+        self._count = 0
+
+    def __next__(self) -> Any:
+        view = self._view
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._leave()
+            raise
+        if not self._is_registered:
+            self._was_at_end = view.end_of_dataloader and view in self._state.dataloader_references
+            self._state._add_dataloader(view)
+            self._is_registered = True
+        self._count += 1
+        view.end_of_dataloader = False
+        # If looking ahead meets a damaged file, the batch that needs that file will raise.
+        with contextlib.suppress(ShardError):
+            view.end_of_dataloader = self._is_last(self._count)
+        moves = view._moves_batches and self._device.type != "cpu"
+        return self._send(batch, self._device, True) if moves else batch
+
+    def _leave(self) -> None:
+        if self._is_registered and self._state.initialized:
+            self._state._remove_dataloader(self._view)
+            # After a peek within a loop's last step, that step must still count as the last.
+            self._view.end_of_dataloader |= self._was_at_end
+        self._is_registered = False
+
+    __del__ = _leave
