@@ -25,7 +25,8 @@ def upgraded(
         idle.add("overflow")
     if arguments["repeat"] or weights_of(arguments["data"]):
         idle.add("drop_last")
-    kept = {"overflow": "split"} | {k: v for k, v in arguments.items() if k not in idle}
+    kept = {k: v for k, v in arguments.items() if k not in idle}
+    kept.setdefault("overflow", "split")
     is_lost = predict_bos.is_lost(kept["packing"], kept.get("pad_segments_to", 1), chosen)
     kept["predict_bos"] = bool(kept.get("predict_bos")) and not is_lost
     loop = dict(taken=0, is_held=True, start=None) if in_loop else None

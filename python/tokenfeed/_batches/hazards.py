@@ -82,9 +82,9 @@ def _why_all_is_downloaded(stream: Stream, contents: Contents) -> str | None:
         else:
             continue
         return (
-            f"{files.path}: with {cause}, every rank downloads the whole corpus. Use shuffle='blocks', "
-            "with packing='dense' or 'concat', so that a rank reads only its own blocks."
-            f"{other_way}"
+            f"{files.path}: with {cause}, every rank downloads the whole corpus. Use "
+            "shuffle='blocks', with packing='dense' or 'concat', so that a rank reads only its own "
+            f"blocks.{other_way}"
         )
     return None
 

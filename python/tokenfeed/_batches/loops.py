@@ -120,7 +120,7 @@ class Loops:
         return self.current
 
     def _epoch_after(self, last: Loop | None) -> int:
-        """The epoch of a loop that follows `last`, which was no peek, and was not run to its end."""
+        """The epoch of a loop that follows `last`, which was no peek and didn't run out."""
         position, stream = self._position, self._position.stream
         is_broken_off = last is not None and last.taken > 1 and position.step > 0
         if not is_broken_off or position.is_settled or stream.num_batches is not None:

@@ -32,7 +32,7 @@ class Supply:
         start: Callable[[_core.RowSource, _core.Slicing, Contents, bool], Run],
     ) -> None:
         self._feed: Feed[Filled] = Feed()
-        masking = transform and transform._arguments()
+        masking = None if transform is None else transform._arguments()
         self.position = Position(stream, batch_size, masking, ranks, on_move=self._feed.stop)
         self.contents, self._start = contents, start
         self._closed = False

@@ -63,8 +63,9 @@ class Order:
             )
         if packing in ("concat", "dense") and overflow != "split":
             raise ConfigError(
-                f"packing={packing!r} keeps every token, so it can't go with overflow={overflow!r}. "
-                "Leave overflow out, or use packing='best_fit', 'greedy' or 'single'."
+                f"packing={packing!r} keeps every token, so it can't go with "
+                f"overflow={overflow!r}. Leave overflow out, or use packing='best_fit', "
+                "'greedy' or 'single'."
             )
         if lanes and shuffle != BLOCKS:
             raise ConfigError(

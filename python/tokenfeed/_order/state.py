@@ -106,7 +106,7 @@ class Checkpoints:
         if mark.legs:
             legs = [(*leg[:3], *filter(None, leg[3:])) for leg in mark.legs]
             content |= dict(origin_rows=mark.origin.rows, legs=legs)
-        optional = dict(lanes=order.lanes, balance=has_steps and mark.balance)
+        optional: dict[str, Any] = dict(lanes=order.lanes, balance=has_steps and mark.balance)
         optional |= essential | of_version_3
         return seal(content | {key: value for key, value in optional.items() if value})
 
@@ -271,7 +271,7 @@ class Checkpoints:
 
 
 def _as_it_acted(data: dict[str, Any]) -> dict[str, Any]:
-    """A saved fingerprint, without a bos_id that can't have started a document of several tokens."""
+    """A saved fingerprint, less a bos_id that was also the eos_id, and so started nothing."""
     first, last = data.get("kept_ids", (None, None))
     is_idle = first == last and data["boundaries"] == f"eos_id={last}"
     return data | {"kept_ids": [None, last]} if is_idle else data

@@ -125,7 +125,7 @@ class LoaderView(ShardedDataLoader):
         return self._loader.batch_size
 
     @batch_size.setter
-    def batch_size(self, _: None) -> None:
+    def batch_size(self, _: int | None) -> None:
         """DataLoader's constructor sets it."""
 
     def _on_prepare(self) -> None:

@@ -68,7 +68,8 @@ class Ranks:
                 _refuse_other_launchers()
             self._resolved = default or _from_environment()
         elif not self._is_given and (now := _default_group()) is not None:
-            if now != (before := self._default or self._resolved):
+            before = self._default or self._resolved
+            if now != before:
                 raise ConfigError(
                     "this loader was first used as rank {} of {}, but torch.distributed has since "
                     "made this process rank {} of {}. Call init_process_group before using the "

@@ -129,11 +129,11 @@ class DPOMixin(TrainerMixin):
     def _using(self, **values: Any) -> Iterator[None]:
         """Sets these attributes of TRL's for a while."""
         before = {name: getattr(self, name) for name in values}
-        vars(self).update(values)
+        self.__dict__.update(values)
         try:
             yield
         finally:
-            vars(self).update(before)
+            self.__dict__.update(before)
 
     def _precompute_ref_logps(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(loader := loader_behind(dataset), Loader):

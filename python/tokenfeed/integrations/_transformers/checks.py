@@ -96,8 +96,8 @@ def check_start(loader: Loader, args: Any, is_resumed: bool) -> None:
         updates = -(-(end - loader.step) // args.gradient_accumulation_steps)
         if updates < args.max_steps:
             raise ConfigError(
-                f"max_steps is {args.max_steps:,}, but the Loader's num_batches={end:,} leaves only "
-                f"{updates:,} update(s) from step {loader.step:,}. Leave num_batches out."
+                f"max_steps is {args.max_steps:,}, but the Loader's num_batches={end:,} leaves "
+                f"only {updates:,} update(s) from step {loader.step:,}. Leave num_batches out."
             )
     if update := position_of(loader).update_under_way():
         raise ConfigError(

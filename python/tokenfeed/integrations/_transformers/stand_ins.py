@@ -58,8 +58,8 @@ class StandIns(_Base):  # type: ignore[misc]
 
 
 def _refuse_chats(dataset: Any) -> None:
-    first = next(iter(dataset), {}).keys()
-    if first & {"messages", "conversations"} and not first & {"prompt", "input_ids"}:
+    columns = set(next(iter(dataset), ()))
+    if columns & {"messages", "conversations"} and not columns & {"prompt", "input_ids"}:
         raise ConfigError(
             "the Loader trains only on answers, but TRL would score this dataset's chats on all "
             "their turns. Pass it to tokenfeed.prepare, and make eval_dataset a Loader too."
