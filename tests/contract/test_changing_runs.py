@@ -27,7 +27,7 @@ from tokenfeed import Blend, StateError
 from tokenfeed._corpus import sources_of
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(is truncated|is dropped|selected no token|its data was being|passed over)"
+    "ignore:.*(is truncated|is dropped|passed over)"
 )
 
 any_blends = (cases(True, True) | block_cases(True, True)).filter(lambda case: case.is_blend)
@@ -60,11 +60,9 @@ def check_batches(case, batches, rows, names, data, seq_len):
 
 
 def fields_for(case):
-    return (
-        ROW_FIELDS + ["targets"] * (not case.masked)
-        if case.has_blocks or case.masked
-        else ALL_FIELDS
-    )
+    if case.masked:
+        return ROW_FIELDS
+    return [*ROW_FIELDS, "targets"] if case.has_blocks else ALL_FIELDS
 
 
 class ChangingRun(RuleBasedStateMachine):
@@ -121,7 +119,7 @@ class ChangingRun(RuleBasedStateMachine):
             return
         for loader in self.loaders:
             loader.set_weights(changes)
-        self.run.weights = new
+        self.run.reweigh(new)
         if not is_same_mix(old, new):
             self.first_seen, self.before = len(self.run.batches), []
         if not is_same_mix(new, self.run.made_with):  # Or else the state's weights would win.
@@ -171,7 +169,8 @@ class ChangingRun(RuleBasedStateMachine):
             if is_same_mix(made_with, run.made_with):
                 made_with = run.made_with
             else:
-                self.run.made_with = self.run.weights = made_with
+                self.run.made_with = made_with
+                self.run.reweigh(made_with)
         if self.case.order["shuffle"] == "blocks" and data.draw(st.booleans()):
             longest = self.case.order["seq_len"]  # Every epoch's blocks can hold this.
             self.run.lengthen(

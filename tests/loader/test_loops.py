@@ -28,14 +28,10 @@ def test_running_out_moves_to_the_next_epoch_reshuffled(make):
     assert firsts(loader) == second
 
 
-def test_a_new_loop_starts_from_the_top_and_ends_the_old_one(make):
+def test_next_continues_the_loop_under_way(make):
     loader = make()
-    old = iter(loader)
-    assert firsts([next(old), next(loader), next(old)]) == [10, 11, 12, 13, 14, 15]
-    assert firsts([next(iter(loader))]) == [10, 11]
-    with pytest.warns(UserWarning, match="this loop ends early"):
-        assert list(old) == []
-    assert (loader.epoch, loader.step) == (0, 1)
+    loop = iter(loader)
+    assert firsts([next(loop), next(loader), next(loop)]) == [10, 11, 12, 13, 14, 15]
 
 
 def test_a_loops_position_is_fixed_at_its_first_next(make):
@@ -48,10 +44,10 @@ def test_a_loops_position_is_fixed_at_its_first_next(make):
 
 def test_a_restored_position_is_used_once_and_survives_naming_its_epoch(make):
     loader = make()
-    loader.seek(4)
+    loader.seek(2)
     loader.set_epoch(0)
-    assert firsts([next(iter(loader))]) == [18, 19]
-    assert firsts([next(iter(loader))]) == [10, 11]
+    assert firsts(take(iter(loader), 2)) == [14, 15, 16, 17]
+    assert firsts(take(iter(loader), 2)) == [10, 11, 12, 13]
 
 
 def test_a_state_saved_after_the_last_batch_resumes_as_one_empty_loop(make):
@@ -88,8 +84,6 @@ def test_an_endless_loader_stops_at_step_num_batches(make):
     loader = make(repeat=True, num_batches=7)
     loader.seek(4)
     assert (len(loader), firsts(loader)) == (7, [18, 19, 10, 11, 12, 13])
-    with pytest.warns(UserWarning, match="this loop gets no batches"):
-        assert list(loader) == []
 
 
 def test_drop_last(make):
@@ -188,6 +182,7 @@ def test_batch_at_and_explain_lead_to_the_very_tokens(tmp_path, packing, blend):
         seq_len=6,
         batch_size=2,
         packing=packing,
+        overflow="split",
         shuffle=True,
         rank=1,
         world_size=2,

@@ -27,6 +27,7 @@ ALL_FIELDS = [
     "source_ids",
     "num_targets",
     "num_labels",
+    "num_items_in_batch",
     "seq_idx",
     "cu_seqlens_unpadded",
 ]
@@ -123,6 +124,8 @@ def cases(draw, blends=False, masking=False, padded=True):
         "shuffle": draw(st.booleans()),
         "seed": draw(st.integers(0, 2**64 - 1)),
     }
+    if order["packing"] == "concat":
+        order["overflow"] = "split"
     sizes = (draw(st.integers(1, 16)), draw(st.integers(1, 100)))
     isolate = draw(st.booleans())
     if padded and isolate and order["packing"] != "concat":

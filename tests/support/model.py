@@ -1,10 +1,12 @@
 """The loader in plain, slow Python: the oracle for order version 1 and for every field."""
 
 import itertools
+from collections import namedtuple
 from dataclasses import dataclass
 
 MASK = 2**64 - 1
 IGNORE = -100
+Node = namedtuple("Node", "share name key credit turns")
 
 
 def mix(x):
@@ -157,26 +159,40 @@ def epoch_rows(
     return rows
 
 
-def blend_turns(weights, seed, scale=2**48):
-    """The name of each row's source, without end. The weights are made to add up to `scale`."""
-    total = sum(weights.values())
+def shares_of(weights, scale=2**48):
+    return {name: round(w * scale / sum(weights.values())) for name, w in weights.items() if w}
 
-    def merge(light, heavy, share, whole, key):
-        for stratum in itertools.count():
-            length = (stratum + 1) * whole // share - stratum * whole // share
-            chosen = below(key, stratum, length)
-            yield from (next(light if i == chosen else heavy) for i in range(length))
 
+def blend_turns(weights, seed, scale=2**48, first_row=0, credits=None):
+    """The name of each row's source, without end. The weights are made to add up to `scale`.
+
+    After a change of weights at `first_row`, `credits` has the rows, times 2**32, owed to each.
+    """
+
+    def merge(light, heavy, key):
+        whole, credit = light.share + heavy.share, light.credit + heavy.credit
+        owed = light.credit * whole - credit * light.share >> 32
+        lead = min(max(owed, -whole), heavy.share)
+        edges = (max(stratum * whole - lead, 0) // light.share for stratum in itertools.count())
+
+        def turns():
+            for stratum, (begin, end) in enumerate(itertools.pairwise(edges)):
+                if stratum == 0:
+                    yield from itertools.islice(heavy.turns, begin)
+                chosen = begin + below(key, stratum, end - begin)
+                yield from (next((light if i == chosen else heavy).turns) for i in range(begin, end))
+
+        return Node(whole, light.name, key, credit, turns())
+
+    root = derive(0, seed, "", "blend", *[first_row] * (first_row > 0))
     nodes = [
-        (round(w * scale / total), name, derive(0, seed, "", "blend", name), itertools.repeat(name))
-        for name, w in weights.items()
-        if w
+        Node(share, name, derive(root, name), (credits or {}).get(name, 0), itertools.repeat(name))
+        for name, share in shares_of(weights, scale).items()
     ]
     while len(nodes) > 1:
         light, heavy, *nodes = sorted(nodes, key=lambda node: node[:2])
-        weight, key = light[0] + heavy[0], derive(light[2], bits(heavy[2], 0))
-        nodes.append((weight, light[1], key, merge(light[3], heavy[3], light[0], weight, key)))
-    return nodes[0][3]
+        nodes.append(merge(light, heavy, derive(light.key, bits(heavy.key, 0))))
+    return nodes[0].turns
 
 
 def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id, multiple=1):
@@ -196,6 +212,11 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id, multiple=1):
             return 0.0
         return data.weights[at] if data.weights else 1.0
 
+    def is_cut(slot):
+        """Whether the token in that slot, or the one before, is parted from its document here."""
+        before, at = places[slot - 1 : slot + 1]
+        return not isolate and at != before + 1 and not {before + 1, at} <= edges
+
     segments, unpadded = [], []
     for slot in range(seq_len):
         real = slot < len(places) and places[slot] is not None
@@ -212,12 +233,12 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id, multiple=1):
             segments.append(0)
             unpadded.append(0)
         target = None
-        if not isolate and slot + 1 < len(places):
+        if not isolate and slot + 1 < len(places) and not is_cut(slot + 1):
             target = places[slot + 1]
         elif real and (places[slot] + 1 not in edges or (concat and not isolate)):
             target = places[slot] + 1
         target = None if gone else target
-        label = places[slot] if real and not first and not follows_gone else None
+        label = places[slot] if real and not (first or follows_gone or is_cut(slot)) else None
         fields["attention_mask"].append(real and not gone)
         fields["input_ids"].append(data.tokens[places[slot]] if real and not gone else pad_id)
         fields["targets"].append(data.tokens[target] if weight(target) else IGNORE)
@@ -247,6 +268,9 @@ def global_batch(rows, batch_size, world_size, **layout):
         batch["cu_seqlens"] = [0, *itertools.accumulate(lengths)]
         batch["max_seqlen"] = max(lengths)
         batches.append(batch)
+    for batch in batches:
+        own = sum(id != IGNORE for row in batch["labels"] for id in row)
+        batch["num_items_in_batch"] = max(own, 1) * (min(len(rows), world_size) / world_size)
     for name in ("targets", "labels"):
         count = sum(id != IGNORE for batch in batches for row in batch[name] for id in row)
         for batch in batches:

@@ -33,6 +33,8 @@ class Run:
         }
         self.batches = []  # For each step, its rows as (name, pieces).
         self.rows, self.tokens, self.skipped = Counter(), Counter(), Counter()
+        # The row from which the weights have been in force, and what each source was owed then.
+        self.first_row, self.credits = 0, Counter()
 
     def copy(self):
         twin = copy.copy(self)
@@ -42,6 +44,20 @@ class Run:
             vars(part).update({k: v.copy() for k, v in held if isinstance(v, list | Counter)})
         return twin
 
+    def turns(self, count):
+        """The sources of the first `count` rows under today's weights."""
+        seed, carry = self.case.order["seed"], dict(first_row=self.first_row, credits=self.credits)
+        return list(itertools.islice(model.blend_turns(self.weights, seed, **carry), count))
+
+    def reweigh(self, weights):
+        if model.shares_of(weights) != (shares := model.shares_of(self.weights)):
+            turns = self.turns(self.rows.total() - self.first_row)
+            for name, share in shares.items():
+                due = (len(turns) * share << 32) // sum(shares.values())
+                self.credits[name] += due - (turns.count(name) << 32)
+            self.first_row += len(turns)
+        self.weights = weights
+
     def lengthen(self, seq_len):
         self.seq_len = seq_len
         self.skipped.update({name: each.lengthen(seq_len) for name, each in self.sources.items()})
@@ -50,8 +66,7 @@ class Run:
         if self.case.has_blocks:
             for name, share in self.case.shares(self.weights).items():
                 self.sources[name].share = share
-        turns, done = model.blend_turns(self.weights, self.case.order["seed"]), self.rows.total()
-        names = itertools.islice(turns, done, done + global_batch)
+        names = self.turns(self.rows.total() - self.first_row + global_batch)[-global_batch:]
         self.batches.append([(name, next(self.sources[name])) for name in names])
         for name, pieces in self.batches[-1]:
             self.rows[name] += 1

@@ -363,16 +363,16 @@ class Corpus(Deferring):
         }
 
 
-class TolerantCorpus(Corpus):
-    """For those who only look at the files, or can't pass the argument that an error would name."""
-
-    def _object(self, fault: str) -> None:
-        warn(fault)
-
-
 def _for_a_child(corpus: Corpus) -> tuple[Any, ...]:
     """How multiprocessing pickles a corpus: with its keys, as only a process of ours gets that."""
     return copyreg.__newobj__, (type(corpus),), Deferring.__getstate__(corpus)  # type: ignore[attr-defined]
 
 
 ForkingPickler.register(Corpus, _for_a_child)
+
+
+class TolerantCorpus(Corpus):
+    """For those who only look at the files, or can't pass the argument that an error would name."""
+
+    def _object(self, fault: str) -> None:
+        warn(fault)
