@@ -33,13 +33,10 @@ test-peers: peers build build/oldest/.installed seaweedfs build/azurite/.install
 	.venv-peers/bin/pytest tests/peers tests/frameworks $(ARGS)
 	build/oldest/bin/python -m pytest -p no:huggingface_hub tests/frameworks $(ARGS)
 
-## With the Python on PATH as it is: it needs torch, pybind11, scikit-build-core, cmake, ninja, pytest.
+## With the Python on PATH as it is. The script says what that needs.
 test-gpu: PATH := $(SYSTEM_PATH)
 test-gpu:
-	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade \
-	  --target build/gpu .
-	PYTHONPATH=build/gpu:tests $(PYTHON) -m pytest -ra -c tests/gpu/pytest.ini tests/gpu $(ARGS)
-	PYTHONPATH=build/gpu $(PYTHON) benchmarks/gpu.py
+	PYTHON=$(PYTHON) tests/gpu/run $(ARGS)
 
 ## The golden order on aarch64. Needs aarch64-linux-gnu-g++ and qemu-aarch64.
 test-arm: build

@@ -1,4 +1,7 @@
-"""Tokens/s delivered to the GPU, and the stall that loading adds to a step."""
+"""Tokens/s delivered to the GPU, and the stall that loading adds to a step.
+
+With --trial it only tries everything out, on so little work that the figures mean nothing.
+"""
 
 import importlib.util
 import statistics
@@ -17,7 +20,8 @@ from report import Report
 from tokenfeed import Corpus, Loader
 from tokenfeed._tools import synthetic
 
-ROWS, SEQ_LEN, STEPS = 32, 4096, 200
+ROWS, SEQ_LEN = 32, 4096
+STEPS, TOKENS, MATRIX = (2, 10**6, 8) if "--trial" in sys.argv else (200, 250_000_000, 8192)
 FIELDS = ("input_ids", "targets", "position_ids")
 
 
@@ -66,14 +70,14 @@ def main() -> None:
         sys.exit("There is no GPU to measure.")
     report = Report()
     report.note("GPU", torch.cuda.get_device_name())
-    matrix = torch.randn(8192, 8192, dtype=torch.float16, device="cuda")
+    matrix = torch.randn(MATRIX, MATRIX, dtype=torch.float16, device="cuda")
 
     def step() -> None:
         (matrix @ matrix)[0, 0].item()  # As logging a loss does, this waits for the GPU.
 
     alone = seconds_per_step(iter(int, 1), step)
     with tempfile.TemporaryDirectory() as folder:
-        tokens = synthetic.documents(250_000_000, mean_length=700, vocab_size=50257)
+        tokens = synthetic.documents(TOKENS, mean_length=700, vocab_size=50257)
         path = synthetic.write_llmc(Path(folder, "a.bin"), tokens)
         options: dict[str, Any] = {
             "shuffle": True,

@@ -65,8 +65,8 @@ def test_the_slices_make_up_the_whole_batch(case, size, data):
     order = case.order | dict(seq_len=-(-case.order["seq_len"] // parts) * parts)
     order["pad_segments_to"] = parts if layout == "zigzag_segments" else 1
     case = replace(case, order=order, isolate=case.isolate or layout == "zigzag_segments")
-    refused = {"targets", "loss_weights", "num_targets"} if case.masked else {"labels"}
-    refused |= {"num_targets", "num_labels"} if case.has_blocks else set()
+    of_targets = {"targets", "loss_weights", "num_targets", "num_items_in_batch"}
+    refused = of_targets if case.masked else {"labels"}
     fields = sorted({*ALL_FIELDS} - refused - data.draw(st.sets(st.sampled_from(ALL_FIELDS[1:]))))
     documents = [document for document in case.sources["data"][0] if document]
     if data.draw(st.booleans()):

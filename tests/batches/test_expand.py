@@ -71,8 +71,6 @@ def described(batches):
     ),
 )
 def test_expanded_batches_are_the_hosts(case, dtype, options):
-    if case.order["packing"] == "dense" or case.order["shuffle"] == "blocks":
-        options["fields"] = [f for f in options["fields"] if "num_" not in f] or ["targets"]
     with tempfile.TemporaryDirectory() as folder:
         sources = {}
         for name, (_, weight) in case.sources.items():
@@ -92,7 +90,7 @@ def test_little_more_than_the_tokens_cross_from_a_lent_buffer(tmp_path, lent):
         return Loader(corpus, seq_len=1000, batch_size=8, fields="transformers", **options)
 
     assert expanded(make, 1, pin_memory=True) == described(take(make(), 1))
-    assert (copied[-1], len(lent) > 0) == (8000 + 9 * 8 + 8 * 8, True)
+    assert (copied[-1], len(lent) > 0) == (8000 + 9 * 8 + 8 * 12, True)
 
 
 def test_ids_must_fit_32_bits(tmp_path):

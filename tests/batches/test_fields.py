@@ -1,9 +1,12 @@
+import itertools
+import pickle
+
 import pytest
 import torch
 
 from support import shards
 from support.cases import ALL_FIELDS
-from support.helpers import plain, rows, written
+from support.helpers import plain, rows, rows_of, written
 from tokenfeed import ConfigError, Corpus, Loader, MaskedLM, ShardError
 
 
@@ -32,6 +35,7 @@ def test_every_field_of_an_isolated_row(two_documents, packing):
         "source_ids": [0],
         "num_targets": 5,
         "num_labels": 5,
+        "num_items_in_batch": 5,
         "seq_idx": [[0, 0, 0, 1, 1, 1, 1, 2]],
         "cu_seqlens_unpadded": [0, 3, 7, 8],
     }
@@ -67,6 +71,42 @@ def test_without_isolation_a_rows_tokens_are_one_segment(two_documents):
     }
 
 
+@pytest.mark.parametrize("packing", ["dense", "best_fit"])
+def test_no_loss_crosses_a_join_at_which_a_document_is_cut(corpus_of, packing):
+    documents = shards.counting_documents([5, 9, 3, 14, 7, 6, 11, 5] * 4)
+    starts, loader = (
+        {ids[0] for ids in documents},
+        Loader(
+            corpus_of(*documents),
+            seq_len=8,
+            batch_size=40,
+            packing=packing,
+            isolate=False,
+            fields=["input_ids", "targets", "labels", "attention_mask"],
+        ),
+    )
+    [batch], joins = map(plain, loader), 0
+    follows = {a: b for ids in documents for a, b in itertools.pairwise(ids)}
+    for ids, targets, labels, real in zip(*batch.values(), strict=True):
+        for slot, (id, next_id) in enumerate(itertools.pairwise(ids[: sum(real)])):
+            is_true = follows.get(id) == next_id != 2 or (id == 2 and next_id in starts)
+            if id == 2 and not is_true:
+                joins += 1
+                assert (targets[slot], labels[slot + 1]) == (-100, -100)
+            else:
+                assert targets[slot] == follows.get(id, next_id)
+                assert labels[slot + 1] in ([next_id] if is_true else [-100, follows[id]])
+    assert joins
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_first_position(corpus_of, dtype):
+    options = dict(seq_len=6, batch_size=1, packing="greedy", fields="position_ids", dtype=dtype)
+    loader = Loader(corpus_of([11, 12, 2], [21, 2]), first_position=2, **options)
+    for each in (pickle.loads(pickle.dumps(loader)), loader):
+        assert rows_of(each, "position_ids") == [[2, 3, 4, 2, 3, 2]]
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_types_and_layout(two_documents, dtype):
     batch = batch_of(two_documents, seq_len=3, batch_size=2, fields=ALL_FIELDS, dtype=dtype)
@@ -74,7 +114,7 @@ def test_types_and_layout(two_documents, dtype):
     kinds = [getattr(value, "dtype", type(value)) for value in batch.values()]
     long, int32 = torch.int64, torch.int32
     assert kinds[:7] == [dtype, long, long, torch.float32, dtype, int32, torch.bool]
-    assert kinds[7:] == [int32, int, int32, int, int, int32, int32]
+    assert kinds[7:] == [int32, int, int32, int, int, float, int32, int32]
     assert all(value.is_contiguous() for value in batch.values() if torch.is_tensor(value))
 
 
@@ -116,6 +156,29 @@ def test_max_segments_gives_static_shapes(two_documents):
         assert plain(batch) == {"cu_seqlens": ends, "max_seqlen": 8}
     with pytest.raises(ConfigError, match="max_segments is 2, but this batch has 3"):
         batch_of(two_documents, max_segments=2, **options)
+
+
+def test_max_segments_grows_with_the_batch(corpus_of):
+    options = dict(seq_len=4, batch_size=1, packing="greedy", fields="cu_seqlens", max_segments=2)
+    loader = Loader(corpus_of(*[[5, 2]] * 8), **options)
+    assert plain(next(loader)) == {"cu_seqlens": [0, 2, 4]}
+    loader.set_batch_size(3)
+    assert plain(next(loader)) == {"cu_seqlens": [0, 2, 4, 6, 8, 10, 12]}
+
+
+def test_num_items_in_batch_on_ranks_of_which_some_have_only_filler(two_documents):
+    options = dict(seq_len=4, fields="transformers", world_size=8)
+    counts = [batch_of(two_documents, rank=r, **options)["num_items_in_batch"] for r in range(8)]
+    assert counts == [2 * 2 / 8, 3 * 2 / 8] + [1 * 2 / 8] * 6
+
+
+def test_num_items_in_batch_is_only_for_a_causal_models_own_count(two_documents, tmp_path):
+    for data, options in [
+        (two_documents, dict(fields=["transformers", "num_labels"])),
+        (two_documents, dict(fields="transformers", transform=MaskedLM(1, (3, 9), [2]))),
+        (written(tmp_path / "pairs", ([5, 6], [5, 7], 1)), dict(fields="transformers")),
+    ]:
+        assert "num_items_in_batch" not in batch_of(data, seq_len=8, **options)
 
 
 def test_the_transformers_set(two_documents):

@@ -1,9 +1,11 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
 
 from support import model
-from support.helpers import plain
+from support.helpers import plain, rows_of
 from tokenfeed import ConfigError, Loader, MaskedLM
 
 FIELDS = ["input_ids", "labels", "attention_mask", "num_labels"]
@@ -59,6 +61,46 @@ def test_the_corruption_is_the_models(counting, dtype):
     assert plain(next(loader)) == expected
 
 
+@pytest.mark.parametrize("rate", [0.15, 1e-9, 0])
+def test_each_row_with_an_eligible_token_has_a_label(corpus_of, rate):
+    corpus = corpus_of(*[[0, 5, 6, 7, 2]] * 200, [0, 2])
+    options = dict(seq_len=5, batch_size=202, packing="single", fields="labels")
+    *found, special, filler = rows_of(
+        Loader(corpus, transform=MaskedLM(32, (4, 24), [0, 2], rate), **options), "labels"
+    )
+    assert special == filler == [-100] * 5
+    for row, labels in enumerate(found):
+        key = model.derive(0, 0, "data", "mask", 0, row)
+        chances = {slot: model.bits(key, 3 * slot) / 2**64 for slot in (1, 2, 3)}
+        selected = [slot for slot in chances if chances[slot] < rate]
+        selected = selected or [min(chances, key=chances.get)] * (rate > 0)
+        assert labels == [4 + slot if slot in selected else -100 for slot in range(5)]
+
+
+def test_the_settings_change_only_by_set_transform(corpus_of):
+    def masking(rate):
+        return MaskedLM(32, (4, 24), [2], rate)
+
+    def make(transform):
+        corpus = corpus_of([5] * 999)
+        return Loader(corpus, seq_len=100, batch_size=1, fields="labels", transform=transform)
+
+    first = plain(next(loader := make(transform := masking(0.5))))
+    with pytest.raises(ConfigError, match=r"rate .* can't be changed.*set_transform"):
+        transform.rate = 0.9
+    loader.set_transform(masking(0.9))
+    copy = pickle.loads(pickle.dumps(loader))
+    (same_script := make(masking(0.5))).load_state_dict(loader.state_dict())
+    (other_script := make(masking(0.2))).load_state_dict(loader.state_dict())
+    for each in (loader, copy, same_script):
+        assert plain(next(each)) == plain(make(masking(0.9)).batch_at(1))
+    assert plain(next(other_script)) == plain(make(masking(0.2)).batch_at(1))
+    assert plain(same_script.batch_at(0)) == plain(other_script.batch_at(0)) == first
+    for other, new in [(loader, None), (make(None), transform)]:
+        with pytest.raises(ConfigError, match="replaces one MaskedLM by another"):
+            other.set_transform(new)
+
+
 def test_num_labels_counts_the_global_batch(make):
     transform = MaskedLM(32, (4, 24), [0, 2])
     batches = [next(make(transform, rank=rank, world_size=3)) for rank in range(3)]
@@ -66,7 +108,7 @@ def test_num_labels_counts_the_global_batch(make):
     assert [batch["num_labels"] for batch in batches] == [total] * 3
 
 
-@pytest.mark.parametrize("field", ["targets", "loss_weights", "num_targets"])
+@pytest.mark.parametrize("field", ["targets", "loss_weights", "num_targets", "num_items_in_batch"])
 def test_next_token_fields_are_refused(make, field):
     with pytest.raises(ConfigError, match=f"'{field}', but with MaskedLM"):
         make(MaskedLM(32, (4, 24), []), fields=field)

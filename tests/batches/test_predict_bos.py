@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 
 from support import cases
-from support.helpers import plain, rows, written
-from tokenfeed import ConfigError, Corpus, Loader, MaskedLM
+from support.helpers import plain, rows, rows_of, written
+from tokenfeed import Blend, ConfigError, Corpus, Loader, MaskedLM
 
 BOS, NO = 2, -100
 FIELDS = ("input_ids", "targets", "labels", "loss_weights", "num_targets", "num_labels")
@@ -30,7 +30,7 @@ def test_a_small_case(corpus):
     }
 
 
-@pytest.mark.filterwarnings("ignore:.*(truncated|can part|lanes)")
+@pytest.mark.filterwarnings("ignore:.*truncated")
 @given(cases.cases() | cases.block_cases(), cases.storages(), cases.clusters)
 def test_only_the_ends_of_documents_change(case, storage, cluster):
     documents = [[BOS, *(id for id in d if id != BOS)] for d in case.sources["data"][0] if d]
@@ -42,10 +42,9 @@ def test_only_the_ends_of_documents_change(case, storage, cluster):
     case.sources, case.delimiter, case.isolate = {"data": (documents, 1)}, "bos_id", True
     case.order["overflow"] = "split" if case.order["overflow"] == "drop" else case.order["overflow"]
     storage.format, storage.dtype = "raw", "uint16"
-    fields = FIELDS[:4] if case.has_blocks else FIELDS
     with storage.open(case) as corpus:
         before, after = (
-            zip(*cluster.loaders(case, corpus, fields=fields, predict_bos=on), strict=True)
+            zip(*cluster.loaders(case, corpus, fields=FIELDS, predict_bos=on), strict=True)
             for on in (False, True)
         )
         for old, new in zip(before, after, strict=True):
@@ -56,7 +55,7 @@ def test_only_the_ends_of_documents_change(case, storage, cluster):
                         batch["targets"][row, slot], batch["loss_weights"][row, slot] = BOS, 1
                         if following == [BOS]:
                             batch["labels"][row, slot + 1] = BOS
-            for batch, name in itertools.product(old, fields[4:]):
+            for batch, name in itertools.product(old, FIELDS[4:]):
                 batch[name] = sum(int((each[name[4:]] != NO).sum()) for each in old)
             assert list(map(plain, new)) == list(map(plain, old))
 
@@ -76,15 +75,27 @@ def test_a_url_gives_the_same_batches(corpus, server):
     assert list(map(plain, found)) == list(map(plain, expected))
 
 
-def test_it_warns_only_where_a_model_would_never_end_a_document(corpus, corpus_of):
-    options = dict(seq_len=6, batch_size=1, packing="greedy")
-    with pytest.warns(UserWarning, match="corpus_0.bin: .* Pass predict_bos=True"):
-        Loader(corpus, **options)
-    with pytest.warns(UserWarning, match="Train on 'targets' instead"):
-        Loader(corpus, **options | dict(packing="single", predict_bos=True, fields="transformers"))
-    for quiet in (dict(predict_bos=False), dict(packing="concat"), dict(fields="input_ids")):
-        Loader(corpus, **options | quiet)
-    Loader(corpus_of([11, 2]), **options)
+def test_it_is_on_for_each_source_that_has_nothing_else_to_end_a_document(corpus_of, tmp_path):
+    sources = {
+        "scanned": corpus_of([BOS, 11], bos_id=BOS),
+        "written": written(tmp_path / "a", [BOS, 11], bos_id=BOS),
+        "with an eos": corpus_of([BOS, 11], bos_id=BOS, eos_id=11),
+        "weighted": written(tmp_path / "b", ([BOS, 11], [0, 1]), bos_id=BOS),
+    }
+    options = dict(seq_len=2, batch_size=4, packing="greedy", fields=["source_ids", "targets"])
+    found = sorted(zip(*plain(next(Loader(Blend(sources), **options))).values(), strict=True))
+    assert found == [(0, [11, BOS]), (1, [11, BOS]), (2, [11, NO]), (3, [11, NO])]
+    turned_off = Loader(Blend(sources), predict_bos=False, **options)
+    assert rows_of(turned_off, "targets") == [[11, NO]] * 4
+
+
+@pytest.mark.parametrize("apart", [{"packing": "single"}, {"pad_segments_to": 2}])
+def test_labels_alone_have_no_place_for_it(corpus, apart):
+    options = dict(seq_len=8, batch_size=3, packing="greedy") | apart
+    with pytest.raises(ConfigError, match=r"corpus_0\.bin: .*predict_bos=False"):
+        Loader(corpus, fields="transformers", **options)
+    assert rows_of(Loader(corpus, fields="labels", predict_bos=False, **options), "labels")
+    assert BOS in rows_of(Loader(corpus, fields=["labels", "targets"], **options), "targets")[0]
 
 
 def test_what_is_refused(corpus, corpus_of, tmp_path):

@@ -46,6 +46,7 @@ def test_weights_belong_to_the_token_that_is_predicted(tmp_path):
     st.sets(st.sampled_from(FIELDS), min_size=1),
 )
 def test_batches_are_the_models(weights, order, isolate, world_size, io, fields):
+    order |= {"overflow": "split"} if order["packing"] == "concat" else {}
     documents = shards.counting_documents(map(len, weights))
     data = model.Data.of(documents)
     data.weights = [weight for document in weights for weight in document]
@@ -77,7 +78,7 @@ def test_masking_leaves_tokens_without_loss_alone(tmp_path):
 
 def test_a_state_knows_the_weights(tmp_path):
     one, other = (
-        Loader(written(tmp_path / str(last), ([1, 2], [1, last])), seq_len=1, batch_size=1)
+        Loader(written(tmp_path / str(last), ([1, 2], [1, last])), seq_len=2, batch_size=1)
         for last in (0, 1)
     )
     with pytest.raises(StateError, match="hash"):

@@ -26,9 +26,7 @@ from support.helpers import geometry, plain
 from tokenfeed import Blend, StateError
 from tokenfeed._corpus import sources_of
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(is truncated|is dropped|passed over)"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is truncated|is dropped|passed over)")
 
 any_blends = (cases(True, True) | block_cases(True, True)).filter(lambda case: case.is_blend)
 clusters = st.builds(Cluster, st.integers(1, 3), st.integers(1, 4), st.just(1), st.integers(1, 3))
@@ -78,8 +76,9 @@ class ChangingRun(RuleBasedStateMachine):
         blend = self.files.enter_context(storage.open(case))
         self.whole = {name: corpus for name, corpus, _ in sources_of(blend)}
         self.corpora, self.data = dict(self.whole), {name: case.data(name) for name in self.whole}
-        self.case, self.cluster, self.rate = case, cluster, 0.5
+        self.case, self.cluster, self.made_for = case, cluster, cluster
         self.run = run_model.Run(case, {name: entry[1] for name, entry in case.sources.items()})
+        self.run.sizes = None  # After set_batch_size, the first global batch size and the last.
         self.loaders = self.made(self.run.made_with)
         self.first_seen = 0  # The first step that can be looked at.
         self.before = []  # The model before each batch that may be unconsumed.
@@ -89,9 +88,7 @@ class ChangingRun(RuleBasedStateMachine):
     def made(self, weights):
         blend = Blend({name: (self.corpora[name], weight) for name, weight in weights.items()})
         options = dict(seq_len=self.run.seq_len, fields=fields_for(self.case))
-        if self.case.masked:
-            options["transform"] = masked_lm(self.rate)
-        return self.cluster.loaders(self.case, blend, **options)
+        return self.made_for.loaders(self.case, blend, **options)
 
     def check(self, batches, step):
         rows, names = self.run.batches[step], list(self.run.weights)
@@ -131,11 +128,15 @@ class ChangingRun(RuleBasedStateMachine):
             loader.set_batch_size(size)
         if size != self.cluster.batch_size:
             self.cluster, self.before = replace(self.cluster, batch_size=size), []
+        self.note_sizes()
+
+    def note_sizes(self):
+        if self.run.sizes or self.cluster != self.made_for:
+            self.run.sizes = self.made_for.global_batch, self.cluster.global_batch
 
     @precondition(lambda self: self.case.masked)
     @rule(rate=st.sampled_from([0.2, 0.9]))
     def set_transform(self, rate):
-        self.rate = rate
         for loader in self.loaders:
             loader.set_transform(masked_lm(rate))
         self.check_as_a_resume(self.loaders[0].state_dict())
@@ -149,6 +150,7 @@ class ChangingRun(RuleBasedStateMachine):
         states = [loader.state_dict(unconsumed=unconsumed) for loader in self.loaders]
         assert states == states[:1] * len(states)
         run = (self.before[-unconsumed] if unconsumed else self.run).copy()
+        run.sizes = self.run.sizes
         run.weights = self.run.weights  # They may have been given again on another scale.
         self.latest = json.dumps(states[rank % len(states)]), run, self.first_seen
         vars(self).setdefault("saves", []).append(self.latest)
@@ -159,7 +161,7 @@ class ChangingRun(RuleBasedStateMachine):
         state, run, self.first_seen = (
             data.draw(st.sampled_from(self.saves)) if rolls_back else self.latest
         )
-        self.run, self.cluster, self.before = run.copy(), cluster, []
+        self.run, self.cluster, self.made_for, self.before = run.copy(), cluster, cluster, []
         first, *others = self.whole
         blends = st.fixed_dictionaries(
             {first: st.integers(1, 5)}, optional=dict.fromkeys(others, st.integers(0, 5))
@@ -181,6 +183,17 @@ class ChangingRun(RuleBasedStateMachine):
         self.loaders = self.made(self.run.made_with)
         for loader in self.loaders:
             loader.load_state_dict(json.loads(state))
+        if not run.sizes or cluster.global_batch not in run.sizes:
+            self.run.sizes = None
+        elif run.sizes[1] % cluster.world_size:
+            with pytest.raises(StateError, match="Call set_batch_size"):
+                next(self.loaders[0])
+            self.run.sizes = None
+            self.set_batch_size(cluster.batch_size)
+        else:
+            self.cluster = replace(cluster, batch_size=run.sizes[1] // cluster.world_size)
+            self.note_sizes()
+        assert {loader.batch_size for loader in self.loaders} == {self.cluster.batch_size}
 
     @rule()
     def pickle(self):

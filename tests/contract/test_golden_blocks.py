@@ -7,9 +7,16 @@ import json
 import numpy as np
 import pytest
 
-from contract.test_golden import DOCUMENTS, assert_pinned, digest_of, large, pieces_at  # noqa: F401
+from contract.test_golden import (
+    DOCUMENTS,
+    as_released,
+    assert_pinned,
+    digest_of,
+    large,  # noqa: F401
+    pieces_at,
+)
 from support import blocks_model, model, shards
-from support.helpers import firsts, rows_of, sparse
+from support.helpers import firsts, sparse, take
 from tokenfeed import Blend, Corpus, Loader, MaskedLM
 
 STATES = shards.FIXTURES / "states_v2.json"
@@ -108,7 +115,7 @@ def loaders_of_the_fixture(tmp_path):
     scanned = Corpus(shards.llmc(tmp_path / "scanned.bin", tokens), eos_id=2)
     stored = Corpus(shards.megatron(tmp_path / "stored", DOCUMENTS))
     blend = Blend({"scanned": (scanned, 0.7), "stored": (stored, 0.3)})
-    options = dict(batch_size=4, shuffle="blocks", seed=7, fields="input_ids")
+    options = dict(batch_size=4, shuffle="blocks", seed=7, fields=("input_ids", "labels"))
     masking = MaskedLM(1, (3, 9), [2])
     return {
         "finite": Loader(scanned, seq_len=8, **options),
@@ -122,5 +129,6 @@ def test_a_version_2_state_resumes_to_the_same_batches(tmp_path, name):
     saved = json.loads(STATES.read_text())[name]
     loader = loaders_of_the_fixture(tmp_path)[name]
     loader.load_state_dict(saved["state"])
-    assert [sorted(rows_of([next(loader)])) for _ in range(3)] == saved["next_batches"]
-    assert sorted(rows_of([loader.batch_at(saved["later_step"])])) == saved["later_batch"]
+    batches = *take(loader, 3), loader.batch_at(saved["later_step"])
+    for batch, rows in zip(batches, [*saved["next_batches"], saved["later_batch"]], strict=True):
+        assert sorted(as_released([batch], rows)) == rows

@@ -93,6 +93,7 @@ def test_any_chain_of_resumes_and_batch_sizes_gives_the_same_stream(case, storag
             loaders = cluster.loaders(case, data, **options)
             for loader in loaders:
                 loader.load_state_dict(json.loads(json.dumps(state)))
+                loader.set_batch_size(cluster.batch_size)
             for step in range(steps):
                 if not (repeat or case.is_blend) and loaders[0].step == len(loaders[0]):
                     break
@@ -104,6 +105,7 @@ def test_any_chain_of_resumes_and_batch_sizes_gives_the_same_stream(case, storag
 
         last = case.loader(data, batch_size=1, **options)
         last.load_state_dict(state)
+        last.set_batch_size(1)
         rest = first_rows([last], 30)
         assert rows + rest == first_rows([unbroken], len(rows) + 30)
 

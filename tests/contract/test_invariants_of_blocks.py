@@ -75,8 +75,6 @@ def test_an_epoch_holds_every_token_once_in_full_rows(case, storage, cluster, ep
 )
 def test_an_epochs_batches_are_the_models(case, storage, cluster, epoch, unwanted):
     concat, data = case.order["packing"] == "concat", case.data("data")
-    if case.isolate or not concat:
-        unwanted |= {"num_targets", "num_labels"}
     fields = sorted({*ALL_FIELDS} - unwanted | {"input_ids"})
     rows = case.block_source("data", epoch).rest_of_epoch()
     layout = dict(seq_len=case.order["seq_len"], isolate=case.isolate, concat=concat, pad_id=0)

@@ -101,6 +101,6 @@ def test_indexes_of_version_1(tmp_path):
 
 
 def test_the_loader_imports_no_library_but_torch_and_numpy():
-    """`make test-gpu` runs where nothing else can be installed."""
+    """`tests/gpu/run` runs where nothing else can be installed."""
     code = "import sys; from tokenfeed import Loader; print(*sys.modules)"
     assert {"xopen", "typer", "pyarrow"}.isdisjoint(run_python(code).split())

@@ -30,10 +30,9 @@ def sample(request):
 
 def loaders(corpus, packing, world_size, batch_size):
     options = dict(seq_len=1024, batch_size=batch_size, packing=packing, shuffle=True, pad_id=-1)
-    fields = ["input_ids", "cu_seqlens"]
+    options |= dict(overflow="split", fields=["input_ids", "cu_seqlens"])
     return [
-        Loader(corpus, rank=rank, world_size=world_size, fields=fields, **options)
-        for rank in range(world_size)
+        Loader(corpus, rank=rank, world_size=world_size, **options) for rank in range(world_size)
     ]
 
 

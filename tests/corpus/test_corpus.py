@@ -43,7 +43,7 @@ def test_documents_far_longer_than_any_search_step(tmp_path, stored):
     options = {} if stored else {"format": "raw", "dtype": "uint16", "eos_id": 2}
     corpus = Corpus(tmp_path / "a.bin", **options)
     assert documents(corpus) == expected
-    masks = rows(corpus, "attention_mask", seq_len=50_000, packing="single")
+    masks = rows(corpus, "attention_mask", seq_len=50_000, packing="single", overflow="split")
     assert [sum(mask) for mask in masks] == (
         [3, 50_000, 15_533, 1] + [50_000] * 6 + [1025, 2049, 50_000, 15_536, 2]
     )

@@ -120,9 +120,9 @@ def test_the_counts_agree(corpus, packing):
 def test_the_global_count_of_targets_leaves_it_out(corpus):
     options = dict(seq_len=4, batch_size=1, fields="num_targets", rank=0, world_size=2)
     assert next(Loader(corpus.without([2]), **options))["num_targets"] == 4
-    with pytest.raises(ConfigError, match="num_targets"):
-        Loader(corpus.without([2]), shuffle="blocks", **options)
-    assert next(Loader(corpus.without([]), shuffle="blocks", **options))["num_targets"] == 6
+    options |= dict(shuffle="blocks", batch_size=9)
+    counts = [next(Loader(corpus.without(gone), **options))["num_targets"] for gone in ([], [2])]
+    assert counts == [corpus.num_tokens - 1, corpus.num_tokens - 2 - len(corpus.document(2))]
 
 
 def test_cuda_expand_refuses_it(corpus, monkeypatch):

@@ -60,8 +60,9 @@ def test_a_shard_is_not_taken_for_a_mask(tmp_path, format):
     shards.raw(tmp_path / "mask_task.bin", [0] * 5000 + [7, 0] * 5000)
     assert len(Corpus(tmp_path, format=format, dtype="uint16").shards) == 3
     shards.raw(tmp_path / "is_masked.bin", [0, 1], "uint8")
-    with pytest.warns(UserWarning, match=r"is_masked\.bin: this looks like a loss mask"):
-        assert len(Corpus(tmp_path, format=format, dtype="uint16").shards) == 3
+    with pytest.raises(ShardError, match=r"is_masked\.bin: this looks like a loss mask"):
+        Corpus(tmp_path, format=format, dtype="uint16")
+    assert len(Corpus(tmp_path, format=format, dtype="uint16", label_masks=()).shards) == 3
 
 
 def test_a_link_that_leads_to_the_same_files_again(tmp_path):
@@ -70,11 +71,11 @@ def test_a_link_that_leads_to_the_same_files_again(tmp_path):
     (folder / "a.txt").write_text("text")
     (tmp_path / "data" / "latest").symlink_to("v2")
     twice = r"latest/a\.\w+ and .*v2/a\.\w+ are the same file"
-    with pytest.warns(UserWarning, match=twice):
-        assert Corpus(tmp_path / "data" / "**" / "*.bin").num_tokens == 4
+    with pytest.raises(ShardError, match=twice):
+        Corpus(tmp_path / "data" / "**" / "*.bin")
     assert Corpus([path, path]).num_tokens == 4
     path.unlink()
-    with pytest.warns(UserWarning, match=twice):
+    with pytest.raises(ShardError, match=twice):
         cli("prepare", tmp_path / "data", "--out", tmp_path / "out", "--tokenizer", "bytes")
 
 
@@ -84,8 +85,9 @@ def test_gpt_neoxs_labels(tmp_path):
     labels = tmp_path / "chat_label_document.bin"
     with pytest.raises(ShardError, match=r"chat_label_document\.bin: .*labels.*label_masks"):
         Corpus(tmp_path)
-    with pytest.warns(UserWarning, match="labels of GPT-NeoX's are not applied"):
+    with pytest.raises(ShardError, match=r"labels of GPT-NeoX's .* label_masks=\(\)"):
         Corpus(tokens)
+    assert weights(Corpus(tokens, label_masks=())) == [[1, 1, 1], [1]]
     for paths in (tokens, tmp_path):
         corpus = Corpus(paths, label_masks=labels)
         assert (documents(corpus), weights(corpus)) == ([[5, 6, 7, 2], [8, 2]], [[0, 1, 1], [1]])
@@ -106,8 +108,9 @@ def test_another_tools_container(tmp_path, dtype, header, trailer, seen):
     with pytest.raises(ShardError, match=f"seems to have {seen} of another format") as error:
         Corpus(path)
     assert "dtype" not in str(error.value).replace(str(path), "")
-    with pytest.warns(UserWarning, match=f"seems to have {seen}, unlike the {dtype} tokens"):
+    with pytest.raises(ShardError, match=f"seems to have {seen}, unlike the {dtype} tokens"):
         Corpus(path, dtype=dtype)
+    assert Corpus(path, dtype=dtype, format="raw").num_tokens > 20_000
 
 
 @pytest.mark.parametrize(

@@ -94,9 +94,11 @@ def test_a_headerless_file_needs_dtype_and_the_error_suggests_it(tmp_path, dtype
     refused(shards.raw(tmp_path / "a.bin", tokens, dtype), f'dtype="{dtype}"')
 
 
-def test_wide_tokens_read_as_narrow_ones_give_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="look like uint32"):
-        Corpus(shards.raw(tmp_path / "a.bin", range(70000, 71000), "uint32"), dtype="uint16")
+def test_wide_tokens_read_as_narrow_ones_are_refused(tmp_path):
+    path = shards.raw(tmp_path / "a.bin", range(70000, 71000), "uint32")
+    with pytest.raises(ShardError, match=r'look like uint32.*format="raw"'):
+        Corpus(path, dtype="uint16")
+    assert Corpus(path, dtype="uint16", format="raw").num_tokens == 2000
 
 
 @pytest.mark.parametrize(
@@ -232,11 +234,9 @@ def test_damage_inside_a_megatron_index_is_found_when_it_is_used(tmp_path, damag
 def test_empty_shards_are_skipped(tmp_path):
     shards.llmc(tmp_path / "1.bin", [1, 2], "uint8")
     shards.llmc(tmp_path / "2.bin", [])
-    (tmp_path / "3.bin").touch()
     shards.megatron(tmp_path / "4", [])
     shards.llmc(tmp_path / "5.bin", [3], "uint8")
-    with pytest.warns(UserWarning, match=r"3\.bin: the file is empty"):
-        assert contents(Corpus(tmp_path)) == ("llmc", "uint8", [1, 2, 3])
+    assert contents(Corpus(tmp_path)) == ("llmc", "uint8", [1, 2, 3])
 
 
 @pytest.mark.parametrize(
@@ -261,11 +261,13 @@ def test_a_shard_that_lost_its_header_does_not_pass_for_bare_tokens(tmp_path):
     assert Corpus(tmp_path, dtype="uint16").num_tokens == 600
 
 
-def test_an_empty_file_casts_no_doubt_on_the_bare_shards_beside_it(tmp_path):
+def test_an_empty_file_is_taken_for_a_failed_copy(tmp_path):
     shards.raw(tmp_path / "s1.bin", [5, 6, 7])
     (tmp_path / "s2.bin").touch()
+    with pytest.raises(ShardError, match=r"s2\.bin: the file is empty"):
+        Corpus(tmp_path, dtype="uint16")
     with pytest.warns(UserWarning, match=r"s2\.bin: the file is empty") as caught:
-        assert Corpus(tmp_path, dtype="uint16").num_tokens == 3
+        assert Corpus(tmp_path, format="raw", dtype="uint16").num_tokens == 3
     assert len(caught) == 1
 
 

@@ -137,10 +137,11 @@ def test_litpkds_documents_run_across_files_and_the_fill_is_left_out(tmp_path, d
     assert Corpus(tmp_path).num_tokens == 10
 
 
-def test_litpkds_fill_that_is_not_the_delimiter_gives_a_warning(tmp_path):
+def test_litpkds_fill_that_is_not_the_delimiter_is_refused(tmp_path):
     path = shards.litpkds(tmp_path / "a.bin", [5] + [1] * 2000)
-    with pytest.warns(UserWarning, match="2,000 copies of id 1"):
-        assert Corpus(path, eos_id=2).num_tokens == 2001
+    with pytest.raises(ShardError, match="2,000 copies of id 1"):
+        Corpus(path, eos_id=2)
+    assert Corpus(path, eos_id=2, format="litpkds").num_tokens == 2001
 
 
 def test_litpkds_cut_anywhere_is_refused(tmp_path):

@@ -31,12 +31,13 @@ def test_a_shells_expansion_has_no_companions_either(folder):
     assert names(sorted(folder.glob("[!.]*"))) == ["s1.bin", "s10.bin", "s2.bin"]
 
 
-def test_masks_are_not_shards_and_one_that_is_not_applied_gives_a_warning(folder):
+def test_masks_are_not_shards_and_one_that_is_not_applied_is_an_error(folder):
     shards.raw(folder / "s1_mask.bin", [1, 0, 1], "uint8")
     np.save(folder / "s-mask-0.npy", np.array([True, False]))
     for paths in (folder, sorted(folder.glob("s*"))):
-        with pytest.warns(UserWarning, match=r"s-mask-0\.npy: .* pass label_masks"):
-            assert len(names(paths)) == 3
+        with pytest.raises(ShardError, match=r"s-mask-0\.npy: .* pass it as label_masks"):
+            Corpus(paths)
+        assert len(Corpus(paths, label_masks=()).shards) == 3
 
 
 def test_no_shard_is_lost_to_its_name(tmp_path):

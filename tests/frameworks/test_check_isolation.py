@@ -207,16 +207,16 @@ def trained(folder, model, arguments=None, **options):
 
 
 @pytest.mark.parametrize("arguments", [{}, {"bf16": True}], ids=["float32", "autocast"])
-def test_the_mixin_warns_once_and_trains_on(folder, arguments):
+def test_the_mixin_refuses_a_model_that_leaks(folder, arguments):
     trained(folder, tiny_model("Llama"), arguments)
-    with pytest.warns(UserWarning, match=f"lfm2 model {LEAK}") as caught:
+    with pytest.raises(ConfigError, match=f"lfm2 model {LEAK}.*packing='single'.*isolate=False"):
         trained(folder, tiny_model("LFM2"), arguments)
-    assert len(caught) == 1
+    trained(folder, tiny_model("LFM2"), arguments, isolate=False)
 
 
-def test_the_mixin_warns_in_evaluation_too(folder):
+def test_the_mixin_checks_in_evaluation_too(folder):
     trainer = runs.trainer_of(folder, tiny_model("LFM2"), None)
-    with pytest.warns(UserWarning, match=LEAK):
+    with pytest.raises(ConfigError, match=LEAK):
         trainer.evaluate(runs.loader_in(folder, packing="greedy"))
 
 
@@ -224,7 +224,7 @@ def test_the_mixin_tries_rows_like_the_loaders_own(folder):
     for packing in ("single", "concat"):  # No row has isolated documents.
         trained(folder, tiny_model("LFM2"), packing=packing)
     encoder = tiny_model("ESM with rotary positions" if IS_OLD else "ModernBERT")
-    with pytest.warns(UserWarning, match="lets the padding"):
+    with pytest.raises(ConfigError, match="lets the padding"):
         trained(folder, encoder, packing="single")
     trained(folder, encoder, packing="single", fields=("transformers", "attention_mask"))
 
@@ -232,7 +232,7 @@ def test_the_mixin_tries_rows_like_the_loaders_own(folder):
 @pytest.mark.skipif(IS_OLD, reason="its RoBERTa refuses the fields")
 @pytest.mark.parametrize("packing", ["best_fit", "single", "concat"])
 def test_the_mixin_names_robertas_first_position(folder, packing):
-    with pytest.warns(UserWarning, match=r"first_position=2\.$"):
+    with pytest.raises(ConfigError, match=r"first_position=2\.$"):
         trained(folder, tiny_model("RoBERTa"), packing=packing)
     trained(folder, tiny_model("RoBERTa"), packing=packing, first_position=2)
 

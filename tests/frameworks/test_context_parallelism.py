@@ -1,5 +1,7 @@
 """Accelerate starts context parallelism only on GPUs, so its config is put in place by hand."""
 
+from types import SimpleNamespace
+
 import accelerate
 import pytest
 from accelerate.big_modeling import _attach_context_parallel_hooks
@@ -84,8 +86,16 @@ def test_other_rows_pass(folder, divide, options):
 
 
 @pytest.mark.parametrize("size", ["cp_size", "tp_size"])
-def test_accelerate_warns_if_ranks_that_share_a_batch_get_other_rows(folder, divide, size):
+def test_ranks_that_share_a_batch_must_get_the_same_rows(folder, divide, size):
     divide(accelerate.Accelerator(cpu=True), dp_shard_size=2, **{size: 2})
     next(iter(runs.loader_in(folder, rank=0, world_size=2).as_dataloader()))
-    with pytest.warns(UserWarning, match="2 ranks must get the same ones.*process_group"):
+    with pytest.raises(ConfigError, match=r"2 ranks must get the same rows.*process_group"):
         next(iter(runs.loader_in(folder, rank=0, world_size=4).as_dataloader()))
+
+
+def test_trainer_refuses_ulysses(folder, monkeypatch):
+    trainer = runs.trainer_of(folder, runs.llama(), runs.loader_in(folder))
+    config = SimpleNamespace(sp_size=2, cp_enabled=False)
+    monkeypatch.setitem(vars(trainer.accelerator.state), "parallelism_config", config)
+    with pytest.raises(ConfigError, match=r"Ulysses.*Leave sp_size out"):
+        trainer.train()

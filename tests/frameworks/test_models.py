@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from support.helpers import written
+from support.helpers import documents, written
 from support.shards import ROOT
 from support.tiny_models import IS_OLD, KEPT_APART, MIXED, SHIFTED, tiny_model
 from tokenfeed import ConfigError, Loader
@@ -72,8 +72,19 @@ def test_each_piece_of_a_dense_row_gets_the_loss_that_it_gets_alone(corpus_of):
     pieces = [corpus.tokens(at, at + length) for row in loader.explain(0) for _, at, length in row]
     alone = [torch.tensor(piece, dtype=torch.int64)[None] for piece in pieces if len(piece) > 1]
     expected = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in alone)
-    found = model(**next(loader), num_items_in_batch=1).loss
+    found = model(**(batch := next(loader))).loss * batch["num_items_in_batch"]
     assert found.item() == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_ranks_that_have_only_filler_change_neither_the_mean_loss_nor_its_gradient(corpus_of):
+    corpus, model = corpus_of([5, 6, 7, 2], [8, 9, 2]), sensitive("Llama")
+    options = dict(seq_len=4, batch_size=1, packing="best_fit", fields="transformers", world_size=5)
+    ranks = [model(**next(Loader(corpus, rank=rank, **options))).loss for rank in range(5)]
+    alone = [model(ids := torch.tensor(d)[None], labels=ids).loss for d in documents(corpus)]
+    found, expected = (torch.stack(losses).mean() for losses in (ranks, alone))
+    torch.testing.assert_close(found, expected)
+    weights = model.lm_head.weight
+    torch.testing.assert_close(*(torch.autograd.grad(loss, weights) for loss in (found, expected)))
 
 
 @pytest.mark.parametrize(("name", "first"), SHIFTED.items())

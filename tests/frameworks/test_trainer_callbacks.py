@@ -101,10 +101,9 @@ def test_a_seek_under_accumulation(folder, step, rest):
     assert found == batches(folder, [0, 1, *rest], ALL)
 
 
-def test_a_seek_back_loses_the_epochs_end_with_a_warning(folder):
-    with pytest.warns(UserWarning, match="leaves out the Loader's from step 5 on"):
-        found = check_every_resume(folder, seek(1, at=3), save_steps=4)
-    assert found == batches(folder, [0, 1, 2, 1, 2, 3, 4], ALL)
+def test_a_seek_back_that_would_lose_the_epochs_end_is_refused(folder):
+    with pytest.raises(ConfigError, match=r"leave out the Loader's last 2.*repeat=True"):
+        check_every_resume(folder, seek(1, at=3), save_steps=4)
 
 
 def test_a_jump_to_another_epoch(folder):

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from unittest import mock
 
 import accelerate
 import pytest
@@ -14,7 +15,7 @@ from support import trainer_runs as runs
 from support.helpers import firsts, geometry, take, torchrun, written
 from support.shards import ROOT
 from support.tiny_models import IS_OLD
-from tokenfeed import Blend, ConfigError, Loader, ShardError, StateError
+from tokenfeed import Blend, ConfigError, Corpus, Loader, ShardError, StateError
 from tokenfeed.integrations import transformers as integration
 from tokenfeed.integrations.transformers import TrainerMixin
 
@@ -51,6 +52,8 @@ def test_two_processes(folder):
             runs.IDS,
         ]
         assert found["weighted"] == pytest.approx([found["weighted"][-1]] * 3)
+        assert found["shared model"] == [pytest.approx(runs.mean_loss_of_each_token(folder)), 25]
+        assert found["schedules"] == [1, 1, "refused"]
         assert found["checked"] == ["passes", "leaks", "is sharded"]
         assert found["masked loss"][0] == pytest.approx(found["masked loss"][1])
         assert sum(found["tensor parallel"], []) == firsts(runs.loader_in(folder))  # noqa: RUF017
@@ -59,6 +62,7 @@ def test_two_processes(folder):
 def test_a_dataloader_has_the_same_batches_and_state_and_draws_no_random_number(folder):
     view, before = runs.loader_in(folder).as_dataloader(), torch.get_rng_state()
     assert (isinstance(view, torch.utils.data.DataLoader), len(view)) == (True, 13)
+    assert view.batch_size == 2  # Accelerate makes DeepSpeed's "auto" batch size from it.
     start = take(iter(view), 3)
     (other := runs.loader_in(folder).as_dataloader()).load_state_dict(view.state_dict())
     assert firsts([*start, *pickle.loads(pickle.dumps(other))]) == firsts(runs.loader_in(folder))
@@ -205,25 +209,54 @@ def test_trainer_may_not_use_up_batches_to_count_their_tokens(folder):
         rows_trained(folder, options={"repeat": True}, max_steps=2, include_tokens_per_second=True)
 
 
-def test_only_fractional_weights_give_a_warning(tmp_path):
+def test_weights_that_cannot_be_applied_are_refused(tmp_path):
     masked = written(tmp_path / "masked", ([5, 6, 7], [0, 0, 1]))
     weighted = written(tmp_path / "weighted", ([5, 6, 7], [0, 0.5, 1]))
 
-    def trainer_on(data):
+    def train(data):
         loader = Loader(data, seq_len=4, batch_size=1, packing="single", fields="transformers")
-        return runs.trainer_of(tmp_path, runs.llama(), loader, loader, max_steps=1)
+        arguments = dict(max_steps=1, label_smoothing_factor=0.1, save_strategy="no")
+        return runs.trainer_of(tmp_path, runs.llama(), loader, **arguments).train()
 
-    assert trainer_on(masked).train().global_step == 1
-    for act in (
-        trainer_on(weighted).train,
-        trainer_on(weighted).evaluate,
-        trainer_on(Blend({"a": (masked, 1), "b": (weighted, 1)})).train,
-    ):
-        with pytest.warns(UserWarning, match="weighted/.*other than 0 and 1.*'loss_weights'"):
-            act()
+    assert train(masked).global_step == 1
+    with pytest.raises(ConfigError, match=r"weighted/.*other than 0 and 1.*label_smoothing_factor"):
+        train(Blend({"a": (masked, 1), "b": (weighted, 1)}))
 
 
-def test_the_docs_recipe_applies_weights(folder):
+def test_a_second_train_goes_on_with_an_endless_loader_but_a_trial_starts_again(folder):
+    first, second = Corpus(folder / "data").split(1, 1)
+    blend, log = Blend({"a": (first, 1), "b": (second, 1)}), []
+    loader = Loader(blend, seq_len=8, batch_size=2, packing="single", fields="transformers")
+    trainer = runs.trainer_of(folder, runs.recorded(log), loader, max_steps=2, save_strategy="no")
+    trainer.train()
+    loader.set_weights({"b": 0})
+    trainer.train()
+    assert [ids for ids, _ in log[2:]] == [[5, 6], [7, 8]]
+    log.clear()
+    for _ in range(2):
+        trainer.train(trial={})
+    assert [ids for ids, _ in log] == [[9, 10], [11, 12]] * 2
+
+
+def test_floats_of_the_data_are_not_rounded_under_deepspeed(folder):
+    trainer = runs.trainer_of(folder, runs.llama(), None)
+    plugin = mock.Mock(**{"hf_ds_config.dtype.return_value": torch.bfloat16})
+    trainer.is_deepspeed_enabled, exact = True, torch.tensor([-301.0])
+    with mock.patch.object(type(trainer.accelerator.state), "deepspeed_plugin", plugin):
+        prepared = trainer._prepare_inputs({"reference_logps": exact, "other": exact})
+    assert {key: value.item() for key, value in prepared.items()} == {
+        "reference_logps": -301,
+        "other": -300,
+    }
+
+
+def test_a_missing_private_method_names_the_tested_versions(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_save_checkpoint")
+    with pytest.raises(ConfigError, match=r"needs Trainer\._save_checkpoint.* 4\.57\.1 and 5"):
+        type("Mine", (TrainerMixin, transformers.Trainer), {})
+
+
+def test_loss_weights_are_applied(folder):
     trained, evaluated, expected = runs.weighted_losses(folder)
     assert (trained, evaluated) == pytest.approx((expected, expected))
 

@@ -12,6 +12,7 @@ from tokenfeed import ConfigError, Corpus, Loader
 if IS_OLD:
     pytest.skip("TRL is tested with the newest transformers", allow_module_level=True)
 
+import datasets
 import trl
 
 from support import trl_runs as runs
@@ -71,6 +72,48 @@ def test_the_other_losses_and_all_logs_are_those_of_trl(folder, kind, arguments)
     for trainer in (ours, stock):
         trainer.train()
     assert runs.logs_of(ours, *names) == close_to(runs.logs_of(stock, *names))
+
+
+def test_logs_and_the_sft_term_do_not_depend_on_the_packing(folder):
+    names = ("grad_norm", "rewards/margins", "logps/chosen", "entropy", "mean_token_accuracy")
+    arguments = dict(loss_type=["sigmoid", "sft"], num_train_epochs=1)
+    loader = runs.loader_in(folder, "packed dpo", batch_size=1)
+    ours = runs.trainer_of(
+        folder, "dpo", loader, gradient_accumulation_steps=len(loader), **arguments
+    )
+    whole = runs.loader_in(folder, "dpo", batch_size=len(runs.RECORDS))
+    found = []
+    for trainer in (ours, runs.trainer_of(folder, "dpo", whole, **arguments)):
+        trainer.train()
+        metrics = trainer.evaluate()
+        found.append([*runs.logs_of(trainer, *names)[0], metrics["eval_loss"]])
+        found[-1] += [trainer.state.log_history[-1][f"eval_{name}"] for name in names[1:]]
+    assert found[0] == close_to(found[1])
+
+
+def test_sft_applies_loss_weights(folder):
+    ids, weights = [3, 4, 5, 6, runs.EOS], [0, 0.5, 0, 2, 1]
+    corpus = written(folder / "weighted", (ids, weights))
+    loader = Loader(corpus, seq_len=8, batch_size=1, packing="greedy", fields="transformers")
+    logps = [runs.logp(runs.network(0), ids[:at], [ids[at]]) for at in range(1, 5)]
+    trainer = runs.trainer_of(folder, "sft", loader, max_steps=1)
+    found = trainer.evaluate()["eval_loss"], trainer.train().training_loss
+    assert found == close_to([-np.dot(logps, weights[1:]) / 3] * 2)
+
+
+def test_a_dataset_for_evaluation_has_the_mask_of_the_loader_for_training(folder):
+    stock = runs.stock_trainer(folder, "sft")
+    texts = [["".join(f"<{id}>" for id in ids) for ids in each] for each in runs.RECORDS.values()]
+
+    def trainer_with(records):
+        args, loader = stock.args, runs.loader_in(folder, "sft")
+        data = datasets.Dataset.from_list(records)
+        return runs.SFTTrainer(runs.network(0), args, None, loader, data, runs.tokenizer())
+
+    ours = trainer_with([{"prompt": prompt, "completion": answer} for prompt, answer, _ in texts])
+    assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"])
+    with pytest.raises(ConfigError, match="make eval_dataset a Loader too"):
+        trainer_with([{"messages": [{"role": "user", "content": "<3>"}]}])
 
 
 @pytest.mark.parametrize("kind", runs.KINDS)

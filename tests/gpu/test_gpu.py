@@ -1,23 +1,55 @@
+"""These run on a GPU if there is one, and otherwise with the CPU in its place.
+
+They import only what `run`, the script beside them, says that a GPU machine needs.
+"""
+
 import importlib.util
+import os
 import shutil
+import subprocess
+import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from support import shards
-from support.helpers import run_python
+from support import cpu_as_gpu, shards
 from tokenfeed import Corpus, Loader, _core
 from tokenfeed._tools import synthetic
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-no_kernel = not (shutil.which("nvcc") or importlib.util.find_spec("tokenfeed._cuda"))
+GPUS = torch.cuda.device_count()
+no_kernel = GPUS and not (shutil.which("nvcc") or importlib.util.find_spec("tokenfeed._cuda"))
 EXPAND = pytest.param(
-    {"device": "cuda", "cuda_expand": True}, marks=pytest.mark.skipif(no_kernel, reason="no nvcc")
+    {"device": "cuda", "cuda_expand": True},
+    marks=pytest.mark.skipif(bool(no_kernel), reason="no nvcc"),
 )
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-FIELDS = [field for field in _core.FIELDS if field != "reference_logps"]
+two_gpus = pytest.mark.skipif(GPUS == 1, reason="needs two GPUs")
+OF_PAIRS = ("reference_logps", "side_logps", "pair_ids", "num_pairs")
+FIELDS = [field for field in _core.FIELDS if field not in OF_PAIRS]
+
+
+@pytest.fixture(autouse=True)
+def _gpu():
+    with cpu_as_gpu.unless_there_is_a_gpu():
+        yield
+
+
+def output_of(code, *arguments):
+    """In a new process, which can't import what a GPU machine may lack."""
+    start = """
+        import sys
+        sys.modules.update(dict.fromkeys(["hypothesis", "pyarrow", "rich", "typer", "xopen"]))
+        from support import cpu_as_gpu
+        (gpu := cpu_as_gpu.unless_there_is_a_gpu()).__enter__()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(start + code), *map(str, arguments)]
+    folders = shards.ROOT / "tests", shards.ROOT / "benchmarks", os.environ.get("PYTHONPATH", "")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.fixture(params=["uint8", "uint16", "uint32"])
@@ -34,7 +66,12 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize(
     "layout",
-    [{}, {"packing": "concat", "dtype": torch.int32}, {"max_segments": 9000, "pad_id": -1}],
+    [
+        {},
+        {"packing": "concat", "dtype": torch.int32},
+        {"packing": "dense", "isolate": False},
+        {"max_segments": 9000, "pad_id": -1},
+    ],
 )
 @pytest.mark.parametrize(
     "options",
@@ -43,7 +80,8 @@ def assert_same(found, expected):
 def test_batches_equal_the_hosts(make, layout, options):
     batches = list(make(**layout, **options))
     first = batches[0]["input_ids"]
-    assert first.is_cuda if "device" in options else first.is_pinned()
+    assert len(batches) > 70
+    assert first.get_device() == 0 if "device" in options else first.is_pinned()
     assert_same(batches, list(make(**layout)))
 
 
@@ -87,7 +125,7 @@ def test_batches_stay_on_the_gpu_that_was_current_at_the_first_use(make, options
     with torch.cuda.device(1):
         found = [next(loader)]
     found += in_new_thread(lambda: [next(loader), loader.batch_at(2)])
-    assert {batch["input_ids"].device.index for batch in found} == {1}
+    assert {batch["input_ids"].get_device() for batch in found} == {1}
     assert_same(found, [host.batch_at(step) for step in range(3)])
 
 
@@ -103,7 +141,7 @@ def test_another_thread_makes_no_context_on_gpu_0(tmp_path):
         thread.join()
         print(loader.epoch, torch._C._cuda_hasPrimaryContext(0))
     """
-    assert run_python(code, shards.llmc(tmp_path / "a.bin", range(999))) == "1 False\n"
+    assert output_of(code, shards.llmc(tmp_path / "a.bin", range(999))) == "1 False\n"
 
 
 @pytest.mark.parametrize("options", [{"device": "cuda"}, EXPAND])
@@ -147,3 +185,24 @@ def test_a_batch_can_be_saved_as_the_guide_says(make, options, tmp_path):
         {k: v.clone() if torch.is_tensor(v) else v for k, v in batch.items()}, tmp_path / "a"
     )
     assert_same(torch.load(tmp_path / "a"), next(make()))
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"pin_memory": True}, EXPAND])
+def test_making_a_loader_does_not_start_cuda(make, options, monkeypatch):
+    """Even asking whether CUDA is available starts its driver, which breaks a later fork."""
+    with monkeypatch.context() as patches:
+        for name in ("is_available", "current_device", "_lazy_init"):
+            patches.setattr(torch.cuda, name, lambda: pytest.fail("CUDA was started"))
+        loader = make(**options)
+        assert (len(loader), loader.state_dict()["step"]) == (len(make()), 0)
+    assert_same(next(loader), next(make()))
+
+
+def test_the_benchmark_runs():
+    code = """
+        import runpy
+        runpy.run_path(sys.argv.pop(1) + "/tests/gpu/test_gpu.py")  # Only to try its imports.
+        runpy.run_module("gpu", run_name="__main__")
+    """
+    printed = output_of(code, shards.ROOT, "--trial")
+    assert printed.count("tokens/s, stall") == 5 - bool(no_kernel)

@@ -7,7 +7,7 @@ import torch
 
 import tokenfeed
 from support.helpers import rows
-from tokenfeed import ConfigError, Corpus, Loader
+from tokenfeed import ConfigError, Corpus, Loader, MaskedLM
 
 SENSELESS = {
     "data": ["train.bin", None],
@@ -39,6 +39,7 @@ SENSELESS = {
 @pytest.mark.parametrize(("name", "value"), [(n, v) for n, vs in SENSELESS.items() for v in vs])
 def test_a_senseless_loader_argument_is_named(corpus_of, name, value):
     options = {"data": corpus_of([5, 2]), "seq_len": 4, "batch_size": 2, "packing": "greedy"}
+    options["fields"] = "transformers"
     with pytest.raises(ConfigError, match=rf"\b{name}(=| is | must | has )"):
         Loader(**options | {name: value})
 
@@ -115,3 +116,21 @@ def test_a_debugger_may_step_through_the_constructor(counting):
         sys.settrace(before)
     assert len(lines) > 20
     assert next(pickle.loads(pickle.dumps(loader)))["input_ids"].tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "others"),
+    [
+        *(("overflow", overflow, {}) for overflow in ("drop", "truncate", "error", "crop")),
+        ("drop_last", True, {"repeat": True}),
+        ("dtype", torch.int32, {"fields": "labels"}),
+        ("first_position", 2, {}),
+        ("ignore_index", -1, {"fields": "input_ids"}),
+        ("max_segments", 9, {}),
+        ("predict_bos", True, {"fields": "input_ids", "isolate": True}),
+        ("transform", MaskedLM(1, (3, 9), ()), {"fields": "position_ids"}),
+    ],
+)
+def test_an_argument_that_would_be_ignored_is_refused(corpus_of, name, value, others):
+    with pytest.raises(ConfigError, match=f"[Ll]eave {name} out"):
+        Loader(corpus_of([2, 5], bos_id=2), seq_len=4, batch_size=2, **others, **{name: value})

@@ -199,7 +199,7 @@ def test_other_threads_run_while_a_loader_is_dropped(on_mount, io):
     code = f"""
         loader, is_dropping, seen = blend(), False, []
         mount.odd_stall({DATA})
-        run = loader._loops._run_ahead(0)  # As next() starts it, but without the wait.
+        run = loader._supply._ahead(0)  # As next() starts it, but without the wait.
         while not mount.odd_stuck_threads():
             time.sleep(0.01)
         def watch():
@@ -222,7 +222,7 @@ def test_a_warning_of_truncation_reads_no_file(on_mount, io):
         loader.explain(0)
         mount.odd_stall({DATA | METADATA})
         with warnings.catch_warnings(record=True) as caught:
-            loader._loops._hazards.warn()
+            loader._supply._hazards.warn()
         print(caught[0].message)
     """
     assert "more than seq_len=4, and is truncated" in on_mount(code, io)
@@ -262,7 +262,7 @@ def test_a_stall_of_only_a_companion_can_be_interrupted(on_mount, tmp_path):
     code = f"""
         mount.odd_set_type(ctypes.c_uint(0x6969))
         data = tokenfeed.Corpus("local.bin", label_masks="mount/flags")
-        loader = tokenfeed.Loader(data, seq_len=9, batch_size=2)
+        loader = tokenfeed.Loader(data, seq_len=9, batch_size=2, overflow="split")
         mount.odd_stall({DATA})
         signal_when_stuck(signal.SIGINT)
         try:

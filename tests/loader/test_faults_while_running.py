@@ -156,7 +156,7 @@ def test_a_state_from_before_an_error_resumes_and_knows_regenerated_data(tmp_pat
     for other, bad, cause in [
         (loader_of(range(1, 9001)), state, "other data"),
         (restored, state | {"step": 77}, "damaged"),
-        (restored, state | {"version": 3}, "Upgrade"),
+        (restored, state | {"version": 99}, "Upgrade"),
     ]:
         with pytest.raises(StateError, match=cause):
             other.load_state_dict(bad)

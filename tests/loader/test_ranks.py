@@ -2,8 +2,10 @@ import json
 
 import pytest
 
-from support.helpers import rows_of, run_python
+from support.helpers import firsts, rows_of, run_python
 from tokenfeed import ConfigError, Loader
+
+ROWS = dict(seq_len=2, batch_size=1, fields="input_ids")
 
 
 def test_the_last_rows_are_shared_evenly_in_order_and_topped_up(counting):
@@ -92,3 +94,66 @@ def test_process_groups(counting, tmp_path):
         [1, [1, 3], [0, 1, 2, 3]],
     ]
     assert all(f"made this process rank {rank} of 2" in text for rank, *_, text in reports)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK", "PMI_SIZE"),
+    ],
+)
+def test_a_launcher_without_ranks(counting, monkeypatch, names):
+    def first_row(number, total, **ranks):
+        monkeypatch.setenv(names[0], number)
+        monkeypatch.setenv(names[1], total)
+        return firsts([next(Loader(counting(16), **ROWS, **ranks))])
+
+    with pytest.raises(ConfigError, match=f"{names[0]}.*task 3 of 8.*rank=0, world_size=1"):
+        first_row("3", "8")
+    assert first_row("3", "8", rank=0, world_size=1) == [0]
+    assert first_row("3", "8", rank=3, world_size=8) == [6]
+    assert first_row("0", "1") == first_row("x", "8") == [0]
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert first_row("3", "8") == [2]
+
+
+def test_a_batch_script_is_no_launcher(counting, monkeypatch):
+    for name, value in dict(SLURM_PROCID="0", SLURM_NTASKS="8", ENVIRONMENT="BATCH").items():
+        monkeypatch.setenv(name, value)
+    assert Loader(counting(16), **ROWS).world_size == 1
+
+
+def test_a_group_that_is_made_again_or_contradicted(counting, python):
+    code = """
+        import sys, tokenfeed, torch.distributed as dist
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        def attempt(use):
+            try:
+                print(use())
+            except tokenfeed.ConfigError as error:
+                print(str(error).partition(". ")[0])
+
+        def make(**options):
+            corpus = tokenfeed.Corpus(sys.argv[1])
+            return tokenfeed.Loader(corpus, seq_len=1, batch_size=1, **options)
+
+        dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+        loaders = make(), make(process_group=dist.group.WORLD), make(rank=1, world_size=2)
+        attempt(lambda: make(process_group=dist.group.WORLD, rank=0, world_size=2))
+        for rank, world_size in [(1, 2), (3, 4)]:
+            list(map(next, loaders))
+            dist.destroy_process_group()
+            dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+        for loader in loaders:
+            attempt(lambda: next(loader)["input_ids"].item())
+    """
+    stale = "this loader was first used as rank 1 of 2, but torch.distributed has since made this "
+    assert python.output_of(code, counting(9).shards[0].path).splitlines() == [
+        "rank is 0 of 2, but in process_group this process is rank 1 of 2",
+        *[stale + "process rank 3 of 4"] * 2,
+        "5",
+    ]

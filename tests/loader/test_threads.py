@@ -163,7 +163,7 @@ SLOW_LOADER = """
         import os, signal, sys, threading, tokenfeed
         loader = tokenfeed.Loader(
             tokenfeed.Corpus(sys.argv[1]), seq_len=256, batch_size=2**14, packing="single",
-            rank=2**20 - 1, world_size=2**20, repeat=True,
+            overflow="split", rank=2**20 - 1, world_size=2**20, repeat=True,
         )
 """
 

@@ -175,7 +175,12 @@ moves = st.one_of(
 
 @pytest.mark.filterwarnings("ignore:several iterators in a row")
 @settings(max_examples=max(300, settings().max_examples))
-@given(st.booleans(), st.sampled_from([(1, 3), (3, 1)]), st.sampled_from([None, None, 3]), st.lists(moves, max_size=12))
+@given(
+    st.booleans(),
+    st.sampled_from([(1, 3), (3, 1)]),
+    st.sampled_from([None, None, 3]),
+    st.lists(moves, max_size=12),
+)
 def test_any_loops_agree_with_the_rules(shuffle, sizes, num_batches, moves):
     batch_size, world_size = sizes
     with tempfile.TemporaryDirectory() as folder:
@@ -208,4 +213,6 @@ def test_any_loops_agree_with_the_rules(shuffle, sizes, num_batches, moves):
                 loader.load_state_dict(json.loads(state))
                 rules.place(rules.step + rules.has_peeked)
             else:
-                loader = pickle.loads(pickle.dumps(loader)) if name == "pickle" else copy.copy(loader)
+                loader = (
+                    pickle.loads(pickle.dumps(loader)) if name == "pickle" else copy.copy(loader)
+                )

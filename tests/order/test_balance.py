@@ -12,9 +12,7 @@ from support.helpers import firsts, plain, rows_of, take, written
 from support.model import balanced
 from tokenfeed import Blend, ConfigError, Loader, StateError
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*is (dropped|truncated)", "ignore:MaskedLM selected no token"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*is (dropped|truncated)")
 
 isolated = (cases(True, True) | block_cases(True, True)).map(lambda c: replace(c, isolate=True))
 clusters = st.builds(Cluster, st.integers(1, 3), st.integers(1, 3), st.just(1), st.integers(1, 3))
@@ -42,7 +40,7 @@ def joined(lists):
 
 @given(isolated, storages(), clusters, st.integers(1, 4), st.integers(1, 9), st.data())
 def test_each_update_has_its_rows_dealt_by_cost(case, storage, cluster, balance, count, data):
-    options = dict(fields=FIELDS + ["num_labels"] * (not case.has_blocks), num_batches=count)
+    options = dict(fields=[*FIELDS, "num_labels"], num_batches=count)
     with storage.open(case) as corpus:
         if len(cluster.loaders(case, corpus, **options)[0]) > 1:
             options["drop_last"] = data.draw(st.booleans())
@@ -60,7 +58,7 @@ def test_each_update_has_its_rows_dealt_by_cost(case, storage, cluster, balance,
         batches = [loader.batch_at(step) for loader in loaders]
         assert list(map(rows_in, batches)) == expected[step]
         labels = sum(id != -100 for row in rows_of(batches, "labels") for id in row)
-        assert batches[0].get("num_labels", labels) == labels
+        assert batches[0]["num_labels"] == labels
         for loader, rows in zip(loaders, expected[step], strict=True):
             lengths = [sum(piece.length for piece in row) for row in loader.explain(step) if row]
             assert lengths == [sum(row[3]) for row in rows]
@@ -92,7 +90,7 @@ def test_a_resume_between_updates_works_under_any_sizes(case, storage, legs):
                 rows = joined(past[first : first + (balance or 1)])
                 assert sorted(rows) == sorted(joined(map(rows_in, take(unbroken, len(rows)))))
             state = loaders[-1].state_dict()
-        for step, rows in enumerate(past if not case.has_blocks else []):
+        for step, rows in enumerate(past):
             assert sorted(joined(rows_in(loader.batch_at(step)) for loader in loaders)) == rows
 
 

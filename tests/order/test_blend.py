@@ -102,9 +102,12 @@ def test_starting_the_same_data_again_is_never_silent(counting):
     corpus, options = counting(9), dict(seq_len=1, batch_size=1, repeat=True)
     kept = {"kept": (counting(7), 1)}
     state = Loader(Blend({"old": (corpus, 1), **kept}), **options).state_dict()
-    with pytest.warns(UserWarning, match="'new' starts from its first row.*'old'"):
+    with pytest.raises(StateError, match=r"'new' would start from its first row.*'old'"):
         Loader(Blend({"new": (corpus, 1), **kept}), **options).load_state_dict(state)
-    with pytest.warns(UserWarning, match="none of this blend's sources"):
+    again = Loader(Blend({"new": (corpus, 1), "old": (corpus, 0)}), **options)
+    again.load_state_dict(state)
+    assert next(again)["input_ids"].item() == 0
+    with pytest.raises(StateError, match="none of this blend's sources"):
         Loader(Blend({"other": (counting(5), 1)}), **options).load_state_dict(state)
     with pytest.raises(StateError, match="blend of 'old'"):
         Loader(corpus, **options).load_state_dict(state)

@@ -21,7 +21,7 @@ from support.helpers import (
     take,
     written,
 )
-from tokenfeed import Blend, ConfigError, Corpus, Loader, MaskedLM, ShardError, StateError
+from tokenfeed import Blend, ConfigError, Corpus, Loader, ShardError, StateError
 from tokenfeed._base import check
 from tokenfeed._order.seal import seal, unseal
 from tokenfeed._tools import synthetic
@@ -99,10 +99,6 @@ def test_dense_cuts_few_real_documents(tmp_path):
         (dict(lanes=8, packing="dense"), "only shuffle='blocks' has lanes"),
         (dict(lanes=0, shuffle="blocks"), "lanes must be"),
         (dict(lanes=2**20 + 1, shuffle="blocks"), "lanes must be"),
-        (dict(packing="dense", fields="num_labels"), "all_reduce"),
-        (dict(packing="dense", isolate=False, fields="num_targets"), "all_reduce"),
-        (dict(shuffle="blocks", isolate=True, fields="num_targets"), "all_reduce"),
-        (dict(shuffle="blocks", transform=MaskedLM(1, (3, 9), []), fields="num_labels"), "all_red"),
     ],
 )
 def test_what_cannot_go_together_is_refused(corpus_of, options, message):
@@ -110,26 +106,22 @@ def test_what_cannot_go_together_is_refused(corpus_of, options, message):
         Loader(corpus_of([5, 2]), seq_len=4, batch_size=1, **options)
 
 
-def test_dense_needs_documents_refuses_pairs_and_warns_of_weights(counting, tmp_path):
+def test_dense_needs_documents_and_refuses_pairs(counting, tmp_path):
     options = dict(seq_len=4, batch_size=1, packing="dense")
     with pytest.raises(ConfigError, match="needs documents"):
         Loader(counting(9), **options)
     with pytest.raises(ConfigError, match="preference pairs"):
         Loader(written(tmp_path / "pairs", ([5, 6], [5, 7], 1)), **options)
-    weighted = written(tmp_path / "weighted", ([5, 6], [0, 1]))
-    with pytest.warns(UserWarning, match="part an answer from its prompt"):
-        Loader(weighted, **options)
-    with pytest.raises(ConfigError, match="all_reduce"):
-        Loader(weighted, seq_len=4, batch_size=1, shuffle="blocks", fields="num_targets")
 
 
-@pytest.mark.filterwarnings("ignore:.*loss weights, but", "ignore:a row is full before")
+@pytest.mark.filterwarnings("ignore:a row is full before")
 @pytest.mark.parametrize("packing", ["concat", "dense"])
 def test_loss_weights_are_copied_with_their_blocks(tmp_path, packing, io):
     lengths = [3, 9, 1, 5, 4, 7] * 9
     weighted = [(ids, [id % 4 / 4 for id in ids]) for ids in shards.counting_documents(lengths)]
     written(tmp_path, *weighted, shard_tokens=50)
     options = dict(packing=packing, shuffle="blocks", fields=("targets", "loss_weights"))
+    options["overflow"] = "split"
     with geometry(blocks=(20, 2, 2)):
         [batch] = Loader(Corpus(tmp_path, io=io), seq_len=6, batch_size=44, **options)
     assert batch["loss_weights"].sum() > 50

@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import numpy as np
 import pytest
 
 from support.helpers import firsts, take
@@ -186,3 +187,60 @@ def test_an_earlier_step_is_shared_among_todays_ranks(counting):
         loader.load_state_dict(saver.state_dict())
         found.append((firsts([batch := loader.batch_at(0)]), batch["source_ids"].tolist()))
     assert found == [([10, 11], [0, 0]), ([12, 0], [0, -1])]
+
+
+def resized(counting, made_with, state=None, **ranks):
+    loader = Loader(counting(99), seq_len=1, batch_size=made_with, repeat=True, **ranks)
+    if state is None:
+        next(loader)
+        loader.set_batch_size(6)
+        return loader.state_dict()
+    loader.load_state_dict(json.loads(json.dumps(state)))
+    return loader
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "world_size", "expected"),
+    [(4, 1, [4, 5, 6, 7, 8, 9]), (2, 2, [4, 5, 6]), (5, 1, [4, 5, 6, 7, 8])],
+    ids=["the same script", "on more ranks", "another size"],
+)
+def test_a_state_restores_the_batch_size_unless_the_script_has_another(
+    counting, batch_size, world_size, expected
+):
+    loader = resized(counting, batch_size, resized(counting, 4), rank=0, world_size=world_size)
+    twice = resized(counting, batch_size, loader.state_dict(), rank=0, world_size=world_size)
+    assert firsts([next(loader)]) == firsts([next(twice)]) == expected
+
+
+def test_a_restored_batch_size_waits_for_the_ranks_and_must_suit_them(counting, monkeypatch):
+    loader = resized(counting, 1, resized(counting, 4))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(StateError, match=r"6 rows, which 4 ranks .* Call set_batch_size"):
+        next(loader)
+    loader.set_batch_size(2)
+    assert firsts([next(loader)]) == [6, 7]
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+@pytest.mark.parametrize("seed", range(3))
+def test_weights_that_change_at_every_step_add_up(counting, batch_size, seed):
+    blend = Blend({name: (counting(9), 1) for name in ("web", "code", "rare")})
+    options = dict(seq_len=1, batch_size=batch_size, seed=seed, fields="source_ids")
+    loader, given, due = Loader(blend, **options), np.zeros(3), np.zeros(3)
+    for step in range(600):
+        rare = 0.05 / (1 + step / 400)
+        weights = dict(web=0.7 - rare, code=0.3, rare=rare)
+        loader.set_weights(weights)
+        if step % 100 == 50:
+            state, loader = loader.state_dict(), Loader(blend, **options)
+            loader.load_state_dict(state)
+        given += np.bincount(next(loader)["source_ids"], minlength=3)
+        due += batch_size * np.array([*weights.values()])
+        assert abs(given - due).max() < 3
+
+
+def test_weights_that_are_set_before_the_first_row_give_the_rows_of_a_blend_made_so(make):
+    (loader := make(A=1, B=1)).set_weights({"B": 7})
+    loader.set_weights({"A": 2})
+    assert firsts(take(loader, 20)) == firsts(take(make(A=2, B=7), 20))

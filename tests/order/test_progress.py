@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -42,6 +43,18 @@ def test_a_finite_loader_counts_its_earlier_epochs_but_no_filler(counting, drop_
     next(loader)
     resumed.load_state_dict(loader.state_dict())
     assert loader.progress() == resumed.progress() == {"data": expected}
+
+
+@pytest.mark.filterwarnings("ignore:seq_len changes")
+@pytest.mark.parametrize("steps", [None, 2], ids=["run out", "broken off"])
+def test_a_new_seq_len_keeps_the_earlier_epochs(counting, steps):
+    options = dict(batch_size=1, shuffle="blocks", rank=0, world_size=1)
+    list(saver := Loader(counting(48), seq_len=4, **options))
+    (loader := Loader(counting(48), seq_len=8, **options)).load_state_dict(saver.state_dict())
+    assert loader.progress() == {"data": counts(12, 48, 1)}
+    list(itertools.islice(loader, steps))
+    next(iter(loader))
+    assert loader.progress() == {"data": counts(12 + 6 + 1, 104, 104 / 48)}
 
 
 def test_what_a_seek_jumps_over_counts_as_taken(counting):

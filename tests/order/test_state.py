@@ -138,8 +138,8 @@ def test_a_bad_state_is_refused_and_the_loader_stays_put(corpus, state):
         with pytest.raises(StateError, match=r"damaged|not a loader's state"):
             loader.load_state_dict(bad)
     for key in ("version", "order_version"):
-        with pytest.raises(StateError, match=f"has {key} 3.*Upgrade"):
-            loader.load_state_dict({**state, key: 3})
+        with pytest.raises(StateError, match=f"has {key} 99.*Upgrade"):
+            loader.load_state_dict({**state, key: 99})
     assert loader.step == 1
 
 

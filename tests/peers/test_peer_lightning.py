@@ -42,19 +42,11 @@ def test_a_run_that_changes(tmp_path):
     planned_runs.check("lightning", tmp_path)
 
 
-def test_reading_ahead_of_a_loader_without_a_length_is_warned_of(tmp_path):
+def test_an_endless_loader_without_a_length_resumes(tmp_path):
     runs.write_data(tmp_path)
-    with pytest.warns(UserWarning, match="skips that batch. Give the Loader num_batches"):
-        loader = planned_runs.in_lightning(tmp_path, log := [], num_batches=None)
-    assert loader.step == len(log) + 1
-
-
-def test_with_an_estimate_lightning_alone_loses_the_position(tmp_path, monkeypatch):
-    """Once this fails, Lightning is mended, and the docs no longer need their two hooks."""
-    monkeypatch.setattr(runs, "from_the_docs", lambda *_, **__: object)
-    runs.write_data(tmp_path)
-    _, broken = runs.logs_of("lightning_with_an_estimate", tmp_path)
-    assert broken[runs.STOP][0] == broken[0][0]
+    loader = planned_runs.in_lightning(tmp_path, whole := [], num_batches=None)
+    planned_runs.in_lightning(tmp_path, rest := [], update=2, num_batches=None)
+    assert (loader.step, rest) == (len(whole), whole[2 * planned_runs.ACCUMULATION :])
 
 
 class Evaluated(lightning.LightningModule):
@@ -82,9 +74,11 @@ class Evaluated(lightning.LightningModule):
         return [id for id in firsts([batch]) if id]
 
 
-def quiet_trainer():
+def quiet_trainer(**options):
     quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
-    return lightning.Trainer(max_epochs=2, enable_checkpointing=False, **quiet, **runs.cluster())
+    return lightning.Trainer(
+        max_epochs=2, enable_checkpointing=False, **quiet | options, **runs.cluster()
+    )
 
 
 @pytest.mark.parametrize("view", [lambda x: x, Loader.as_dataloader], ids=["bare", "as_dataloader"])
@@ -97,6 +91,17 @@ def test_validation_test_and_prediction(tmp_path, view):
     trainer.test(module, held_out, verbose=False)
     assert module.passes == [runs.IDS[:4], *[runs.IDS] * 4]  # The first is the sanity check.
     assert [id for ids in trainer.predict(module, held_out) for id in ids] == runs.IDS
+
+
+def test_limited_epochs_each_have_a_new_order_and_the_same_validation(tmp_path):
+    runs.write_data(tmp_path)
+    module, trained = Evaluated(), []
+    module.on_train_batch_start = lambda batch, _: trained.extend(firsts([batch]))
+    loaders = runs.loader_in(tmp_path), runs.loader_in(tmp_path, shuffle=False)
+    quiet_trainer(limit_train_batches=3, limit_val_batches=3).fit(module, *loaders)
+    plain = runs.loader_in(tmp_path)
+    assert trained == firsts(plain)[:6] + firsts(plain)[:6]
+    assert module.passes == [runs.IDS[:4], runs.IDS[:6], runs.IDS[:6]]
 
 
 def test_an_endless_loader_is_validated_again_after_a_seek(tmp_path):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import blocks_model, model, shards
 from support.helpers import geometry
 from tokenfeed import Blend, Corpus, Loader, MaskedLM
+from tokenfeed._batches.fields import ACTED_ON, keys_for
 
 EOS = 2
 ALL_FIELDS = [
@@ -86,6 +87,9 @@ class Case:
     def loader(self, data, **options):
         transform = masked_lm(0.5) if self.masked else None
         options = dict(transform=transform, predict_bos=False) | options
+        fields = set(keys_for(options.get("fields", ("input_ids", "targets"))).values())
+        for name in (name for name, users in ACTED_ON.items() if fields.isdisjoint(users)):
+            options.pop(name, None)  # It would be refused.
         with geometry(*self.geometry, self.blocks):
             return Loader(data, isolate=self.isolate, **self.order | options)
 

@@ -180,7 +180,9 @@ def blend_turns(weights, seed, scale=2**48, first_row=0, credits=None):
                 if stratum == 0:
                     yield from itertools.islice(heavy.turns, begin)
                 chosen = begin + below(key, stratum, end - begin)
-                yield from (next((light if i == chosen else heavy).turns) for i in range(begin, end))
+                yield from (
+                    next((light if i == chosen else heavy).turns) for i in range(begin, end)
+                )
 
         return Node(whole, light.name, key, credit, turns())
 

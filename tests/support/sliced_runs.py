@@ -70,7 +70,7 @@ def main(folder):
     corpus = written(folder / str(dist.get_rank()), *documents)
 
     def make(process_group=own_group, **options):
-        options |= dict(seq_len=16, batch_size=2, fields=FIELDS, shuffle=True)
+        options |= dict(seq_len=16, batch_size=2, fields=FIELDS, shuffle=True, overflow="split")
         return Loader(corpus, process_group=process_group, **options)
 
     torch.manual_seed(0)

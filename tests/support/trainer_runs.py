@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -65,7 +66,7 @@ def recorded(log, resumed=False):
 
 
 def loss_of(model, batch):
-    return model(**batch, num_items_in_batch=10).loss
+    return model(**batch).loss
 
 
 def plain_loop(loader, batches, update, stop):
@@ -97,14 +98,12 @@ def in_ddp(folder, log, stop=None, resume=False):
         dcp.save(state, checkpoint_id=folder / "ddp")
 
 
-def trainer_of(
-    folder, model, loader, evaluation=None, compute_metrics=None, kind=Trainer, **arguments
-):
+def trainer_of(folder, model, loader, evaluation=None, compute_metrics=None, **arguments):
     quiet = dict(use_cpu=True, report_to=[], disable_tqdm=True, logging_strategy="no")
     arguments = transformers.TrainingArguments(
         str(folder / "trainer"), **dict(learning_rate=0.05, **quiet) | arguments
     )
-    return kind(
+    return Trainer(
         model,
         arguments,
         train_dataset=loader,
@@ -154,9 +153,8 @@ def cluster():
 
 
 def in_lightning(
-    folder, log, stop=None, resume=False, view=lambda loader: loader, mixin=None, **options
+    folder, log, stop=None, resume=False, view=lambda loader: loader, estimates=False, **options
 ):
-    """`mixin` takes the loader, and gives a class with more hooks for the module."""
     import lightning
 
     class Module(lightning.LightningModule):
@@ -168,6 +166,7 @@ def in_lightning(
             return loss_of(self.model, batch)
 
         def configure_optimizers(self):
+            assert not estimates or self.trainer.estimated_stepping_batches > 0
             return torch.optim.SGD(self.parameters(), 0.5)
 
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
@@ -183,9 +182,7 @@ def in_lightning(
         **cluster(),
     )
     checkpoint = folder / "lightning.ckpt" if resume else None
-    loader = loader_in(folder, **options)
-    module = type("Module", (mixin(loader), Module), {}) if mixin else Module
-    trainer.fit(module(), view(loader), ckpt_path=checkpoint)
+    trainer.fit(Module(), view(loader_in(folder, **options)), ckpt_path=checkpoint)
 
 
 def in_lightning_as_dataloader(*arguments, **options):
@@ -193,16 +190,7 @@ def in_lightning_as_dataloader(*arguments, **options):
 
 
 def in_lightning_with_an_estimate(*arguments, **options):
-    def mixin(loader):
-        class Estimating(from_the_docs("KeepsPosition", loader=loader)):
-            def configure_optimizers(self):
-                optimizer = torch.optim.SGD(self.parameters(), 0.5)
-                assert self.trainer.estimated_stepping_batches > 0
-                return optimizer
-
-        return Estimating
-
-    in_lightning(*arguments, mixin=mixin, **options)
+    in_lightning(*arguments, estimates=True, **options)
 
 
 def in_fabric(folder, log, stop=None, resume=False):
@@ -293,14 +281,58 @@ def weighted_losses(folder):
         )
         if weight
     ]
-    fields = ("transformers", "loss_weights")
-    loader = Loader(corpus, seq_len=8, batch_size=6 // ranks, packing="best_fit", fields=fields)
+    options = dict(seq_len=8, packing="best_fit", fields="transformers")
+    loader = Loader(corpus, batch_size=6 // ranks, **options)
     arguments = dict(max_steps=1, gradient_accumulation_steps=len(loader), save_strategy="no")
     arguments |= dict(logging_strategy="steps", logging_steps=1)
-    kind = from_the_docs("WeightedTrainer", MyTrainer=Trainer)
-    trainer = trainer_of(folder, model, loader, loader, kind=kind, **arguments)
+    trainer = trainer_of(folder, model, loader, loader, **arguments)
     evaluated = trainer.evaluate()["eval_loss"]
     return trainer.train().training_loss, evaluated, sum(terms) / len(terms)
+
+
+def schedules(folder):
+    """How far a schedule for one epoch gets in that epoch, if it is sized in each of three ways."""
+    import accelerate
+
+    def reached(is_sized_early, split_batches=False):
+        config = accelerate.DataLoaderConfiguration(split_batches=split_batches)
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+        batches, optimizer = (
+            loader_in(folder).as_dataloader(),
+            torch.optim.SGD(llama().parameters()),
+        )
+        steps = len(batches) if is_sized_early else 2 * len(accelerator.prepare(batches))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+        optimizer, batches, schedule = accelerator.prepare(optimizer, batches, schedule)
+        try:
+            for _ in batches:
+                optimizer.step()
+                schedule.step()
+        except ConfigError as error:
+            return "split_batches=True" in str(error) and "refused"
+        finally:
+            accelerator.free_memory()
+        return schedule.scheduler.last_epoch / steps
+
+    return [reached(False), reached(True, split_batches=True), reached(True)]
+
+
+def evaluated_by_ranks_that_share_a_model(folder, group):
+    """The model is not really divided, as that takes GPUs. Trainer is only told that it is."""
+    import accelerate
+
+    loader = loader_in(folder, shuffle=False, process_group=group)
+    trainer = trainer_of(
+        folder, llama(), None, loader, lambda found: {"rows": len(found.label_ids)}
+    )
+    config = accelerate.ParallelismConfig(tp_size=2)
+    with (
+        mock.patch.dict(vars(trainer.accelerator.state), parallelism_config=config),
+        mock.patch.object(trainer, "get_tp_size", return_value=2),
+        mock.patch.object(trainer.accelerator, "prepare_model", lambda model, **_: model),
+    ):
+        metrics = trainer.evaluate()
+    return metrics["eval_loss"], metrics["eval_rows"]
 
 
 def verdicts_on_distributed_models():
@@ -340,5 +372,7 @@ if __name__ == "__main__":
     mesh = dist.init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
     loader = loader_in(folder, process_group=mesh.get_group("data"))
     found["tensor parallel"] = [batch["input_ids"][:, 0].tolist() for batch in loader]
+    found["shared model"] = evaluated_by_ranks_that_share_a_model(folder, mesh.get_group("data"))
+    found["schedules"] = schedules(folder)
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(found))
     dist.destroy_process_group()
