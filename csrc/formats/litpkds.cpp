@@ -29,7 +29,7 @@ void leave_out_fill(const Probe& probe, Layout& layout) {
   } else if (run >= kSuspiciousRun) {
     layout.warning = message("it ends with ", run, " copies of id ", static_cast<i64>(id),
                              ", which are probably fill. Pass that id as eos_id or bos_id to ",
-                             "leave them out, or format=\"litpkds\" to keep them.");
+                             "leave them out; format=\"litpkds\" lets such a file through.");
   }
 }
 

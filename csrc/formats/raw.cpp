@@ -56,8 +56,8 @@ Layout parse(const Probe& probe) {
   Layout layout{type, 0, file.size() / type.width};
   if (probe.head.size() >= 1024 && likely.width >= 4 && likely.width > type.width) {
     layout.warning = message("dtype is ", type.name(), ", but the tokens look like ", likely.name(),
-                             ": their upper halves are nearly all zero. Check dtype; if it is ",
-                             "right, pass format=\"raw\".");
+                             ": their upper halves are nearly all zero. Check dtype; ",
+                             "format=\"raw\" lets such a file through.");
   } else if (probe.is_suspect && !probe.source.parser) {
     if (const std::string_view ends = odd_ends(probe, type); !ends.empty()) {
       layout.warning =

@@ -15,13 +15,13 @@ import transformers
 
 import tokenfeed
 from support import shards
-from support.helpers import cli, documents, rows_of, weights
+from support.helpers import cli, documents, rows_of, take, weights, written
 from support.object_server import TOKEN
 from support.shards import ROOT
-from tokenfeed import Corpus
+from tokenfeed import Blend, Corpus, Loader
 from tokenfeed._tools import synthetic
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TOKENS = synthetic.documents(30_000, mean_length=60, vocab_size=30)
 CODE = shards.counting_documents([90, 2000, 300])
 
@@ -66,6 +66,7 @@ def run_page(page, folder, monkeypatch):
 
     names = dict(zip("qkv", torch.randn(3, 4, 2, 256, 16), strict=True), model=model, device="cpu")
     names["network"] = lambda ids: torch.zeros(1, 1, 50257).expand(*ids.shape, -1)
+    names["token_losses"] = lambda batch: (batch["input_ids"] == 50256) * torch.arange(128.0)
     names["llama"] = llama
     names["tokenizer"] = transformers.ByT5Tokenizer()
     names["train_step"] = lambda *tensors: names["steps"].append(tensors)
@@ -141,10 +142,11 @@ def check_changes(after):
     assert after("held_out").code_rows == math.ceil(sum(map(len, CODE)) / 128)
 
     spike, cleaned = after("batch_at"), after("without").loader
-    before, now = spike.batch["input_ids"], cleaned.batch_at(0)["input_ids"]
-    assert before[before != now].tolist() == [
-        id for id in spike.train.document(spike.suspect) if id
-    ]
+    before, now = spike.replay.batch_at(0), cleaned.batch_at(0)["input_ids"]
+    is_gone = before["input_ids"] != now
+    assert is_gone.flatten()[spike.token_losses(before).argmax()]
+    gone, whole = before["input_ids"][is_gone].tolist(), spike.train.document(spike.suspect)
+    assert sorted(gone) == sorted(id for id in whole if id)
 
     added = after("web_left")
     (loader := added.Loader(added.Blend(added.sources), **added.options)).load_state_dict(
@@ -152,7 +154,8 @@ def check_changes(after):
     )
     end = next(step for step in range(2, 99) if loader.progress(step)["web"]["epochs"] >= 1)
     assert loader.progress(end)["crawl"]["rows"] == pytest.approx(
-        added.crawl.num_tokens / 128, abs=1.5
+        added.crawl.num_tokens / 128,
+        abs=5,  # A step has about five of its rows.
     )
 
     annealed = after("same_script")
@@ -245,6 +248,25 @@ def test_the_examples_run(page, tmp_path, monkeypatch, server):
         monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
     CHECKS[page.name](run_page(page, tmp_path, monkeypatch))
+
+
+@pytest.mark.parametrize("balance", [None, 2])
+def test_the_recipe_for_a_spike_names_the_real_document_on_any_rank(tmp_path, balance):
+    [recipe] = (e for e in examples_in(ROOT / "docs" / "guide.md") if "def hardest_token" in e)
+    documents = shards.counting_documents([3, 9, 5, 4, 7, 2] * 40)
+    sources = {
+        name: (written(tmp_path / name, *part), 1)
+        for name, part in [("a", documents[:120]), ("b", documents[120:])]
+    }
+    options = dict(seq_len=16, batch_size=2, packing="dense", shuffle="blocks", balance=balance)
+    ranks = [Loader(Blend(sources), rank=rank, world_size=4, **options) for rank in range(4)]
+    saver = types.SimpleNamespace(state_dict=ranks[0].state_dict().copy, world_size=4)
+    for loader in ranks:
+        culprit = next(id for id in take(loader, 4)[3]["input_ids"][1].flip(0).tolist() if id != 2)
+        names = dict(loader=saver, sources=sources, options=options, Loader=Loader, Blend=Blend)
+        names["token_losses"] = lambda batch, id=culprit: (batch["input_ids"] == id).float()
+        exec(recipe.replace("state_dict(), 0,", "state_dict(), 3,"), names)
+        assert culprit in names["corpus"].document(names["suspect"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

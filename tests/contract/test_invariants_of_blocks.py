@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import blocks_model, model
+from support import blocks_model, model, run_model
 from support.cases import ALL_FIELDS, ROW_FIELDS, Cluster, block_cases, clusters, storages
 from support.helpers import plain
 from tokenfeed import Blend, StateError
@@ -132,7 +132,7 @@ def load(loaders, state):
         warnings.simplefilter("always")
         for loader in loaders:
             loader.load_state_dict(json.loads(json.dumps(state)))
-    texts = [str(each.message) for each in caught if "its data was being" not in str(each.message)]
+    texts = [str(each.message) for each in caught]
     assert len(texts) in (0, len(loaders))
     return int(re.search(r"so ([\d,]+) tokens", texts[0])[1].replace(",", "")) if texts else 0
 
@@ -146,7 +146,8 @@ def load(loaders, state):
 def test_resumes_with_new_weights_lengths_and_lanes_are_the_models(case, storage, legs, repeat):
     sources = {name: case.block_source(name) for name in case.sources}
     weights = {name: weight for name, (_, weight) in case.sources.items()}
-    state, row, seq_len, is_endless = None, 0, case.order["seq_len"], repeat or case.is_blend
+    turns = run_model.Turns(weights, case.order["seed"])
+    state, seq_len, is_endless = None, case.order["seq_len"], repeat or case.is_blend
     with storage.open(case) as data:
         corpora = {name: corpus for name, corpus, _ in getattr(data, "_sources", ())}
         for leg in legs:
@@ -173,19 +174,16 @@ def test_resumes_with_new_weights_lengths_and_lanes_are_the_models(case, storage
             for name, share in case.shares(weights, leg["lanes"]).items():
                 sources[name].share = share
 
-            turns = model.blend_turns(weights, case.order["seed"])
-            for _ in range(row):
-                next(turns)
+            turns.reweigh(weights)
             for _ in range(leg["steps"]):
                 due = []
-                for name in (next(turns) for _ in range(leg["cluster"].global_batch)):
+                for name in turns.take(leg["cluster"].global_batch):
                     source = sources[name]
                     if pieces := next(source) if is_endless else source.next_in_epoch():
                         due.append((list(weights).index(name), ids_of(source.data, pieces)))
                 if not due:
                     assert len(loaders[0]) == loaders[0].step
                     break
-                row += len(due)
                 assert tokens_in([next(loader) for loader in loaders]) == sorted(due)
             state = loaders[0].state_dict()
             assert all(loader.state_dict() == state for loader in loaders)

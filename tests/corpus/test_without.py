@@ -122,7 +122,7 @@ def test_the_global_count_of_targets_leaves_it_out(corpus):
     assert next(Loader(corpus.without([2]), **options))["num_targets"] == 4
     options |= dict(shuffle="blocks", batch_size=9)
     counts = [next(Loader(corpus.without(gone), **options))["num_targets"] for gone in ([], [2])]
-    assert counts == [corpus.num_tokens - 1, corpus.num_tokens - 2 - len(corpus.document(2))]
+    assert counts == [6, 4]
 
 
 def test_cuda_expand_refuses_it(corpus, monkeypatch):

@@ -98,7 +98,8 @@ def test_wide_tokens_read_as_narrow_ones_are_refused(tmp_path):
     path = shards.raw(tmp_path / "a.bin", range(70000, 71000), "uint32")
     with pytest.raises(ShardError, match=r'look like uint32.*format="raw"'):
         Corpus(path, dtype="uint16")
-    assert Corpus(path, dtype="uint16", format="raw").num_tokens == 2000
+    with pytest.warns(UserWarning, match="look like uint32"):
+        assert Corpus(path, dtype="uint16", format="raw").num_tokens == 2000
 
 
 @pytest.mark.parametrize(

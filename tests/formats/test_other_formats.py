@@ -141,7 +141,8 @@ def test_litpkds_fill_that_is_not_the_delimiter_is_refused(tmp_path):
     path = shards.litpkds(tmp_path / "a.bin", [5] + [1] * 2000)
     with pytest.raises(ShardError, match="2,000 copies of id 1"):
         Corpus(path, eos_id=2)
-    assert Corpus(path, eos_id=2, format="litpkds").num_tokens == 2001
+    with pytest.warns(UserWarning, match="2,000 copies of id 1"):
+        assert Corpus(path, eos_id=2, format="litpkds").num_tokens == 2001
 
 
 def test_litpkds_cut_anywhere_is_refused(tmp_path):

@@ -78,12 +78,12 @@ def test_each_piece_of_a_dense_row_gets_the_loss_that_it_gets_alone(corpus_of):
 
 def test_ranks_that_have_only_filler_change_neither_the_mean_loss_nor_its_gradient(corpus_of):
     corpus, model = corpus_of([5, 6, 7, 2], [8, 9, 2]), sensitive("Llama")
+    weights = model.lm_head.weight.requires_grad_()
     options = dict(seq_len=4, batch_size=1, packing="best_fit", fields="transformers", world_size=5)
     ranks = [model(**next(Loader(corpus, rank=rank, **options))).loss for rank in range(5)]
     alone = [model(ids := torch.tensor(d)[None], labels=ids).loss for d in documents(corpus)]
     found, expected = (torch.stack(losses).mean() for losses in (ranks, alone))
     torch.testing.assert_close(found, expected)
-    weights = model.lm_head.weight
     torch.testing.assert_close(*(torch.autograd.grad(loss, weights) for loss in (found, expected)))
 
 

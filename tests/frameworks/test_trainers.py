@@ -234,7 +234,8 @@ def test_a_second_train_goes_on_with_an_endless_loader_but_a_trial_starts_again(
     assert [ids for ids, _ in log[2:]] == [[5, 6], [7, 8]]
     log.clear()
     for _ in range(2):
-        trainer.train(trial={})
+        with mock.patch("transformers.integrations.hp_params"):
+            trainer.train(trial={})
     assert [ids for ids, _ in log] == [[9, 10], [11, 12]] * 2
 
 

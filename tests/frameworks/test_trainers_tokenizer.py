@@ -44,7 +44,7 @@ def test_an_id_with_another_meaning(tmp_path, tokenizer):
 
 def test_another_template_matters_only_for_chats(tmp_path, tokenizer):
     prepare([CHAT], tmp_path / "chats" / "data", tokenizer=tokenizer)
-    prepare(["text"], tmp_path / "text" / "data", tokenizer=tokenizer)
+    prepare([{"text": "a"}], tmp_path / "text" / "data", tokenizer=tokenizer)
     tokenizer.chat_template = TEMPLATE.replace("</s>", "</s> ")
     assert train(tmp_path / "text", tokenizer) == 1
     with pytest.raises(ConfigError, match="another chat template"):

@@ -26,7 +26,7 @@ WARNINGS = {
     "_formats/finding.py _files_under": [(GUESS, "the same")],
     "_formats/finding.py warn_of_files_left_out": [(GUESS, "the same")],
     "_order/relength.py at_new_length": [(LOSS, "another seq_len passes over tokens")],
-    "_storage/remote.py entry": [(GUESS, "a file with a weak ETag stays the same")],
+    "_storage/remote.py _read": [(GUESS, "a file with a weak ETag stays the same")],
     "_torch/delivery.py _pins": [(SLOWNESS, "there is no CUDA to pin memory")],
 }
 NOT_THE_LOADER = ("_base", "_cli", "_tools", "_write", "compat")

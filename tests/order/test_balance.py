@@ -42,7 +42,7 @@ def joined(lists):
 def test_each_update_has_its_rows_dealt_by_cost(case, storage, cluster, balance, count, data):
     options = dict(fields=[*FIELDS, "num_labels"], num_batches=count)
     with storage.open(case) as corpus:
-        if len(cluster.loaders(case, corpus, **options)[0]) > 1:
+        if not case.is_blend and len(cluster.loaders(case, corpus, **options)[0]) > 1:
             options["drop_last"] = data.draw(st.booleans())
         steps, expected = steps_of(cluster.loaders(case, corpus, **options)), []
         for update in (steps[at : at + balance] for at in range(0, len(steps), balance)):

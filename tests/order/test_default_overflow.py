@@ -14,7 +14,7 @@ def chat(length):
     ("packing", "message"),
     [
         ("concat", r"would cut 3 record\(s\) .* longest has 9 tokens"),
-        ("dense", r"4 record\(s\) have loss weights, and the longest has 9 tokens"),
+        ("dense", r"would cut 2 record\(s\) .* longest has 9 tokens"),
         ("greedy", r"2 record\(s\) that have loss weights .* longest has 9 tokens"),
         ("best_fit", r"2 record\(s\) that have loss weights .* longest has 9 tokens"),
         ("single", r"2 document\(s\) would take several rows.* longest has 9 tokens"),
@@ -35,6 +35,13 @@ def test_chats_that_stay_whole_are_no_error(tmp_path, packing):
     assert (
         rows(written(tmp_path, chat(4), chat(4)), seq_len=4, packing=packing) == [[5, 5, 5, 2]] * 2
     )
+
+
+def test_dense_may_cut_chats_that_fit_in_a_row(tmp_path):
+    with pytest.raises(ConfigError, match=r"would cut records at 1 place.*3 record.*has 6 tokens"):
+        Loader(
+            written(tmp_path, chat(6), chat(6), chat(4)), seq_len=8, batch_size=1, packing="dense"
+        )
 
 
 def test_plain_text_among_chats_is_split(tmp_path):

@@ -1,7 +1,6 @@
 """Ctrl-C, close(), fork and death, with the child process that reads URLs."""
 
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 
 from support import shards
-from support.helpers import geometry, in_child, plain, take
+from support.helpers import for_a_child, geometry, in_child, plain, take
 from tokenfeed import Corpus, Loader
 
 
@@ -109,7 +108,7 @@ def test_a_forked_child_has_a_fetcher_of_its_own(make):
 def test_a_pickle_goes_on(make, scheme):
     take(loader := make(scheme), 2)
     with geometry(blocks=(128, 4, 2)):
-        copy = pickle.loads(pickle.dumps(loader))
+        assert (copy := for_a_child(loader)).step == 2
     assert list(map(plain, take(copy, 20))) == list(map(plain, make(None)))[2:22]
 
 

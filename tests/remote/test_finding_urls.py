@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import pickle
 import sys
 from collections import Counter
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 
 from support import shards
-from support.helpers import cli, documents, geometry, rows, written
+from support.helpers import cli, documents, for_a_child, geometry, rows, written
 from support.object_server import KEY, SECRET
 from tokenfeed import ConfigError, Corpus, Loader, ShardError, Writer, prepare
 
@@ -189,11 +188,10 @@ def test_keys_that_may_read_but_not_list(server, tmp_path):
 def test_each_signed_url_keeps_its_own_query_and_a_companion_gets_the_same(server, tmp_path):
     shards.megatron(tmp_path / "a", [[5, 6], [7]])
     shards.megatron(tmp_path / "b", [[8]])
-    (tmp_path / "c.bin").touch()
+    shards.llmc(tmp_path / "c.bin", [])
     base = f"{server.endpoint}/bucket".replace("http://", "HTTP://me:p%40ss@")
     urls = [f"{base}/{name}?key={name}" for name in ("a.bin", "b.bin", "b.idx", "c.bin")]
-    with pytest.warns(UserWarning, match="c.bin: the file is empty"):
-        corpus = pickle.loads(pickle.dumps(Corpus(urls)))
+    corpus = for_a_child(Corpus(urls))
     assert documents(corpus) == [[5, 6], [7], [8]]
     found = {r.name: r.query["key"] for r in server.requests if (tmp_path / r.name).is_file()}
     assert found == {"a.idx": "a.bin"} | {
@@ -213,8 +211,7 @@ def test_an_empty_mask_does_not_make_the_others_shards(server, tmp_path):
     for i, tokens in enumerate([[], [5, 6, 7], [8, 9]]):
         np.save(tmp_path / f"part_{i}", np.array(tokens, "uint8"))
         shards.raw(tmp_path / f"part_{i}_mask.npy", [1] * len(tokens), "u1")
-    with pytest.warns(UserWarning, match="is empty|no tokens"):
-        found = [open(tmp_path, dtype="uint8").num_tokens for open in (server.corpus, Corpus)]
+    found = [open(tmp_path, dtype="uint8").num_tokens for open in (server.corpus, Corpus)]
     assert found == [5, 5]
 
 
@@ -230,6 +227,27 @@ def test_a_folder_whose_manifest_is_refused(server, tmp_path):
     server.fault = lambda request: 403 * request.name.endswith("tokenfeed.json")
     with pytest.raises(ShardError, match=r"tokenfeed\.json: permission is denied"):
         server.corpus(tmp_path, "http")
+
+
+@pytest.mark.parametrize("name", ["a_mask.npy", "a.ds.loss"])
+def test_a_mask_that_the_server_refuses(server, tmp_path, name):
+    np.save(tmp_path / "a", np.array([5, 6, 7], "uint16"))
+    np.save(tmp_path / "a_mask", np.array([True, False, True]))
+    shards.datatrove(tmp_path / "a.ds", [[5, 6, 7]], mask=np.array([True, False, True]))
+    shard = tmp_path / ("a.npy" if name.endswith("npy") else "a.ds")
+    assert rows(server.corpus(shard, "http"), "targets", seq_len=3) == [[-100, 7, -100]]
+    server.fault = lambda request: 403 * (request.name == name)
+    with pytest.raises(ShardError, match=rf"{name}: permission is denied.*label_masks=\(\)"):
+        server.corpus(shard, "http")
+    unmasked = Corpus(server.url(shard, "http"), label_masks=())
+    assert rows(unmasked, "targets", seq_len=3) == [[6, 7, -100]]
+
+
+def test_a_mask_of_the_manifest_that_the_server_refuses(server, tmp_path):
+    written(tmp_path, ([5, 6, 7], [0, 0, 1]))
+    server.fault = lambda request: 403 * request.name.endswith(".loss")
+    with pytest.raises(ShardError, match=r"\.loss"):
+        rows(server.corpus(tmp_path, "http"), "targets", seq_len=3)
 
 
 def test_a_listing_goes_on_from_the_page_that_failed(server, tmp_path, monkeypatch):
@@ -256,10 +274,10 @@ def test_shards_that_index_dir_lacks_are_not_read_at_open(server, tmp_path):
     assert len(server.requests) < 10
 
 
-def test_a_pickle_keeps_the_query_of_a_mask(server, tmp_path):
+def test_a_child_gets_the_query_of_a_mask(server, tmp_path):
     files = shards.llmc(tmp_path / "a.bin", [5, 6, 7]), shards.raw(tmp_path / "m", [1, 0, 1], "u1")
     tokens, mask = (f"{server.url(path, 'http')}?key={path.name}" for path in files)
-    corpus = pickle.loads(pickle.dumps(Corpus(tokens, label_masks=[mask])))
+    corpus = for_a_child(Corpus(tokens, label_masks=[mask]))
     assert rows(corpus, "targets", seq_len=3) == [[-100, 7, -100]]
     assert {request.query["key"] for request in server.requests if request.name == "m"} == {"m"}
 
@@ -273,7 +291,7 @@ def test_the_hub_is_asked_once_for_each_file_of_one_commit(server, tmp_path):
     assert len(asked) == 4
     assert set(asked.values()) == {1}
     assert not any("authorization" in r.headers for r in server.requests if r.kind == "get")
-    documents(pickle.loads(pickle.dumps(corpus)))
+    documents(for_a_child(corpus))
     assert [request.kind for request in server.requests].count("commit") == 1
 
 

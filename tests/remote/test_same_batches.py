@@ -2,14 +2,13 @@
 
 import itertools
 import os
-import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from support import shards
-from support.helpers import cli, documents, geometry, plain, written
+from support.helpers import cli, documents, for_a_child, geometry, plain, written
 from tokenfeed import Blend, Corpus, Loader, MaskedLM, Writer
 
 FEW, MANY = 3, 19  # Of more than 16 shards, only the first is read at open.
@@ -24,7 +23,7 @@ ORDERS = [
     dict(packing="dense", shuffle="blocks", lanes=4),
     dict(packing="dense"),
 ]
-pytestmark = pytest.mark.filterwarnings("ignore:.*(truncat|can part|before any of its)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(truncat|before any of its)")
 
 
 def parts(count):
@@ -87,6 +86,7 @@ def assert_same(remote, local, **options):
     """Returns the two loaders."""
     with geometry(256, 512, (128, 4, 2)):
         options = dict(seq_len=16, batch_size=2 + local.num_tokens // 200, fields=FIELDS) | options
+        options.setdefault("overflow", "split")
         ours, theirs = Loader(remote, **options), Loader(local, **options)
     expected = list(map(plain, theirs))
     assert list(map(plain, ours)) == expected
@@ -128,7 +128,7 @@ def test_every_scheme(server, tmp_path, format, scheme):
         paths = [index.with_suffix("") for index in sorted(folder.glob("*.idx"))]
     remote = server.corpus(paths, scheme, **options)
     assert_same(remote, Corpus(paths, **options), **ORDERS[6])
-    assert documents(pickle.loads(pickle.dumps(remote.split(1, 9)[0]))) == documents(
+    assert documents(for_a_child(remote.split(1, 9)[0])) == documents(
         Corpus(paths, **options).split(1, 9)[0]
     )
 
@@ -149,7 +149,7 @@ def test_every_scheme(server, tmp_path, format, scheme):
 def test_options_that_read_the_rows_of_other_ranks(server, tmp_path, format, more):
     paths, options = write(format, tmp_path, 6)
     remote, local = server.corpus(paths, **options), Corpus(paths, **options)
-    for order in ORDERS[1:4] + ORDERS[5:7] * ("balance" in more):
+    for order in ORDERS[1:4] + ORDERS[5:7]:
         assert_same(remote, local, rank=1, world_size=3, **order, **more)
 
 

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import textwrap
 import threading
 import traceback
 import warnings
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from unittest import mock
 
@@ -77,6 +79,11 @@ def rows(data, field="input_ids", **options):
 def firsts(batches):
     """Each row's first token."""
     return [row[0] for row in rows_of(batches)]
+
+
+def for_a_child(thing):
+    """A copy, as multiprocessing hands it to another process."""
+    return pickle.loads(ForkingPickler.dumps(thing))
 
 
 def take(loader, count):

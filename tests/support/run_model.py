@@ -20,12 +20,39 @@ class ListedSource:
         return self.rows_of(epoch)[row]
 
 
-class Run:
+class Turns:
+    """Which source each row of a blend comes from, as its weights change."""
+
+    def __init__(self, weights, seed):
+        self.weights, self.seed = weights, seed
+        self.taken = 0  # Under these weights.
+        self.first_row, self.credits = 0, Counter()  # What each source was owed at that row.
+
+    def _names(self, start, stop):
+        carry = dict(first_row=self.first_row, credits=self.credits)
+        turns = model.blend_turns(self.weights, self.seed, **carry)
+        return list(itertools.islice(turns, start, stop))
+
+    def take(self, count):
+        self.taken += count
+        return self._names(self.taken - count, self.taken)
+
+    def reweigh(self, weights):
+        if model.shares_of(weights) != (shares := model.shares_of(self.weights)):
+            names = self._names(0, self.taken)
+            for name, share in shares.items():
+                due = (self.taken * share << 32) // sum(shares.values())
+                self.credits[name] += due - (names.count(name) << 32)
+            self.first_row, self.taken = self.first_row + self.taken, 0
+        self.weights = weights
+
+
+class Run(Turns):
     """`weights` names the sources that are in the blend now."""
 
     def __init__(self, case, weights):
-        self.case = case
-        self.made_with, self.weights = weights, weights
+        super().__init__(weights, case.order["seed"])
+        self.case, self.made_with = case, weights
         self.seq_len = case.order["seq_len"]
         self.sources = {
             name: case.block_source(name) if case.has_blocks else ListedSource(case, name)
@@ -33,8 +60,6 @@ class Run:
         }
         self.batches = []  # For each step, its rows as (name, pieces).
         self.rows, self.tokens, self.skipped = Counter(), Counter(), Counter()
-        # The row from which the weights have been in force, and what each source was owed then.
-        self.first_row, self.credits = 0, Counter()
 
     def copy(self):
         twin = copy.copy(self)
@@ -44,20 +69,6 @@ class Run:
             vars(part).update({k: v.copy() for k, v in held if isinstance(v, list | Counter)})
         return twin
 
-    def turns(self, count):
-        """The sources of the first `count` rows under today's weights."""
-        seed, carry = self.case.order["seed"], dict(first_row=self.first_row, credits=self.credits)
-        return list(itertools.islice(model.blend_turns(self.weights, seed, **carry), count))
-
-    def reweigh(self, weights):
-        if model.shares_of(weights) != (shares := model.shares_of(self.weights)):
-            turns = self.turns(self.rows.total() - self.first_row)
-            for name, share in shares.items():
-                due = (len(turns) * share << 32) // sum(shares.values())
-                self.credits[name] += due - (turns.count(name) << 32)
-            self.first_row += len(turns)
-        self.weights = weights
-
     def lengthen(self, seq_len):
         self.seq_len = seq_len
         self.skipped.update({name: each.lengthen(seq_len) for name, each in self.sources.items()})
@@ -66,7 +77,7 @@ class Run:
         if self.case.has_blocks:
             for name, share in self.case.shares(self.weights).items():
                 self.sources[name].share = share
-        names = self.turns(self.rows.total() - self.first_row + global_batch)[-global_batch:]
+        names = self.take(global_batch)
         self.batches.append([(name, next(self.sources[name])) for name in names])
         for name, pieces in self.batches[-1]:
             self.rows[name] += 1

@@ -193,7 +193,7 @@ def test_any_missing_or_cut_file_is_refused(tmp_path, format):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"version": 3}, "Upgrade"), ({"shards": []}, "damaged"), ({"dtype": "x"}, "damaged"),
+    [({"version": 9}, "Upgrade"), ({"shards": []}, "damaged"), ({"dtype": "x"}, "damaged"),
      ({"dtype": "uint8"}, "say uint8"), ({"num_tokens": 1}, "damaged"), ({"shards": 3}, "damaged")],
 )  # fmt: skip
 def test_a_wrong_manifest_is_refused(tmp_path, change, cause):

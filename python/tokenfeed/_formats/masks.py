@@ -81,4 +81,4 @@ def holds_only_flags(path: str) -> bool:
         for start in (size // 2, size - _SAMPLE_BYTES):
             file.seek(max(start, _SAMPLE_BYTES))
             sample += file.read(_SAMPLE_BYTES)
-    return bool(sample) and set(sample) <= {0, 1}
+    return set(sample) <= {0, 1}

@@ -30,6 +30,10 @@ class Carry(NamedTuple):
         first_row = check.integer("weighed_at", state.get("weighed_at", 0), 0, origin_rows)
         return Carry(first_row, credits)
 
+    def to_save(self, name: str) -> dict[str, int]:
+        """For that source's entry in a state."""
+        return {"credit": self.credits[name]} if self.credits.get(name) else {}
+
     def native(self, names: Iterable[str]) -> _core.Carry:
         return _core.Carry(self.first_row, [self.credits.get(name, 0) for name in names])
 

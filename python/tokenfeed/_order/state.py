@@ -72,9 +72,9 @@ class Checkpoints:
                 entry["origin"] = mark.origin.cursors[i]
             if is_reweighted:
                 entry |= dict(made_with=made_with[name], given=given[name])
-            if credit := mark.stream.carry.credits.get(name):
-                entry["credit"] = credit
-            sources.append(entry | mark.history_of(name).to_save())
+            sources.append(
+                entry | mark.stream.carry.to_save(name) | mark.history_of(name).to_save()
+            )
         # An older release would resume wrongly without any of these.
         essential = {
             "is_finite_blend": is_finite,
@@ -352,6 +352,7 @@ def _bookmark_of(state: Mapping[str, Any], saved: _Entries, stream: Stream) -> B
         tuple(
             dict(name=name, weight=0, data=entry["data"], cursor=entry["cursor"])
             | dict(anchor=entry["cursor"], **histories[name].to_save())
+            | stream.carry.to_save(name)
             for name, entry in saved.items()
             if name not in names
         ),
