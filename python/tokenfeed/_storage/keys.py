@@ -20,7 +20,7 @@ _NESTED = ("config", "client_options")
 
 
 def options_without_keys(options: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {}
+    kept: dict[str, Any] = {}
     for name, value in options.items():
         if name in _NESTED and isinstance(value, Mapping):
             kept[name] = options_without_keys(value)
