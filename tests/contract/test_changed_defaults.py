@@ -1,7 +1,7 @@
 """What release 0.2 stored under each default that has changed since, and the formats of 0.3.
 
-For each case, `changed_defaults_v2` has a loader's pickle, and in `runs.json` its state and its next
-batches. Release 0.2 made them with the first arguments, after two batches, a change and one more.
+For each case, `changed_defaults_v2` has a loader's pickle, and in `runs.json` its state and its
+next batches. Release 0.2 made them after two batches, a change if the case has one, and one more.
 The corpora name their files under /proc/self/cwd, so that they open from any checkout.
 """
 
