@@ -242,7 +242,7 @@ class Loader(Deferring):
             )
         for framework in FRAMEWORKS:
             framework.on_len(self._supply)
-        return self._position.length()
+        return self._loops.length()
 
     def __getitem__(self, index: Any) -> NoReturn:
         raise TypeError(f"a Loader can't be indexed; batch_at(step) gives a batch. {_NO_DATASET}")
@@ -354,7 +354,7 @@ class Loader(Deferring):
             if arguments["process_group"] is not None:  # A group can't be pickled.
                 arguments |= dict(process_group=None, rank=self.rank, world_size=self.world_size)
             rest = dict(is_restored=position.is_restored, is_settled=position.is_settled)
-            size, masking = position.choices
+            size, masking, _ = position.choices
             more = dict(size=tuple(size), masking=masking, loop=self._loops.to_pickle())
             return arguments, self.state_dict(), rest | more
 

@@ -53,7 +53,7 @@ def test_two_processes(folder):
         ]
         assert found["weighted"] == pytest.approx([found["weighted"][-1]] * 3)
         assert found["shared model"] == [pytest.approx(runs.mean_loss_of_each_token(folder)), 25]
-        assert found["schedules"] == [1, 1, "refused"]
+        assert list(found["schedules"].values()) == [1, 1, 1, 1, "refused", "refused"]
         assert found["checked"] == ["passes", "leaks", "is sharded"]
         assert found["masked loss"][0] == pytest.approx(found["masked loss"][1])
         assert sum(found["tensor parallel"], []) == firsts(runs.loader_in(folder))  # noqa: RUF017
@@ -221,6 +221,23 @@ def test_weights_that_cannot_be_applied_are_refused(tmp_path):
     assert train(masked).global_step == 1
     with pytest.raises(ConfigError, match=r"weighted/.*other than 0 and 1.*label_smoothing_factor"):
         train(Blend({"a": (masked, 1), "b": (weighted, 1)}))
+
+
+def test_a_compute_loss_that_only_wraps_the_usual_one_gets_the_weights_applied(tmp_path):
+    class Wrapping(runs.Trainer):
+        def compute_loss(self, *arguments, **options):
+            return super().compute_loss(*arguments, **options)
+
+    def loss(kind, weight, *more):
+        corpus = written(tmp_path / f"{weight}{more}", ([5, 6, 7], [0, weight, weight]))
+        options = dict(seq_len=4, batch_size=1, packing="single", fields=["transformers", *more])
+        with mock.patch.object(runs, "Trainer", kind):
+            trainer = runs.trainer_of(tmp_path, runs.llama(), None, Loader(corpus, **options))
+        return trainer.evaluate()["eval_loss"]
+
+    assert loss(Wrapping, 0.5, "loss_weights") == pytest.approx(loss(runs.Trainer, 1) / 2)
+    with pytest.raises(ConfigError, match="your compute_loss doesn't get them"):
+        loss(Wrapping, 0.5)
 
 
 def test_a_second_train_goes_on_with_an_endless_loader_but_a_trial_starts_again(folder):

@@ -47,6 +47,13 @@ def test_an_epoch_that_has_given_all_its_batches_is_over(make, world_size):
         assert found == order_of(epoch)[::world_size]
 
 
+@pytest.mark.parametrize("steps", [2, 3], ids=["broken off", "had all"])
+def test_the_length_is_that_of_the_next_loop_once_the_last_is_left(make, steps):
+    broken_off(loader := make(batch_size=4), steps)
+    loader.set_batch_size(1)
+    assert broken_off(loader, len(loader)) == order_of(1)
+
+
 def test_in_one_process_the_loop_after_a_break_is_the_next_epoch(make):
     loader = make()
     assert [broken_off(loader, 3) for _ in range(3)] == [order_of(e)[:3] for e in range(3)]

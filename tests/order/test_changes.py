@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.helpers import firsts, take
-from tokenfeed import Blend, ConfigError, Loader, StateError
+from tokenfeed import Blend, ConfigError, Loader, MaskedLM, StateError
 from tokenfeed._order.position import position_of
 
 
@@ -210,6 +210,21 @@ def test_a_state_restores_the_batch_size_unless_the_script_has_another(
     loader = resized(counting, batch_size, resized(counting, 4), rank=0, world_size=world_size)
     twice = resized(counting, batch_size, loader.state_dict(), rank=0, world_size=world_size)
     assert firsts([next(loader)]) == firsts([next(twice)]) == expected
+
+
+def test_a_state_without_a_change_undoes_only_those_made_since_the_first_batch(counting):
+    def make(mask_id=1, batch_size=4):
+        transform = MaskedLM(mask_id, (3, 9), [], rate=1, mask_share=1, random_share=0)
+        options = dict(seq_len=1, batch_size=batch_size, fields="input_ids", transform=transform)
+        return Loader(counting(99), **options), transform
+
+    next(saver := make()[0])
+    for loader, expected in [(make()[0], [2] * 6), (saver, [1] * 4)]:
+        state = saver.state_dict()
+        loader.set_batch_size(6)
+        loader.set_transform(make(2)[1])
+        loader.load_state_dict(state)
+        assert firsts([next(loader)]) == expected
 
 
 def test_a_restored_batch_size_waits_for_the_ranks_and_must_suit_them(counting, monkeypatch):

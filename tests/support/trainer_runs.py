@@ -3,6 +3,7 @@
 As a script it takes a folder and the frameworks' names, and leaves a JSON file for each rank.
 """
 
+import gc
 import json
 import os
 import re
@@ -291,20 +292,27 @@ def weighted_losses(folder):
 
 
 def schedules(folder):
-    """How far a schedule for one epoch gets in that epoch, if it is sized in each of three ways."""
+    """How far a schedule for one epoch gets in that epoch, in each of several scripts."""
     import accelerate
 
-    def reached(is_sized_early, split_batches=False):
+    def falling(step):
+        return max(0, 1 - step / 14)
+
+    def reached(early, split_batches=False, peeks=False, validates=False, factor=falling):
+        """`early` says that the length is read before `prepare`."""
+        gc.collect()  # An earlier script's scheduler would pass for this one's.
         config = accelerate.DataLoaderConfiguration(split_batches=split_batches)
         accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
-        batches, optimizer = (
-            loader_in(folder).as_dataloader(),
-            torch.optim.SGD(llama().parameters()),
-        )
-        steps = len(batches) if is_sized_early else 2 * len(accelerator.prepare(batches))
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+        batches, held_out = loader_in(folder).as_dataloader(), loader_in(folder, shuffle=False)
+        assert len(held_out) == 7
+        steps = len(batches) if early else 2 * len(accelerator.prepare(batches))
+        if peeks:
+            next(iter(batches))
+        optimizer = torch.optim.SGD(llama().parameters())
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         optimizer, batches, schedule = accelerator.prepare(optimizer, batches, schedule)
         try:
+            list(held_out if validates else ())
             for _ in batches:
                 optimizer.step()
                 schedule.step()
@@ -314,7 +322,14 @@ def schedules(folder):
             accelerator.free_memory()
         return schedule.scheduler.last_epoch / steps
 
-    return [reached(False), reached(True, split_batches=True), reached(True)]
+    return {
+        "sized after prepare": reached(False),
+        "validated first": reached(False, validates=True),
+        "split_batches": reached(True, split_batches=True),
+        "only a warm-up": reached(True, factor=lambda step: min(step / 3, 1)) / 2,
+        "sized early": reached(True),
+        "after a peek": reached(True, peeks=True),
+    }
 
 
 def evaluated_by_ranks_that_share_a_model(folder, group):

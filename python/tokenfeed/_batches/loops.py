@@ -50,6 +50,12 @@ class Loops:
             loop.is_held = True
         return loop
 
+    def length(self) -> int:
+        """Of the loop under way; or if that was left for good, of the next."""
+        loop, position = self.current, self._position
+        is_left = loop is not None and not loop.is_held and loop.taken > 1
+        return position.length(is_left and not (position.is_endless or position.is_restored))
+
     def begin(self) -> Loop:
         position, last = self._position, self.current
         if position.is_endless:

@@ -15,9 +15,11 @@ class BatchSize(NamedTuple):
     # A loaded state's two global sizes, until the ranks are known. The first is 0 if the saved
     # loader's size was never changed, or if the state doesn't say.
     loaded: tuple[int, int] | None = None
+    preset: int = 0  # What set_batch_size was given before any batch or load, if anything.
 
     def changed_to(self, size: int) -> "BatchSize":
-        return BatchSize(self.made_with, size, self.is_changed or size != self.made_with)
+        is_changed = self.is_changed or size != self.made_with
+        return self._replace(now=size, is_changed=is_changed, loaded=None)
 
     def to_save(self, world_size: Callable[[], int]) -> list[int] | None:
         if self.loaded:
@@ -33,16 +35,17 @@ class BatchSize(NamedTuple):
     def settled(self, world_size: int) -> "BatchSize":
         """The saved size, if this loader was made as the saved one was, or has that size already.
 
-        Otherwise the size that this loader was made with.
+        Otherwise the size that this loader was made with, or its preset if the state has no change.
         """
         if self.loaded is None:
             return self
         first, last = self.loaded
         if first != self.made_with * world_size and last != self.now * world_size:
-            return BatchSize(self.made_with, self.made_with)
+            size = self.preset if self.preset and not first else self.made_with
+            return self._replace(is_changed=False).changed_to(size)
         if last % world_size:
             raise StateError(
                 f"the state's global batch had been changed to {last:,} rows, which {world_size:,} "
                 "ranks can't share evenly. Call set_batch_size after loading it, to choose a size."
             )
-        return BatchSize(self.made_with, last // world_size, is_changed=True)
+        return self._replace(is_changed=True).changed_to(last // world_size)

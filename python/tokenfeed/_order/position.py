@@ -67,6 +67,9 @@ class Position(Locked):
         # Whether `set_epoch` has been called since the last batch. If so, the next loop is of this
         # epoch, however the last one ended.
         self.is_settled = False
+        # Until the first batch or load. A batch size or a transform that is set so early is a
+        # preset, and stays when a state is loaded that records no change.
+        self._is_new = True
         self.jumps = 0  # How often the user has moved it.
         self._mark = Bookmark.at_top(stream)  # The latest bookmark. It may lag behind `step`.
         self._first_step = 0  # Where the loop began, or last jumped or changed.
@@ -97,9 +100,11 @@ class Position(Locked):
     def has_end(self) -> bool:
         return not self.is_endless or self.stream.num_batches is not None
 
-    def length(self) -> int:
+    def length(self, from_top: bool = False) -> int:
+        """Of the current loop, or of one that would begin at the top of the epoch."""
         with self.lock:
-            return self._anchored().length()
+            mark = Bookmark.at_top(self.stream, self.epoch) if from_top else self._bookmark()
+            return mark.under(self.batch_size, self.ranks()[1]).length()
 
     def is_at_end(self) -> bool:
         """Whether the current loop has no batch left."""
@@ -129,7 +134,7 @@ class Position(Locked):
         """The rows from here to the end of the loop, and this rank's share of them."""
         with self.lock:
             mark = self._anchored()
-            self._mark, self.step = mark, mark.here.step
+            self._mark, self.step, self._is_new = mark, mark.here.step, False
             return self._rows_from(mark.ahead())
 
     def spot(self) -> Spot:
@@ -190,6 +195,7 @@ class Position(Locked):
             if batch_size != (size := self.choices.size).now:
                 self._refuse_within_update("batch_size")
                 self._move_to(self._bookmark(), self.is_restored)
+            size = size._replace(preset=batch_size) if self._is_new else size
             self.choices = self.choices._replace(size=size.changed_to(batch_size))
 
     def set_masking(self, masking: Masking) -> None:
@@ -197,7 +203,8 @@ class Position(Locked):
             if (old := self.choices.masking) and masking != old:
                 self._on_move()
                 self._mark = self._bookmark().remasked(old)
-                self.choices = self.choices._replace(masking=masking)
+                preset = masking if self._is_new else self.choices.preset_masking
+                self.choices = self.choices._replace(masking=masking, preset_masking=preset)
 
     def set_weights(self, changes: Mapping[str, float]) -> None:
         with self.lock:
@@ -242,7 +249,7 @@ class Position(Locked):
                 state, self.choices, lambda: self.ranks()[1], keeps_choices
             )
             self._jump_to(mark, is_restored)
-            self.choices = choices
+            self.choices, self._is_new = choices, False
 
     def _top_of(self, epoch: int) -> Bookmark:
         if self.step and epoch > self.epoch:

@@ -39,6 +39,7 @@ class Choices(NamedTuple):
 
     size: BatchSize
     masking: Masking | None
+    preset_masking: Masking | None = None  # As `BatchSize.preset`.
 
 
 class Checkpoints:
@@ -127,8 +128,10 @@ class Checkpoints:
                 return replace(mark, maskings=()), Choices(size, None)
             made_with, latest = content.get("transforms", [self._masking] * 2)
             restored = latest if made_with == self._masking else self._masking
-            masking = choices.masking if keep else restored
-            return mark if masking == latest else mark.remasked(latest), Choices(size, masking)
+            if "transforms" not in content:
+                restored = choices.preset_masking or restored
+            choices = choices._replace(size=size, masking=choices.masking if keep else restored)
+            return mark if choices.masking == latest else mark.remasked(latest), choices
         except (
             ArithmeticError,
             AttributeError,

@@ -12,15 +12,17 @@ from tokenfeed._batches import Contents
 from tokenfeed._batches.frameworks import Framework
 from tokenfeed._batches.supply import Supply
 
+_MOST_PEEKS = 8  # After so many batches, schedulers are no longer looked for, as that is slow.
+
 
 class Accelerate(Framework):
     def __init__(self) -> None:
-        # For each loader, whether its length was read before anything was prepared.
+        # For each loader, whether its length was read before any scheduler was prepared.
         self._is_sized_early: weakref.WeakKeyDictionary[Supply, bool] = weakref.WeakKeyDictionary()
 
     def on_len(self, supply: Supply) -> None:
         if supply not in self._is_sized_early:
-            self._is_sized_early[supply] = not _has_new_scheduler()
+            self._is_sized_early[supply] = not _new_schedulers()
 
     def on_prepare(self, supply: Supply) -> None:
         self._is_sized_early.setdefault(supply, False)
@@ -30,11 +32,9 @@ class Accelerate(Framework):
             return
         check_context_parallelism(supply.contents)
         _check_ranks(state, supply.position.ranks()[1])
-        # Without gradients the loop is one of validation, by which no schedule is sized.
-        if self._is_sized_early.get(supply) and sys.modules["torch"].is_grad_enabled():
-            if _has_new_scheduler():
-                raise _short_schedule(state.num_processes)
-            self._is_sized_early[supply] = False
+        if self._is_sized_early.get(supply) and supply.batches <= _MOST_PEEKS:
+            for scheduler in _new_schedulers():
+                _refuse_first_step_in_loop(scheduler, supply)
 
     def wrap(self, view: Any, batches: Iterator[Any], is_last: Callable[[int], bool]) -> Any:
         return batches if _state() is None else _Announced(view, batches, is_last)
@@ -48,17 +48,39 @@ def _state() -> Any:
     return accelerate.state.AcceleratorState()
 
 
-def _has_new_scheduler() -> bool:
-    """Whether a scheduler is prepared to take a step for each process, and has taken none yet."""
+def _new_schedulers() -> list[Any]:
+    """Those that are prepared to take a step for each process, and have taken none yet."""
     if (state := _state()) is None or state.num_processes == 1:
-        return False
+        return []
     kind = sys.modules["accelerate"].scheduler.AcceleratedScheduler
     # Only the Accelerator lists them, and nothing lists the Accelerators.
-    return any(
-        each.step_with_optimizer and not each.split_batches and each.scheduler.last_epoch <= 0
+    return [
+        each
         for each in gc.get_referrers(kind)
-        if type(each) is kind
-    )
+        if type(each) is kind and each.step_with_optimizer and not each.split_batches
+        if each.scheduler.last_epoch <= 0 and _may_end(each.scheduler)
+    ]
+
+
+def _may_end(scheduler: Any) -> bool:
+    """False for a rate that stays at its peak, as after a warm-up."""
+    with contextlib.suppress(AttributeError, ArithmeticError, LookupError, ValueError):
+        return not all(factor(2**40) == 1 for factor in scheduler.lr_lambdas)
+    return True
+
+
+def _refuse_first_step_in_loop(scheduler: Any, supply: Supply) -> None:
+    """Only that step tells a loop of training from one of validation, which sizes no schedule."""
+    real, before = scheduler.step, supply.batches
+
+    def step(*arguments: Any, **options: Any) -> Any:
+        # A loop that has run out is at step 0.
+        if supply.batches > before and supply.position.step:
+            raise _short_schedule(_state().num_processes)
+        vars(scheduler).pop("step", None)
+        return real(*arguments, **options)
+
+    scheduler.step = step
 
 
 def _short_schedule(processes: int) -> ConfigError:

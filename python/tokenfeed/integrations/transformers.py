@@ -143,7 +143,7 @@ class TrainerMixin(StandIns):
         return loss, *rest
 
     def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        if weights.WEIGHTS in inputs and checks.stock_loss_of(type(self)):
+        if weights.WEIGHTS in inputs and checks.stock_loss_of(type(self), after=TrainerMixin):
             inputs = dict(inputs)
             count = options.get("num_items_in_batch")
             model = weights.weighing(model, inputs.pop(weights.WEIGHTS), count, self.model.config)

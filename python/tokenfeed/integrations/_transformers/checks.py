@@ -59,9 +59,13 @@ def _is_stock(thing: Any) -> bool:
     return str(thing.__module__).startswith(("transformers.", "trl."))
 
 
-def stock_loss_of(kind: type) -> str | None:
-    """The name of the class whose compute_loss a trainer uses; None if that is the user's."""
-    owners = (base for base in kind.__mro__ if "compute_loss" in vars(base))
+def stock_loss_of(kind: type, after: type | None = None) -> str | None:
+    """The name of the class whose compute_loss a trainer uses; None if that is the user's.
+
+    With `after`, one of its bases, this is about the method that `super()` gives there.
+    """
+    bases = kind.__mro__[kind.__mro__.index(after or kind) :]
+    owners = (base for base in bases if "compute_loss" in vars(base))
     owner = next(base for base in owners if not base.__module__.startswith("tokenfeed."))
     return owner.__name__ if _is_stock(owner) else None
 

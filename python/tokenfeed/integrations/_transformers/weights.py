@@ -37,7 +37,8 @@ def check(trainer: Any, loader: Loader, has_own_loss: bool) -> None:
         "a batch of MaskedLM has no place for them. Store only 0 and 1": contents.transform,
         "DPO's loss has no place for them. Store only 0 and 1": contents.has_pairs
         and not has_own_loss,
-        f"your compute_loss doesn't get them. Add {WEIGHTS!r} to the Loader's fields": has_own_loss,
+        f"your compute_loss doesn't get them. Add {WEIGHTS!r} to the Loader's fields, and apply "
+        "them or pass them on to super().compute_loss": has_own_loss,
         "compute_loss_func doesn't get them. Leave it out": trainer.compute_loss_func,
         "label_smoothing_factor would ignore them. Leave it out": args.label_smoothing_factor,
         "loss_type='dft' has its own. Leave it out": getattr(args, "loss_type", "") == "dft",
