@@ -13,9 +13,7 @@ from support import model
 from support.cases import ALL_FIELDS, ROW_FIELDS, cases, clusters, storages
 from support.helpers import plain, take
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*is (dropped|truncated)", "ignore:MaskedLM selected no token"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*is (dropped|truncated)")
 
 
 def real_rows(steps):

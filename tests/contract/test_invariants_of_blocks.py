@@ -18,8 +18,6 @@ from support.cases import ALL_FIELDS, ROW_FIELDS, Cluster, block_cases, clusters
 from support.helpers import plain
 from tokenfeed import Blend, StateError
 
-pytestmark = pytest.mark.filterwarnings("ignore:MaskedLM selected no token")
-
 wide_clusters = clusters | st.builds(
     Cluster, st.integers(1, 7), st.integers(1, 11), *[st.just(1)] * 2
 )

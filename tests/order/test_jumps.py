@@ -19,7 +19,6 @@ TOKENS = [token for document in DOCUMENTS for token in document]
 WINDOW = 512
 
 
-@pytest.mark.filterwarnings("ignore:MaskedLM selected no token")
 @given(
     cases(blends=True, masking=True) | block_cases(blends=True, masking=True),
     storages(),
