@@ -53,7 +53,7 @@ def test_two_processes(folder):
         ]
         assert found["weighted"] == pytest.approx([found["weighted"][-1]] * 3)
         assert found["shared model"] == [pytest.approx(runs.mean_loss_of_each_token(folder)), 25]
-        assert list(found["schedules"].values()) == [1, 1, 1, 1, "refused", "refused"]
+        assert list(found["schedules"].values()) == [1] * 4 + ["refused"] * 3
         assert found["checked"] == ["passes", "leaks", "is sharded"]
         assert found["masked loss"][0] == pytest.approx(found["masked loss"][1])
         assert sum(found["tensor parallel"], []) == firsts(runs.loader_in(folder))  # noqa: RUF017

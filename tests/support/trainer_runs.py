@@ -328,6 +328,7 @@ def schedules(folder):
         "split_batches": reached(True, split_batches=True),
         "only a warm-up": reached(True, factor=lambda step: min(step / 3, 1)) / 2,
         "sized early": reached(True),
+        "halving": reached(True, factor=lambda step: 1 / 2**step),
         "after a peek": reached(True, peeks=True),
     }
 

@@ -13,6 +13,8 @@ from tokenfeed._batches.frameworks import Framework
 from tokenfeed._batches.supply import Supply
 
 _MOST_PEEKS = 8  # After so many batches, schedulers are no longer looked for, as that is slow.
+# Past any warm-up, yet small enough for a user's `2**step`. It is prime, so no cycle peaks there.
+_LATE_STEP = 10_000_019
 
 
 class Accelerate(Framework):
@@ -65,7 +67,7 @@ def _new_schedulers() -> list[Any]:
 def _may_end(scheduler: Any) -> bool:
     """False for a rate that stays at its peak, as after a warm-up."""
     with contextlib.suppress(AttributeError, ArithmeticError, LookupError, ValueError):
-        return not all(factor(2**40) == 1 for factor in scheduler.lr_lambdas)
+        return not all(factor(_LATE_STEP) == 1 for factor in scheduler.lr_lambdas)
     return True
 
 
