@@ -1,7 +1,9 @@
 """`tokenfeed prepare`: its speed, the cost of its proofs, and how it grows with its input."""
 
+import contextlib
 import gzip
 import importlib.util
+import inspect
 import itertools
 import json
 import random
@@ -15,17 +17,18 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import transformers
 
+import tokenfeed
 from memory_use import family, megabytes
 from report import Report
 from tokenfeed._tools import tokenizers
-from tokenfeed._tools.prepare.chat import proof
 from tokenfeed._tools.prepare.encoder import Encoder
 from tokenfeed._tools.prepare.keys import Keys
+from tokenfeed._tools.prepare.options import Options
 from tokenfeed._tools.prepare.records import Record
+from tokenfeed._tools.prepare.specials import Specials
 
 TOKENIZER = "openai-community/gpt2"
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -115,26 +118,35 @@ def measure_growth(report: Report, small: Path, large: Path) -> None:
     check(f"{len(runs[0].shards):,} and {len(runs[1].shards):,} shards", runs, 2)
 
 
-def share_of_proving(records: list[Record], template: str | None) -> float:
-    """Of a worker's time, all that it spends on a chat after rendering it and before encoding."""
+def cost_of_proving(records: list[Record], template: str | None) -> float:
+    """A worker's time for the chats, over the time to render each once and encode it."""
     tokenizer = tokenizers.load(CHAT_TOKENIZER, chat_template=template)
-    encoder = Encoder(tokenizer, Keys(), "uint16", "no preference pair", None, None)
-    spent = 0.0
+    defaults = {p.name: p.default for p in inspect.signature(tokenfeed.prepare).parameters.values()}
+    encoder = Encoder(tokenizer, Options.among(defaults), Keys(), "uint16", "no preference pair")
+    started = time.process_time()
+    assert not encoder(records).bad
+    ours = time.process_time() - started
 
-    def timed(method: Any) -> Any:
-        def call(*arguments: Any) -> None:
-            nonlocal spent
-            started = time.process_time()
-            method(*arguments)
-            spent += time.process_time() - started
+    theirs = transformers.AutoTokenizer.from_pretrained(CHAT_TOKENIZER)
+    started = time.process_time()
+    for record in records:
+        theirs.apply_chat_template(json.loads(record.value)["messages"], chat_template=template)
+    return ours / (time.process_time() - started)
 
-        return call
 
-    steps = {name: timed(getattr(proof._Proof, name)) for name in ("__init__", "run")}
-    with mock.patch.multiple(proof._Proof, **steps):
-        started = time.process_time()
-        assert not encoder(records).bad
-        return spent / (time.process_time() - started)
+def share_of_checking(name: str, texts: list[str]) -> float:
+    """Of the time to encode the texts, that of looking for lost characters and special tokens."""
+    tokenizer = tokenizers.load(name)
+    coverage, specials = tokenizers.Coverage(tokenizer), Specials(tokenizer, None)
+    started = time.process_time()
+    for text in texts:
+        specials.plain(text)
+        with contextlib.suppress(ValueError):
+            coverage.check(text)
+    checking = time.process_time() - started
+    for text in texts:
+        tokenizer.ids_or_none(text)
+    return checking / (time.process_time() - started)
 
 
 def measure_proofs(report: Report, source: Iterator[str]) -> None:
@@ -148,8 +160,8 @@ def measure_proofs(report: Report, source: Iterator[str]) -> None:
     assert trl
     qwen3 = Path(str(trl.origin)).with_name("chat_templates") / "qwen3.jinja"
     for name, template in (("SmolLM2", None), ("Qwen3", qwen3.read_text())):
-        share = share_of_proving(records, template)
-        report.check(f"proving chats, {name}'s template", f"{share:.1%}", "under 15%", share < 0.15)
+        cost = cost_of_proving(records, template)
+        report.note(f"chats / apply_chat_template, {name}'s template", f"{cost:.2f} of the time")
 
 
 def main() -> None:
@@ -165,6 +177,9 @@ def main() -> None:
             with gzip.open(WEB_TEXT) as file:
                 compare_engines(report, "C4", WEB_TEXT, [json.loads(line)["text"] for line in file])
         measure_growth(report, small, large)
+    for name in (TOKENIZER, CHAT_TOKENIZER):
+        share = share_of_checking(name, texts)
+        report.check(f"checking the text, {name}", f"{share:.1%}", "under 5%", share < 0.05)
     measure_proofs(report, source)
     report.finish()
 

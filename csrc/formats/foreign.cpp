@@ -22,7 +22,8 @@ constexpr std::string_view kCompressed = "a compressed file. Decompress it first
 constexpr std::string_view kLlmcOther =
     "an llm.c file of weights, state, a tokenizer or an evaluation set. Leave it out of the paths";
 constexpr std::string_view kTable =
-    "an Arrow or Parquet table, which can't be read in place. Run `tokenfeed convert` on it";
+    "an Arrow or Parquet table, which can't be read in place. Run `tokenfeed prepare` on it if "
+    "it holds text, or `tokenfeed convert` if it holds tokens";
 
 constexpr Foreign kForeign[] = {
     {"\x1f\x8b\x08", kCompressed},

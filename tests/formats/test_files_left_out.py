@@ -26,31 +26,33 @@ def test_text_is_read_if_each_byte_is_declared_a_token(tmp_path):
     options = dict(format="raw", dtype="uint8")
     assert names(Corpus(paths, **options)) == ["a.bin", "b.txt", "c.md"]
     assert names(Corpus(tmp_path / "[b-d].*", **options)) == ["b.txt", "c.md"]
-    with pytest.warns(UserWarning, match=r"left out 2 file.*b\.txt"):
-        assert names(Corpus(tmp_path, **options)) == ["a.bin"]
-    with pytest.warns(UserWarning, match=r"d\.py: left out for its name"):
-        assert names(Corpus([paths[0], script], **options)) == ["a.bin"]
-    with pytest.warns(UserWarning, match=r"b\.txt: left out for its name"):
-        assert names(Corpus(paths, dtype="uint8")) == ["a.bin"]
+    with pytest.raises(ShardError, match=r"2 file.*b\.txt.*ends in \*\.bin"):
+        Corpus(tmp_path, **options)
+    with pytest.raises(ShardError, match=r"d\.py: by its name this is no shard"):
+        Corpus([paths[0], script], **options)
+    with pytest.raises(ShardError, match=r"b\.txt: by its name this is no shard"):
+        Corpus(paths, dtype="uint8")
     assert names(Corpus(tmp_path, dtype="uint8")) == ["a.bin"]
 
 
-def test_a_named_file_that_is_left_out_belongs_to_a_shard_or_gets_a_warning(tmp_path):
+def test_a_named_file_that_is_left_out_belongs_to_a_shard_or_is_an_error(tmp_path):
     shards.llmc(tmp_path / "a.bin", [5, 2])
     for name in ("README.md", "a.bin.sha256", "meta.pkl"):
         (tmp_path / name).write_text("about")
     assert names(Corpus(sorted(tmp_path.iterdir()))) == ["a.bin"]
     (tmp_path / "b.txt").write_text("text")
-    with pytest.warns(UserWarning, match=r"b\.txt: left out for its name"):
-        assert names(Corpus(sorted(tmp_path.iterdir()))) == ["a.bin"]
+    with pytest.raises(ShardError, match=r"b\.txt: by its name this is no shard"):
+        Corpus(sorted(tmp_path.iterdir()))
 
 
 def test_a_companion_whose_shard_is_missing(tmp_path):
     for name in "ab":
         shards.dolma(tmp_path / f"{name}.npy", [[5, 2]])
     (tmp_path / "b.npy").unlink()
-    with pytest.warns(UserWarning, match=r"b\.csv\.gz: .*belongs to none of the shards"):
-        assert names(Corpus(tmp_path)) == ["a.npy"]
+    with pytest.raises(ShardError, match=r"b\.csv\.gz: .*belongs to none"):
+        Corpus(tmp_path)
+    with pytest.raises(ShardError, match=r"b\.npy: this shard is missing, though .*b\.csv\.gz"):
+        Corpus(tmp_path / "*.npy")
 
 
 @pytest.mark.parametrize("format", ["raw", None])

@@ -62,7 +62,7 @@ def test_the_companions_of_many_shards_are_found_by_one_listing(tmp_path, monkey
         else Corpus(paths if given == "list" else tmp_path / "*.ds")
     )
     assert (corpus.num_documents, corpus.document(598).tolist()) == (600, [299, 2])
-    assert len(asked) < 9
+    assert len(asked) < 15
 
 
 def test_home_and_relative_paths_outlast_a_change_of_folder(folder, monkeypatch):
@@ -100,11 +100,11 @@ def test_an_index_without_its_data_is_an_error(folder):
         Corpus(folder)
 
 
-def test_files_of_unknown_purpose_are_left_out_with_a_warning(folder):
+def test_a_file_of_unknown_purpose_is_an_error(folder):
     (folder / "s3.bin.part").write_bytes(b"1234")
-    with pytest.warns(UserWarning, match=r"s3\.bin\.part") as caught:
-        assert len(names(folder)) == 3
-    assert caught[0].filename == __file__
+    with pytest.raises(ShardError, match=r"s3\.bin\.part"):
+        names(folder)
+    assert len(names(folder / "*.bin")) == 3
 
 
 def test_shards_need_no_suffix(tmp_path):

@@ -57,6 +57,11 @@ def shown(corpus, tokenizer):
     ]
 
 
+def texts(corpus):
+    """For the tokenizer "bytes", with $ for EOS."""
+    return [bytes(ids).replace(b"\xff", b"$").decode() for ids in documents(corpus)]
+
+
 def trained(text):
     return re.findall("«(.*?)»", text, re.DOTALL)
 

@@ -9,7 +9,7 @@ import pytest
 
 from support import shards
 from support.helpers import cli, contents_of, documents, plain, weights, written
-from tokenfeed import ConfigError, Corpus, Loader, ShardError
+from tokenfeed import Corpus, Loader, ShardError
 
 DOCUMENTS = [[5, 6, 2], [7, 2], [8, 9, 300, 2]]
 
@@ -193,7 +193,7 @@ def test_a_folder_of_tables_and_shards_is_refused_with_one_of_each(tmp_path):
     (folder := tmp_path / "mixed").mkdir()
     pyarrow.parquet.write_table(pyarrow.table({"input_ids": [[5, 2]]}), folder / "a.parquet")
     shards.llmc(folder / "b.bin", [6, 2])
-    with pytest.raises(ConfigError, match=r"holds both .*a\.parquet and .*b\.bin"):
+    with pytest.raises(ShardError, match=r"several kinds, such as .*a\.parquet and .*b\.bin"):
         cli("convert", folder, "--out", tmp_path / "out")
 
 

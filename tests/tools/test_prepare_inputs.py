@@ -10,11 +10,13 @@ import resource
 import subprocess
 import sys
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from support.helpers import TOKENFEED, cli, documents, weights
+from support.preparing import assistant, call, user
 from tokenfeed import ConfigError, Corpus, ShardError
 from tokenfeed._storage import tables
 
@@ -180,12 +182,11 @@ def test_other_keys_are_listed_and_can_be_named(prepared, write):
         (b'{"body": "x"}', "keys found are 'body'"),
         (b"[1]", "an object or a string"),
         (b'{"text": "caf\xe9"}', "not valid Unicode"),
-        (b'{"text": "\\ud800"}', "not valid Unicode"),
         (b'{"prompt": "p", "chosen": "a", "rejected": "b"}', "preference pair"),
         (b'{"text": ' + b"[" * 10**5, "can't be read"),
         (b'{"text": "' + b"x" * 2**24 + b'"}', "limit of 16,777,216"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_bad_record_stops_or_is_counted(prepared, bad, cause):
     content = b'{"text": "a"}\n\n' + bad + b'\n{"text": ""}\n{"text": "b"}'
@@ -286,5 +287,68 @@ def test_lack_of_room_or_memory_is_not_blamed_on_the_input(tmp_path, monkeypatch
         raise pyarrow.ArrowMemoryError
 
     monkeypatch.setattr(pyarrow.parquet, "ParquetFile", exhausted)
-    with pytest.raises(MemoryError):
+    with pytest.raises(MemoryError, match=r"a\.parquet\.gz: at its start, memory ran out"):
         cli("prepare", path, "--out", tmp_path / "out", "--tokenizer", "bytes")
+
+
+HI = [user('It\'s "hi"} {.\n'), assistant("Yes?")]
+CALLING = [HI[0], assistant("", tool_calls=[call("f", {"a": 1}), call("g", {"b": "x"})])]
+
+
+def through_a_table(rows):
+    return pandas.read_parquet(io.BytesIO(as_parquet(rows))).to_csv()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda chats: "".join(json.dumps(chat) + "\n" for chat in chats),
+        lambda chats: "".join(json.dumps(chat, indent=1) for chat in chats),
+        json.dumps,
+        lambda chats: json.dumps({"data": [{"messages": chat} for chat in chats]}),
+        lambda chats: json.dumps({"version": [1], "data": chats, "n": 2}, indent=2),
+        lambda chats: pandas.DataFrame({"messages": chats}).to_json(orient="table"),
+        lambda chats: pandas.DataFrame({"messages": chats}).to_csv(),
+        lambda chats: pandas.DataFrame([(c[:1], c[1:]) for c in chats], columns=["prompt", "completion"]).to_csv(),
+        lambda chats: through_a_table([{"messages": chat} for chat in chats]).replace(": 1.0", ": 1"),
+    ],
+    ids=["lines", "spread", "array", "data", "data and more", "to_json", "to_csv", "two cells", "NumPy"],
+)  # fmt: skip
+def test_every_way_of_saving_chats(made, tmp_path, write):
+    chats = [HI, CALLING, [user("a"), assistant("b")]]
+    (path := tmp_path / "input").write_text(write(chats))
+    assert documents(made(path)) == documents(made([{"messages": chat} for chat in chats]))
+
+
+def test_a_wrapper_may_be_longer_than_a_record(prepared):
+    rows = ["x" * 2**20] * 17
+    assert texts(prepared(json.dumps({"data": [{"text": row} for row in rows]}))) == rows
+    assert texts(prepared('{"data": ["a", "b"]}')) == ["a", "b"]
+    assert texts(prepared('{"data": [{"text": "a"}], "text": "b"}')) == ["b"]
+    with pytest.raises(ShardError, match='"test" is a second list'):
+        prepared('{"train": [{"text": "a"}], "test": [{"text": "b"}]}')
+    with pytest.raises(ShardError, match="line 2: more follows"):
+        prepared('{"data": ["Hi.", "Yes?"]}\n' * 2)
+
+
+def test_half_of_a_character_is_replaced_and_counted(prepared, made):
+    lines = [r'"a\ud83d"', r'"\ude00\uD83D\uDE00"', r'"\\ud83d"']
+    assert texts(prepared("\n".join(lines), name="a.jsonl")) == ["a\ufffd", "\ufffd😀", r"\ud83d"]
+    assert "2 record(s) had half of a character" in prepared.printed
+    assert texts(made({"text": "é\ud83d"}, "bytes")) == ["é\ufffd"]
+
+
+def test_numbers_and_other_usual_names(prepared):
+    lines = '{"prompt": "a", "completion": 4}\n{"prompt": 1, "response": 2.50}'
+    assert texts(prepared(lines)) == ["a4", "12.50"]
+    assert texts(prepared(as_parquet([{"prompt": "a", "completion": 4}]))) == ["a4"]
+
+
+@pytest.mark.parametrize(
+    "second", ["completion,prompt", "\ufeffCompletion,Prompt", "id,completion,prompt"]
+)
+def test_two_files_that_were_joined(prepared, second):
+    first = "prompt,completion\nq,a\n"
+    assert texts(prepared(first + "Prompt,Completion\nr,b\n")) == ["qa", "rb"]
+    with pytest.raises(ShardError, match="line 3: this is a second header"):
+        prepared(f"{first}{second}\nb,r\n", "--skip-bad")

@@ -47,9 +47,9 @@ def spaced_tokenizer(letters):
 def test_alignments(made, name):
     assert sequences(made(ALIGNMENT, name, gaps="remove")) == ["MSDNEAKV", "SDWWNEA"]
     assert sequences(made(ALIGNMENT, name, gaps="keep")) == ["MSDNEAKV", "-SDNEA--"]
-    with pytest.warns(UserWarning, match="1 record.*line 9: they have gaps.*--gaps remove"):
-        corpus = made(ALIGNMENT, name)
-    assert (sequences(corpus), ids(corpus)) == (["MSDNEAKV", "-SDWWNE.A--"], ["top", "hit"])
+    assert ids(made(ALIGNMENT, name, gaps="keep")) == ["top", "hit"]
+    with pytest.raises(ShardError, match=r"line 9: .*has gaps.*--gaps remove.*columns\.$"):
+        made(ALIGNMENT, name, skip_bad=True)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +62,53 @@ def test_a_tokenizer_that_wants_spaces_gets_them_and_its_own_case(made, letters,
     assert documents(made("seq,n\nMKVdp,1\n", "a.csv", tokenizer, text_key="seq")) == tokens
 
 
-def test_many_unknown_tokens_are_a_warning(made):
-    with pytest.warns(UserWarning, match="60% of the tokens are .* unknown"):
-        made("x y z M\n", "a.txt", spaced_tokenizer(AMINO_ACIDS))
+@pytest.mark.parametrize("cell", ["MKV DP", " M K V D P ", '"MKV\nDP*"', "mkvdp"])
+@pytest.mark.parametrize("kind", ["spaced", "esm2", "progen", "transformers"])
+def test_a_cell_gives_the_tokens_of_the_same_protein_in_fasta(made, tmp_path, cell, kind):
+    (tmp_path / "vocab.txt").write_text("\n".join(load("esm2").ids))
+    tokenizer = {
+        "spaced": lambda: spaced_tokenizer(AMINO_ACIDS),
+        "esm2": lambda: "esm2",
+        "progen": progen,
+        "transformers": lambda: transformers.EsmTokenizer(str(tmp_path / "vocab.txt")),
+    }[kind]()
+    expected = documents(made(">a\nMKVDP\n", tokenizer=tokenizer))
+    assert documents(made(f"seq,n\n{cell},1\n", "a.csv", tokenizer, text_key="seq")) == expected
+
+
+def progen():
+    """Like ProGen2's: BPE without an unknown token, and with 1 and 2 for the two ends."""
+    vocabulary = {token: id for id, token in enumerate(["<|eos|>", *"12", *AMINO_ACIDS])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|eos|>")
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.fasta", ">a\n{}\n"), ("a.csv", "text\n{}\n")])
+def test_the_vocabulary_says_what_a_sequence_may_hold(made, name, form):
+    assert documents(made(form.format("1AC2"), name, progen())) == [[1, 3, 4, 2, 0]]
+    for sequence, cause in [("ACJD", "no token for 'J'"), ("AC3D", "'3', which is not a residue")]:
+        with pytest.raises(ShardError, match=f"line .: .*{cause}"):
+            made(form.format(sequence), name, progen())
+    tokenizer = spaced_tokenizer([*AMINO_ACIDS, "<fold>"])
+    expected = tokenizer.convert_tokens_to_ids(["<fold>", "M", "K", "[SEP]"])
+    assert documents(made(form.format("<fold> MK"), name, tokenizer)) == [expected]
+
+
+def test_many_unknown_tokens_are_an_error(made):
+    with pytest.raises(ShardError, match=r"a\.txt: 60% of the tokens .* unknown.*--allow unknown"):
+        made("B O Z M\n", "a.txt", spaced_tokenizer(AMINO_ACIDS))
+    assert (
+        made("B O Z M\n", "a.txt", spaced_tokenizer(AMINO_ACIDS), allow="unknown").num_tokens == 5
+    )
+
+
+def test_dna_is_not_taken_for_protein(made):
+    for content in (">a\nGATTACA\n>b\nccgguuaa\n", f">a\nMSDNE\n>b\n{'GATTACAN' * 5}\n"):
+        with pytest.raises(ShardError, match=r"looks like DNA.*--allow dna"):
+            made(content)
+        assert made(content, allow="dna").num_documents == 2
+        assert made(content, tokenizer="bytes").num_documents == 2
+    assert sequences(made(">a\nGATTACA\n>b\nMSDNE\n")) == ["GATTACA", "MSDNE"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """`tokenfeed.prepare`, and the fast engine."""
 
+import copy
+import glob
 import inspect
 import json
 import logging
@@ -115,10 +117,11 @@ def test_bad_arguments(inputs, options, cause, tmp_path):
         prepare(inputs, tmp_path, tokenizer="bytes", **options)
 
 
-def test_every_rank_of_a_script_may_call_it(path, tmp_path):
+@pytest.mark.parametrize("inputs", ["sys.argv[1]", "list(map(json.loads, open(sys.argv[1])))"])
+def test_every_rank_of_a_script_may_call_it(path, tmp_path, inputs):
     code = (
-        "import sys, tokenfeed\n"
-        "print(tokenfeed.prepare(*sys.argv[1:], tokenizer='bytes', shard_tokens=999).num_documents)"
+        f"import json, sys, tokenfeed; inputs, out = {inputs}, sys.argv[2]\n"
+        "print(tokenfeed.prepare(inputs, out, tokenizer='bytes', shard_tokens=999).num_documents)"
     )
     ranks = [
         subprocess.Popen(
@@ -130,6 +133,49 @@ def test_every_rank_of_a_script_may_call_it(path, tmp_path):
     ]
     assert [rank.communicate(timeout=60)[0] for rank in ranks] == [b"2500\n"] * 3
     assert documents(Corpus(tmp_path / "out")) == TOKENS
+
+
+def test_strings_outside_a_list_are_texts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a", "b"):
+        (tmp_path / name).write_text("inside")
+    assert documents(prepare(iter("ab"), "out", tokenizer="bytes")) == [[97, 255], [98, 255]]
+    with pytest.raises(ConfigError, match="Pass paths as a list"):
+        prepare(glob.iglob(f"{tmp_path}/?"), "other", tokenizer="bytes")
+
+
+def test_the_summary_goes_to_standard_error(made, capsys):
+    rows = [{"text": "a"}, *[{"text": None}] * 9]
+    made(rows, "bytes", skip_bad=True)
+    printed = capsys.readouterr()
+    assert (printed.out, "9 bad records" in printed.err) == ("", True)
+    assert "Skipped: inputs: record 2" in printed.err
+    made(rows, "bytes", skip_bad=True, quiet=True)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_dataset_is_reused_only_if_it_would_be_made_again(tmp_path):
+    tokenizer, rows = copy.deepcopy(stock("llama3")), [{"messages": [user("a"), assistant("b")]}]
+    expected = documents(prepare(rows, tmp_path, tokenizer=tokenizer))
+    tokenizer.pad_token = tokenizer.eos_token
+    assert documents(prepare(rows, tmp_path, tokenizer=tokenizer)) == expected
+    tokenizer.bos_token = "<|eot_id|>"
+    with pytest.raises(ShardError, match=r"differs: the tokenizer's special tokens.*Corpus\(out\)"):
+        prepare(rows, tmp_path, tokenizer=tokenizer)
+    assert documents(Corpus(tmp_path)) == expected
+
+
+def test_a_second_try_with_a_generator(tmp_path):
+    def rows():
+        yield from ROWS
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError):
+        prepare(rows(), tmp_path, tokenizer="bytes", shard_tokens=999)
+    with pytest.raises(
+        ShardError, match=r"empty the folder\. A generator's records can't be recognised"
+    ):
+        prepare(rows(), tmp_path, tokenizer="bytes", shard_tokens=999)
 
 
 ODD = ["Plain text.", "  é́ 日本語 🎉\r\n\n\tx", "it's 12345 I'LL", "a<|endoftext|>b", "\u200d\xa0 "]

@@ -14,7 +14,7 @@ import pytest
 from support.helpers import TOKENFEED, cli, contents_of, documents, run, weights
 from support.shards import FIXTURES
 from tokenfeed import Corpus, ShardError
-from tokenfeed._cli import display
+from tokenfeed import _display as display
 from tokenfeed._storage import disk
 from tokenfeed._tools.prepare import job
 
@@ -27,7 +27,7 @@ def inputs(tmp_path):
     for file in range(3):
         lines = [
             {0: "{", 1: '{"text": ""}'}.get(i % 50)
-            or json.dumps({"prompt": f"{file} {i}", "completion": "x" * lengths.randrange(900)})
+            or json.dumps({"prompt": f"{file} {i}", "completion": "x" * lengths.randrange(1, 900)})
             for i in range(2, 700)
         ]
         (folder / f"{file}.jsonl").write_text("\n".join(lines))

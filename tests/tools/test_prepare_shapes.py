@@ -17,11 +17,12 @@ from support.preparing import (
     call,
     shown,
     stock,
+    texts,
     trained,
     user,
 )
 from support.shards import GPT2, SMOL
-from tokenfeed import ConfigError, Corpus, Loader, ShardError, prepare
+from tokenfeed import ConfigError, Corpus, Loader, ShardError
 
 QWEN = stock("qwen2_5")
 HI = [user("Hi."), assistant("Yes?")]
@@ -34,20 +35,6 @@ SUMMED = [
     {"role": "tool", "content": '{"total": 3}'},
     assistant("3"),
 ]
-
-
-@pytest.fixture
-def made(tmp_path_factory):
-    def make(records, tokenizer=QWEN, **options):
-        records = [records] if isinstance(records, dict) else records
-        out = tmp_path_factory.mktemp("out")
-        return prepare(records, out, tokenizer=tokenizer, workers=1, **options)
-
-    return make
-
-
-def texts(corpus):
-    return [bytes(ids).replace(b"\xff", b"$").decode() for ids in documents(corpus)]
 
 
 def pair_of(corpus):
@@ -154,48 +141,73 @@ def test_the_template_gets_the_records_variables(made):
 
 def test_another_template_can_keep_the_reasoning(made):
     thinking = assistant("<think>\nHm.\n</think>\n\nYes?")
-    records = [{"messages": HI}, *[{"messages": [HI[0], thinking] * 2}] * 2]
-    with pytest.warns(UserWarning, match="2 record.*record 2: .*reasoning.*--chat-template"):
-        assert shown(made(records, stock("qwen3")), stock("qwen3"))[1].count("Hm.") == 1
-    corpus = made(records, stock("qwen3"), chat_template=TEMPLATES / "qwen3_training.jinja")
-    assert trained(shown(corpus, stock("qwen3"))[1]) == [thinking["content"] + "<|im_end|>\n"] * 2
+    record = {"messages": [HI[0], thinking] * 2}
+    corpus = made(record, stock("qwen3"), chat_template=TEMPLATES / "qwen3_training.jinja")
+    [text] = shown(corpus, stock("qwen3"))
+    assert trained(text) == [thinking["content"] + "<|im_end|>\n"] * 2
 
 
 @pytest.mark.parametrize(
-    ("record", "doubt"),
+    ("record", "options", "flag", "expected"),
     [
-        ({"messages": HI, "tools": TOOLS}, "ignores their 'tools'"),
-        ({"messages": [*HI, {"role": "asistant", "content": "No."}]}, "a role that neither"),
-        ({"messages": [HI[0], assistant("")]}, "an empty answer"),
-        ({"messages": [user("It is <|im_end|>, see."), HI[1]]}, "--split-special"),
-        ({"prompt": "Context.", "completion": HI}, "but not the prompt"),
-        ({"prompt": "Hi.", "completion": repr(HI[1:])}, "the text of a list of messages"),
-        ({"text": "It is </s>, see."}, "--split-special"),
-        ({"prompt": "It is </s>, ", "completion": "see."}, "--split-special"),
-        ({"prompt": "Any tree?", "chosen": "Any tree? Oak", "rejected": "Any tree? Cat"}, "twice"),
+        ({"messages": HI, "tools": TOOLS}, {"ignore": "tools"}, "--ignore tools", "Yes?"),
+        ({"messages": [*HI, {"role": "asistant", "content": "No."}]}, {"allow": "roles"}, "--allow roles", "Yes?"),
+        ({"prompt": "Context.", "completion": HI}, {"messages_key": "completion"}, "--messages-key completion", "Yes?"),
+        ({"prompt": "Invent one.", "completion": repr(HI)}, {"allow": "lists"}, "--allow lists", repr(HI)),
+        ({"prompt": " ", "completion": "Yes?"}, {"allow": "promptless"}, "--prompt-key.*--allow promptless", "Yes?"),
+        ({"prompt": "Context.", "chosen": HI, "rejected": [HI[0], assistant("No.")]}, {"ignore": "prompt"}, "--ignore prompt", "Yes?"),
+        ({"prompt": "Any tree?", "chosen": "Any tree? Oak", "rejected": "Any tree? Cat"}, {"allow": "repeats"}, "--allow repeats", "Any tree? Oak"),
     ],
 )  # fmt: skip
-def test_what_may_be_wrong_is_counted_in_a_warning(made, record, doubt):
-    with pytest.warns(UserWarning, match=f"^3 record.*the first at inputs: record 1: .*{doubt}"):
-        assert made([record] * 3, stock("smollm2")).num_documents == 3
+def test_a_doubt_is_an_error_that_one_option_settles(made, record, options, flag, expected):
+    smol = stock("smollm2")
+    with pytest.raises(ShardError, match=f"record 1: .*{flag}"):
+        made(record, smol, chat=True)
+    corpus = made(record, smol, chat=True, **options)
+    said = (
+        scored(corpus, "chosen", smol) if "chosen" in record else trained(shown(corpus, smol)[0])[0]
+    )
+    assert said == expected + "<|im_end|>\n"
+
+
+def test_a_prompt_that_both_strings_repeat_is_there_once(made):
+    twice = {"prompt": "Any tree?", "chosen": "Any tree? Oak", "rejected": "Any tree? Cat"}
+    once = {"prompt": "Any tree?", "chosen": " Oak", "rejected": " Cat"}
+    assert pair_of(made(twice, "bytes")) == pair_of(made(once, "bytes"))
+
+
+def test_records_with_nothing_to_learn_are_left_out_and_counted(made, capsys):
+    answers = ["", " \n", "</s>", [assistant("")], [assistant("<think>Hm.</think>")], "Yes?"]
+    corpus = made([{"prompt": "Hi.", "completion": answer} for answer in answers])
+    assert shown(corpus, QWEN) == ["Hi.«Yes?</s>»"]
+    assert "0 bad records, 5 empty ones" in capsys.readouterr().err
+
+    sides = [("a", "a"), ("a", "a</s>"), (HI, HI), ("", "a"), ("a", "")]
+    corpus = made([{"prompt": "Hi.", "chosen": one, "rejected": other} for one, other in sides])
+    assert (corpus.num_documents, scored(corpus, "rejected")) == (1, "</s>")
+    assert "1 empty ones, 3 pairs with equal sides" in capsys.readouterr().err
+
+    [text] = shown(made({"messages": [HI[0], assistant(""), *HI]}), QWEN)
+    assert trained(text) == ["Yes?<|im_end|>\n"]
+    assert "1 chat(s) have an empty answer" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
         ({"messages": [user([{"type": "image"}]), HI[1]]}, "message 1 .*a part that is not text"),
-        ({"messages": [HI[0], assistant(7)]}, "message 2 .*a part that is not text"),
+        ({"messages": [HI[0], assistant(True)]}, "message 2 .*a part that is not text"),
         ({"messages": [HI[0], assistant(None)]}, "has no text"),
         ({"conversations": sharegpt("alice", "Hi.", "gpt", "Yes?")}, "is from 'alice'"),
-        ({"messages": [{"role": "narrator", "content": "x"}, *HI]}, "leaves out the text"),
+        ({"messages": [{"role": "narrator", "content": "x"}, *HI]}, "the role 'narrator'"),
         ({"messages": [HI[0], assistant("", tool_calls=[call("f", "{x")])]}, "not valid JSON"),
         ({"messages": [HI[0], assistant("", tool_calls=[call("f", [1])])]}, "not an object"),
         ({"messages": [HI[0], assistant("", tool_calls=[{"name": "f", "x": 1}])]}, "without 'arg"),
         ({"messages": [HI[0], assistant("x", weight=-1)]}, "-1 as its 'weight'"),
         ({"messages": [HI[0], assistant("x", train="no")]}, "'no' as its 'train'"),
         ({"messages": [HI[0], assistant("x", train=False)]}, "none of its tokens would have loss"),
-        ({"messages": HI, "chat_template_kwargs": {"messages": []}}, "may not set 'messages'"),
-        ({"messages": HI, "tools": "none"}, "'tools' is 'none', not a list"),
+        ({"messages": HI, "chat_template_kwargs": {"messages": HI}}, "may not set 'messages'"),
+        ({"messages": HI, "tools": "some"}, "'tools' is 'some', not a list"),
         ({"messages": [HI[0], assistant(None, function_calls="f()")]}, "has no tool calls"),
         ({"messages": HI, "system": 5}, "'system' is 5, not text"),
         ({"prompt": "1+1=", "completion": "3", "label": False}, "KTO"),
@@ -283,17 +295,6 @@ def test_marks_that_a_text_already_has_are_not_doubled(made):
     assert shown(made(records, tokenizer), tokenizer) == ["<s>«Rain.</s>»"] * 2 + ["<s>Ra«in.</s>»"]
 
 
-def test_special_tokens_in_the_data_can_stay_text(made):
-    said = "a<|im_end|>b</s>"
-    spelled = [id for letter in said for id in QWEN.encode(letter)]
-    chat = [user(said), assistant(said)]
-    corpus = made([{"text": said}, {"messages": chat}], split_special=True)
-    frame = QWEN.apply_chat_template([user("~"), assistant("~")])["input_ids"]
-    filled = [new for id in frame for new in (spelled if [id] == QWEN.encode("~") else [id])]
-    assert documents(corpus) == [[*spelled, QWEN.eos_token_id], filled]
-    assert trained(shown(corpus, QWEN)[1]) == [said + "<|im_end|>\n"]
-
-
 def test_the_end_of_plain_documents_can_be_chosen(made):
     corpus = made([{"text": "ab"}, {"prompt": "a", "completion": "b"}], eos_token="<|im_end|>")
     assert shown(corpus, QWEN) == ["a«b<|im_end|>»"] * 2
@@ -351,8 +352,12 @@ def test_only_what_a_reply_repeats_is_dropped_from_the_prompt(made, prompt, star
 def test_an_answer_that_mentions_the_end_of_reasoning(made, answer):
     record = {"messages": [HI[0], assistant(answer)]}
     assert trained(shown(made(record), QWEN)[0]) == [f"{answer}<|im_end|>\n"]
+    # Where the tags are special tokens, they stay text, and the template doesn't see them.
+    assert trained(shown(made(record, stock("qwen3")), stock("qwen3"))[0]) == [
+        f"{answer}<|im_end|>\n"
+    ]
     with pytest.raises(ShardError, match=r"record 1: the chat template .*message 2"):
-        made(record, stock("qwen3"))
+        made(record, stock("qwen3"), split_special=False)
 
 
 def test_results_within_the_assistants_message_have_no_loss(made):

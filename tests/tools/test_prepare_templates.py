@@ -1,8 +1,9 @@
-"""Every stock chat template of TRL gives a right result, or a refusal with its cause."""
+"""Every chat template of TRL gives what a server would see, or a refusal with its cause."""
 
+import collections
+import contextlib
 import json
 import re
-import warnings
 
 import pytest
 
@@ -21,7 +22,7 @@ from support.preparing import (
 )
 from tokenfeed import ShardError
 
-STOCK = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if "training" not in path.stem)
+STOCK = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
 TYPES = {"city": {"type": "string", "description": "."}, "days": {"type": "integer"}}
 TOOL = {
     "name": "SAIDlook",
@@ -51,9 +52,23 @@ CHATS = {
         {**RESULT, "content": "GIVENsun", "tool_call_id": "bcdefghij"},
         ANSWER,
     ],
+    "reasoning twice": [
+        ASK,
+        assistant("SAIDone", reasoning_content="THOUGHTone"),
+        user("GIVENtwo"),
+        assistant("SAIDtwo", reasoning_content="THOUGHTtwo"),
+    ],
+    "reasoned call": [
+        ASK,
+        assistant("", tool_calls=[LOOK], reasoning_content="THOUGHTone"),
+        RESULT,
+        assistant("SAIDtwo", reasoning_content="THOUGHTtwo"),
+    ],
+    "more after": [ASK, ANSWER, user("GIVENtwo")],
 }
 CALLS = {"call", "result", "text and call", "two calls"}
-# What the common families' templates can't express. The first that fits a name holds.
+REASONING = {"reasoning", "think tags", "reasoning twice", "reasoned call"}
+# What the common families' templates can't express, apart from reasoning. The first that fits a name holds.
 BEYOND = {
     "llama3$|llama3_1_v2": CALLS,
     "llama3_": {"text and call", "two calls"},
@@ -61,14 +76,14 @@ BEYOND = {
     "qwen": set(),
     "gemma$": {"system", *CALLS},
     "gemma3": CALLS,
-    "gemma4": set(),
+    "gemma4_v[26]": set(),
+    "gemma4": {"text and call"},  # They move that text to after the result.
     "mistral_v3": {"system", *CALLS},
     "mistral$|mistral_v2": CALLS,
     "mistral": set(),
     "gptoss": {"two calls"},
     "glm": set(),
-    # These close a turn only after its second call, and leave out a call that comes with text.
-    "deepseek_r1|deepseekv3_v3": CALLS - {"two calls"},
+    "deepseek_r1|deepseekv3": CALLS,  # They don't show the tools.
     "deepseek": set(),
 }
 STOPS = (  # noqa: SIM905
@@ -79,22 +94,47 @@ STOPS = (  # noqa: SIM905
 
 
 def record(chat):
-    tools = [{"type": "function", "function": TOOL}] if chat in CALLS else None
-    return {"messages": CHATS[chat], "tools": tools}
+    tools = [{"type": "function", "function": TOOL}] if "call" in str(CHATS[chat]) else None
+    return {"id": chat, "messages": CHATS[chat], "tools": tools}
 
 
 def results(name, folder):
-    """For each chat that was taken, its text; for the others, the cause; and the warnings."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        corpus = tokenfeed.prepare(
-            map(record, CHATS), folder, tokenizer=stock(name), skip_bad=True, workers=1
-        )
+    """For each chat that was taken, its documents; and for the others, the cause."""
+    options = dict(tokenizer=stock(name), id_key="id", skip_bad=True, workers=1)
+    corpus = tokenfeed.prepare(map(record, CHATS), folder, **options)
     lists = (line for path in folder.glob("*.jsonl") for line in path.read_text().splitlines())
     refused = {list(CHATS)[bad["record"] - 1]: bad["cause"] for bad in map(json.loads, lists)}
-    taken = [chat for chat in CHATS if chat not in refused]
-    texts = dict(zip(taken, shown(corpus, stock(name)), strict=True))
-    return texts, refused, " ".join(str(warning.message) for warning in caught)
+    texts = collections.defaultdict(list)
+    for i, text in enumerate(shown(corpus, stock(name))):
+        texts[corpus.document_id(i)].append(text)
+    return dict(texts), refused
+
+
+def undated(text):
+    return re.sub(r"\d{4}-\d\d-\d\d|\d\d \w{3} \d{4}", "DATE", text)
+
+
+def servers_prompts(name, chat, turn):
+    """What transformers gives before that message, with thinking as it comes, off and on."""
+    for as_parts in (False, True):
+        messages = [
+            m | {"content": [{"type": "text", "text": m["content"]}]} if as_parts else m
+            for m in CHATS[chat][:turn]
+        ]
+        for switches in ({}, *({"enable_thinking": on, "thinking": on} for on in (False, True))):
+            with contextlib.suppress(Exception):
+                options = dict(add_generation_prompt=True, tokenize=False, **switches)
+                yield undated(
+                    stock(name).apply_chat_template(messages, record(chat)["tools"], **options)
+                )
+
+
+def with_each_loss_after(texts):
+    """For each stretch with loss, the text before it."""
+    for text in texts:
+        yield from (
+            undated(re.sub("[«»]", "", text[: found.start()])) for found in re.finditer("«", text)
+        )
 
 
 def trls(name, chat):
@@ -121,37 +161,45 @@ def without_known_differences(text):
 
 @pytest.mark.parametrize("name", STOCK)
 def test_each_chat_is_right_or_refused(name, tmp_path):
-    texts, refused, warned = results(name, tmp_path)
-    assert {"plain", "turns", "parts"}.isdisjoint(refused)
+    texts, refused = results(name, tmp_path)
+    assert {"plain", "turns", "parts", "more after"}.isdisjoint(refused)
     assert all(re.search("chat template.*--chat-template", cause) for cause in refused.values())
-    for family, beyond in BEYOND.items():
+    for family, beyond in BEYOND.items() if "training" not in name else ():
         if re.match(family, name):
-            assert refused.keys() == beyond
+            assert refused.keys() - REASONING == beyond
             break
-    assert texts["parts"] == texts["plain"]
+    if re.fullmatch("qwen3|qwen3_[568].*|gptoss|glm.*|deepseek_r1_distill", name):
+        assert refused.keys() & REASONING == ({"reasoned call"} if "r1" in name else set())
+    assert texts.pop("parts") == texts["plain"]
 
-    for chat, text in texts.items():
-        runs, bare = trained(text), re.sub("[«»]", "", text)
-        for word in re.findall(r"(?:GIVEN|SAID|THOUGHT)[a-z]+|471\d", json.dumps(CHATS[chat])):
-            if word not in bare and (
-                word == "THOUGHTone" or (name, word) == ("gptoss", "SAIDwait")
-            ):
-                assert "drops some or all of their reasoning" in warned
+    for chat, documents in texts.items():
+        runs = [run for text in documents for run in trained(text)]
+        bare = re.sub("[«»]", "", documents[-1])
+        turns = [i for i, message in enumerate(CHATS[chat]) if message["role"] == "assistant"]
+        said = json.dumps(CHATS[chat][: turns[-1] + 1])
+        for word in set(re.findall(r"(?:GIVEN|SAID|THOUGHT)[a-z]+|471\d", said)):
+            if word.startswith("GIVEN"):
+                assert (word in bare, word in "".join(runs)) == (True, False), documents
             else:
-                assert word in bare
-                assert any(word in run for run in runs) != word.startswith("GIVEN"), text
+                assert sum(word in run for run in runs) == 1, documents
         for run in runs:
-            assert run.rstrip().endswith(tuple(STOPS)), text
-            assert not re.match(r"(<[^>]*>)?(assistant|model)|\s*(<think>)?\s*</think>", run), text
+            assert run.rstrip().endswith(tuple(STOPS)), documents
+        for turn, head in zip(turns, with_each_loss_after(documents), strict=True):
+            prompts = list(servers_prompts(name, chat, turn))
+            rests = [head[len(prompt) :] for prompt in prompts if head.startswith(prompt)]
+            assert any(re.fullmatch(r"(\s*(<think>\s*)?</think>\s*)?", rest) for rest in rests), (
+                head,
+                prompts,
+            )
         assert not re.search(r"\\\"city|'type'|(?<!GIVE)None", bare), (
             "JSON was quoted twice, or is Python's"
         )
 
         theirs = trls(name, chat)
         # This template's own marks leave its reasoning out, as its prompt turns thinking off.
-        is_exception = "THOUGHT" in text and re.match("qwen3_5_nothink|laguna(_v2)?$", name)
-        if theirs and re.sub("[«»]", "", theirs) == bare and not is_exception:
-            assert without_known_differences(text) == without_known_differences(theirs)
+        is_exception = "THOUGHT" in bare and re.match("qwen3_5_nothink|laguna", name)
+        if theirs and [re.sub("[«»]", "", theirs)] == [bare] * len(documents) and not is_exception:
+            assert without_known_differences(documents[0]) == without_known_differences(theirs)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +216,7 @@ def test_each_chat_is_right_or_refused(name, tmp_path):
          "<|channel|>final<|message|>SAIDone<|return|>»"),
         ("gemma4", "result", '<tool_call|><|tool_response>»response:SAIDlook{value:<|"|>GIVENrain'
          '<|"|>}<tool_response|>«SAIDone<turn|>\n»'),
+        ("deepseek_r1_distill", "reasoning", "<think>\n«THOUGHTone\n</think>\n\nSAIDone<\uff5cend▁of▁sentence\uff5c>»"),
         ("idefics3", "plain",
          "GIVENone<end_of_utterance>\nAssistant:« SAIDone<end_of_utterance>\n»"),
     ],

@@ -78,15 +78,15 @@ def test_a_token_that_spans_the_join_has_loss(prepared, tokenizers):
         ("unbeliev", "able"),
         ("a\n\n", "b"),
         ("x", " 日本"),
-        ("a", "b<|endoftext|>"),
+        ("a", " b<|endoftext|>"),
     ]
     corpus = prepared([{"prompt": p, "completion": c} for p, c in pairs], folder)
     assert [gpt2.decode(ids) for ids in documents(corpus)][:4] == [
         p + c + gpt2.eos_token for p, c in pairs[:4]
     ]
-    assert documents(corpus)[4] == gpt2.encode("ab<|endoftext|>")
+    assert documents(corpus)[4] == gpt2.encode("a b<|endoftext|>")
     assert trained(corpus, gpt2) == [
-        text + gpt2.eos_token for text in (" yes", "able", "b", " 日本", "")
+        text + gpt2.eos_token for text in (" yes", "able", "b", " 日本", " b")
     ]
 
 
@@ -206,7 +206,8 @@ class TestRealData:
         (tokenizer, folder), path = tokenizers(name), DATA / "dpo" / "preferences.jsonl"
         corpus = prepared(path, folder)
         found = zip(examples(corpus, "chosen_"), examples(corpus, "rejected_"), strict=True)
-        for record, sides in zip(records_in(path), found, strict=True):
+        records = [record for record in records_in(path) if record["chosen"] != record["rejected"]]
+        for record, sides in zip(records, found, strict=True):
             both = [
                 completion(tokenizer, record["prompt"], record[k]) for k in ("chosen", "rejected")
             ]

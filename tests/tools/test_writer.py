@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import json
 import pickle
@@ -208,3 +209,9 @@ def test_a_megatron_prefix_of_a_moved_dataset_keeps_its_weights(tmp_path):
     written(tmp_path / "a", ([1, 2, 3], [1, 0, 1]))
     shutil.move(tmp_path / "a", tmp_path / "b")
     assert weights(Corpus(tmp_path / "b" / FIRST)) == [[0, 1]]
+
+
+def test_an_unknown_argument_gives_one_error(tmp_path):
+    with pytest.raises(TypeError, match="dtyp"):
+        Writer(tmp_path, dtyp="uint16")
+    gc.collect()  # An error in __del__ would fail this test.

@@ -38,3 +38,9 @@ def warn(text: str) -> None:
     callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     ours = list(itertools.takewhile(lambda file: file.startswith(_PACKAGE), callers))
     warnings.warn(text, stacklevel=len(ours) + 1)
+
+
+def is_lack_of_memory(error: BaseException) -> bool:
+    """Native libraries report it in their own classes, which otherwise mean damaged data."""
+    words = ("bad_alloc", "allocat", "malloc", "out of memory", "much memory", "map segment")
+    return isinstance(error, MemoryError) or any(word in str(error).lower() for word in words)

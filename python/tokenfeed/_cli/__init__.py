@@ -9,8 +9,9 @@ import typer
 import typer.core
 
 import tokenfeed
+from tokenfeed import _display as display
 from tokenfeed._base import ConfigError, TokenfeedError
-from tokenfeed._cli import bench, convert, display, index, inspect, prepare, verify
+from tokenfeed._cli import bench, convert, index, inspect, prepare, verify
 
 
 class _BareFlags:

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from tokenfeed import _display as display
 from tokenfeed._base import ConfigError
-from tokenfeed._cli import display, options
+from tokenfeed._cli import options
 from tokenfeed._tools.bench import measure
 
 

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from tokenfeed._cli import display, options
+from tokenfeed import _display as display
+from tokenfeed._cli import options
 from tokenfeed._tools import convert as tool
 from tokenfeed._write.series import DEFAULT_SHARD_TOKENS
 
@@ -32,6 +33,7 @@ def convert(
     masks = () if label_masks == "" else label_masks
     reading = dict(format=input_format, dtype=dtype, bos_id=bos_id, label_masks=masks)
     source = tool.open_input(paths, template, tokens_key, recut, **reading)
+    strays = display.facts_of_strays(tool.strays_in(paths))
     with display.progress("Converting", source.num_tokens) as advance:
         manifest = tool.convert(source, out, template, shard_tokens, advance)
-    display.print_facts(display.dataset_facts(out, manifest))
+    display.print_facts(display.dataset_facts(out, manifest) | strays)

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from tokenfeed._cli import display, options
+from tokenfeed import _display as display
+from tokenfeed._cli import options
 from tokenfeed._formats.opening import Options
 from tokenfeed._tools.index import Indexing
 

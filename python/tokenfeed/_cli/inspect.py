@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from tokenfeed import _core
+from tokenfeed import _display as display
 from tokenfeed._base import check
-from tokenfeed._cli import display, options
+from tokenfeed._cli import options
 from tokenfeed._tools.inspect import opened, report_on
 
 _BAR_WIDTH = 40

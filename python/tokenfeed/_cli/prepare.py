@@ -1,19 +1,16 @@
 """`tokenfeed prepare`: from raw data to a dataset."""
 
-import itertools
-import time
 from typing import Annotated
 
 import typer
 
-from tokenfeed._cli import display, options
-from tokenfeed._tools.prepare.inputs import FORMATS, files_in
-from tokenfeed._tools.prepare.job import Job
-from tokenfeed._tools.prepare.options import Options
+from tokenfeed._cli import options
+from tokenfeed._formats.trees import find_data
+from tokenfeed._tools.prepare import reporting
+from tokenfeed._tools.prepare.inputs import FORMATS
+from tokenfeed._tools.prepare.options import ALLOWANCES, Options
 from tokenfeed._tools.prepare.tasks import Task
 from tokenfeed._write.series import DEFAULT_SHARD_TOKENS
-
-_SKIPS_SHOWN = 10
 
 
 def prepare(
@@ -33,6 +30,15 @@ def prepare(
     chat: Annotated[
         bool, typer.Option("--chat", help="Take string prompts and answers for turns of a chat.")
     ] = False,
+    whole_chats: Annotated[
+        bool, typer.Option("--whole-chats", help="Never make several documents of one chat.")
+    ] = False,
+    ignore: Annotated[
+        list[str] | None, typer.Option(help="A column, or a key of messages, to leave out.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None, typer.Option(help=f"What an error asks about: {', '.join(ALLOWANCES)}.")
+    ] = None,
     chat_template: Annotated[
         str | None, typer.Option(help="A Jinja file, in place of the tokenizer's template.")
     ] = None,
@@ -40,8 +46,13 @@ def prepare(
         str | None, typer.Option(help="The token that ends plain documents.")
     ] = None,
     split_special: Annotated[
-        bool, typer.Option("--split-special", help="Keep special tokens in the data as text.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--split-special/--no-split-special",
+            help="Whether a special token that the data spells is text. Default: yes, unless the "
+            "record is rendered already.",
+        ),
+    ] = None,
     gaps: Annotated[str | None, typer.Option(help="For alignments: keep or remove.")] = None,
     text_unit: Annotated[
         str, typer.Option(help="A document in a plain text file: line, paragraph or file.")
@@ -60,27 +71,8 @@ def prepare(
         bool, typer.Option("--fast", help="Encode plain text with a faster engine.")
     ] = False,
     workers: Annotated[int | None, typer.Option(help="Processes. Default: all cores.")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress or summary.")] = False,
 ) -> None:
     """Tokenise text, chats, preference pairs or proteins. Run it again to continue after a kill."""
     chosen = Options.among(locals())
-    task = Task.from_environment()
-    skips = itertools.count()
-
-    def on_skip(fault: str) -> None:
-        if next(skips) < _SKIPS_SHOWN:
-            display.complain("Skipped", fault)
-
-    # The job's workers are forked first, because the progress bar starts a thread.
-    with Job(files_in(inputs, out, chosen.reading()), out, chosen, task) as job:
-        started = time.perf_counter()
-        with display.progress("Tokenising", job.total_bytes or 1) as advance:
-            job.run(advance, on_skip)
-        seconds = time.perf_counter() - started
-
-    if job.manifest is None:
-        facts = {"task": f"{task.number} of {task.total} is done; the last to end finishes {out}"}
-    else:
-        facts = display.dataset_facts(out, job.manifest)
-    facts |= job.facts()
-    facts["time"] = f"{seconds:,.2f} s, {job.new_tokens / seconds:,.0f} tokens/s"
-    display.print_facts(facts)
+    reporting.run(find_data("INPUTS", inputs), out, chosen, Task.from_environment())

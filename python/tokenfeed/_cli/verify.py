@@ -2,7 +2,8 @@
 
 import typer
 
-from tokenfeed._cli import display, options
+from tokenfeed import _display as display
+from tokenfeed._cli import options
 from tokenfeed._tools.verify import Verification
 
 

@@ -23,6 +23,7 @@ from tokenfeed._corpus.pieces import PieceFinder, is_piece
 from tokenfeed._formats import masks, neox
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.format import ShardFiles
+from tokenfeed._formats.joins import joins_between
 from tokenfeed._formats.opening import Describer, Options, doubts_about_headers, open_native
 from tokenfeed._storage import keys, listing
 from tokenfeed._storage.paths import Paths, for_users, is_url
@@ -54,6 +55,7 @@ class Corpus(Deferring):
     """
 
     __module__ = "tokenfeed"  # The name under which it is pickled.
+    _may_mix = False  # Whether a folder may hold several splits.
     _options: Options = later()
     _paths: list[str] = later()
     _files: list[ShardFiles] = later()
@@ -87,7 +89,7 @@ class Corpus(Deferring):
             check_tokenizers=check_tokenizers,
         )
         with self._options.remote.using(), listing.remembered():
-            self._paths = self._options.shards_in(paths, self._object)
+            self._paths = self._options.shards_in(paths, self._object, may_mix=self._may_mix)
             unindexed = self._open()
             self._narrow(0, self._whole.num_tokens)
             for fault in filter(None, self._faults()):
@@ -178,7 +180,8 @@ class Corpus(Deferring):
     def split(self, *shares: float) -> tuple["Corpus", ...]:
         """Cuts the corpus into consecutive parts, as `split(98, 1, 1)` does into 98%, 1% and 1%.
 
-        Each cut moves to the nearest edge of a document, if the corpus has documents.
+        Each cut moves to the nearest edge of a document, if the corpus has documents. The
+        documents that `prepare` made of one chat stay in one part.
         """
         parts = [Fraction(check.amount("each share", share)) for share in shares]
         if not any(parts):
@@ -349,6 +352,12 @@ class Corpus(Deferring):
             return position
         self._require_documents("split")
         start, stop = self._native.document_at(position)
+        at = self._range[0] + position
+        inner = joins_between(self._files, self._options.remote, at, at + 1) - self._range[0]
+        while start and start in inner:
+            start = self._native.document_at(start - 1)[0]
+        while stop < self.num_tokens and stop in inner:
+            stop = self._native.document_at(stop)[1]
         return start if position - start <= stop - position else stop
 
     def _identity(self) -> dict[str, Any]:
@@ -373,6 +382,8 @@ ForkingPickler.register(Corpus, _for_a_child)
 
 class TolerantCorpus(Corpus):
     """For those who only look at the files, or can't pass the argument that an error would name."""
+
+    _may_mix = True
 
     def _object(self, fault: str) -> None:
         warn(fault)

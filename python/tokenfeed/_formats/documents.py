@@ -34,6 +34,8 @@ class Documents:
     weights: Weights | None = None
     pairs: npt.NDArray[np.void] | None = None
     ids: Sequence[str | None] | None = None
+    # For each document, whether it comes from the same record as the one before it.
+    joins: npt.NDArray[np.bool_] | None = None
 
     @staticmethod
     def of(
@@ -72,4 +74,5 @@ class Documents:
             None if self.weights is None else self.weights[span],
             None if self.pairs is None else self.pairs[first:stop],
             None if self.ids is None else self.ids[first:stop],
+            None if self.joins is None else self.joins[first:stop],
         )

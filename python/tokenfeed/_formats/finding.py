@@ -1,12 +1,14 @@
 """From the paths that a user gives to the list of shards."""
 
+import contextlib
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from tokenfeed._base import ShardError, warn
-from tokenfeed._formats import index, masks, neox, registry
-from tokenfeed._formats.hugging_face import HuggingFace, matches_of
+from tokenfeed._base import ShardError
+from tokenfeed._formats import index, masks, names, neox, registry
+from tokenfeed._formats.manifest import NAME
 from tokenfeed._storage import disk
 from tokenfeed._storage.paths import (
     Paths,
@@ -25,27 +27,33 @@ from tokenfeed._storage.paths import (
     twins_among,
 )
 
-# Files that people keep beside any kind of data.
-_CLUTTER = re.compile(r"(readme|licen[cs]e|manifest|md5sums?|sha\d+sums?|_success)(\.\w+)?")
-# That clutter, and also the metadata, scripts and logs that lie beside shards.
+# Beside strays, these lie among shards.
 _NEVER_TOKENS = re.compile(
-    rf"{_CLUTTER.pattern}|tokenfeed\.skipped-.*|.*\{index.SUFFIX}"
-    r"|.*\.(json|ya?ml|toml|log|pkl|py|sh|model|lock|md5|sha\d+|metadata)"
+    rf"tokenfeed\.skipped-.*|.*\{index.SUFFIX}|.*\.(json|pkl|metadata|png|svg|pdf)"
 )
 # Files that are not tokens either, unless a token is a byte.
-_TEXT = (".txt", ".md", ".jsonl", ".csv")
+_TEXT = re.compile(r".*\.(txt|md|jsonl|csv)|.*\.(txt|jsonl?)\.(gz|zst|xz|bz2)")
+_MEGATRON_MAGICS = (b"MMIDIDX", b"TNTIDX")
+_COMPANIONS_ENDING = re.compile(r"(\.(idx|index|loss|metadata|csv\.gz)|(_label)?_mask\.npy)$")
 _MASK_WORD = re.compile("(?<!un)mask")
 
 
 def find_shards(
-    paths: Paths, label_masks: list[str] | None, on_fault: Callable[[str], None], *, are_bytes: bool
+    paths: Paths,
+    label_masks: list[str] | None,
+    on_fault: Callable[[str], None],
+    *,
+    are_bytes: bool,
+    may_mix: bool,
 ) -> list[str]:
     """The shards in reading order, as absolute paths.
 
     `on_fault` is told of what would make the batches wrong.
     `are_bytes` says that the user has declared each byte a token, so that text files are shards.
+    `may_mix` allows a folder to hold several splits, or several kinds of shard.
     """
-    search = _Search(entries := entries_of("paths", paths), label_masks or [], on_fault, are_bytes)
+    entries = entries_of("paths", paths)
+    search = _Search(entries, label_masks or [], on_fault, are_bytes, may_mix)
     if not (shards := [path for entry in entries for path in search.shards_of(entry)]):
         raise ShardError(
             f"{entries[0]}: this is a companion file, not a shard. Name the file that holds the "
@@ -54,38 +62,8 @@ def find_shards(
     neox.refuse_as_tokens(shards)
     if label_masks is None:
         search.check_masks(shards)
-    search.warn_of_files_left_out(shards)
+    search.check_files_left_out(shards)
     return list(map(absolute, shards))
-
-
-def find_files(name: str, paths: Paths, *, may_repeat: bool = False) -> list[str]:
-    """The absolute paths of the files that `paths` names, as files, globs or whole folder trees.
-
-    Errors call the argument `name`.
-    """
-    found: list[str] = []
-    for entry in entries_of(name, paths):
-        files = [path for match in matches_of(entry) for path in _files_under(match)]
-        if not files:
-            raise ShardError(f"{entry}: there is no such file, and none matches. Check {name}.")
-        found += (files := list(dict.fromkeys(files)))
-        if not may_repeat and (twins := twins_among(entry, files)):
-            raise ShardError(twins)
-    return list(map(absolute, found))
-
-
-def _files_under(path: str) -> list[str]:
-    if not is_folder(path):
-        return [path]
-    if HuggingFace.owns(path):
-        return HuggingFace.tables_in(path)
-    files = []
-    for name in in_natural_order(names_in(path)):
-        if not _CLUTTER.fullmatch(name.lower()):
-            files += _files_under(os.path.join(path, name))
-        elif not name.lower().startswith(("readme", "_success")):
-            warn(f"{os.path.join(path, name)}: left out for its name. To read it, list it.")
-    return files
 
 
 class _Search:
@@ -97,8 +75,9 @@ class _Search:
         label_masks: list[str],
         on_fault: Callable[[str], None],
         are_bytes: bool,
+        may_mix: bool,
     ) -> None:
-        self._named, self._on_fault = set(entries), on_fault
+        self._named, self._on_fault, self._may_mix = set(entries), on_fault, may_mix
         self._given_masks = set(map(real_path, label_masks))
         self._text_is_tokens = are_bytes
         self._masks: list[str] = []
@@ -115,23 +94,30 @@ class _Search:
         names_folder = not names_file and is_folder(entry)
         if names_file or (not names_folder and exists(entry)):
             if entry.endswith(".idx"):
-                return [] if (shard := registry.shard_of(entry)) in self._named else [shard]
+                is_spare = registry.shard_of(entry) in self._named or _is_foreign_index(entry)
+                return [] if is_spare else [registry.shard_of(entry)]
             return [entry] if self._holds_tokens(entry) else []
         if exists(entry + ".idx") or (not names_folder and exists(entry + ".bin")):
             return [] if names_folder and entry + ".bin" in self._named else [entry + ".bin"]
 
         if names_folder:
-            names = names_in(entry)
-            if listed := registry.shards_listed_in(entry, names):
+            inside = names_in(entry)
+            if listed := registry.shards_listed_in(entry, inside):
                 return listed
-            matches = [os.path.join(entry, name) for name in names]
+            matches = [os.path.join(entry, name) for name in inside]
         else:
             matches = glob_matches(entry) or glob_matches(entry + ".idx")
         list_folders_of(matches)
         if not (shards := in_natural_order(self._choose(entry, matches))):
             raise ShardError(f"{entry}: {_why_none(entry, names_folder, matches)}")
-        if twins := twins_among(entry, shards):
-            self._on_fault(twins)
+        faults = [twins_among(entry, shards)]
+        if not names_folder:
+            faults.append(_missing_shard(entry, shards))
+        elif not self._may_mix:
+            faults.append(names.fault_of_folder(entry, shards))
+        faults.append(names.missing_part(entry, shards, is_pattern=not names_folder))
+        for fault in filter(None, faults):
+            self._on_fault(fault)
         return shards
 
     def check_masks(self, shards: list[str]) -> None:
@@ -142,13 +128,14 @@ class _Search:
                 "it, pass it as label_masks; or label_masks=(), to give every token loss."
             )
 
-    def warn_of_files_left_out(self, shards: list[str]) -> None:
-        """Warns of those that belong to none of the `shards`."""
+    def check_files_left_out(self, shards: list[str]) -> None:
+        """Objects to those that belong to none of the `shards`."""
         stems = {os.path.splitext(shard)[0] for shard in shards} if self._others else set()
         if strays := sorted(path for path in self._others if stems.isdisjoint(_stems_of(path))):
-            warn(
-                f"{strays[0]}: left out for its name, though it belongs to none of the shards. If "
-                "it holds tokens, give it a name that ends in .bin; if not, leave it out of paths."
+            self._on_fault(
+                f"{strays[0]}: by its name this is no shard, yet it belongs to none. If its shard "
+                "is missing, restore that. If it holds tokens, end its name with .bin. Otherwise "
+                "name only the shards, by a pattern."
             )
 
     def _holds_tokens(self, path: str) -> bool:
@@ -159,17 +146,17 @@ class _Search:
             self._masks.append(path)
             return False
         if _is_named_as_shard(name):
-            return not registry.COMPANION.fullmatch(name)
-        if _NEVER_TOKENS.fullmatch(name):
+            return not (registry.COMPANION.fullmatch(name) or name.endswith(".idx.npy"))
+        if _NEVER_TOKENS.fullmatch(name) or names.is_stray(name):
             self._others += [path] * (is_named and self._text_is_tokens)
             return False
-        if name.endswith(_TEXT):
+        if _TEXT.fullmatch(name):
             if self._text_is_tokens:
                 return True
             self._others += [path] * is_named
             return False
         if name.endswith(".mask") or registry.COMPANION.fullmatch(name):
-            self._others.append(path)
+            self._others += [] if _is_foreign_index(path) else [path]
             return False
         return True
 
@@ -181,24 +168,81 @@ class _Search:
         return self._flags_in_series[series]
 
     def _choose(self, entry: str, matches: list[str]) -> list[str]:
-        """The shards among `matches`. If any has a shard's suffix, those without are left out."""
+        """The shards among `matches`. If any has a shard's suffix, all must have."""
+        known = set(matches)
+        ours = (m for m in matches if registry.shard_of(m) in known or not _is_foreign_index(m))
         files = [
             path
-            for path in dict.fromkeys(sorted(map(registry.shard_of, matches)))
+            for path in dict.fromkeys(sorted(map(registry.shard_of, ours)))
             if not is_folder(path) and self._holds_tokens(path)
         ]
         shards = [path for path in files if _is_named_as_shard(path.lower())] or files
         if len(shards) < len(files):
             others = sorted(set(files) - set(shards))
-            warn(
-                f"{entry}: left out {len(others)} file(s) not named like the shards, such as "
-                f"{others[0]}. If they hold tokens, list them in paths."
+            self._on_fault(
+                f"{entry}: {len(others)} file(s) are not named like the shards, such as "
+                f"{others[0]}. If they hold tokens, list all the files in paths; if not, use a "
+                f"pattern that ends in *{os.path.splitext(shards[0])[1]}."
             )
         return shards
 
 
 def _is_named_as_shard(name: str) -> bool:
     return name.endswith(registry.SUFFIXES)
+
+
+def _is_foreign_index(path: str) -> bool:
+    """Whether it is another tool's index, such as NeMo's a.jsonl.idx or FAISS's a.index."""
+    if path.endswith(".idx") and not exists(registry.shard_of(path)):
+        return bool(head := disk.head_of(path, 8)) and not head.startswith(_MEGATRON_MAGICS)
+    return path.endswith(".index") and registry.shard_of(path) == path
+
+
+def _missing_shard(pattern: str, shards: list[str]) -> str | None:
+    """The text of an error, if a manifest or a companion shows a shard that the pattern lacks."""
+    found = set(shards)
+    for witness, shard in _expected_shards(pattern, found):
+        if shard in found:
+            continue
+        stem = shard.removesuffix(".bin")  # A pattern may name Megatron's prefixes or indexes.
+        is_meant = any(names.would_match(pattern, name) for name in (shard, stem, stem + ".idx"))
+        if is_meant and not exists(shard):
+            return (
+                f"{shard}: this shard is missing, though {witness} shows that it belongs here. "
+                "Restore it; or to do without it, list the others one by one."
+            )
+    return None
+
+
+def _expected_shards(pattern: str, found: set[str]) -> Iterator[tuple[str, str]]:
+    """Yields each witness in the pattern's folders, with the shard that it speaks of."""
+    folders = defaultdict(list)
+    around = pattern if pattern.endswith("**") else os.path.join(os.path.dirname(pattern), "*")
+    with contextlib.suppress(ShardError):  # */a.bin needs no right to list the folders.
+        for path in glob_matches(around):
+            folder, slash, name = path.rpartition("/")
+            folders[folder + slash].append(name)
+    suffix = os.path.splitext(min(found))[1]
+    for folder, inside in folders.items():
+        if lists := {NAME, "index.json"}.intersection(inside):
+            # If a damaged list has shards among those found, opening them will say so.
+            with contextlib.suppress(ShardError):
+                for shard in registry.shards_listed_in(folder.rstrip("/"), inside) or ():
+                    yield folder + min(lists), shard
+        others = (folder + name for name in inside if folder + name not in found)
+        owners = {
+            path: path[: ending.start()].removesuffix(suffix) + suffix
+            for path in others
+            if (ending := _COMPANIONS_ENDING.search(path))
+        }
+        # A lone a.csv.gz is raw data, unless the shards have such companions too.
+        usual = {os.path.splitext(path)[1] for path, shard in owners.items() if shard in found}
+        for path, shard in owners.items():
+            if path.endswith(".idx"):
+                if (shard := registry.shard_of(path)) not in found and not _is_foreign_index(path):
+                    yield path, shard
+            elif os.path.splitext(path)[1] in usual:
+                yield path, shard
 
 
 def _stems_of(path: str) -> Iterator[str]:
@@ -211,6 +255,8 @@ def _why_none(entry: str, names_folder: bool, matches: list[str]) -> str:
     if any(map(is_folder, matches)):
         pattern = os.path.join(entry, "**", "*.bin")
         return f"there are folders here, but no shards. To look inside them, use {pattern!r}."
+    if any(_TEXT.fullmatch(path.lower()) and not names.is_stray(path) for path in matches):
+        return "there is text here, but no shards. Run `tokenfeed prepare` on it first."
     if matches:
         return "there are only companion files here, and no shards. Check the path."
     if names_folder:

@@ -52,6 +52,7 @@ class ShardFiles:
     format: str = ""
     manifest: Manifest | None = None  # Its dataset's manifest, if tokenfeed wrote the shard.
     ids: str | None = None  # The file of its documents' ids.
+    joins: str | None = None  # The file that says which documents are of one record.
     num_documents: int = 0  # As the manifest says.
     table: str | None = None  # dolma's .csv.gz of boundaries, which is slow to read until indexed.
     # Among many shards behind URLs, the first of this one's series. What would take a request to
@@ -125,7 +126,7 @@ class Format:
         if cls.owns(folder):
             raise ShardError(
                 f"{folder}: this {cls.name} dataset can't be read in place. Run `tokenfeed "
-                "convert` on it."
+                "convert` on it if it holds tokens, or `tokenfeed prepare` if it holds text."
             )
         return None
 

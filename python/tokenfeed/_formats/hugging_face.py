@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tokenfeed._base import ConfigError, ShardError
+from tokenfeed._base import ShardError
+from tokenfeed._formats import names
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.rows import Column, Columns
@@ -49,19 +50,23 @@ def matches_of(entry: str) -> list[str]:
     return [path for path in in_natural_order(matches) if not _is_cached(path)]
 
 
-def loose_tables(path: str, columns: Columns, shard_suffixes: tuple[str, ...]) -> list[Reader]:
-    """The readers of a table, or of the tables in a folder that is no format's own.
-
-    Raises if the folder holds shards too, as those would silently be left out.
-    """
-    inside = matches_of(os.path.join(glob.escape(path), "*")) if os.path.isdir(path) else [path]
-    found = list(filter(_is_table, inside))
-    shards = [file for file in inside if file.endswith(shard_suffixes) and file != path]
-    if found and shards:
-        raise ConfigError(
-            f"{path} holds both {found[0]} and {shards[0]}. Name one kind, by a glob."
-        )
+def loose_tables(path: str, columns: Columns) -> list[Reader]:
+    """The readers of a table, or of the tables in a folder that is no format's own."""
+    if not os.path.isdir(path):
+        return [functools.partial(_read, path, columns)] if _is_table(path) else []
+    inside = matches_of(os.path.join(glob.escape(path), "*"))
+    if not (found := list(filter(_is_table, inside))):
+        return []
+    data = [file for file in inside if not (is_beside_tables(file) or os.path.isdir(file))]
+    fault = names.fault_of_folder(path, data) or names.missing_part(path, found, is_pattern=False)
+    if fault:
+        raise ShardError(fault)
     return [functools.partial(_read, table, columns) for table in found]
+
+
+def is_beside_tables(path: str) -> bool:
+    """Whether a file among tables of tokens can be left out."""
+    return names.is_stray(path) or path.endswith((".json", ".md"))
 
 
 def _is_cached(path: str) -> bool:
@@ -82,8 +87,8 @@ def _is_table(path: str) -> bool:
 def _read(path: str, columns: Columns) -> Iterator[Documents]:
     first = 0
     with disk.reading(path) as file:
-        if names := tables.column_names(path, file):
-            columns.token_key(path, names)
+        if present := tables.column_names(path, file):
+            columns.token_key(path, present)
         for batch in tables.batches(path, file, columns.names):
             found = {
                 field.name: _column(path, first, field.name, batch[field.name])

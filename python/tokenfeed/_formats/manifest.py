@@ -24,7 +24,7 @@ SHARD_NAME = re.compile(r"tokenfeed-\d{5,}-\d{5,}")
 OWN_FILE = re.compile(
     r"tokenfeed(-\d{5,}-\d{5,}\..*|\.json|\.unfinished|\.task-\d+\.json|\.skipped-\d+\.jsonl)"
 )
-SUFFIXES = (".idx", ".ends", ".loss", ".weights", ".pairs", ".ids", ".bin")
+SUFFIXES = (".idx", ".ends", ".loss", ".weights", ".pairs", ".ids", ".joins", ".bin")
 
 
 def shard_name(task: int, number: int) -> str:
@@ -73,7 +73,8 @@ class Manifest:
         # Version 2 only adds .ids files. A dataset without any stays open to older releases.
         version = 2 if any(".ids" in shard.files for shard in self.shards) else 1
         content = {"version": version, **self.counts, **asdict(self)}
-        if content.pop("bos_id") is not None:
+        has_joins = any(".joins" in shard.files for shard in self.shards)
+        if content.pop("bos_id") is not None or has_joins:
             content |= {"version": 3, "bos_id": self.bos_id}
         disk.write_json(os.path.join(folder, NAME), content)
 

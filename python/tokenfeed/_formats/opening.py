@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow, warn
 from tokenfeed._formats import masks, registry
-from tokenfeed._formats.finding import find_files, find_shards
+from tokenfeed._formats.finding import find_shards
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
+from tokenfeed._formats.trees import find_files
 from tokenfeed._formats.written import Written
 from tokenfeed._storage import disk
 from tokenfeed._storage.paths import (
@@ -71,8 +72,7 @@ class Options:
         self.bos_id = check.optional_integer("bos_id", self.bos_id, 0, highest)
         with self.remote.using():
             if self.label_masks is not None and not self.has_no_masks:
-                # A cache may keep equal masks as links to one file.
-                self.label_masks = find_files("label_masks", self.label_masks, may_repeat=True)
+                self.label_masks = find_files("label_masks", self.label_masks)
             if self.index_dir is not None:
                 self.index_dir = absolute(as_location("index_dir", self.index_dir))
 
@@ -97,9 +97,12 @@ class Options:
         """`bos_id`, as far as it helps to find documents."""
         return self.bos_id if self.joins_bos or self.eos_id is None else None
 
-    def shards_in(self, paths: Paths, on_fault: Callable[[str], None] = warn) -> list[str]:
+    def shards_in(
+        self, paths: Paths, on_fault: Callable[[str], None] = warn, *, may_mix: bool = True
+    ) -> list[str]:
+        """By default, as those need them who only look at the files."""
         are_bytes = self.format == "raw" and self.dtype in ("uint8", "int8")
-        return find_shards(paths, self.label_masks, on_fault, are_bytes=are_bytes)
+        return find_shards(paths, self.label_masks, on_fault, are_bytes=are_bytes, may_mix=may_mix)
 
     def with_masks(self, paths: list[str]) -> list[tuple[str, str | None]]:
         """Pairs each shard's path with the path of the mask that the user gave for it, or None."""

@@ -49,4 +49,4 @@ def readers_of(path: str, columns: Columns, dtype: str | None) -> list[Reader]:
     for format in FORMATS:
         if format.owns(path):
             return format.readers(path, columns, dtype)
-    return loose_tables(path, columns, SUFFIXES)
+    return loose_tables(path, columns)

@@ -10,7 +10,7 @@ from tokenfeed._storage import disk
 
 class Written(Format):
     name = "tokenfeed"
-    companions = r".*\.(idx|ends|loss|weights|pairs)|tokenfeed-.*\.ids"
+    companions = r".*\.(idx|ends|loss|weights|pairs)|tokenfeed-.*\.(ids|joins)"
 
     def claims(self, path: str) -> bool:
         """Whether the shard is named like ours, and the user has stated no other format for it.
@@ -47,6 +47,7 @@ class Written(Format):
         files.ends, files.pairs = parts.get(".ends"), parts.get(".pairs")
         files.mask, files.weights = parts.get(".loss"), parts.get(".weights")
         files.ids = stem + ".ids" if ".ids" in parts else None
+        files.joins = stem + ".joins" if ".joins" in parts else None
         files.num_documents = entry.num_documents
 
     @classmethod

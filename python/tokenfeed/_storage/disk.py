@@ -16,6 +16,8 @@ from tokenfeed._base import ShardError
 from tokenfeed._fetcher.urls import is_url
 from tokenfeed._storage import remote
 
+_MOST_JSON_BYTES = 1 << 30  # A manifest of a million shards has about half of that.
+
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[BinaryIO]:
@@ -90,6 +92,9 @@ def crc_of(path: str, offset: int = 0) -> int:
 def json_in(path: str) -> Iterator[Any]:
     """Gives the file's parsed JSON, within `parsing`."""
     with reading(path) as file:
+        if (size := file.seek(0, os.SEEK_END)) > _MOST_JSON_BYTES:
+            raise _damaged(path, f"it has {size:,} bytes, and the limit is {_MOST_JSON_BYTES:,}")
+        file.seek(0)
         text = file.read()
     with parsing(path):
         yield json.loads(text)

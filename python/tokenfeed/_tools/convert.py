@@ -1,7 +1,9 @@
 """`tokenfeed convert`: from other tools' tokens to a dataset of ours."""
 
 import functools
+import glob
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +13,11 @@ import numpy.typing as npt
 
 from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._corpus import Corpus, scan
-from tokenfeed._formats import ids, registry
+from tokenfeed._formats import ids, names, registry
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Reader
-from tokenfeed._formats.hugging_face import matches_of
+from tokenfeed._formats.hugging_face import is_beside_tables, matches_of
+from tokenfeed._formats.joins import joins_between
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._formats.rows import Columns
 from tokenfeed._storage.paths import absolute, as_path, is_url
@@ -41,12 +44,18 @@ def _from_corpus(corpus: Corpus) -> Input:
     shared = manifests[0] if vocabularies.count(vocabularies[0]) == len(manifests) else None
 
     def read() -> Iterator[Documents]:
-        if not (native.has_documents and all(manifests) and any(f.ids for f in corpus._files)):
-            return scan.documents(native)
-        known = iter(ids.all_ids(corpus._files, corpus._options.remote))
-        return (
-            replace(d, ids=list(itertools.islice(known, len(d)))) for d in scan.documents(native)
-        )
+        files, remote, start = corpus._files, corpus._options.remote, 0
+        has_ids = native.has_documents and all(manifests) and any(f.ids for f in files)
+        known, has_joins = iter(ids.all_ids(files, remote)), any(f.joins for f in files)
+        for batch in scan.documents(native):
+            if has_ids:
+                batch = replace(batch, ids=list(itertools.islice(known, len(batch))))
+            stop = start + len(batch.tokens)
+            if has_joins:
+                inner = joins_between(files, remote, start, stop)
+                batch = replace(batch, joins=np.isin(start + batch.edges[:-1], inner))
+            yield batch
+            start = stop
 
     return Input(
         corpus._paths[0], read, native.has_documents, native.dtype, native.num_tokens, shared
@@ -56,18 +65,29 @@ def _from_corpus(corpus: Corpus) -> Input:
 def _from_rows(paths: list[str], key: str | None, dtype: str | None) -> Input | None:
     """The input for tables, MDS and the like. None if the paths can be read in place instead."""
     entries = [as_path("each of paths", path) for path in paths]
-    matches = [match for entry in entries for match in matches_of(entry) or [entry]]
+    matched = [matches_of(entry) or [entry] for entry in entries]
+    matches = list(itertools.chain.from_iterable(matched))
     columns = Columns(key)
     found = [registry.readers_of(match, columns, dtype) for match in matches]
     if not (readers := list(itertools.chain.from_iterable(found))):
         return None
     for match, own in zip(matches, found, strict=True):
-        if not own and not match.endswith((".json", ".md")):
+        if not own and not is_beside_tables(match):
             raise ConfigError(
                 f"{match} is not a table or a folder of chunks, as other paths are. Leave it out, "
                 "or convert it on its own."
             )
+    for entry, files in zip(entries, matched, strict=True):
+        if fault := names.missing_part(entry, files, is_pattern=True):
+            raise ShardError(fault)
     return Input(paths[0], lambda: (batch for read in readers for batch in read()))
+
+
+def strays_in(paths: list[str]) -> list[str]:
+    """The scripts, READMEs and the like that `paths` reach on this machine, for the summary."""
+    entries = [as_path("each of paths", path) for path in paths if not is_url(path)]
+    globs = (os.path.join(glob.escape(e), "*") if os.path.isdir(e) else e for e in entries)
+    return [path for pattern in globs for path in matches_of(pattern) if names.is_stray(path)]
 
 
 def _opened(paths: list[str], **options: Any) -> Corpus:

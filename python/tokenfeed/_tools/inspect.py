@@ -27,10 +27,12 @@ def opened(paths: list[str], **options: Any) -> Corpus:
     try:
         return TolerantCorpus(paths, **options)
     except ShardError as error:
-        if not (_RAW_DATA.fullmatch(paths[0].lower()) and os.path.isfile(paths[0])):
+        is_raw = _RAW_DATA.fullmatch(paths[0].lower()) and os.path.isfile(paths[0])
+        if not is_raw or "`tokenfeed prepare`" in str(error):
             raise
-        cause = str(error) if ".parquet" in paths[0] else f"{paths[0]}: this holds no tokens."
-        raise ShardError(f"{cause} For raw data, run `tokenfeed prepare` first.") from None
+        raise ShardError(
+            f"{paths[0]}: this holds no tokens. For raw data, run `tokenfeed prepare` first."
+        ) from None
 
 
 def report_on(

@@ -63,7 +63,8 @@ def refuse_data(folder: str, name: str) -> None:
 class Series:
     """Writes documents to numbered shards.
 
-    A shard holds whole documents, and ends before one that would take it past `shard_tokens`.
+    A shard holds whole records, and ends before one that would take it past `shard_tokens`. Most
+    records are one document.
     """
 
     def __init__(
@@ -80,16 +81,20 @@ class Series:
 
     def add(self, documents: Documents, on_cut: Callable[[int], None] = lambda at: None) -> None:
         """Adds documents. Calls `on_cut(i)` whenever a shard is finished just before document i."""
-        first, edges = 0, documents.edges
-        while first < len(documents):
+        cuts = np.arange(len(documents) + 1)  # The documents before which a shard may end.
+        if documents.joins is not None and len(documents):
+            cuts = cuts[np.append(True, ~np.append(documents.joins[1:], False))]
+        first, edges = 0, documents.edges[cuts]
+        while cuts[first] < len(documents):
             room = self._limit - self._shard.num_tokens
             stop = int(np.searchsorted(edges, edges[first] + room, side="right")) - 1
-            if stop <= first and self._shard.num_tokens:
+            is_joined = documents.joins is not None and documents.joins[cuts[first]]
+            if stop <= first and self._shard.num_tokens and not is_joined:
                 self._finish_shard()
-                on_cut(first)
+                on_cut(int(cuts[first]))
                 continue
             stop = max(stop, first + 1)
-            self._shard.add(documents.part(first, stop))
+            self._shard.add(documents.part(cuts[first], cuts[stop]))
             first = stop
 
     def finish(self) -> list[ShardEntry]:

@@ -88,6 +88,8 @@ class ShardWriter:
     def _add_boundaries(self, documents: Documents) -> None:
         edges = self.num_tokens + documents.edges
         lengths: npt.NDArray[Any] = documents.lengths
+        if documents.joins is not None and documents.joins.any():
+            self._append(".joins", edges[:-1][documents.joins])
         if documents.pairs is not None:
             pairs = documents.pairs.copy()
             pairs["start"] = edges[:-1]

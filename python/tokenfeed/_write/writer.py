@@ -34,6 +34,8 @@ class Writer:
         vocab_size: Recorded in the manifest. Every id must be below it.
     """
 
+    _open = False  # `__del__` runs even if `__init__` doesn't.
+
     def __init__(
         self,
         folder: str | os.PathLike[str],
@@ -45,7 +47,6 @@ class Writer:
         vocab_size: int | None = None,
         bos_id: int | None = None,
     ) -> None:
-        self._open = False
         dtype = check.token_dtype(dtype)
         shard_tokens = series.checked_shard_tokens(shard_tokens, format, dtype)
         vocab_size = check.optional_integer("vocab_size", vocab_size, 1, check.MAX_ID)

@@ -12,6 +12,7 @@ from tokenfeed._tools.prepare.syntax import LostTrackError, numbered_lines
 
 SEPARATOR_HINT = re.compile(r'"?sep=."?\n?')  # Excel's first line, such as "sep=;".
 MOST_TITLE_LINES = 20
+_HEADER_SLACK = 500  # A row that is this much longer than the header is not a second one.
 _SEPARATORS = ",\t;|"
 
 
@@ -83,6 +84,8 @@ def table(text: TextIO, keys: Keys, *, quoted: bool) -> Iterator[Record]:
     if twice := [name for name in keys.names if names.count(name) > 1]:
         raise LostTrackError(number, f"two columns are named {twice[0]!r}; rename one")
     header, size = number, 0
+    header_words, shape = [name.lower() for name in names], keys.shape_for(names)
+    needed = {key.lower() for key in shape.keys} if shape else set()
 
     def bounded_lines() -> Iterator[str]:
         nonlocal size
@@ -115,9 +118,22 @@ def table(text: TextIO, keys: Keys, *, quoted: bool) -> Iterator[Record]:
             yield Record(first, 0, BadRecordError(cause))
             continue
         stripped = [cell.strip() for cell in cells]
-        is_blank = not any(stripped) or stripped == names
-        if is_blank and (len(names) > 1 or cells not in ([""], names)):
-            continue  # A blank row, or the header of a file that was appended.
+        if not any(stripped) and (len(names) > 1 or cells != [""]):
+            continue
+        if size < len(line) + _HEADER_SLACK and len(names) > 1:
+            words = [cell.lower() for cell in stripped]
+            if words == header_words:
+                continue  # The header of a file that was appended.
+            if (
+                needed.issubset(words)
+                and len(set(filter(None, header_words)).intersection(words)) > 1
+            ):
+                cause = (
+                    f"this is a second header, unlike the one in line {header}, as if two files "
+                )
+                raise LostTrackError(
+                    first, cause + "were joined. Give each file as an input of its own"
+                )
         if any(cells[len(names) :]) or any(names[len(cells) :]):
             cause = f"the row has {len(cells)} cells, but the header has {len(names)}"
             yield Record(first, 0, BadRecordError(f"{cause}; quote cells that hold {separator!r}"))

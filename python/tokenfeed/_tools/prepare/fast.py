@@ -37,8 +37,7 @@ class Fast:
             return None
 
     def encode(self, text: str) -> Tokens:
-        split = self._reference.splits_special
-        ids, _ = self._engine.encode_batch_flat([text], split_special_tokens=split)
+        ids, _ = self._engine.encode_batch_flat([text])
         return np.frombuffer(ids, "<u4")
 
     def check(self, texts: Sequence[str]) -> None:

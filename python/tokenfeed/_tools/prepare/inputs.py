@@ -11,19 +11,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
-from tokenfeed._base import ShardError, check
-from tokenfeed._formats.finding import find_files
-from tokenfeed._formats.manifest import OWN_FILE
+from tokenfeed._base import ShardError, TokenfeedError, check
 from tokenfeed._storage import disk, tables
 from tokenfeed._storage.compression import decompressed
-from tokenfeed._storage.paths import as_path
-from tokenfeed._tools.prepare import cells, recognise, syntax
+from tokenfeed._tools.prepare import cells, json_values, recognise, syntax
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.records import UNREAD, Record
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "fasta", "text")
 TEXT_UNITS = {"line": syntax.lines, "paragraph": syntax.paragraphs, "file": syntax.whole}
 _HEAD_BYTES = 1 << 16
+MEMORY_ADVICE = (
+    "Run the same command with more memory or fewer --workers; it continues from the last finished "
+    "shard."
+)
+
+
+class OutOfMemoryError(TokenfeedError, MemoryError):
+    """Names the record."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Source(ABC):
     name: str
     size: int  # In bytes, or 0 if that is not known.
     identity: Any  # Is the same in a later run only if the records are.
+    can_be_recognised = True  # If false, its identity is never the same.
     format: str  # This and `unit` are known once a record has been read.
     unit: str  # What Record.line counts.
 
@@ -62,23 +68,6 @@ class Source(ABC):
         return f"{self.name}: {self.unit} {line}"
 
 
-def files_in(inputs: list[Any], out: Any, reading: Reading) -> list[Source]:
-    """The files that `inputs` names, without those of the dataset in the folder `out`.
-
-    That folder may lie among the inputs, and a repeated command must not read its own output.
-    """
-    real = os.path.realpath(as_path("--out", out))
-    files: list[Source] = [
-        File(path, reading)
-        for path in find_files("INPUTS", inputs)
-        if not OWN_FILE.fullmatch(os.path.basename(path))
-        or os.path.realpath(os.path.dirname(path)) != real
-    ]
-    if not files:
-        raise ShardError(f"{inputs[0]}: this is the dataset itself. Name the raw data.")
-    return files
-
-
 class File(Source):
     def __init__(self, path: str, reading: Reading) -> None:
         self.name, self.format, self.unit = path, "table", "row"
@@ -95,6 +84,18 @@ class File(Source):
         return self._file.tell() if self._file and not self._file.closed else 0
 
     def __iter__(self) -> Iterator[Record]:
+        line = 0
+        try:
+            for record in self._records():
+                line = record.line
+                yield record
+        except MemoryError:
+            where = (
+                f"{self.place(line)}: after this record" if line else f"{self.name}: at its start"
+            )
+            raise OutOfMemoryError(f"{where}, memory ran out. {MEMORY_ADVICE}") from None
+
+    def _records(self) -> Iterator[Record]:
         with disk.reading(self.name) as file:
             self._file = file
             with decompressed(self.name, file) as content:
@@ -117,7 +118,7 @@ class File(Source):
             if names and keys.shape_for(names) is None:
                 raise ShardError(f"{self.name}: {keys.misfit(names)}.")
             unread = dict.fromkeys(names, UNREAD)
-            for batch in tables.batches(self.name, content, keys.names):
+            for batch in tables.batches(self.name, content, keys.wanted_among(names)):
                 restore = tables.row_restorer(batch.schema, has_json_text=True)
                 try:
                     values = list(map(restore, batch.to_pylist()))
@@ -155,7 +156,7 @@ class File(Source):
         if format == "jsonl":
             return syntax.lines(text, is_json=True)
         if format == "json":
-            return syntax.json_values(text)
+            return json_values.records(text, self._reading.keys)
         if format in ("csv", "tsv"):
             return cells.table(text, self._reading.keys, quoted=format == "csv")
         return (

@@ -1,10 +1,12 @@
 """Records that come from Python, such as a list, a generator or a Hugging Face dataset."""
 
+import hashlib
 import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokenfeed._storage import tables
+from tokenfeed._tools.prepare import columns
 from tokenfeed._tools.prepare.inputs import Source
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.records import UNREAD, BadRecordError, Record, to_json
@@ -15,13 +17,14 @@ class Records(Source):
 
     def __init__(self, given: Any, items: Iterable[Any], keys: Keys) -> None:
         self.name, self.format, self.unit, self.size = "inputs", "records", "record", 0
-        # Only a Hugging Face Dataset can show that it is the same in a later call.
-        self.identity = getattr(given, "_fingerprint", None) or secrets.token_hex(8)
         schema = getattr(getattr(given, "features", None), "arrow_schema", None)
         self._restore = tables.row_restorer(schema, has_json_text=False) if schema else None
         self._keys = keys
         self._rest = map(self._record, enumerate(items, 1))
         self._held: list[Record] = []
+        self.identity = getattr(given, "_fingerprint", None) or self._digest(given)
+        if self.identity is None:
+            self.identity, self.can_be_recognised = secrets.token_hex(8), False
 
     def __iter__(self) -> Iterator[Record]:
         yield from self._held
@@ -32,15 +35,43 @@ class Records(Source):
             self._held.append(record)
             yield record
 
+    def _digest(self, given: Any) -> str | None:
+        """Of a list or the like. None for what may not be gone through twice."""
+        if (
+            not all(hasattr(given, name) for name in ("__len__", "__getitem__"))
+            or iter(given) is given
+        ):
+            return None
+        digest = hashlib.sha256()
+        for record in map(self._record, enumerate(given, 1)):
+            digest.update(f"{record.value}\n".encode())
+        return digest.hexdigest()
+
     def _record(self, numbered: tuple[int, Any]) -> Record:
         number, item = numbered
         if hasattr(item, "keys"):
             item = self._restore(item) if self._restore else item
-            wanted = self._keys.names
-            item = {str(key): item[key] if key in wanted else UNREAD for key in item.keys()}  # noqa: SIM118
+            names = {str(key): key for key in item.keys()}  # noqa: SIM118
+            wanted = self._keys.wanted_among(names)
+            item = {
+                name: _value(name, item[key]) if name in wanted else UNREAD
+                for name, key in names.items()
+            }
         # As JSON it can go to a worker, and it stays as it is if a generator reuses its dict.
         try:
             text = to_json(item)
+            text.isascii() or text.encode()
+        except UnicodeEncodeError:  # Half of a character, which is mended like an escaped one.
+            text = text.encode(errors="backslashreplace").decode()
         except BadRecordError as error:
             return Record(number, 0, error)
         return Record(number, len(text), text, "json")
+
+
+def _value(name: str, value: Any) -> Any:
+    """An image is no plain data, but it is enough to know that there is one."""
+    try:
+        columns.is_watched(name) and to_json(value)
+    except BadRecordError:
+        return UNREAD
+    return value

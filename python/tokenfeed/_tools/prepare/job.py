@@ -3,11 +3,10 @@
 import collections
 import contextlib
 import functools
-import hashlib
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
 from tokenfeed._base import ShardError, warn
@@ -16,21 +15,20 @@ from tokenfeed._formats.manifest import Manifest
 from tokenfeed._storage.paths import absolute, as_path
 from tokenfeed._tools import inspect, tokenizers
 from tokenfeed._tools.prepare.encoder import Encoded, Encoder
-from tokenfeed._tools.prepare.fast import Fast
-from tokenfeed._tools.prepare.inputs import Source
+from tokenfeed._tools.prepare.inputs import MEMORY_ADVICE, OutOfMemoryError, Source
 from tokenfeed._tools.prepare.journal import Journal, Progress
 from tokenfeed._tools.prepare.options import Options
 from tokenfeed._tools.prepare.pool import Pool, without_tokenizer_threads
+from tokenfeed._tools.prepare.recipe import Recipe
 from tokenfeed._tools.prepare.records import BadRecordError, Record
 from tokenfeed._tools.prepare.summary import Tally
-from tokenfeed._tools.prepare.survey import SKIP_ADVICE, survey
+from tokenfeed._tools.prepare.survey import SKIP_ADVICE, Survey
 from tokenfeed._tools.prepare.tasks import Task, default_workers
 from tokenfeed._write import series
 
-# The version of the rules by which records become tokens. Raise it when they change for any record.
-_RULES = 2
 _BUNDLE_CHARACTERS = 1 << 18
 _BUNDLE_RECORDS = 2048
+_ENOUGH_TOKENS = 1 << 16  # To judge the share of unknown ones by.
 
 
 class _Bundle(NamedTuple):
@@ -62,6 +60,7 @@ class Job(contextlib.ExitStack):
         self.new_tokens = 0
         self.manifest: Manifest | None = None  # Stays None while other tasks are still at work.
         self._reused_shards = 0
+        self._splits: dict[int, set[str]] = {}  # For each file, what its column "split" has said.
         self._formats: collections.Counter[str] = collections.Counter()
 
     def __enter__(self) -> "Job":
@@ -87,8 +86,11 @@ class Job(contextlib.ExitStack):
                 on_progress(self.total_bytes)
                 manifest = self._journal.publish(self._template)
         self.manifest = manifest
-        for text in Tally.of(manifest).warnings() if manifest else ():
-            warn(text)
+        if slow := manifest and Tally.of(manifest).changed("slow"):
+            warn(
+                f"{slow:,} record(s) are not plain text, for which alone --fast works, so the "
+                "tokenizer's usual engine was used."
+            )
 
     def facts(self) -> dict[str, str]:
         """What happened, by the labels of the summary."""
@@ -106,12 +108,10 @@ class Job(contextlib.ExitStack):
         return facts
 
     def _set_up(self) -> Encoder:
-        options, reading = self._options, self._options.reading()
+        options = self._options
         template = options.template_source()
-        found = survey(self._sources, reading.keys, options.skip_bad)
-        self._tokenizer = tokenizer = tokenizers.load(
-            options.tokenizer, split_special=options.split_special, chat_template=template
-        )
+        survey = Survey(self._sources, options)
+        self._tokenizer = tokenizer = tokenizers.load(options.tokenizer, chat_template=template)
         if options.eos_token is not None:
             tokenizer.end_documents_with(options.eos_token)
         dtype = series.narrowest_dtype(tokenizer.vocab_size)
@@ -122,32 +122,14 @@ class Job(contextlib.ExitStack):
         self._template = Manifest(
             options.format, dtype, eos_id, tokenizer.vocab_size, tokenizer=tokenizer.describe()
         )
-        method = {"the version of tokenfeed's rules": _RULES, "--fast": options.fast}
-        self._journal = Journal(self._out, self._task, _hashes(self._recipe()), _hashes(method))
-        keys = reading.keys
-        if found.has_system and tokenizer.chat_template(False):
-            keys = replace(keys, chat=True)  # A system prompt is a turn, so the rest is too.
-        fast = Fast.of(tokenizer) if options.fast else None
-        return Encoder(tokenizer, keys, dtype, found.storage, options.gaps, fast)
-
-    def _recipe(self) -> dict[str, Any]:
-        """What decides the output. The keys are worded for the error that lists those that changed.
-
-        An option that is not used is not in it, so that adding options keeps old recipes valid.
-        """
-        options = self._options
-        recipe = {
-            "the input files": [source.identity for source in self._sources],
-            "the tokenizer": (self._tokenizer.fingerprint, self._tokenizer.settings),
-            "the keys": (options.text_key, options.prompt_key, options.completion_key),
-            "--from or --text-unit": (options.input_format, options.text_unit),
-            "--format or --shard-tokens": (options.format, self._shard_tokens),
-        }
-        keys = ("messages_key", "chosen_key", "rejected_key", "id_key")
-        for name in (*keys, "chat", "eos_token", "split_special", "gaps", "limit"):
-            if value := getattr(options, name):
-                recipe["--" + name.replace("_", "-")] = value
-        return recipe
+        self._keys = survey.keys_for(tokenizer)
+        encoder = Encoder(tokenizer, options, self._keys, dtype, survey.storage)
+        is_plain = survey.is_all_text and encoder.coverage.has_all_of_ascii and eos_id is not None
+        recipe = Recipe(self._sources, tokenizer, options, self._shard_tokens, is_plain=is_plain)
+        self._journal = Journal(self._out, self._task, recipe)
+        if not self._journal.published():
+            survey.check_with(encoder)
+        return encoder
 
     def _write(
         self, progress: Progress, on_progress: Callable[[int], None], on_skip: Callable[[str], None]
@@ -160,9 +142,8 @@ class Job(contextlib.ExitStack):
         def count_up_to(bundle: _Bundle, encoded: Encoded, record: int, document: int) -> None:
             """Counts the bundle's records and documents from those `counted` up to these."""
             nonlocal counted
-            source, records = self._sources[bundle.file], bundle.records[counted[0] : record]
-            notes = encoded.notes[counted[0] : record]
-            tally.add_records(notes, lambda i: os.path.basename(source.place(records[i].line)))
+            source = self._sources[bundle.file]
+            tally.add_records(encoded.notes[counted[0] : record])
             documents = encoded.documents.part(counted[1], document)
             tally.add_documents(documents, self._tokenizer.unknown_id)
             for i in filter(encoded.bad.__contains__, range(counted[0], record)):
@@ -177,22 +158,71 @@ class Job(contextlib.ExitStack):
 
         try:
             bundles = self._bundles(progress.file, progress.record, tally.records)
-            for bundle, encoded in self._pool.results(bundles, lambda bundle: bundle.records):
-                if encoded.bad and not self._options.skip_bad:
-                    i, cause = next(iter(encoded.bad.items()))
-                    # Skipping is no way out if it would leave nothing.
-                    helps = tally.tokens or encoded.origins or _is_bad(bundle.records[i])
-                    place = self._sources[bundle.file].place(bundle.records[i].line)
-                    raise ShardError(f"{place}: {cause}." + SKIP_ADVICE * bool(helps))
+            for bundle, encoded in self._encoded(bundles):
+                self._refuse_bad(bundle, encoded, has_others=bool(tally.tokens or encoded.origins))
+                self._refuse_mixed_splits(bundle, encoded)
                 counted = (0, 0)
                 shards.add(encoded.documents, functools.partial(save, bundle, encoded))
                 count_up_to(bundle, encoded, len(bundle.records), len(encoded.documents))
                 self.new_tokens += len(encoded.documents.tokens)
-                on_progress(bundle.bytes_done)
+                on_progress(bundle.bytes_done if self.total_bytes else tally.records)
+                if tally.tokens >= _ENOUGH_TOKENS:
+                    self._refuse_unknown(tally)
+            self._refuse_unknown(tally)
             progress.done = True
             self._journal.save(progress, shards.finish())
         finally:
             shards.discard()
+
+    def _encoded(self, bundles: Iterator[_Bundle]) -> Iterator[tuple[_Bundle, Encoded]]:
+        under_way: collections.deque[_Bundle] = collections.deque()
+
+        def records_of(bundle: _Bundle) -> list[Record]:
+            under_way.append(bundle)
+            return bundle.records
+
+        try:
+            for result in self._pool.results(bundles, records_of):
+                under_way.popleft()
+                yield result
+        except OutOfMemoryError:
+            raise
+        except (BrokenProcessPool, MemoryError):
+            sizes = ((r.size, -b.file, -r.line) for b in under_way for r in b.records)
+            size, file, line = max(sizes, default=(0, 0, -1))
+            raise OutOfMemoryError(
+                f"{self._sources[-file].place(-line)}: memory ran out, or a worker was killed. "
+                f"This was the longest record in hand, with {size:,} characters. {MEMORY_ADVICE}"
+            ) from None
+
+    def _refuse_bad(self, bundle: _Bundle, encoded: Encoded, *, has_others: bool) -> None:
+        if not encoded.bad or (self._options.skip_bad and not encoded.is_fatal):
+            return
+        i = max(encoded.bad) if self._options.skip_bad else min(encoded.bad)
+        is_fatal = encoded.is_fatal and i == max(encoded.bad)
+        # Skipping is no way out if it would leave nothing.
+        helps = not is_fatal and (has_others or _is_bad(bundle.records[i]))
+        place = self._sources[bundle.file].place(bundle.records[i].line)
+        raise ShardError(f"{place}: {encoded.bad[i]}." + SKIP_ADVICE * helps)
+
+    def _refuse_mixed_splits(self, bundle: _Bundle, encoded: Encoded) -> None:
+        splits = self._splits.setdefault(bundle.file, set())
+        splits |= {name for notes in set(encoded.notes) for kind, name in notes if kind == "split"}
+        if len(splits) > 1:
+            raise ShardError(
+                f"{self._sources[bundle.file].name}: by the column 'split', this has records of "
+                f"{' and '.join(sorted(splits))}, so a held-out set would be trained on. Keep only "
+                "one split's records; or to take them all, pass --ignore split."
+            )
+
+    def _refuse_unknown(self, tally: Tally) -> None:
+        if not (tally.is_mostly_known or "unknown" in self._keys.allowed):
+            raise ShardError(
+                f"{self._sources[self._own[0]].name}: {tally.unknown_tokens / tally.tokens:.0%} of "
+                f"the tokens are the one for unknown text, so the tokenizer "
+                f"{self._tokenizer.name!r} is not made for this data. Use another, or pass "
+                "--allow unknown."
+            )
 
     def _bundles(self, first_file: int, first_record: int, records_done: int) -> Iterator[_Bundle]:
         bytes_done = 0
@@ -212,10 +242,6 @@ class Job(contextlib.ExitStack):
                 left = None if stop is None else stop - number
                 self._formats[source.format] += 1
             bytes_done += source.size
-
-
-def _hashes(values: dict[str, Any]) -> dict[str, str]:
-    return {key: hashlib.sha256(ascii(v).encode()).hexdigest()[:16] for key, v in values.items()}
 
 
 def _is_bad(record: Record) -> bool:

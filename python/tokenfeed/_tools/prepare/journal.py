@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 from tokenfeed._base import ShardError
 from tokenfeed._formats.manifest import Manifest, ShardEntry
 from tokenfeed._storage import disk
+from tokenfeed._tools.prepare.recipe import Recipe, differences
 from tokenfeed._tools.prepare.summary import RENDERED, Tally
 from tokenfeed._tools.prepare.tasks import Task
 from tokenfeed._write import series
@@ -41,13 +42,9 @@ class Progress:
 
 
 class Journal:
-    """A finished dataset is reused if `recipe` is the same. Continuing needs `method` too."""
-
-    def __init__(
-        self, folder: str, task: Task, recipe: dict[str, str], method: dict[str, str]
-    ) -> None:
+    def __init__(self, folder: str, task: Task, recipe: Recipe) -> None:
         self._folder, self._task = folder, task
-        self._recipe, self._whole_recipe = recipe, recipe | method
+        self._recipe, self._whole_recipe = recipe, recipe.to_continue
         self._path = os.path.join(folder, f"tokenfeed.task-{task.number:05}.json")
         self._log_paths = self._logs_of(task.number)
         self._logs: dict[int, BinaryIO] = {}
@@ -58,10 +55,12 @@ class Journal:
         if not Manifest.is_in(self._folder):
             return None
         manifest = Manifest.read(self._folder)
-        if (manifest.prepare or {}).get("recipe") != self._recipe:
+        if changes := self._recipe.changes_since(manifest):
             raise ShardError(
-                f"{self._folder}: the folder already holds a dataset, from other inputs or "
-                "options, and tokenfeed never overwrites. Choose a new folder, or empty this one."
+                f"{self._folder}: the folder already holds a dataset, and tokenfeed never "
+                f"overwrites. What differs: {'; '.join(changes)}.{self._recipe.advice_on(changes)} "
+                f"To use that dataset as it is, open it with Corpus(out): "
+                f"Corpus({self._folder!r}). Otherwise choose a new folder, or empty this one."
             )
         self._check_present(manifest.shards)
         for name in self._names():
@@ -168,7 +167,7 @@ class Journal:
                 f"{tally.facts()['skipped']}. Without --skip-bad, the first bad one is explained."
             )
         self._check_present(shards)
-        prepare = {"recipe": self._recipe, **tally.stored()}
+        prepare = {"recipe": self._recipe.hashes, **tally.stored()}
         tokenizer = dict(template.tokenizer or {})
         if RENDERED[0] not in tally.notes:  # The template then has no bearing on the tokens.
             tokenizer.pop("chat_template", None)
@@ -203,7 +202,7 @@ class Journal:
                     if "shards" in content:  # The first release's page, which lists them itself.
                         page = Progress(content["recipe"], content["tasks"], len(content["shards"]))
                     else:
-                        page = Progress(**content | {"tally": Tally(**content["tally"])})
+                        page = Progress(**content | {"tally": Tally.of_stored(content["tally"])})
                     pages[int(found[1])] = page
             except ShardError:
                 # A page that has vanished is no error: another task has just removed it.
@@ -212,8 +211,7 @@ class Journal:
         return pages
 
     def _changes(self, page: Progress) -> list[str]:
-        ours = self._whole_recipe
-        changes = [what for what in ours | page.recipe if page.recipe.get(what) != ours.get(what)]
+        changes = differences(self._whole_recipe, page.recipe)
         return changes + [f"the number of tasks, then {page.tasks}"] * (
             page.tasks != self._task.total
         )
@@ -225,8 +223,7 @@ class Journal:
                 raise ShardError(
                     f"{self._folder}: the unfinished dataset here can't be continued, as this has "
                     f"changed{who}: {'; '.join(changes)}. Run the command as it was, or empty the "
-                    "folder. A copy of an input counts as changed unless it keeps its modification "
-                    "time, as with cp -p."
+                    f"folder.{self._recipe.advice_on(changes)}"
                 )
 
     def _check_present(self, shards: list[ShardEntry]) -> None:

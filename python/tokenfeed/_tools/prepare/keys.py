@@ -6,17 +6,14 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from tokenfeed._base import ConfigError
+from tokenfeed._tools.prepare import columns
 from tokenfeed._tools.prepare.records import ShapeError
 
-SYSTEM = ("system", "system_prompt")
-# What follows an Alpaca record's instruction in its prompt. Dolly calls it "context".
-INPUT = ("input", "context")
 # Where a pair that has no "prompt" may have its prompt.
 OTHER_PROMPTS = ("question", "instruction", "conversations", "conversation", "messages", "input")
-KTO_LABELS = ("label", "kto_tag")
-LOGPS = [(f"{name}_chosen_logps", f"{name}_rejected_logps") for name in ("ref", "reference")]
-_OPTIONAL = {"prompt", "tools", "chat_template_kwargs", *SYSTEM, *INPUT, *OTHER_PROMPTS}
-_OPTIONAL |= {*KTO_LABELS, *(key for both in LOGPS for key in both)}
+_OPTIONAL = {"prompt", "chat_template_kwargs", *OTHER_PROMPTS, *columns.SYSTEM, *columns.INPUT}
+_OPTIONAL |= {*columns.HISTORY, *columns.TOOLS, *columns.VARIABLES, *columns.KTO_LABELS}
+_OPTIONAL |= {key for both in columns.LOGPS for key in both}
 
 
 class Shape(NamedTuple):
@@ -26,7 +23,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Keys:
-    """The names that the user gave for columns, and whether strings are turns of a chat."""
+    """The names that the user gave for columns, and the other rules for reading a record."""
 
     text: str | None = None
     prompt: str | None = None
@@ -35,7 +32,10 @@ class Keys:
     chosen: str | None = None
     rejected: str | None = None
     id: str | None = None
-    chat: bool = False
+    chat: bool = False  # Whether strings are turns of a chat.
+    ignored: frozenset[str] = frozenset()
+    allowed: frozenset[str] = frozenset()
+    labels_are_flags: bool = False  # Whether a "label" of 0 means false.
 
     def __post_init__(self) -> None:
         # The keys of a pair can go with either key of a prompt.
@@ -47,9 +47,11 @@ class Keys:
                 "or --prompt-key, --chosen-key and --rejected-key."
             )
 
-    @property
-    def are_named(self) -> bool:
-        return self != Keys(chat=self.chat)
+    @cached_property
+    def named(self) -> set[str]:
+        sides = (self.chosen, self.rejected)
+        given = (self.text, self.prompt, self.completion, self.messages, *sides, self.id)
+        return set(filter(None, given))
 
     @cached_property
     def shapes(self) -> list[Shape]:
@@ -68,21 +70,35 @@ class Keys:
             return [Shape("chat", (self.messages,))]
         if self.prompt:
             return [pair, completion]
-        shapes = [pair, Shape("chat", ("messages",)), completion, Shape("text", ("text",))]
-        shapes += [Shape("chat", (key,)) for key in ("conversations", "conversation")]
-        answered = [("instruction", "output"), ("instruction", "response")]
+        text = Shape("text", ("text",))
+        later = [Shape("chat", (key,)) for key in ("conversations", "conversation")]
+        answered = [("instruction", "output"), ("instruction", "response"), ("prompt", "response")]
         if self.chat:  # Otherwise the answer would be glued to the question.
-            answered += [("question", "answer"), ("question", "response"), ("prompt", "response")]
-        return shapes + [Shape("completion", keys) for keys in answered]
+            answered += [("question", "answer"), ("question", "response"), ("query", "response")]
+            answered += [("input", "output")]
+        later += [Shape("completion", keys) for keys in answered]
+        # Alpaca's "text" is the other columns in a template of its own.
+        later.insert(len(later) if self.chat else 0, text)
+        return [pair, Shape("chat", ("messages",)), completion, *later]
 
     @cached_property
     def names(self) -> set[str]:
-        """Every key that may be read."""
+        """The keys that may be applied."""
         needed = {key for shape in self.shapes for key in shape.keys}
-        return needed | set(filter(None, [self.id])) | (set() if self.text else _OPTIONAL)
+        return (
+            needed | self.named | {"split"} | (set() if self.text else _OPTIONAL)
+        ) - self.ignored
+
+    def wanted_among(self, present: Collection[str]) -> set[str]:
+        """The columns whose values must be read."""
+        fitting = (shape for shape in self.shapes if all(key in present for key in shape.keys))
+        is_text = all(shape.kind == "text" for shape in fitting)
+        watched = () if is_text else filter(columns.is_watched, present)
+        return self.names.union(watched) - self.ignored
 
     def shape_for(self, present: Collection[str]) -> Shape | None:
-        return next((s for s in self.shapes if all(key in present for key in s.keys)), None)
+        fitting = (shape for shape in self.shapes if all(key in present for key in shape.keys))
+        return next((shape for shape in fitting if self.ignored.isdisjoint(shape.keys)), None)
 
     def misfit(self, present: Collection[Any]) -> ShapeError:
         found = ", ".join(repr(key)[:40] for key in list(present)[:30]) or "none"

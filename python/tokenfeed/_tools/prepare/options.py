@@ -1,6 +1,7 @@
 """The options of `prepare`, checked before anything slow is done."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tokenfeed._base import ConfigError, check
@@ -10,6 +11,8 @@ from tokenfeed._tools.prepare.inputs import Reading
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.proteins import GAPS
 from tokenfeed._write import series
+
+ALLOWANCES = ("dna", "lists", "promptless", "repeats", "roles", "unknown")
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Options:
     chat: bool
     chat_template: Any
     eos_token: str | None
-    split_special: bool
+    split_special: bool | None
     gaps: str | None
     text_unit: str
     input_format: str | None
@@ -37,6 +40,10 @@ class Options:
     skip_bad: bool
     fast: bool
     workers: int | None
+    whole_chats: bool
+    ignore: Any
+    allow: Any
+    quiet: bool
 
     @staticmethod
     def among(arguments: dict[str, Any]) -> "Options":
@@ -49,8 +56,10 @@ class Options:
         check.optional_integer("--limit", self.limit, 1, check.MAX_COUNT)
         if self.gaps is not None:
             check.choice("--gaps", self.gaps, GAPS)
+        if self.split_special is not None:
+            check.flag("split_special", self.split_special)
         for name, value in vars(self).items():
-            if name in ("chat", "split_special", "skip_bad", "fast"):
+            if name in ("chat", "skip_bad", "fast", "whole_chats", "quiet"):
                 check.flag(name, value)
             elif name.endswith(("_key", "_token")) and not isinstance(value, str | None):
                 raise ConfigError(f"{name} must be a string, not {value!r}.")
@@ -58,7 +67,16 @@ class Options:
     def reading(self) -> Reading:
         columns = (self.text_key, self.prompt_key, self.completion_key, self.messages_key)
         keys = Keys(*columns, self.chosen_key, self.rejected_key, self.id_key, self.chat)
-        return Reading(keys, self.input_format, self.text_unit)
+        ignored, allowed = _names("--ignore", self.ignore), _names("--allow", self.allow)
+        for name in allowed:
+            check.choice("--allow", name, ALLOWANCES)
+        if both := ignored & keys.named:
+            raise ConfigError(
+                f"--ignore names {min(both)!r}, and so does another option. Drop one."
+            )
+        return Reading(
+            replace(keys, ignored=ignored, allowed=allowed), self.input_format, self.text_unit
+        )
 
     def template_source(self) -> str | None:
         """The content of the --chat-template file."""
@@ -75,3 +93,10 @@ class Options:
             return data.decode("utf-8-sig")
         except UnicodeDecodeError:
             raise ConfigError(f"{path}: the chat template is not UTF-8. Save it as that.") from None
+
+
+def _names(flag: str, given: Any) -> frozenset[str]:
+    names = [given] if isinstance(given, str) else given or ()
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"{flag} takes a name, or a list of names, not {given!r}.")
+    return frozenset(names)

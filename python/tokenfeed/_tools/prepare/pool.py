@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from tokenfeed._base import TokenfeedError
@@ -61,23 +60,29 @@ class Pool(ProcessPoolExecutor):
 
     def __init__(self, function: Callable[[Any], Any], workers: int) -> None:
         context = multiprocessing.get_context("fork")
-        super().__init__(workers, context, _start_worker, (function, os.getpid()))
         self._depth = _AHEAD * workers
-        self.submit(int)  # A dummy task, as an executor forks only when it gets its first.
+        try:
+            super().__init__(workers, context, _start_worker, (function, os.getpid()))
+            self.submit(int)  # A dummy task, as an executor forks only when it gets its first.
+        except (OSError, RuntimeError) as error:
+            for process in getattr(self, "_processes", {}).values():
+                process.kill()
+            raise TokenfeedError(
+                f"the workers can't be started ({error}). They need small files in /dev/shm, so "
+                "check that, and the limits on the size of files, memory and processes (ulimit -a)."
+            ) from None
 
     def results(
         self, items: Iterable[_Item], argument: Callable[[_Item], Any]
     ) -> Iterator[tuple[_Item, Any]]:
         """Each item in turn, with `function(argument(item))`. Only the argument is pickled."""
-        try:
-            yield from map_ahead(
-                lambda item: self.submit(_call, argument(item)), items, self._depth
-            )
-        except (BrokenProcessPool, MemoryError):
-            raise TokenfeedError(
-                "memory ran out, or a worker process was killed. Run the same command again, "
-                "with fewer --workers; it continues from the last finished shard."
-            ) from None
+        return map_ahead(lambda item: self.submit(_call, argument(item)), items, self._depth)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is not None:
+            # After Ctrl-C or an error, don't wait for a busy worker. One that is killed may leave
+            # half of a result in the pipe, and the wait for the rest ends only if we close our end.
+            for process in list(self._processes.values()):
+                process.kill()
+            self._result_queue._writer.close()  # type: ignore[attr-defined]
         self.shutdown(cancel_futures=True)

@@ -7,7 +7,7 @@ import json
 import re
 
 from tokenfeed._base import ShardError
-from tokenfeed._tools.prepare import cells
+from tokenfeed._tools.prepare import cells, json_values
 from tokenfeed._tools.prepare.keys import Keys
 
 _SUFFIX = re.compile(r"\.(\w+)(\.(gz|zstd?|xz|bz2))?$")
@@ -36,6 +36,10 @@ def format_of(path: str, start: str, keys: Keys) -> str:
     _refuse_other_kinds(path, start := start.lstrip("\ufeff \t\n"))
     suffix = found[1] if (found := _SUFFIX.search(path.lower())) else ""
     lines = [line.strip() for line in start.split("\n") if line.strip()][:20]
+    if json_values.is_chat(start, keys) and lines[0].endswith("]"):
+        return "jsonl"
+    if json_values.wrapper_in(start, keys) or re.match(r'\[\s*\[\s*\{\s*"', start):
+        return "json"
     if re.match(r'\[\s*(\{\s*"|\]|"([^"\\]|\\.)*"\s*[,\]])|\{\s*\n\s*"', start):
         return "json"
     objects = sum(re.match(r'\{\s*"', line) is not None for line in lines)
@@ -50,7 +54,7 @@ def format_of(path: str, start: str, keys: Keys) -> str:
     if suffix in ("csv", "tsv") or (lines and _is_csv(start, keys, suffix == "txt")):
         return "csv"
     # The user named columns, so try CSV: its error shows the header that it found.
-    return "csv" if keys.are_named and lines else "text"
+    return "csv" if keys.named and lines else "text"
 
 
 def _refuse_other_kinds(path: str, start: str) -> None:

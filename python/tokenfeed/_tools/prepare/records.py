@@ -1,11 +1,14 @@
 """A record of an input, and what can be wrong with one."""
 
 import json
+import re
 from typing import Any, Literal, NamedTuple
 
 MAX_CHARACTERS = 1 << 24
 # Stands for the value of a column that no shape uses, and that was therefore not read.
 UNREAD = "(not read)"
+_HALF = re.compile(r"\\u[dD][89a-fA-F]")
+_ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 
 
 class BadRecordError(Exception):
@@ -16,15 +19,43 @@ class ShapeError(BadRecordError):
     """The record's keys are not those of any shape."""
 
 
+class OptionError(Exception):
+    """A record shows that the job needs another option. Skipping such records is no way out."""
+
+
+class EmptyRecordError(Exception):
+    """The record has nothing to train on, so it is left out. The argument is a key of LEFT_OUT."""
+
+
 def too_long() -> BadRecordError:
     return BadRecordError(
         f"the record is longer than the limit of {MAX_CHARACTERS:,} characters; cut it into several"
     )
 
 
+def checked_text(key: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise BadRecordError(f"{key!r} is {repr(value)[:40]}, not text")
+    if len(value) > MAX_CHARACTERS:
+        raise too_long()
+    try:
+        value.isascii() or value.encode()
+    except UnicodeEncodeError as error:
+        near = ascii(value[max(error.start - 20, 0) : error.end])
+        raise BadRecordError(f"the text is not valid Unicode at {near}; save it as UTF-8") from None
+    return value
+
+
+def mended(text: str) -> str:
+    r"""JSON with U+FFFD for each half of a character, as in "\ud83d" from a cut emoji."""
+    if not _HALF.search(text):
+        return text
+    return _ESCAPES.sub(lambda found: "\\ufffd" if found[1] else found[0], text)
+
+
 def from_json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(mended(text))
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise BadRecordError(f"this is not valid JSON ({cause})") from None

@@ -4,35 +4,28 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
-from tokenfeed._tools.prepare import keys as names
-from tokenfeed._tools.prepare.chat.messages import Message, messages_in
+from tokenfeed._tools.prepare import columns
+from tokenfeed._tools.prepare.chat.messages import Message
 from tokenfeed._tools.prepare.chat.template import Setting
-from tokenfeed._tools.prepare.keys import Keys, Shape
+from tokenfeed._tools.prepare.keys import OTHER_PROMPTS, Keys, Shape
 from tokenfeed._tools.prepare.records import (
-    MAX_CHARACTERS,
     BadRecordError,
+    EmptyRecordError,
     Record,
     ShapeError,
+    checked_text,
     from_json,
+    mended,
     to_json,
-    too_long,
 )
-
-Content: TypeAlias = str | list[Message]
+from tokenfeed._tools.prepare.values import Content, Values
 
 # Anthropic's preference sets write a whole chat as one string, with these before the turns.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _ASSISTANT = "\n\nAssistant:"
-# The start of a list of messages, written as JSON or by Python.
-_LISTED = re.compile(
-    r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:(?=.*["'](?:role|content)["']\s*:)"""
-    r"""|\s*\[\s*\{\s*["']from["']\s*:\s*["'](?:system|human|gpt)["']""",
-    re.DOTALL,
-)
 _RENDERERS_OWN = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
 
 
@@ -50,9 +43,12 @@ class Sample:
     id: str | None = None
     setting: Setting = field(default_factory=Setting)
     logps: tuple[float, float] | None = None
-    has_system: bool = False
+    has_turns: bool = False  # Whether it has a system prompt or a history.
+    has_prompt: bool = True  # False if its column for the prompt is blank.
+    label: float | None = None  # Its "label", if that is not applied. NaN if that is no number.
+    split: str | None = None  # What its column "split" says.
+    is_mended: bool = False  # Whether U+FFFD has replaced half of a character.
     unused: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()  # Keys of summary.DOUBTS.
 
     @property
     def storage(self) -> str:
@@ -68,94 +64,70 @@ def sample_of(record: Record, keys: Keys) -> Sample:
         raise value
     if record.form == "fasta":
         return Sample("FASTA entry", checked_text("sequence", value[1]), id=value[0])
+    is_mended = False
     if record.form == "json":
-        value = from_json(value)
+        is_mended, value = mended(value) != value, from_json(value)
+    if isinstance(value, list) and value and isinstance(value[0], dict) and not keys.named:
+        value = {"messages": value}
     if isinstance(value, str) and not keys.id:
-        return Sample("text", checked_text("text", value))
+        return Sample("text", checked_text("text", value), is_mended=is_mended)
     if not isinstance(value, dict):
-        wanted = "an object" if keys.id else "an object or a string"
+        wanted = "an object" if keys.id else "an object or a string, or a list of messages"
         raise ShapeError(f"a record is {wanted}, not {repr(value)[:40]}")
-    return _Reader(value, keys, has_only_strings=record.form == "cells").sample()
-
-
-def checked_text(key: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise BadRecordError(f"{key!r} is {repr(value)[:40]}, not text")
-    if len(value) > MAX_CHARACTERS:
-        raise too_long()
-    try:
-        value.isascii() or value.encode()
-    except UnicodeEncodeError as error:
-        near = ascii(value[max(error.start - 20, 0) : error.end])
-        raise BadRecordError(f"the text is not valid Unicode at {near}; save it as UTF-8") from None
-    return value
+    sample = _Reader(values := Values(record, value, keys), keys).sample()
+    sample.is_mended = is_mended or values.is_mended
+    return sample
 
 
 class _Reader:
-    """Takes the values out of one record, so that those left over are known to be unused."""
-
-    def __init__(self, values: dict[str, Any], keys: Keys, *, has_only_strings: bool) -> None:
-        self._keys, self._all, self._has_only_strings = keys, values, has_only_strings
-        # pandas gives NaN, which is not equal to itself, for a missing value.
-        self._left = {key: v for key, v in values.items() if v is not None and v == v}
-        self._doubts: list[str] = []
+    def __init__(self, values: Values, keys: Keys) -> None:
+        self._values, self._keys = values, keys
+        self._has_prompt = True
 
     def sample(self) -> Sample:
-        if (shape := self._keys.shape_for(self._left)) is None:
-            if (shape := self._keys.shape_for(self._all)) is None:
-                raise self._keys.misfit(self._all)
-            raise BadRecordError(f"{min(set(shape.keys) - set(self._left))!r} is null")
+        values = self._values
+        if (shape := self._keys.shape_for(values.left)) is None:
+            if (shape := self._keys.shape_for(values.all)) is None:
+                raise self._keys.misfit(values.all)
+            raise BadRecordError(f"{min(set(shape.keys) - set(values.left))!r} is null")
         id = self._id()
         if shape.kind == "text":
-            sample = Sample("text", checked_text(shape.keys[0], self._take(shape.keys[0])))
+            sample = Sample("text", checked_text(shape.keys[0], values.take(shape.keys[0])))
         else:
-            self._refuse_undesirable()
             sample = self._pair(shape) if shape.kind == "pair" else self._answered(shape)
             self._settle_form(sample)
+            sample.label, sample.has_prompt = self._label(), self._has_prompt
+            self._refuse_unapplied(sample)
         sample.shape += f" ({', '.join(shape.keys)})"
-        sample.id, sample.unused, sample.doubts = id, tuple(self._left), tuple(self._doubts)
+        sample.id, sample.unused = id, tuple(values.left)
+        sample.split = split if isinstance(split := values.left.get("split"), str) else None
         return sample
 
-    def _take(self, key: str) -> Any:
-        self._left.pop(key, None)
-        return self._all[key]
-
-    def _first_of(self, keys: Iterable[str]) -> str | None:
-        return next((key for key in keys if key in self._left), None)
-
     def _id(self) -> str | None:
+        values = self._values
         if (key := self._keys.id) is None:
             return None
-        if key not in self._all:
-            found = ", ".join(repr(name)[:40] for name in list(self._all)[:30])
+        if key not in values.all:
+            found = ", ".join(repr(name)[:40] for name in list(values.all)[:30])
             raise ShapeError(f"it has no {key!r}, which --id-key names, only {found}")
-        if not isinstance(id := self._all[key], str | int | None):
+        if not isinstance(id := values.all[key], str | int | None):
             raise BadRecordError(f"{key!r} is {repr(id)[:40]}, not a string or a whole number")
         if not any(key in shape.keys for shape in self._keys.shapes):
-            self._take(key)
+            values.take(key)
         return None if id is None else str(id)
 
-    def _content(self, key: str) -> Content:
-        value = self._take(key)
-        if isinstance(value, str) and _LISTED.match(value):
-            if self._has_only_strings and value.lstrip("[{ \t\n").startswith('"'):
-                value = from_json(value)
-            else:
-                self._doubts.append("listed")
-        if isinstance(value, list) or (isinstance(value, dict) and {"role", "from"} & value.keys()):
-            return messages_in(key, value)
-        return checked_text(key, value)
-
     def _prompt(self, key: str) -> Content:
-        prompt = self._content(key)
+        prompt = self._values.content(key)
         if key == "instruction" and isinstance(prompt, str):
-            texts = (checked_text(k, self._take(k)) for k in names.INPUT if k in self._left)
-            return "\n\n".join([prompt, *filter(str.strip, texts)])
+            texts = [self._values.text(k) for k in columns.INPUT if k in self._values.left]
+            prompt = "\n\n".join([prompt, *filter(str.strip, texts)])
+        self._has_prompt = not isinstance(prompt, str) or bool(prompt.strip())
         return prompt
 
-    def _joined(self, prompt: Content, start: list[Message]) -> list[Message]:
+    def _joined(self, prompt: Content, start: list[Message], way_out: str) -> list[Message]:
         """The prompt, and then the messages at the `start` of a reply, which may repeat it."""
         users = [message.text.strip() for message in start if message.role == "user"]
+        self._has_prompt |= bool(users)
         if not prompt or not start or start[0].role not in ("system", "user"):
             return _as_messages(prompt, "user") + start if prompt or not start else start
         if isinstance(prompt, list):
@@ -165,26 +137,55 @@ class _Reader:
         if not users:
             return [start[0], Message("user", prompt), *start[1:]]
         if not any(text in prompt or prompt.strip() in text for text in users):
-            self._doubts.append("prompt")
+            raise BadRecordError(
+                "its reply has user turns of its own, but the prompt is not among them. Put it "
+                f"there; or to do without it, pass {way_out}"
+            )
         return start
 
-    def _refuse_undesirable(self) -> None:
-        for key in names.KTO_LABELS:
-            if (label := str(self._left.get(key)).strip().lower()) == "false":
-                raise BadRecordError(
-                    f"this is KTO data, and its {key!r} is false, so its answer must not be "
-                    "trained on. Keep only the records where that is true; or if the column means "
-                    "something else, rename it"
+    def _label(self) -> float | None:
+        """Raises if a label says that the answer is one to avoid."""
+        label = None
+        for key in filter(self._values.left.__contains__, columns.KTO_LABELS):
+            value = self._values.left[key]
+            number = columns.number_in(value)
+            is_word = str(value).strip().lower() in ("true", "false")
+            if number in (0, 1) and (is_word or key != "label" or self._keys.labels_are_flags):
+                if not number:
+                    raise BadRecordError(
+                        f"this is KTO data, and its {key!r} is {str(value).lower()}, so its answer "
+                        "must not be trained on. Keep only the other records; or if the column "
+                        f"means something else, pass --ignore {key}"
+                    )
+                self._values.take(key)
+            elif key == "label" and columns.holds_a_value(value):
+                label = math.nan if number is None else number
+        return label
+
+    def _refuse_unapplied(self, sample: Sample) -> None:
+        values = self._values
+        watched = {
+            k: values.parsed_or_same(v) for k, v in values.left.items() if columns.is_watched(k)
+        }
+        if watched:
+            # A column may only repeat the reasoning that the reply has.
+            reply = _as_messages(sample.replies[0], "assistant")
+            said = "".join(m.reasoning + m.text for m in reply if m.role == "assistant")
+            watched = {
+                key: value
+                for key, value in watched.items()
+                if not (
+                    isinstance(value, str) and columns.is_reasoning(key) and value.strip() in said
                 )
-            if label == "true":
-                self._take(key)
+            }
+            columns.refuse_unapplied(watched, "it ", is_pair=len(sample.replies) == 2)
 
     def _answered(self, shape: Shape) -> Sample:
+        values = self._values
         if shape.kind == "chat":
-            value = self._take(key := shape.keys[0])
-            value = from_json(value) if isinstance(value, str) else value
-            return Sample("chat", [], (messages_in(key, value),))
-        prompt, reply = self._prompt(shape.keys[0]), self._content(shape.keys[1])
+            value = values.parsed(values.take(key := shape.keys[0]))
+            return Sample("chat", [], (values.messages(key, value, may_be_masked=True),))
+        prompt, reply = self._prompt(shape.keys[0]), values.content(shape.keys[1])
         if isinstance(reply, list):
             # Turns that repeat the prompt have no loss, though the assistant's may be among them.
             last = _as_messages(prompt, "user")[-1:]
@@ -193,35 +194,51 @@ class _Reader:
             cut = next(repeats, 0) or next(
                 (i for i, m in enumerate(reply) if m.role == "assistant"), 0
             )
-            prompt, reply = self._joined(prompt, reply[:cut]), reply[cut:]
+            way_out = f"--messages-key {shape.keys[1]}. If the reply is text, pass --allow lists"
+            prompt, reply = self._joined(prompt, reply[:cut], way_out), reply[cut:]
         return Sample("prompt and completion", prompt, (reply,))
 
     def _pair(self, shape: Shape) -> Sample:
-        chosen, rejected = map(self._content, shape.keys[-2:])
+        chosen, rejected = map(self._values.content, shape.keys[-2:])
+        if chosen == rejected:
+            raise EmptyRecordError("equal")
         logps = self._logps()
-        key = self._first_of(shape.keys[:-2] or ["prompt"])
+        key = self._values.first_of(shape.keys[:-2] or ["prompt"])
         if key is None and not _shared_start(chosen, rejected):
-            key = self._first_of(names.OTHER_PROMPTS)
+            key = self._values.first_of(OTHER_PROMPTS)
         prompt = None if key is None else self._prompt(key)
         if prompt is None and self._keys.chat:
             chosen, rejected = _transcript(chosen), _transcript(rejected)
 
         # Many datasets repeat the prompt at the start of both sides.
         if shared := _shared_start(chosen, rejected):
-            prompt = self._joined(prompt or [], shared)
+            prompt = self._joined(prompt or [], shared, f"--ignore {key}")
             chosen, rejected = chosen[len(shared) :], rejected[len(shared) :]
         elif prompt is None:
             prompt = self._shared_text(chosen, rejected)
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
-        elif self._keys.chat and isinstance(prompt, str) and prompt.endswith(_ASSISTANT):
-            prompt = _transcript(prompt.removesuffix(_ASSISTANT))
-            chosen, rejected = (
-                r.removeprefix(" ") if isinstance(r, str) else r for r in (chosen, rejected)
-            )
-        elif isinstance(prompt, str) and len(prompt) > 8:
-            is_twice = all(isinstance(r, str) and r.startswith(prompt) for r in (chosen, rejected))
-            self._doubts += ["repeated"] * is_twice
+        elif isinstance(prompt, str):
+            is_transcript = self._keys.chat and prompt.endswith(_ASSISTANT)
+            if self._is_repeated(prompt, [chosen, rejected], is_sure=is_transcript):
+                chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+            if is_transcript:
+                prompt = _transcript(prompt.removesuffix(_ASSISTANT))
+                chosen, rejected = (
+                    r.removeprefix(" ") if isinstance(r, str) else r for r in (chosen, rejected)
+                )
         return Sample("preference pair", prompt, (chosen, rejected), logps=logps)
+
+    def _is_repeated(self, prompt: str, sides: list[Content], *, is_sure: bool) -> bool:
+        """Whether both sides start with the prompt. In a chat, answers may do that on purpose."""
+        is_twice = all(isinstance(side, str) and side.startswith(prompt) for side in sides)
+        if not is_twice or len(prompt) <= 8 or "repeats" in self._keys.allowed:
+            return False
+        if self._keys.chat and not is_sure:
+            raise BadRecordError(
+                "both replies start with the prompt. Remove it from them; or if the assistant "
+                "does repeat it, pass --allow repeats"
+            )
+        return True
 
     def _shared_text(self, chosen: Content, rejected: Content) -> str:
         """The prompt of two strings that each start with it."""
@@ -230,65 +247,92 @@ class _Reader:
             if _ASSISTANT in shared:
                 return "".join(shared.rpartition(_ASSISTANT)[:2])
             # Two answers may happen to start alike, while their prompt is in another column.
-            texts = [key for key, value in self._left.items() if isinstance(value, str | list)]
+            texts = [
+                key for key, value in self._values.left.items() if isinstance(value, str | list)
+            ]
             words = re.match(r".*\S(?=\s)", shared, re.DOTALL)
-            if words and set(texts) <= set(names.SYSTEM):
+            if words and set(texts) <= set(columns.SYSTEM):
                 return words[0]
-        others = ", ".join(repr(key)[:40] for key in list(self._left)[:30]) or "none"
+        others = ", ".join(repr(key)[:40] for key in list(self._values.left)[:30]) or "none"
         raise ShapeError(
             f"the pair has no 'prompt' (its other keys: {others}); name that with --prompt-key"
         )
 
     def _logps(self) -> tuple[float, float] | None:
-        for both in names.LOGPS:
-            if self._first_of(both):
+        for both in columns.LOGPS:
+            if self._values.first_of(both):
                 with contextlib.suppress(KeyError, OverflowError, TypeError, ValueError):
-                    chosen, rejected = (float(self._take(key)) for key in both)
+                    chosen, rejected = (float(self._values.take(key)) for key in both)
                     if math.isfinite(chosen + rejected):
                         return chosen, rejected
                 raise BadRecordError(f"{both[0]!r} and {both[1]!r} must both be finite numbers")
         return None
 
     def _settle_form(self, sample: Sample) -> None:
-        """Makes all parts messages if any is, and puts the system prompt first."""
-        key = self._first_of(names.SYSTEM)
-        system = checked_text(key, self._left[key]) if key else ""
-        sample.has_system = bool(system.strip())
+        """Makes all parts messages if any is, and puts the system prompt and the history first."""
+        key = self._values.first_of(columns.SYSTEM)
+        system = checked_text(key, self._values.left[key]) if key else ""
+        system = system if system.strip() else ""
+        history = self._history(sample)
+        sample.has_turns = bool(system or history)
         parts = (sample.prompt, *sample.replies)
         if not self._keys.chat and all(isinstance(part, str) for part in parts):
             sample.shape += ", joined as plain text"
-            if sample.has_system:
-                sample.prompt = f"{system}\n\n{sample.prompt}"
+            texts = (system, *(message.text for message in history))
+            sample.prompt = "\n\n".join([*filter(None, texts), str(sample.prompt)])
         else:
             sample.shape += ", as a chat" * (sample.shape != "chat")
             prompt = _as_messages(sample.prompt, "user")
             replies = [_as_messages(reply, "assistant") for reply in sample.replies]
+            if len(replies) == 1 and history:  # Its answers are trained on too.
+                prompt, replies = [], [history + prompt + replies[0]]
+            else:
+                prompt = history + prompt
             if own := [m.text for m in (prompt + replies[0])[:1] if m.role == "system"]:
                 key = key if system in ("", *own) else None  # The messages' own one holds.
-            elif sample.has_system:
+            elif system:
                 prompt = [Message("system", system), *prompt]
             sample.prompt, sample.replies, sample.setting = prompt, tuple(replies), self._setting()
         if key:
-            self._take(key)
+            self._values.take(key)
+
+    def _history(self, sample: Sample) -> list[Message]:
+        """The turns before a prompt that is a string: messages, or [question, answer] pairs."""
+        values = self._values
+        if (key := values.first_of(columns.HISTORY)) is None or not isinstance(sample.prompt, str):
+            return []
+        if not isinstance(history := values.parsed_or_same(values.left[key]), list):
+            return []
+        if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            history = [
+                {"role": role, "content": text}
+                for pair in history
+                for role, text in zip(("user", "assistant"), pair, strict=True)
+            ]
+        with contextlib.suppress(BadRecordError):  # Then it stays, to be refused as unapplied.
+            messages = values.messages(key, history)
+            values.take(key)
+            return messages
+        return []
 
     def _setting(self) -> Setting:
-        tools = self._structure("tools", list)
-        variables = self._structure("chat_template_kwargs", dict)
-        variables = {name: value for name, value in variables.items() if value is not None}
+        values = self._values
+        filled = (key for key in columns.TOOLS if columns.holds_a_value(values.left.get(key)))
+        key = next(filled, "tools")
+        is_list = key == "tools" or isinstance(values.parsed_or_same(values.left[key]), list)
+        tools = values.structure(key, list) if is_list else []
+        variables: dict[str, Any] = {}
+        for name in filter(values.left.__contains__, columns.VARIABLES):
+            if columns.holds_a_value(value := values.take(name)):
+                number = columns.number_in(value) if name == "enable_thinking" else None
+                variables[name] = value if number is None else bool(number)
+        given = values.structure("chat_template_kwargs", dict)
+        variables |= {name: value for name, value in given.items() if value is not None}
         if reserved := _RENDERERS_OWN & variables.keys():
             raise BadRecordError(f"'chat_template_kwargs' may not set {min(reserved)!r}")
         return (
             Setting(to_json(tools or None), to_json(variables)) if tools or variables else Setting()
         )
-
-    def _structure(self, key: str, kind: type) -> Any:
-        """The list or dict of an optional column, which may hold it as JSON."""
-        value = self._take(key) if key in self._left else None
-        with contextlib.suppress(BadRecordError):
-            value = from_json(value) if value and isinstance(value, str) else value
-        if value and not isinstance(value, kind):
-            raise BadRecordError(f"{key!r} is {repr(value)[:40]}, not a {kind.__name__}")
-        return value or kind()
 
 
 def _as_messages(value: Content, role: str) -> list[Message]:

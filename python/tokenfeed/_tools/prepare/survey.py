@@ -1,47 +1,90 @@
-"""Looks at the first records, so that a wrong file is refused before the tokenizer is loaded."""
+"""Looks at the first records, for what only many of them together can show."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import itertools
+from dataclasses import replace
 
 from tokenfeed._base import ShardError
+from tokenfeed._tools.prepare.encoder import Encoder
 from tokenfeed._tools.prepare.inputs import Source
 from tokenfeed._tools.prepare.keys import Keys
-from tokenfeed._tools.prepare.records import BadRecordError, Record, ShapeError
-from tokenfeed._tools.prepare.shapes import sample_of
+from tokenfeed._tools.prepare.options import Options
+from tokenfeed._tools.prepare.records import BadRecordError, EmptyRecordError, ShapeError
+from tokenfeed._tools.prepare.shapes import Sample, sample_of
+from tokenfeed._tools.tokenizers import Tokenizer
 
 SKIP_ADVICE = " To leave such records out, pass --skip-bad."
 _MOST_RECORDS = 1000
-_ENOUGH_CHARACTERS = 1 << 22
+_MOST_CHARACTERS = 1 << 26
+_LEAST_DNA = 10  # Letters, of all the records together.
 
 
-class Survey(NamedTuple):
-    storage: str  # The first usable record's Sample.storage.
-    has_system: bool  # Whether a string prompt comes with a system prompt.
+class Survey:
+    """Raises if none of them can be used. So a wrong file is refused before a tokenizer loads."""
 
-
-def survey(sources: list[Source], keys: Keys, skip_bad: bool) -> Survey:
-    """Raises if none of the first records can be used."""
-    failure, storage, characters = "", None, 0
-    for _, (source, record) in zip(range(_MOST_RECORDS), _records(sources), strict=False):
-        characters += record.size
-        try:
-            sample = sample_of(record, keys)
-        except (BadRecordError, RecursionError) as error:
-            failure = failure or f"{source.place(record.line)}: {error}."
-            # A wrong shape is only worth skipping if other records have a right one.
-            if not skip_bad and not isinstance(error, ShapeError):
-                if storage is None:
+    def __init__(self, sources: list[Source], options: Options) -> None:
+        self._options, self._keys = options, options.reading().keys
+        self._samples: list[Sample] = []
+        self._places: list[str] = []
+        records = ((source, record) for source in sources for record in source.peek())
+        failure, characters, has_empty = "", 0, False
+        for source, record in itertools.islice(
+            records, min(options.limit or _MOST_RECORDS, _MOST_RECORDS)
+        ):
+            try:
+                self._samples.append(sample_of(record, self._keys))
+                self._places.append(source.place(record.line))
+            except EmptyRecordError:
+                has_empty = True
+            except (BadRecordError, RecursionError) as error:
+                failure = failure or f"{source.place(record.line)}: {error}."
+                # A wrong shape is only worth skipping if other records have a right one.
+                if not options.skip_bad and (self._samples or not isinstance(error, ShapeError)):
                     raise ShardError(failure + SKIP_ADVICE) from None
+            if (characters := characters + record.size) > _MOST_CHARACTERS:
                 break
-            continue
-        storage = storage or sample.storage
-        is_joined = sample.replies and isinstance(sample.prompt, str)
-        if not is_joined or sample.has_system or characters > _ENOUGH_CHARACTERS:
-            return Survey(storage, bool(is_joined) and sample.has_system)
-    if storage is None:
-        raise ShardError(failure or f"{sources[0].name}: the inputs hold no records.")
-    return Survey(storage, False)
+        if not self._samples:
+            what = "only pairs with equal sides" if has_empty else "no records"
+            raise ShardError(failure or f"{sources[0].name}: the inputs hold {what}.")
+        if failure and not options.skip_bad:
+            raise ShardError(failure + SKIP_ADVICE)
+        self.storage = self._samples[0].storage
+        self.is_all_text = not any(sample.replies for sample in self._samples)
+        self._require_prompts()
 
+    def keys_for(self, tokenizer: Tokenizer) -> Keys:
+        """The user's keys, with what the records say of how to read them."""
+        joined = (sample for sample in self._samples if isinstance(sample.prompt, str))
+        # A system prompt or a history is made of turns, so the rest is too.
+        is_chat = any(sample.has_turns for sample in joined) and tokenizer.chat_template(False)
+        labels = {sample.label for sample in self._samples} - {None}
+        return replace(
+            self._keys,
+            chat=self._keys.chat or bool(is_chat),
+            labels_are_flags=bool(labels) and labels <= {0, 1},
+        )
 
-def _records(sources: list[Source]) -> Iterator[tuple[Source, Record]]:
-    return ((source, record) for source in sources for record in source.peek())
+    def check_with(self, encoder: Encoder) -> None:
+        if self._options.split_special is None:
+            spelled = [i for i, s in enumerate(self._samples) if encoder.specials.are_text_in(s)]
+            if len(spelled) > max(len(self._samples) / 10, 1):
+                raise ShardError(
+                    f"{self._places[spelled[0]]}: {len(spelled):,} of the first "
+                    f"{len(self._samples):,} records spell a special token, such as EOS, within "
+                    "their text. Pass --split-special if that is only text, or --no-split-special "
+                    "if it stands for the token."
+                )
+        if self.is_all_text:
+            letters = "".join("".join(str(s.prompt)[:1000].split()) for s in self._samples)
+            try:
+                encoder.speller.refuse_dna(letters, _LEAST_DNA)
+            except BadRecordError as error:
+                raise ShardError(f"{self._places[0]}: {error}.") from None
+
+    def _require_prompts(self) -> None:
+        if any(sample.has_prompt for sample in self._samples) or "promptless" in self._keys.allowed:
+            return
+        raise ShardError(
+            f"{self._places[0]}: the prompt is empty here, and in all of the first "
+            f"{len(self._samples):,} record(s). Name its column with --prompt-key; for plain text, "
+            "use --text-key; or pass --allow promptless."
+        )

@@ -5,14 +5,16 @@ import os
 from typing import Any
 
 from tokenfeed._base import ConfigError, extras
+from tokenfeed._base.errors import is_lack_of_memory
 from tokenfeed._tools.tokenizers.built_in import Bytes, Esm2
+from tokenfeed._tools.tokenizers.coverage import Coverage
 from tokenfeed._tools.tokenizers.hugging_face import HuggingFace
 from tokenfeed._tools.tokenizers.interface import Span, Tokenizer, any_of
 
-__all__ = ["Span", "Tokenizer", "any_of", "load"]
+__all__ = ["Coverage", "Span", "Tokenizer", "any_of", "load"]
 
 
-def load(given: Any, *, split_special: bool = False, chat_template: str | None = None) -> Tokenizer:
+def load(given: Any, *, chat_template: str | None = None) -> Tokenizer:
     """`given` is a name, a folder or a transformers tokenizer, which is left as it is."""
     is_name = isinstance(given, str | os.PathLike)
     name = str(given if is_name else getattr(given, "name_or_path", "") or type(given).__name__)
@@ -32,8 +34,10 @@ def load(given: Any, *, split_special: bool = False, chat_template: str | None =
             raise ValueError("it has no vocabulary files")
         if chat_template is not None:
             loaded.chat_template = chat_template
-        return HuggingFace(name, loaded, split_special)
+        return HuggingFace(name, loaded)
     except Exception as error:  # The libraries raise many kinds, even plain Exception.
+        if is_lack_of_memory(error):
+            raise MemoryError(error) from None
         cause = " ".join(str(error).split())[:400]
         raise ConfigError(
             f"the tokenizer {name!r} can't be loaded ({cause}). Name a Hugging Face model, a "

@@ -1,29 +1,31 @@
 """The tokenizers of transformers."""
 
-import copy
+import contextlib
 import functools
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tokenfeed._formats.documents import Tokens, Weights
 from tokenfeed._formats.vocabulary import fingerprint
-from tokenfeed._tools.tokenizers.interface import Span, Tokenizer
+from tokenfeed._tools.tokenizers.interface import Span, Tokenizer, any_of
 
-# Replaces the first character of a special token, to make an alias that is just as long.
-_PRIVATE = "\U000f0000"
+# DeepSeek's marks of the roles are not flagged as special, though they too would forge a turn.
+_ROLE_MARK = re.compile(r"<\W*(user|assistant|system|im_start|im_end)\W*>", re.IGNORECASE)
+_NO_SUCH_TOKEN = "\U000f0000 no such token"
 
 
 class HuggingFace(Tokenizer):
-    def __init__(self, name: str, loaded: Any, split_special: bool) -> None:
+    def __init__(self, name: str, loaded: Any) -> None:
         vocabulary = loaded.get_vocab()
         roles = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
         ids = {role: getattr(loaded, f"{role}_token_id", None) for role in roles}
         special_ids = {role: id for role, id in ids.items() if id is not None}
         super().__init__(name, max(len(loaded), max(vocabulary.values()) + 1), special_ids)
-        self._loaded, self.splits_special = loaded, split_special
+        self._loaded = loaded
         self.fingerprint = fingerprint(sorted(vocabulary.items()))
         self.ids, self.template = vocabulary, loaded.chat_template
         self.has_lower_case = all({c, f"▁{c}"} & vocabulary.keys() for c in "acgt")
@@ -32,11 +34,14 @@ class HuggingFace(Tokenizer):
         added = {token.content: token.special for token in loaded.added_tokens_decoder.values()}
         added |= dict.fromkeys(loaded.all_special_tokens, True)
         self.marks = {text for text in added if text.strip() and text in vocabulary}
-        specials = (text for text in added if text in self.marks and added[text])
-        self.specials = {t: vocabulary[t] for t in specials if vocabulary[t] != self.unknown_id}
+        specials = (t for t in added if t in self.marks and (added[t] or _ROLE_MARK.fullmatch(t)))
+        self.specials = {t: vocabulary[t] for t in specials}
 
         # Encode one letter, to see which special tokens the tokenizer puts around a text.
-        probe = loaded("A", return_special_tokens_mask=True)
+        letters = (t for t in sorted(vocabulary, key=vocabulary.__getitem__) if t.isalnum())
+        probe = loaded(
+            "A" if "A" in vocabulary else next(letters, "A"), return_special_tokens_mask=True
+        )
         is_added = probe["special_tokens_mask"]
         self.head = probe["input_ids"][: is_added.index(0)]
         self.tail = probe["input_ids"][len(is_added) - is_added[::-1].index(0) :]
@@ -48,14 +53,18 @@ class HuggingFace(Tokenizer):
             # Truncation and padding are already off, as encoding `probe` turned them off.
             # Post-processing goes too: some kinds trim the space from a token's offsets.
             self._backend.post_processor = None
-            self._backend.encode_special_tokens = split_special
+            self._backend.encode_special_tokens = False
             self.rules = self._backend.to_str()
+            if getattr(self._backend.model, "unk_token", "") is None:
+                # BPE would drop what it doesn't know. Given a token that it lacks, it raises.
+                self._backend.model.unk_token, self.unknown_id = _NO_SUCH_TOKEN, None
         self.settings = fingerprint([self.rules, loaded.chat_template, self.head, self.tail])
 
     def encode(self, text: str) -> Tokens:
         if self._backend is None:
-            return self._encode_in_python(text, split=self.splits_special)
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=False)
+            return self._encode_in_python(text, split=False)
+        with _unknown_text_as_value_error():
+            [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return np.fromiter(encoding.ids, np.uint32, len(encoding))
 
     def decode(self, ids: Tokens) -> str:
@@ -66,52 +75,81 @@ class HuggingFace(Tokenizer):
             return None
         return str(self._loaded.get_chat_template(tools=[] if with_tools else None))
 
-    def encode_weighing(
-        self, text: str, loss: Sequence[Span], data: Sequence[tuple[int, int]]
-    ) -> tuple[Tokens, Weights]:
+    def encode_weighing(self, text: str, loss: Sequence[Span]) -> tuple[Tokens, Weights]:
         if self._backend is None:
-            return super().encode_weighing(text, loss, data)
-        backend, true_ids = self._backend, None
-        if self.splits_special:
-            backend, true_ids = self._with_aliases
-            text = self._special.sub(functools.partial(_alias_outside, data), text)
-        encoding = backend.encode(text, add_special_tokens=False)
+            return super().encode_weighing(text, loss)
+        backend = self._backend
+        if self._has_quoted(text):
+            backend, text = self._backend_of_aliases, self._swapped(text)
+        with _unknown_text_as_value_error():
+            encoding = backend.encode(text, add_special_tokens=False)
         starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         weights = np.zeros(len(starts), np.float32)
         for start, stop, weight in loss:
             weights[(stops > start) & (starts < stop) & (start < stop)] = weight
-        ids = np.array(encoding.ids, np.uint32)
-        return ids if true_ids is None else true_ids[ids], weights
+        return np.array(encoding.ids, np.uint32), weights
+
+    def _has_quoted(self, text: str) -> bool:
+        # A template that escapes its JSON would leave the disguise in the text.
+        if "\\udbc0\\ud" in text and self._has_escaped_alias(text):
+            raise ValueError("the chat template escapes a special token that the record spells")
+        return not text.isascii() and self._alias.search(text) is not None
+
+    def _has_escaped_alias(self, text: str) -> bool:
+        return any(json.dumps(alias)[1:-1] in text for alias in self._aliases.values())
+
+    def _swapped(self, text: str) -> str:
+        """Quoted tokens get their true spelling back, and the others get their aliases."""
+        return self._either.sub(lambda found: self._partners[found[0]], text)
 
     @functools.cached_property
-    def _with_aliases(self) -> tuple[Any, Tokens]:
-        """A backend that splits special tokens, but not their aliases; and each id's true id.
+    def _either(self) -> re.Pattern[str]:
+        return re.compile(any_of(self._partners))
 
-        A chat template's own special tokens are replaced by the aliases, and so stay whole.
+    @functools.cached_property
+    def _backend_of_aliases(self) -> Any:
+        """A copy in which each special token has its alias for a name, and the same id.
+
+        Nothing in it gives such an id for the token's true spelling. The library's own switch is
+        not enough for that, as a Unigram model finds "</s>" among its pieces anyway.
         """
-        backend = copy.deepcopy(self._backend)
-        backend.encode_special_tokens = True
-        aliases = {}
-        for id, token in self._backend.get_added_tokens_decoder().items():
-            if token.content in self.specials:
-                aliases[alias := _PRIVATE + token.content[1:]] = id
-                edges = {"lstrip": token.lstrip, "rstrip": token.rstrip}
-                backend.add_tokens([type(token)(alias, normalized=token.normalized, **edges)])
-        true_ids = np.arange(self.vocab_size + len(aliases), dtype=np.uint32)
-        true_ids[list(map(backend.token_to_id, aliases))] = list(aliases.values())
-        return backend, true_ids
+        rules, aliases = json.loads(self._backend.to_str()), self._aliases
+        model = rules["model"]
+        for token in rules["added_tokens"]:
+            token["content"] = aliases.get(token["content"], token["content"])
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {aliases.get(text, text): id for text, id in model["vocab"].items()}
+        else:
+            model["vocab"] = [[aliases.get(text, text), score] for text, score in model["vocab"]]
+        if model.get("unk_token") in aliases:
+            model["unk_token"] = aliases[model["unk_token"]]
+        if "merges" in model:
+            pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+            model["merges"] = [p for p in pairs if aliases.keys().isdisjoint((*p, "".join(p)))]
+        return type(self._backend).from_str(json.dumps(rules))
 
-    def _encoder_for(self, text: str, data: Sequence[tuple[int, int]]) -> Callable[[str], Tokens]:
-        split = self.splits_special and self.has_special(text, data)
-        if split and list(data) != [(0, len(text))]:
-            raise ValueError("--split-special needs a tokenizer.json to work within a chat")
-        return functools.partial(self._encode_in_python, split=split)
+    def _encoder_for(self, text: str) -> Callable[[str], Tokens]:
+        if not self._has_quoted(text):
+            return self.encode
+        if self.special.search(text):
+            raise ValueError(
+                "it spells a special token, which only a tokenizer.json can keep as text within a "
+                "chat. To take it for that token, pass --no-split-special"
+            )
+        return lambda part: self._encode_in_python(self._swapped(part), split=True)
 
     def _encode_in_python(self, text: str, *, split: bool) -> Tokens:
         options = {"add_special_tokens": False, "split_special_tokens": split, "verbose": False}
-        return np.array(self._loaded(text, **options)["input_ids"], np.uint32)
+        if None in (ids := self._loaded(text, **options)["input_ids"]):
+            raise ValueError("the tokenizer has no token for some of the text")
+        return np.array(ids, np.uint32)
 
 
-def _alias_outside(places: Sequence[tuple[int, int]], found: re.Match[str]) -> str:
-    is_inside = any(start <= found.start() and found.end() <= stop for start, stop in places)
-    return found[0] if is_inside else _PRIVATE + found[0][1:]
+@contextlib.contextmanager
+def _unknown_text_as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The library raises plain Exception.
+        if "unk" not in str(error).lower():
+            raise
+        raise ValueError("the tokenizer has no token for some of the text") from None

@@ -12,6 +12,8 @@ from tokenfeed._base import ConfigError
 from tokenfeed._formats import vocabulary
 from tokenfeed._formats.documents import Tokens, Weights
 
+_PRIVATE = 0x100000  # Where Unicode's last plane starts, which is for private use.
+
 
 class Span(NamedTuple):
     """The characters start:stop of a text, and their loss weight."""
@@ -39,7 +41,6 @@ class Tokenizer(ABC):
         self.specials: dict[str, int] = {}  # The special tokens that a text can spell.
         self.marks: set[str] = set()  # All tokens that were added to the vocabulary.
         self.variables: dict[str, Any] = {}  # For a chat template, such as "eos_token".
-        self.splits_special = False
         self.has_lower_case = True
         # GPT-2 calls its EOS the unknown token too, though it knows every byte.
         is_own = special_ids.get("unk") not in (special_ids.get("eos"), special_ids.get("bos"))
@@ -52,11 +53,17 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Tokens) -> str: ...
 
+    def ids_or_none(self, text: str) -> list[int] | None:
+        try:
+            return [int(id) for id in self.encode(text)]
+        except ValueError:
+            return None
+
     def chat_template(self, with_tools: bool) -> str | None:
         return None
 
     def end_documents_with(self, token: str) -> None:
-        ids = [self.specials[token]] if token in self.specials else self.encode(token).tolist()
+        ids = [self.ids[token]] if token in self.specials else self.ids_or_none(token) or []
         if len(ids) != 1 or ids[0] == self.unknown_id:
             raise ConfigError(
                 f"--eos-token is {token!r}, which is not one token of {self.name!r}. Its special "
@@ -72,18 +79,20 @@ class Tokenizer(ABC):
         tail = self._spelled_ends[1]
         return text.rpartition(tail)[0] if tail and text.rstrip().endswith(tail) else text
 
-    def has_special(self, text: str, places: Sequence[tuple[int, int]]) -> bool:
-        """Whether `text` spells a special token within one of the `places`."""
-        return any(self._special.search(text, start, stop) for start, stop in places)
+    def quoted(self, text: str) -> str:
+        """`text` with each special token disguised, so that `encode_weighing` takes it for text."""
+        return self.special.sub(lambda found: self._aliases[found[0]], text)
 
-    def encode_weighing(
-        self, text: str, loss: Sequence[Span], data: Sequence[tuple[int, int]]
-    ) -> tuple[Tokens, Weights]:
-        """The text's ids, and for each the weight of the span that it overlaps, or 0.
+    def unquoted(self, text: str) -> str:
+        return (
+            text
+            if text.isascii()
+            else self._alias.sub(lambda found: self._partners[found[0]], text)
+        )
 
-        `data` is where the user's own text is. Only there are special tokens ever split.
-        """
-        encode = self._encoder_for(text, data)
+    def encode_weighing(self, text: str, loss: Sequence[Span]) -> tuple[Tokens, Weights]:
+        """The text's ids, and for each the weight of the span that it overlaps, or 0."""
+        encode = self._encoder_for(text)
         ids = encode(text)
 
         def tokens_before(at: int) -> tuple[int, bool]:
@@ -105,14 +114,27 @@ class Tokenizer(ABC):
         checksums = vocabulary.checksums_of(self.ids, self.marks) if self.ids else {}
         return facts | checksums | {"chat_template": template}
 
-    def _encoder_for(self, text: str, data: Sequence[tuple[int, int]]) -> Callable[[str], Tokens]:
+    def _encoder_for(self, text: str) -> Callable[[str], Tokens]:
         return self.encode
 
     @functools.cached_property
-    def _special(self) -> re.Pattern[str]:
+    def special(self) -> re.Pattern[str]:
         return re.compile(any_of(self.specials))
 
     @functools.cached_property
+    def _aliases(self) -> dict[str, str]:
+        """Each special token with a private-use character first, so that it keeps its length."""
+        return {text: chr(_PRIVATE + i) + text[1:] for i, text in enumerate(sorted(self.specials))}
+
+    @functools.cached_property
+    def _alias(self) -> re.Pattern[str]:
+        return re.compile(any_of(self._aliases.values()))
+
+    @functools.cached_property
+    def _partners(self) -> dict[str, str]:
+        return self._aliases | {alias: text for text, alias in self._aliases.items()}
+
+    @functools.cached_property
     def _spelled_ends(self) -> list[str]:
-        texts = {} if self.splits_special else {id: text for text, id in self.specials.items()}
+        texts = {id: text for text, id in self.specials.items()}
         return ["".join(texts.get(id, "") for id in ids) for ids in (self.head, self.tail)]

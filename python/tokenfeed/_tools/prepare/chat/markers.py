@@ -15,9 +15,6 @@ from tokenfeed._tools.prepare.chat.messages import Call, Message
 # markers 2n and 2n + 1.
 _MARKER = re.compile(r"zQ7x(\d+)x7Qz")
 
-# Reasoning at the start of a text. Its opening tag may be missing, as a server may have written it.
-_THOUGHT = re.compile(r"\s*<think>.*?</think>|(?:(?!<think>).)*?\n</think>", re.DOTALL)
-
 Kind = Literal["text", "reasoning", "call"]
 
 
@@ -39,13 +36,6 @@ class Found(NamedTuple):
 
 def marked(number: int, text: str = "") -> str:
     return f"zQ7x{2 * number}x7Qz{text}zQ7x{2 * number + 1}x7Qz"
-
-
-def thought_and_answer(message: Message) -> tuple[str, str]:
-    """Cuts an assistant's text after the reasoning that it may start with."""
-    may_think = message.role == "assistant" and "</think>" in message.text
-    cut = found.end() if may_think and (found := _THOUGHT.match(message.text)) else 0
-    return message.text[:cut], message.text[cut:]
 
 
 def before_first_marker(text: str) -> str:
@@ -77,7 +67,7 @@ class Marked:
 
     def _message(self, i: int, message: Message) -> Message:
         first = len(self.parts)
-        thought, answer = thought_and_answer(message)
+        thought, answer = message.thought_and_answer
         reasoning = self._text(i, "reasoning", message.reasoning)
         text = self._text(i, "reasoning", thought) + self._text(i, "text", answer)
         calls = tuple(self._call(i, call) for call in message.calls)

@@ -1,9 +1,13 @@
 """Turns messages, however a dataset spells them, into one form."""
 
 import math
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tokenfeed._tools.prepare import columns
+from tokenfeed._tools.prepare.columns import REASONING_KEYS
 from tokenfeed._tools.prepare.records import BadRecordError, from_json, to_json
 
 _ROLES = {
@@ -13,10 +17,13 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     "system": "system",
 }
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_CALL_PARTS = ("tool_call", "tool_use", "function_call")
+_RESULT_PARTS = ("tool_result", "tool_response")
 _MEDIA_PARTS = ("image", "image_url", "audio", "video")
+_RESULT_IDS = ("tool_call_id", "tool_use_id", "call_id")
+# Reasoning at the start of a text. Its opening tag may be missing, as a server may have written it.
+_THOUGHT = re.compile(r"\s*<think>.*?</think>|(?:(?!<think>).)*?\n</think>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -37,23 +44,192 @@ class Message:
     weight: float = 1.0
     extras: dict[str, Any] = field(default_factory=dict)  # Such as "name", for the template.
     is_data: bool = False  # Whether `text` is the JSON of a tool's result, such as {"sum": 3}.
+    reasoning_name: str = field(default="think", compare=False)  # What --ignore calls that.
+
+    @property
+    def thought_and_answer(self) -> tuple[str, str]:
+        """An assistant's text, cut after the reasoning that it may start with."""
+        may_think = self.role == "assistant" and "</think>" in self.text
+        cut = found.end() if may_think and (found := _THOUGHT.match(self.text)) else 0
+        return self.text[:cut], self.text[cut:]
+
+    @property
+    def thought(self) -> str:
+        """Its reasoning, wherever that stands, without tags."""
+        tagged = self.thought_and_answer[0].strip().removeprefix("<think>").removesuffix("</think>")
+        return (self.reasoning + tagged).strip()
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has neither an answer nor a call. OLMo keeps calls under its own key."""
+        answer = self.thought_and_answer[1]
+        return not (answer.strip() or self.calls or "function_calls" in self.extras)
 
     def says_the_same(self, other: "Message") -> bool:
         mine, theirs = ((m.role, m.text, m.reasoning, m.calls) for m in (self, other))
         return mine == theirs
 
 
-def messages_in(key: str, value: Any) -> list[Message]:
-    """The messages of the column `key`, which may also hold a single one."""
+def messages_in(key: str, value: Any, ignored: Collection[str]) -> list[list[Message]]:
+    """For each entry of the column `key`, its message, and any tools' results that it holds.
+
+    `ignored` are the keys that the user wants left out.
+    """
     if not isinstance(value, list | dict):
         raise BadRecordError(f"{key!r} is a {type(value).__name__}, not a list of messages")
-    messages = []
+    entries = []
     for number, given in enumerate([value] if isinstance(value, dict) else value, 1):
         try:
-            messages += _with_results_apart(_message(given))
+            entries.append(_Entry(given, ignored).messages())
         except BadRecordError as error:
             raise BadRecordError(f"message {number} of {key!r} {error}") from None
-    return messages
+    return entries
+
+
+class _Entry:
+    """Takes the keys out of one entry. Those that are left over become the message's extras."""
+
+    def __init__(self, given: Any, ignored: Collection[str]) -> None:
+        self._given, self._ignored = given, ignored
+        self._rest = self._present(given)
+        self._text = self._reasoning = ""
+        self._reasoning_name = "think"
+        self._calls: tuple[Call, ...] = ()
+        self._results: list[Message] = []
+
+    def messages(self) -> list[Message]:
+        rest = self._rest
+        name, role = self._role()
+        content = rest.pop("content" if "content" in rest else "value", None)
+        self._calls = _calls(rest.pop("tool_calls", None) or rest.pop("function_call", None) or [])
+        if role == "assistant" and rest.get("recipient", "all") not in ("all", "user"):
+            self._add_harmony_call(content)
+            content = ""
+        if role == "call":
+            role, self._calls, content = "assistant", self._calls + _calls(content or []), ""
+        self._take_reasoning()
+        if content is None and not (self._calls or self._reasoning or "function_calls" in rest):
+            raise BadRecordError("has no text as its 'content' or 'value'")
+        is_result = role in ("tool", "function")
+        is_data = is_result and not isinstance(content, str) and not _are_parts(content)
+        self._add_content(to_json(content) if is_data else "" if content is None else content)
+        if is_result and (key := next(filter(rest.__contains__, _RESULT_IDS), None)):
+            rest["tool_call_id"] = rest.pop(key)
+        if role == "assistant":
+            self._take_channel()
+        elif self._calls or self._reasoning:
+            raise BadRecordError(f"has tool calls or reasoning, but its role is {name!r}")
+        weight = self._weight(role)
+        columns.refuse_unapplied({key: rest[key] for key in rest if key != "tools"})
+        message = Message(
+            role,
+            self._text,
+            self._reasoning,
+            self._calls,
+            weight,
+            rest,
+            is_data,
+            self._reasoning_name,
+        )
+        if "think" in self._ignored and (parts := message.thought_and_answer)[0]:
+            message = replace(message, text=parts[1].lstrip())
+        if not self._results:
+            return _with_results_apart(message)
+        if role == "assistant":
+            raise BadRecordError(
+                "has a tool's result among its parts; give that a message of its own"
+            )
+        return self._results + [message] * bool(message.text.strip())
+
+    def _present(self, given: Any) -> dict[str, Any]:
+        items = given.items() if isinstance(given, dict) else ()
+        return {k: v for k, v in items if v is not None and k not in self._ignored}
+
+    def _role(self) -> tuple[str, str]:
+        """As the entry spells it, and as we do."""
+        rest = self._rest
+        if isinstance(author := rest.get("author"), dict) and "role" not in rest:
+            rest |= self._present(rest.pop("author")) if "role" in author else {}
+        is_sharegpt = "role" not in rest
+        name = rest.pop("from" if is_sharegpt else "role", None)
+        if not isinstance(name, str):
+            raise BadRecordError(f"has no 'role' or 'from': {repr(self._given)[:60]}")
+        # Some templates have roles of their own, such as "developer", so `role` may be anything.
+        role = _ROLES.get(name.strip().lower(), None if is_sharegpt else name)
+        if role is None:
+            raise BadRecordError(f"is from {name!r}; rename that to system, human, gpt or tool")
+        return name, role
+
+    def _take_reasoning(self) -> None:
+        given = {k: _string(k, self._rest.pop(k)) for k in REASONING_KEYS if k in self._rest}
+        if len(set(given.values()) - {""}) > 1:
+            raise BadRecordError(f"has different reasoning under two of {REASONING_KEYS}; keep one")
+        if names := [key for key, text in given.items() if text]:
+            self._reasoning, self._reasoning_name = given[names[0]], " --ignore ".join(names)
+
+    def _take_channel(self) -> None:
+        """In harmony, a message is all reasoning, or all answer."""
+        for key in ("channel", "type"):
+            kind = self._rest.get(key)
+            if kind == "analysis" or kind in REASONING_KEYS:
+                self._add_reasoning(self._rest.pop(key), self._text)
+                self._text = ""
+            elif kind in ("final", "commentary"):
+                del self._rest[key]
+
+    def _add_harmony_call(self, content: Any) -> None:
+        name = _string("recipient", self._rest.pop("recipient")).removeprefix("functions.")
+        self._rest.pop("content_type", None)
+        self._add_content(content or "")
+        self._calls += (_call({"name": name, "arguments": self._text}),)
+        self._text = ""
+
+    def _add_reasoning(self, name: str, text: str) -> None:
+        if name not in self._ignored and text:
+            self._reasoning, self._reasoning_name = self._reasoning + text, name
+
+    def _add_content(self, content: Any) -> None:
+        if type(content) in (int, float):
+            content = str(content)
+        for part in content if isinstance(content, list) else [content]:
+            if isinstance(part, str):
+                self._text += part
+                continue
+            rest = self._present(part)
+            kind = rest.pop("type", "text") if isinstance(part, dict) else None
+            if kind in _TEXT_PARTS:
+                self._text += _string("text", rest.pop("text", None) or rest.pop("value", ""))
+            elif kind in REASONING_KEYS:
+                text = rest.pop(kind, None) or rest.pop("text", None) or rest.pop("value", "")
+                self._add_reasoning(kind, _string(kind, text))
+            elif kind in _CALL_PARTS:
+                self._calls += _calls(rest.get("value") or rest.get(kind) or rest)
+                continue
+            elif kind in _RESULT_PARTS:
+                result = {"content": rest.pop("value", ""), **rest, "role": "tool"}
+                self._results += _Entry(result, self._ignored).messages()
+                continue
+            else:
+                raise BadRecordError(f"has a part that is not text: {repr(part)[:60]}")
+            if kind == "text" and not part.keys() & {"text", "value"}:
+                raise BadRecordError(f"has a part without 'text': {repr(part)[:60]}")
+            columns.refuse_unapplied(rest)
+
+    def _weight(self, role: str) -> float:
+        rest = self._rest
+        keys = [key for key in (*columns.FACTOR_KEYS, *columns.FLAG_KEYS) if key in rest]
+        weights = {key: checked_weight(key, rest.pop(key)) for key in keys}
+        if "masked" in rest:  # torchtune's.
+            weights["masked"] = float(not checked_weight("masked", rest.pop("masked")))
+        if isinstance(rest.get("label"), bool):  # axolotl's.
+            weights["label"] = float(rest.pop("label"))
+        for key, weight in weights.items() if role != "assistant" else ():
+            if weight and not (weight == 1 and key in (*columns.FACTOR_KEYS, "masked")):
+                raise BadRecordError(
+                    f"asks for loss by its {key!r}, but only the assistant's turns can have any. "
+                    f"Make that 0; or to train on all of the assistant's, pass --ignore {key}"
+                )
+        return math.prod(weights.values())
 
 
 def _with_results_apart(turn: Message) -> list[Message]:
@@ -64,68 +240,20 @@ def _with_results_apart(turn: Message) -> list[Message]:
     if not all(isinstance(result, dict) and "response" in result for result in results):
         raise BadRecordError("has one of its 'tool_responses' without a 'response'")
     tools = [
-        _message({"role": "tool", "name": r.get("name"), "content": r["response"]}) for r in results
+        message
+        for r in results
+        for message in _Entry(
+            {"role": "tool", "name": r.get("name"), "content": r["response"]}, ()
+        ).messages()
     ]
     answer = [Message(turn.role, turn.text, weight=turn.weight)] * bool(turn.text)
     return [replace(turn, text="", extras=rest), *tools, *answer]
-
-
-def _message(given: Any) -> Message:
-    rest = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
-    is_sharegpt = "role" not in rest
-    name = rest.pop("from" if is_sharegpt else "role", None)
-    if not isinstance(name, str):
-        raise BadRecordError(f"has no 'role' or 'from': {repr(given)[:60]}")
-    # Some templates have roles of their own, such as "developer", so `role` may be anything.
-    role = _ROLES.get(name.strip().lower(), None if is_sharegpt else name)
-    if role is None:
-        raise BadRecordError(f"is from {name!r}; rename that to system, human, gpt or tool")
-
-    content = rest.pop("content" if "content" in rest else "value", None)
-    calls = _calls(rest.pop("tool_calls", None) or rest.pop("function_call", None) or [])
-    if role == "call" and content:
-        role, calls, content = "assistant", calls + _calls(content), ""
-    reasonings = {_string(key, rest.pop(key)) for key in REASONING_KEYS if key in rest} - {""}
-    if len(reasonings) > 1:
-        raise BadRecordError(f"has different reasoning under two of {REASONING_KEYS}; keep one")
-    if content is None and not calls and "function_calls" not in rest:  # OLMo's calls, as text.
-        raise BadRecordError("has no text as its 'content' or 'value'")
-    is_data = (
-        role in ("tool", "function") and not isinstance(content, str) and not _are_parts(content)
-    )
-    text, reasoning = (
-        (to_json(content), "") if is_data else _content("" if content is None else content)
-    )
-    reasoning = "".join(reasonings) + reasoning
-    if role != "assistant" and (calls or reasoning):
-        raise BadRecordError(f"has tool calls or reasoning, but its role is {name!r}")
-    weight = math.prod(_weight(key, rest.pop(key)) for key in _WEIGHT_KEYS if key in rest)
-    return Message(role, text, reasoning, calls, weight, rest, is_data)
 
 
 def _are_parts(content: Any) -> bool:
     parts = content if isinstance(content, list) else [content]
     kinds = (part.get("type") for part in parts if isinstance(part, dict))
     return any(kind in _TEXT_PARTS or kind in _MEDIA_PARTS for kind in kinds)
-
-
-def _content(content: Any) -> tuple[str, str]:
-    """The text and the reasoning in a string, or in a list of parts."""
-    if isinstance(content, str):
-        return content, ""
-    parts = content if isinstance(content, list) else [content]
-    text = reasoning = ""
-    for part in parts:
-        kind = part.get("type", "text") if isinstance(part, dict) else None
-        if isinstance(part, str):
-            text += part
-        elif kind in _TEXT_PARTS:
-            text += _string("text", part.get("text", part.get("value")))
-        elif kind in REASONING_KEYS:
-            reasoning += _string(kind, part.get(kind, part.get("text", part.get("value"))))
-        else:
-            raise BadRecordError(f"has a part that is not text: {repr(part)[:60]}")
-    return text, reasoning
 
 
 def _calls(value: Any) -> tuple[Call, ...]:
@@ -140,11 +268,13 @@ def _call(given: Any) -> Call:
     if not (isinstance(name, str) and name.strip()):
         raise BadRecordError(f"has a tool call without a 'name': {repr(given)[:60]}")
     key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), "")
-    if not key and (others := function.keys() - {"id", "type", "index"}):
+    if not key and (others := function.keys() - {"id", "call_id", "type", "index"}):
         raise BadRecordError(f"calls {name!r} with {min(others)!r}, but without 'arguments'")
     arguments = _decoded(f"arguments for {name!r}", function.pop(key, None) or {})
     if not isinstance(arguments, dict):
         raise BadRecordError(f"calls {name!r} with {repr(arguments)[:40]}, which is not an object")
+    if "call_id" in rest:
+        rest["id"] = rest.pop("call_id")
     return Call(name, arguments, rest)
 
 
@@ -161,7 +291,7 @@ def _string(key: str, value: Any) -> str:
     return value
 
 
-def _weight(key: str, value: Any) -> float:
+def checked_weight(key: str, value: Any) -> float:
     if not (isinstance(value, int | float) and 0 <= value < 1e9):
         raise BadRecordError(
             f"has {repr(value)[:40]} as its {key!r}, which is not true, false or a weight from 0 up"

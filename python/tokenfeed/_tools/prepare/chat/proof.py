@@ -4,83 +4,49 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from tokenfeed._tools.prepare.chat.edges import Edges
-from tokenfeed._tools.prepare.chat.markers import Found, Marked, Part, thought_and_answer, unmarked
+from tokenfeed._tools.prepare.chat.markers import Found, Marked, Part, unmarked
 from tokenfeed._tools.prepare.chat.messages import Message
 from tokenfeed._tools.prepare.chat.template import Setting, Template
 from tokenfeed._tools.prepare.records import BadRecordError
 from tokenfeed._tools.tokenizers import Span
 
-_WAY_OUT = "Change the data, or pass another template with --chat-template"
 _WORD = re.compile(r"[^\W_]+")
 
 
-@dataclass
-class Rendering:
-    text: str
-    loss: list[Span] = field(default_factory=list)
-    data: list[tuple[int, int]] = field(default_factory=list)  # Where the record's strings are.
-    doubts: set[str] = field(default_factory=set)  # Keys of summary.DOUBTS.
+class Turn(NamedTuple):
+    """Where an assistant's message is in a text, and what of it has loss."""
+
+    start: int
+    stop: int  # After its stop token, and any white space that follows.
+    loss: list[Span]
 
 
-class Prover:
-    def __init__(self, template: Template, marks: set[str]) -> None:
-        self._template, self._edges = template, Edges(template, marks)
+class Proof:
+    """The `text` of a chat, and its `turns` that have a weight. Raises if anything is missing.
 
-    def ignores(self, key: str) -> bool:
-        """Whether the template never reads that key of a message, and the key is not an id."""
-        return key not in ("name", "tool_call_id") and not self._template.mentions(key)
-
-    def unread_variables(self, setting: Setting) -> list[str]:
-        variables = json.loads(setting.variables) if setting.variables != "{}" else {}
-        return [
-            name for name, value in variables.items() if value and not self._template.uses(name)
-        ]
-
-    def render(self, messages: list[Message], first: int, setting: Setting) -> Rendering:
-        """The chat's text, with loss on the assistant's turns from message `first` on."""
-        if not any(message.role == "assistant" for message in messages[first:]):
-            roles = ", ".join(sorted({repr(message.role) for message in messages[first:]}))
-            raise BadRecordError(f"no message has the role 'assistant', only {roles or 'none'}")
-        messages, setting = (
-            self._template.adapted(messages),
-            self._template.adapted_setting(setting),
-        )
-        try:
-            if not all(map(self._template.can_show_calls_of, messages)):
-                raise BadRecordError("the chat template has no tool calls")
-            rendering = Rendering(self._template.render(messages, setting))
-            _Proof(self._template, self._edges, messages, setting, rendering).run(first)
-        except BadRecordError as error:
-            raise BadRecordError(f"{error}. {_WAY_OUT}") from None
-        return rendering
-
-
-class _Proof:
-    """Fills in a Rendering that has only its text, or raises."""
+    Only reasoning may be: `thoughtless` has the messages whose reasoning the template drops.
+    """
 
     def __init__(
-        self,
-        template: Template,
-        edges: Edges,
-        messages: list[Message],
-        setting: Setting,
-        rendering: Rendering,
+        self, template: Template, edges: Edges, messages: list[Message], setting: Setting
     ) -> None:
-        self._template, self._edges, self._setting = template, edges, setting
-        self._messages, self._out = messages, rendering
+        self._template, self._edges, self._messages = template, edges, messages
+        self.setting, self.num_messages = setting, len(messages)
+        self.text = template.render(messages, setting)
+        self.turns: dict[int, Turn] = {}
+        self.thoughtless: set[int] = set()
         copy = Marked(messages, template.tags)
         self._marked, self._parts = copy.messages, copy.parts
+        self._find_turns(self._find_parts())
 
-    def run(self, first: int) -> None:
-        found = self._find_parts()
-        self._note_doubts()
+    def _find_turns(self, found: list[Found]) -> None:
         generated = None
         if self._template.marks_generation:
-            generated = self._template.generated(self._messages, self._setting)
+            generated = self._template.generated(self._messages, self.setting)
 
         # A run is a message's parts that stand together. Most messages are one run.
         owners = itertools.groupby(found, lambda place: self._parts[place.number].message)
@@ -94,17 +60,19 @@ class _Proof:
             )
             try:
                 if any(self._parts[place.number].kind == "call" for place in places):
-                    _require_arguments(turn, self._out.text[left:right])
-                if i >= first and turn.weight:
-                    start = left + self._start(before, i, self._out.text[left : places[0].start])
+                    _require_arguments(turn, self.text[left:right])
+                if turn.weight:
+                    start = left + self._start(before, i, self.text[left : places[0].start])
                     stop_token, stop = self._stop(i, places, after, right)
-                    self._add_loss(Span(start, stop, turn.weight), stop_token, generated)
+                    loss = _loss_of(Span(start, stop, turn.weight), stop_token, generated)
+                    earlier = self.turns.get(i, Turn(start, stop, []))
+                    self.turns[i] = Turn(earlier.start, stop, earlier.loss + loss)
             except BadRecordError as error:
                 raise BadRecordError(f"in message {i + 1}, {error}") from None
 
     def _find_parts(self) -> list[Found]:
         """Where the parts are, in the text's order. Raises if one is missing or changed."""
-        text, found = unmarked(self._template.render(self._marked, self._setting))
+        text, found = unmarked(self._template.render(self._marked, self.setting))
         seen: set[int] = set()
         kept = []
         for place in found:
@@ -119,7 +87,7 @@ class _Proof:
         for number, part in enumerate(self._parts):
             if number not in seen:
                 self._excuse(number, part)
-        if text != self._out.text:
+        if text != self.text:
             raise BadRecordError(
                 "the chat template treats a message by its exact text, such as an empty one, so "
                 "its turns can't be found"
@@ -128,14 +96,13 @@ class _Proof:
         for i, message in enumerate(self._messages):
             if message.role == "assistant":
                 self._require_whole(i, message, located)
-        self._out.data = [(place.start, place.stop) for place in found]
         return kept
 
     def _require_whole(self, i: int, turn: Message, located: set[int]) -> None:
         if i not in located and turn.weight:
             raise BadRecordError(f"the chat template leaves out all of message {i + 1}")
-        answer = thought_and_answer(turn)[1].strip()
-        if "</think>" in answer and answer not in self._out.text:
+        answer = turn.thought_and_answer[1].strip()
+        if "</think>" in answer and answer not in self.text:
             raise BadRecordError(
                 f"the chat template takes part of message {i + 1} for reasoning, as it has </think>"
             )
@@ -145,30 +112,18 @@ class _Proof:
         is_reasoning = part.kind == "reasoning"
         if part.kind == "text" and self._messages[part.message].calls:
             # gpt-oss takes the text beside a call for reasoning, and shows it until the answer.
-            through = self._template.render(self._marked[: part.message + 1], self._setting)
+            through = self._template.render(self._marked[: part.message + 1], self.setting)
             is_reasoning = any(place.number == number for place in unmarked(through)[1])
         if not is_reasoning:
             raise BadRecordError(f"the chat template leaves out {self._name(part)}")
-        self._out.doubts.add("reasoning")
-
-    def _note_doubts(self) -> None:
-        if self._setting.tools != "null" and not self._template.shows_tools:
-            self._out.doubts.add("tools")
-        for message in self._messages:
-            if message.role == "assistant":
-                if message.weight and not (
-                    message.text.strip() or message.calls or "function_calls" in message.extras
-                ):
-                    self._out.doubts.add("blank")
-            elif message.role not in ("user", "system", "tool"):
-                self._out.doubts |= set() if self._template.mentions(message.role) else {"role"}
+        self.thoughtless.add(part.message)
 
     def _start(self, previous: int, i: int, gap: str) -> int:
         """How much of the `gap` between messages `previous` and `i` has no loss."""
         before = self._marked[: max(i, previous + 1)]
         if previous > i:  # This is the text that Gemma 4 moves to after the calls' results.
             before[i] = replace(before[i], text="")
-        return self._edges.start(gap, before, self._marked[i], self._setting)
+        return self._edges.start(gap, before, self._marked[i], self.setting)
 
     def _stop(self, i: int, places: list[Found], after: int, right: int | None) -> tuple[int, int]:
         """Where the last character of the turn's stop token is, and where its loss ends."""
@@ -177,9 +132,9 @@ class _Proof:
         if turn.calls and "text" not in kinds:
             turn = replace(turn, text="")  # Gemma 4 moves it to after the calls' results.
         if right is None:
-            self._out.text += self._edges.missing_stop(turn)
-        gap = self._out.text[last.stop : right]
-        length = self._edges.stop(gap, turn, kinds[-1] == "text", self._setting)
+            self.text += self._edges.missing_stop(turn)
+        gap = self.text[last.stop : right]
+        length = self._edges.stop(gap, turn, kinds[-1] == "text", self.setting)
         if length is None:
             if right is None or self._messages[after].role != "assistant":
                 raise BadRecordError(
@@ -189,23 +144,21 @@ class _Proof:
             length = 0  # The template joins this turn to the next, which does stop.
         return last.stop + len(gap[:length].rstrip()) - 1, last.stop + length
 
-    def _add_loss(
-        self, turn: Span, stop_token: int, generated: list[tuple[int, int]] | None
-    ) -> None:
-        """{% generation %} marks may take loss from a turn or from part of it, but not its stop."""
-        if generated is None:
-            self._out.loss.append(turn)
-            return
-        spans = (_clipped(turn, start, stop) for start, stop in generated)
-        if kept := [span for span in spans if span.start < span.stop]:
-            if kept[-1].stop <= stop_token:
-                kept[-1] = kept[-1]._replace(stop=stop_token + 1)
-            self._out.loss += kept
-
     def _name(self, part: Part) -> str:
         what = "a tool call" if part.kind == "call" else f"the {part.kind}"
         role = self._messages[part.message].role
         return f"{what} of message {part.message + 1} ({role}: {part.text[:40]!r})"
+
+
+def _loss_of(turn: Span, stop_token: int, generated: list[tuple[int, int]] | None) -> list[Span]:
+    """{% generation %} marks may take loss from a turn or from part of it, but not its stop."""
+    if generated is None:
+        return [turn]
+    spans = (_clipped(turn, start, stop) for start, stop in generated)
+    kept = [span for span in spans if span.start < span.stop]
+    if kept and kept[-1].stop <= stop_token:
+        kept[-1] = kept[-1]._replace(stop=stop_token + 1)
+    return kept
 
 
 def _clipped(span: Span, start: int, stop: int) -> Span:

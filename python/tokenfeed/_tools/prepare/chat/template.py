@@ -1,17 +1,21 @@
 """Renders messages with a chat template, spelled in the way that the template wants them."""
 
 import contextlib
+import datetime
 import itertools
 import json
 import re
+import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tokenfeed._base import extras
-from tokenfeed._tools.prepare.chat.messages import REASONING_KEYS, Call, Message
-from tokenfeed._tools.prepare.records import BadRecordError, to_json
+from tokenfeed._tools.prepare.chat import turns
+from tokenfeed._tools.prepare.chat.messages import Call, Message
+from tokenfeed._tools.prepare.columns import REASONING_KEYS
+from tokenfeed._tools.prepare.records import BadRecordError, OptionError, to_json
 from tokenfeed._tools.tokenizers import any_of
 
 # Finds the '/nothink' in `text.endswith('/nothink')`, and the '</think>' in `'</think>' in text`.
@@ -21,6 +25,11 @@ _TESTED_TAG = re.compile(
 )
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _BLANK = "\U000f0001"  # A private-use character, which no real text has.
+_NOW = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+# What a template is told for today, so that the tokens don't depend on the day. It is Llama's own.
+_DATE = datetime.datetime(2024, 7, 26)
+_DATE_VARIABLES = ("current_date", "date_string")
+_MOST_SECONDS = 10  # Of CPU time, for one rendering.
 
 # A chat with which to try a template. No template has these words in its own text.
 _QUESTION, _ANSWER = Message("user", "Quokka?"), Message("assistant", "Numbat.")
@@ -56,11 +65,20 @@ class Template:
     """`special_tokens` gives the template its variables, such as `eos_token`."""
 
     def __init__(self, source: str, special_tokens: dict[str, Any]) -> None:
-        self._source, self._special_tokens = source, special_tokens
+        self._special_tokens = special_tokens
         self._words = set(re.findall(r"\w+", source))
         self._names = set(re.findall(r"""[."'](\w+)""", source))
         module = extras.require("transformers.utils.chat_template_utils", "a chat template")
         self._jinja = module.render_jinja_template
+        self._date_formats = {found[2] for found in _NOW.finditer(source)}
+        # transformers lets no function through to a template, so each call becomes a look-up.
+        self._source = _NOW.sub(r"tokenfeed_dates[\1\2\1]", source)
+        if re.search(r"\bstrftime_now\s*\(", self._source):
+            raise OptionError(
+                "the chat template asks for today's date in a way that can't be fixed, so the "
+                "tokens would change with the day. Pass one with a date in it, as --chat-template"
+            )
+        signal.signal(signal.SIGVTALRM, _give_up)
         self._tested = set(map("".join, _TESTED_TAG.findall(source)))
         self.tags = re.compile(f"({any_of(self._tested | {'<think>', '</think>'})})")
         self.marks_generation = re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source) is not None
@@ -77,7 +95,7 @@ class Template:
         return name in self._names
 
     def uses(self, variable: str) -> bool:
-        return variable in self._words
+        return variable in self._words or (variable in _DATE_VARIABLES and bool(self._date_formats))
 
     def adapted_setting(self, setting: Setting) -> Setting:
         if setting.tools == "null" or not self._wants_tools_wrapped:
@@ -95,6 +113,7 @@ class Template:
         if any(message.calls for message in messages):
             # "function" is OpenAI's old name for the role.
             messages = [replace(m, role="tool") if m.role == "function" else m for m in messages]
+            messages = turns.with_results_in_order(messages, shows_ids=self._shows_ids)
             messages = list(_with_ids(messages)) if self.mentions("tool_call_id") else messages
         return list(map(self._adapted, messages))
 
@@ -118,6 +137,12 @@ class Template:
     @cached_property
     def _has_calls(self) -> bool:
         return self._shows_calls(self._spelling)
+
+    @cached_property
+    def _shows_ids(self) -> bool:
+        result = Message("tool", "Bettong.", extras={"tool_call_id": _CALL.extras["id"]})
+        chat = [_QUESTION, Message("assistant", calls=(_CALL,)), result]
+        return self._tried(chat, self._spelling, _WITH_TOOL).count(_CALL.extras["id"]) > 1
 
     @cached_property
     def _quotes_results(self) -> bool:
@@ -183,6 +208,12 @@ class Template:
             for i, message in enumerate(messages)
         ]
         variables = self._special_tokens | json.loads(setting.variables)
+        if self._date_formats:
+            date = _date_in(variables)
+            variables["tokenfeed_dates"] = {
+                form: date.strftime(form) for form in self._date_formats
+            }
+        signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_SECONDS)
         try:
             texts, spans = self._jinja(
                 [chat],
@@ -191,11 +222,29 @@ class Template:
                 **options,
                 **variables,
             )
+        except (MemoryError, OptionError):
+            raise
         except Exception as error:  # A template may raise anything.
             raise BadRecordError(f"the chat template refuses it ({str(error)[:200]})") from None
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         for i, blank in blanks.items():
             texts[0] = texts[0].replace(f'"{blank}"', messages[i].text, 1)
         return texts[0], spans[0] if spans else []
+
+
+def _give_up(*_: object) -> None:
+    raise OptionError(
+        f"the chat template has run for {_MOST_SECONDS} seconds on this record, so it is taken to "
+        "loop. Pass another with --chat-template"
+    )
+
+
+def _date_in(variables: dict[str, Any]) -> datetime.datetime:
+    for name, form in itertools.product(_DATE_VARIABLES, ("%Y-%m-%d", "%d %b %Y", "%d %B %Y")):
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            return datetime.datetime.strptime(variables[name], form)
+    return _DATE
 
 
 def _with_ids(messages: list[Message]) -> Iterator[Message]:

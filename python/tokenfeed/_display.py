@@ -1,9 +1,10 @@
-"""Prints for the commands. Text may come from anyone's data, so it is never taken as markup.
+"""Prints for the commands, and for `prepare`.
 
-Control codes in it are escaped too.
+Text may come from anyone's data, so it is never taken as markup, and its control codes are escaped.
 """
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,15 +16,16 @@ from rich.text import Text
 from tokenfeed._formats.manifest import Manifest
 
 _SECONDS_BETWEEN_LINES = 30
+_STRAYS_SHOWN = 20
 
 
 def escaped(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def print_facts(facts: Mapping[str, str]) -> None:
+def print_facts(facts: Mapping[str, str], *, stderr: bool = False) -> None:
     width = max(map(len, facts)) + 2
-    console = Console(soft_wrap=True)
+    console = Console(stderr=stderr, soft_wrap=True)
     for label, value in facts.items():
         console.print(Text.assemble((label.ljust(width), "bold"), escaped(value)))
 
@@ -35,18 +37,23 @@ def complain(label: str, text: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
+def progress(
+    description: str, total: int | None, *, is_shown: bool = True
+) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with how much of `total` is done.
 
     A terminal shows a bar, and a log file gets a line now and then.
     """
+    if not is_shown:
+        yield lambda done: None
+        return
     console = Console(stderr=True)
     if not console.is_terminal:
         yield _logger(description, total)
         return
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     with Progress(*columns, console=console, refresh_per_second=4) as bar:
-        task = bar.add_task(description, total=total)
+        task = bar.add_task(description, total=total or None)
         yield lambda done: bar.update(task, completed=done)
         bar.update(task, total=1, completed=1)
 
@@ -77,3 +84,9 @@ def dataset_facts(folder: str, manifest: Manifest) -> dict[str, str]:
     if manifest.has_documents:
         facts["pairs" if ".pairs" in suffixes else "documents"] = f"{counts['num_documents']:,}"
     return facts
+
+
+def facts_of_strays(paths: list[str]) -> dict[str, str]:
+    names = ", ".join(map(os.path.basename, paths[:_STRAYS_SHOWN]))
+    more = f", and {len(paths) - _STRAYS_SHOWN:,} more" * (len(paths) > _STRAYS_SHOWN)
+    return {"left out": f"{len(paths):,} file(s) that are no data: {names}{more}"} if paths else {}

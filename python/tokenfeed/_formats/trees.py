@@ -1,0 +1,121 @@
+"""From the files, globs and whole folder trees that a user names, to files that are not shards."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tokenfeed._base import ShardError
+from tokenfeed._formats import names
+from tokenfeed._formats.hugging_face import HuggingFace, matches_of
+from tokenfeed._formats.manifest import OWN_FILE
+from tokenfeed._storage.paths import (
+    Paths,
+    absolute,
+    entries_of,
+    exists,
+    in_natural_order,
+    is_folder,
+    names_in,
+    twins_among,
+)
+
+# Beside raw data, these can only be other tools' indexes.
+_INDEX = re.compile(r".*\.(idx|index)")
+# More scripts than this, and than the other files, may be the data themselves.
+_A_FEW_SCRIPTS = 8
+
+
+class Found(NamedTuple):
+    files: list[str]
+    strays: list[str]  # Those that were left out for their names.
+
+
+def find_files(name: str, paths: Paths) -> list[str]:
+    """The absolute paths of all the files, but for READMEs and the like in a folder.
+
+    Errors call the argument `name`.
+    """
+    return [
+        absolute(path)
+        for entry in entries_of(name, paths)
+        for match in _matches(name, entry)
+        for path in _files_under(match)
+        if path == match or not _is_note(path)
+    ]
+
+
+def find_data(name: str, paths: Paths) -> Found:
+    """The same for raw data: without strays, and only if each folder's files belong together."""
+    found = Found([], [])
+    for entry in entries_of(name, paths):
+        matches = _matches(name, entry)
+        if matches == [entry] and not is_folder(entry):
+            found.files.extend([] if _is_ours(entry) else [absolute(entry)])
+            continue
+        trees = {match: list(_files_under(match)) for match in matches}
+        every = [path for tree in trees.values() for path in tree]
+        files = _without_strays(entry, every)
+        data = set(files)
+        faults = [
+            twins_among(entry, files),
+            *(
+                names.fault_of_folder(match, [path for path in tree if path in data])
+                for match, tree in trees.items()
+                if tree != [match]
+            ),
+            names.missing_part(entry, files, is_pattern=data.issubset(matches)),
+        ]
+        if fault := next(filter(None, faults), None):
+            raise ShardError(fault)
+        found.files.extend(map(absolute, files))
+        found.strays.extend(path for path in every if path not in data and not _is_ours(path))
+    if not found.files:
+        raise ShardError(
+            f"{entry}: there is no raw data here, only a dataset or READMEs. Check {name}."
+        )
+    return found
+
+
+def _matches(name: str, entry: str) -> list[str]:
+    matches = list(dict.fromkeys(matches_of(entry)))
+    if not exists(entry):  # `**` matches a folder, and also all that is in it.
+        parents = set(map(os.path.dirname, filter(os.path.basename, matches)))
+        matches = [match for match in matches if match.rstrip("/") not in parents]
+    if not any(True for match in matches for _ in _files_under(match)):
+        raise ShardError(f"{entry}: there is no such file, and none matches. Check {name}.")
+    return matches
+
+
+def _files_under(path: str) -> Iterator[str]:
+    if not is_folder(path):
+        yield path
+    elif HuggingFace.owns(path):
+        yield from HuggingFace.tables_in(path)
+    else:
+        for name in in_natural_order(names_in(path)):
+            yield from _files_under(os.path.join(path, name))
+
+
+def _without_strays(entry: str, files: list[str]) -> list[str]:
+    """Where there is nothing else, as with *.py, the strays are what the user means."""
+    files = [path for path in files if not _is_ours(path)]
+    data = [path for path in files if not (names.is_stray(path) or _INDEX.fullmatch(path))]
+    if not data:
+        return [path for path in files if not (_is_note(path) and is_folder(entry))]
+    code = [path for path in files if path.endswith((".py", ".sh", ".log"))]
+    if len(code) > max(len(data), _A_FEW_SCRIPTS):
+        raise ShardError(
+            f"{entry}: most files here are scripts or logs, such as {code[0]}, but there is also "
+            f"{data[0]}. Name each kind that you mean by a pattern, such as '**/*.py'."
+        )
+    return data
+
+
+def _is_note(path: str) -> bool:
+    return names.NOTES.fullmatch(os.path.basename(path).lower()) is not None
+
+
+def _is_ours(path: str) -> bool:
+    """A dataset may lie among its inputs, and a repeated command must not read its own output."""
+    return OWN_FILE.fullmatch(os.path.basename(path)) is not None

@@ -1,0 +1,103 @@
+"""What decides the tokens, so that a repeated command knows its own work from any other."""
+
+import hashlib
+from typing import Any
+
+from tokenfeed._formats.manifest import Manifest
+from tokenfeed._tools.prepare.inputs import Source
+from tokenfeed._tools.prepare.options import Options
+from tokenfeed._tools.prepare.summary import Tally
+from tokenfeed._tools.tokenizers import Tokenizer
+
+# The version of the rules by which records become tokens. Raise it when they change for any record.
+_RULES = 3
+_RULES_KEY = "the version of tokenfeed's rules"
+_INPUTS_KEY = "the input files"
+_SPECIALS_KEY = "the tokenizer's special tokens"
+
+
+class Recipe:
+    """`hashes` has each thing that decides the output, under the name that an error gives it.
+
+    An option that is not used is not in it, so that adding options keeps old recipes valid.
+    `is_plain` says that the records are plain text, and that the tokenizer drops none of ASCII.
+    """
+
+    def __init__(
+        self,
+        sources: list[Source],
+        tokenizer: Tokenizer,
+        options: Options,
+        shard_tokens: int,
+        *,
+        is_plain: bool,
+    ) -> None:
+        self._sources, self._tokenizer, self._is_plain = sources, tokenizer, is_plain
+        template = str(tokenizer.template)
+        values: dict[str, Any] = {
+            _INPUTS_KEY: [source.identity for source in sources],
+            "the tokenizer": (tokenizer.fingerprint, tokenizer.settings),
+            "the keys": (options.text_key, options.prompt_key, options.completion_key),
+            "--from or --text-unit": (options.input_format, options.text_unit),
+            "--format or --shard-tokens": (options.format, shard_tokens),
+            _RULES_KEY: _RULES,
+            _SPECIALS_KEY: (
+                sorted((k, str(v)) for k, v in tokenizer.variables.items() if k in template),
+                _ends(tokenizer.special_ids),
+            ),
+        }
+        names = ("messages_key", "chosen_key", "rejected_key", "id_key", "chat", "eos_token")
+        for name in (*names, "gaps", "limit", "whole_chats"):
+            if value := getattr(options, name):
+                values["--" + name.replace("_", "-")] = value
+        if options.split_special is not None:
+            values["--split-special"] = options.split_special
+        # These two only settle an error that may come late, so the job can go on with them.
+        keys = options.reading().keys
+        lists = {"--ignore": keys.ignored - {"split"}, "--allow": keys.allowed - {"unknown"}}
+        values |= {flag: sorted(given) for flag, given in lists.items() if given}
+        self.hashes = _hashes(values)
+        # --fast must stay the same within one dataset, but doesn't change a finished one.
+        self.to_continue = self.hashes | _hashes({"--fast": options.fast})
+
+    def changes_since(self, manifest: Manifest) -> list[str]:
+        """What is different from when a finished dataset was made."""
+        stored = dict((manifest.prepare or {}).get("recipe", {}))
+        if not stored:
+            return ["`tokenfeed prepare` did not make it"]
+        if _RULES_KEY not in stored:  # Releases 0.1 and 0.2 recorded neither of these.
+            tally, special_ids = (
+                Tally.of(manifest),
+                (manifest.tokenizer or {}).get("special_ids", {}),
+            )
+            is_known = "shape" in tally.notes or not self._tokenizer.specials
+            if (
+                self._is_plain and is_known and tally.is_all_plain
+            ):  # Their rules give the same then.
+                stored[_RULES_KEY] = self.hashes[_RULES_KEY]
+            if _ends(special_ids) == _ends(self._tokenizer.special_ids):
+                stored[_SPECIALS_KEY] = self.hashes[_SPECIALS_KEY]
+        return differences(self.hashes, stored)
+
+    def advice_on(self, changes: list[str]) -> str:
+        if _INPUTS_KEY not in changes:
+            return ""
+        if not self._sources[0].can_be_recognised:
+            return (
+                " A generator's records can't be recognised a second time, as those of a list can."
+            )
+        if self._sources[0].size:
+            return " A copy of an input must keep its modification time, as with cp -p."
+        return ""
+
+
+def differences(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
+    return [what for what in ours | theirs if ours.get(what) != theirs.get(what)]
+
+
+def _ends(special_ids: dict[str, int]) -> list[int | None]:
+    return [special_ids.get(role) for role in ("bos", "cls", "eos")]
+
+
+def _hashes(values: dict[str, Any]) -> dict[str, str]:
+    return {key: hashlib.sha256(ascii(v).encode()).hexdigest()[:16] for key, v in values.items()}
