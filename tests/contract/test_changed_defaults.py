@@ -134,6 +134,13 @@ def test_a_state_and_a_pickle_of_version_3():
         assert next_batches(each) == saved["batches"]
 
 
+def test_a_dataset_of_version_3_with_joins():
+    """It has two chats, of one document and of two."""
+    stored = Corpus(FIXTURES / "joins_v3")
+    assert documents(stored) == [[97, 256], [98, 256, 99, 256], [98, 256, 99, 256, 100, 256]]
+    assert [part.num_documents for part in stored.split(1, 1)] == [1, 2]
+
+
 def test_a_dataset_of_version_3():
     stored = Corpus(FIXTURES / "datasets_v3")
     assert documents(stored) == [[1, 5, 6], [1, 7]]

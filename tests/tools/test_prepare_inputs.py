@@ -309,11 +309,25 @@ def through_a_table(rows):
         lambda chats: json.dumps({"version": [1], "data": chats, "n": 2}, indent=2),
         lambda chats: pandas.DataFrame({"messages": chats}).to_json(orient="table"),
         lambda chats: pandas.DataFrame({"messages": chats}).to_csv(),
-        lambda chats: pandas.DataFrame([(c[:1], c[1:]) for c in chats], columns=["prompt", "completion"]).to_csv(),
-        lambda chats: through_a_table([{"messages": chat} for chat in chats]).replace(": 1.0", ": 1"),
+        lambda chats: pandas.DataFrame(
+            [(c[:1], c[1:]) for c in chats], columns=["prompt", "completion"]
+        ).to_csv(),
+        lambda chats: through_a_table([{"messages": chat} for chat in chats]).replace(
+            ": 1.0", ": 1"
+        ),
     ],
-    ids=["lines", "spread", "array", "data", "data and more", "to_json", "to_csv", "two cells", "NumPy"],
-)  # fmt: skip
+    ids=[
+        "lines",
+        "spread",
+        "array",
+        "data",
+        "data and more",
+        "to_json",
+        "to_csv",
+        "two cells",
+        "NumPy",
+    ],
+)
 def test_every_way_of_saving_chats(made, tmp_path, write):
     chats = [HI, CALLING, [user("a"), assistant("b")]]
     (path := tmp_path / "input").write_text(write(chats))

@@ -294,3 +294,21 @@ def test_the_first_releases_work_is_reused_but_not_mixed_with_newer_rules(tmp_pa
     )
     with pytest.raises(ShardError, match="changed: the version of tokenfeed's rules"):
         cli("prepare", folder / "in.jsonl", "--out", folder / "unfinished", *options)
+
+
+def test_the_second_releases_dataset_is_reused_only_if_its_rules_still_hold(tmp_path):
+    folder = shutil.copytree(FIXTURES / "prepare_v2", tmp_path / "a")
+    for path in folder.glob("*.jsonl"):
+        os.utime(path, (10**9, 10**9))
+
+    def again(name):
+        return cli(
+            "prepare", folder / f"{name}.jsonl", "--out", folder / name, "--tokenizer", "bytes"
+        )
+
+    assert "1 shards, from an" in again("text")
+    with pytest.raises(
+        ShardError, match=r"differs: the version of tokenfeed's rules\..*Corpus\(out\)"
+    ):
+        again("answers")
+    assert documents(Corpus(folder / "answers")) == [[*b"qa", 255], [*b"r", 255]]

@@ -151,14 +151,44 @@ def test_another_template_can_keep_the_reasoning(made):
     ("record", "options", "flag", "expected"),
     [
         ({"messages": HI, "tools": TOOLS}, {"ignore": "tools"}, "--ignore tools", "Yes?"),
-        ({"messages": [*HI, {"role": "asistant", "content": "No."}]}, {"allow": "roles"}, "--allow roles", "Yes?"),
-        ({"prompt": "Context.", "completion": HI}, {"messages_key": "completion"}, "--messages-key completion", "Yes?"),
-        ({"prompt": "Invent one.", "completion": repr(HI)}, {"allow": "lists"}, "--allow lists", repr(HI)),
-        ({"prompt": " ", "completion": "Yes?"}, {"allow": "promptless"}, "--prompt-key.*--allow promptless", "Yes?"),
-        ({"prompt": "Context.", "chosen": HI, "rejected": [HI[0], assistant("No.")]}, {"ignore": "prompt"}, "--ignore prompt", "Yes?"),
-        ({"prompt": "Any tree?", "chosen": "Any tree? Oak", "rejected": "Any tree? Cat"}, {"allow": "repeats"}, "--allow repeats", "Any tree? Oak"),
+        (
+            {"messages": [*HI, {"role": "asistant", "content": "No."}]},
+            {"allow": "roles"},
+            "--allow roles",
+            "Yes?",
+        ),
+        (
+            {"prompt": "Context.", "completion": HI},
+            {"messages_key": "completion"},
+            "--messages-key completion",
+            "Yes?",
+        ),
+        (
+            {"prompt": "Invent one.", "completion": repr(HI)},
+            {"allow": "lists"},
+            "--allow lists",
+            repr(HI),
+        ),
+        (
+            {"prompt": " ", "completion": "Yes?"},
+            {"allow": "promptless"},
+            "--prompt-key.*--allow promptless",
+            "Yes?",
+        ),
+        (
+            {"prompt": "Context.", "chosen": HI, "rejected": [HI[0], assistant("No.")]},
+            {"ignore": "prompt"},
+            "--ignore prompt",
+            "Yes?",
+        ),
+        (
+            {"prompt": "Any tree?", "chosen": "Any tree? Oak", "rejected": "Any tree? Cat"},
+            {"allow": "repeats"},
+            "--allow repeats",
+            "Any tree? Oak",
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_doubt_is_an_error_that_one_option_settles(made, record, options, flag, expected):
     smol = stock("smollm2")
     with pytest.raises(ShardError, match=f"record 1: .*{flag}"):

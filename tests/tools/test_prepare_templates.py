@@ -68,7 +68,8 @@ CHATS = {
 }
 CALLS = {"call", "result", "text and call", "two calls"}
 REASONING = {"reasoning", "think tags", "reasoning twice", "reasoned call"}
-# What the common families' templates can't express, apart from reasoning. The first that fits a name holds.
+# What the common families' templates can't express, apart from reasoning.
+# The first that fits a name holds.
 BEYOND = {
     "llama3$|llama3_1_v2": CALLS,
     "llama3_": {"text and call", "two calls"},
@@ -198,6 +199,8 @@ def test_each_chat_is_right_or_refused(name, tmp_path):
         theirs = trls(name, chat)
         # This template's own marks leave its reasoning out, as its prompt turns thinking off.
         is_exception = "THOUGHT" in bare and re.match("qwen3_5_nothink|laguna", name)
+        # After a result, this one's prompt lacks the turn's header, so the model must write that.
+        is_exception = is_exception or ("diffusion" in name and "GIVENrain" in bare)
         if theirs and [re.sub("[«»]", "", theirs)] == [bare] * len(documents) and not is_exception:
             assert without_known_differences(documents[0]) == without_known_differences(theirs)
 
@@ -216,7 +219,8 @@ def test_each_chat_is_right_or_refused(name, tmp_path):
          "<|channel|>final<|message|>SAIDone<|return|>»"),
         ("gemma4", "result", '<tool_call|><|tool_response>»response:SAIDlook{value:<|"|>GIVENrain'
          '<|"|>}<tool_response|>«SAIDone<turn|>\n»'),
-        ("deepseek_r1_distill", "reasoning", "<think>\n«THOUGHTone\n</think>\n\nSAIDone<\uff5cend▁of▁sentence\uff5c>»"),
+        ("deepseek_r1_distill", "reasoning",
+         "<think>\n«THOUGHTone\n</think>\n\nSAIDone<\uff5cend▁of▁sentence\uff5c>»"),
         ("idefics3", "plain",
          "GIVENone<end_of_utterance>\nAssistant:« SAIDone<end_of_utterance>\n»"),
     ],

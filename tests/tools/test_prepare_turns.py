@@ -126,10 +126,13 @@ def test_a_pair_is_never_divided(made):
     ("turn", "name"),
     [
         (assistant("7", thinking="Odd."), "thinking"),
-        (assistant([{"type": "reasoning", "text": "Odd."}, {"type": "text", "text": "7"}]), "reasoning"),
+        (
+            assistant([{"type": "reasoning", "text": "Odd."}, {"type": "text", "text": "7"}]),
+            "reasoning",
+        ),
         (assistant("<think>Odd.</think>\n7"), "think"),
     ],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("whole_chats", [False, True])
 def test_reasoning_that_a_template_never_shows_is_an_error(made, turn, name, whole_chats):
     tokenizer, record = stock("deepseek_r1_distill_v2"), {"messages": [ASK, turn]}
