@@ -94,7 +94,9 @@ def everything(data, pattern="*"):
         (["train-00000-of-00001", "validation-00000-of-00001"], {"train": "t", "validation": "v"}),
         (["a.Train", "b.TEST", "c.dev"], {"train": "a", "test": "b", "validation": "c"}),
         (["retrieval_train", "some_val"], {"train": "r", "validation": "s"}),
-        (["data", "test"], {"the": "d", "test": "t"}),
+        (["data", "gsm8k_test"], {"the": "d", "test": "g"}),
+        (["a_traindata", "b_devtest", "c_held_out"], {"train": "a", "test": "bc"}),
+        (["a_dev_run_train", "b_dev_run_test"], {"train": "a", "test": "b"}),
     ],
 )
 def test_a_folder_of_several_splits_gives_the_pattern_of_each(data, names, expected):
@@ -105,17 +107,37 @@ def test_a_folder_of_several_splits_gives_the_pattern_of_each(data, names, expec
 
 
 @pytest.mark.parametrize(
-    "names", [["a_test_0", "b_test_1"], ["a_latest", "b_strain"], ["a_blood_test", "b_essay"]]
+    "names", [["a_test_0", "b_test_1"], ["a_latest", "b_strain"], ["a_top10of2020", "b"]]
 )
 def test_names_that_only_look_like_splits(data, names):
     data.add(*names)
     assert data.read(data.folder) == "ab"
 
 
-def test_splits_in_folders_of_their_own(texts):
-    texts.add("en/train/a", "en/test/b")
+def test_an_essay_is_no_split(texts):
+    texts.suffix = ".txt"
+    texts.add("a_blood_test", "b_essay")
+    assert texts.read(texts.folder) == "ab"
+    texts.add("test")
+    with pytest.raises(ShardError, match="several splits"):
+        texts.read(texts.folder)
+
+
+def test_data_is_no_stray_for_its_name_alone(texts):
+    texts.add("abstract", "citation", "license_plates")
+    assert texts.read(texts.folder) == "acl"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("en/train/a", "en/test/b"), ("en/train_test_split/a_train", "en/train_test_split/b_test")],
+)
+def test_splits_in_folders(texts, names):
+    texts.add(*names)
     assert advised(texts) == {"train": "a", "test": "b"}
-    assert texts.read(texts.folder / "**") == texts.read(texts.folder / "en" / "*") == "ba"
+    with pytest.raises(ShardError, match=r"To take them all, use '.*/\*\*'"):
+        texts.read(texts.folder)
+    assert sorted(texts.read(texts.folder / "**")) == ["a", "b"]
 
 
 def test_the_commands_that_only_look_take_everything(tmp_path):
@@ -161,7 +183,7 @@ def test_any_other_mix_is_an_error(data):
 def test_a_file_beside_its_own_archive(texts):
     texts.add("a")
     (texts.folder / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}'))
-    with pytest.raises(ShardError, match="both compressed and not"):
+    with pytest.raises(ShardError, match=r"both compressed and not.*\*\.jsonl\.gz'"):
         texts.read(texts.folder)
 
 

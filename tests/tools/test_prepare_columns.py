@@ -60,7 +60,7 @@ def test_a_mask_of_turns(made, saved, mask):
         {"step_loss_mask": 0},
         {"masked": True},
         {"trainable": False},
-        {"label": False},
+        {"learn": 0},
     ],
 )
 def test_a_turn_that_is_turned_off(made, off):
@@ -115,7 +115,7 @@ def test_labels_of_0_and_1_are_flags(made, saved):
         ("video", "a.mp4"), ("Complex_CoT", "Hm."), ("reasoning", "Hm."), ("loss_mask", [0, 1, 1]),
         ("message_loss_mask", [1, 0, 0, 1]), ("mask", "Assistant"), ("loss_multiplier", 0.5),
         ("train_on_last_turn", True), ("roles_to_train", ["user"]), ("train", False),
-        ("history", [["a", "b", "c"]]),
+        ("history", [["a", "b", "c"]]), ("history", "User: a"), ("rejected_answer", 41),
     ],
 )  # fmt: skip
 def test_a_column_that_cannot_be_applied_is_an_error(made, saved, name, value):
@@ -132,6 +132,8 @@ def test_a_column_that_cannot_be_applied_is_an_error(made, saved, name, value):
         (assistant("Red.", train_detail=[{"begin_offset": 0, "train": False}]), "train_detail"),
         (assistant("Red.", thought="Hm."), "thought"),
         (assistant("Red.", mask=1), "mask"),
+        (assistant("Red.", label=0), "label"),
+        (assistant("Red.", has_loss=False), "has_loss"),
         (assistant([{"type": "text", "text": "Red.", "train": False}]), "train"),
         (user("See.", images=["a.png"]), "images"),
         (user("See.", training=True), "training"),
@@ -142,6 +144,20 @@ def test_a_key_that_cannot_be_applied_is_an_error(made, turn, name):
     with pytest.raises(ShardError, match=f"message 2 .*{name!r}.*--ignore {name}"):
         made(record)
     assert answers(made(record, ignore=name))[-1] == "Blue."
+
+
+def test_ignoring_a_column_leaves_the_turns_key_of_that_name(made):
+    chat = [TRIES[0], TRIES[1] | {"weight": 0}, TRIES[2], TRIES[3] | {"reasoning": "Look."}]
+    record, qwen3 = {"messages": chat, "weight": 0.5, "reasoning": "A judge's."}, stock("qwen3")
+    corpus = made(record, qwen3, ignore=["weight", "reasoning"])
+    assert answers(corpus, qwen3) == ["<think>\nLook.\n</think>\n\nBlue."]
+
+
+def test_an_answer_beside_a_chat_that_lacks_it(made):
+    record = {"messages": TRIES[:3], "response": "Blue."}
+    with pytest.raises(ShardError, match="--prompt-key messages --completion-key response"):
+        made(record)
+    assert answers(made(record, prompt_key="messages", completion_key="response")) == ["Blue."]
 
 
 def test_an_image_from_python_and_tools_outside_a_chat(made):
@@ -155,6 +171,7 @@ HARMLESS = {
     "weight": 1, "images": [], "reasoning": "", "rejected_model": "m", "num_images": 0,
     "has_reasoning": False, "reasoning_tokens": 12, "labels": ["maths"], "history": "Asthma.",
     "docker_image": "a:1", "channel": "analysis", "rejection_reason": "none given",
+    "requires_reasoning": "no", "mask_ratio": 0.15, "pii_masked": True,
 }  # fmt: skip
 
 
@@ -168,7 +185,7 @@ def test_other_columns_are_harmless(made, saved):
 
 
 def test_a_file_whose_column_says_that_it_mixes_splits(made, saved):
-    rows = saved({"text": "a", "split": "train"}, {"text": "b", "split": "Test"})
+    rows = saved({"text": "a", "split": "train"}, {"text": "b", "split": "Test_sft"})
     with pytest.raises(ShardError, match=r"records of test and train.*--ignore split"):
         made(rows, "bytes")
     assert texts(made(rows, "bytes", ignore="split")) == ["a$", "b$"]

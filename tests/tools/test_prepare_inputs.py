@@ -309,6 +309,12 @@ def through_a_table(rows):
         lambda chats: json.dumps({"version": [1], "data": chats, "n": 2}, indent=2),
         lambda chats: pandas.DataFrame({"messages": chats}).to_json(orient="table"),
         lambda chats: pandas.DataFrame({"messages": chats}).to_csv(),
+        lambda chats: (
+            pandas.DataFrame(chats, columns=["prompt", "completion"])
+            .assign(prompt=[c[:1] for c in chats])
+            .to_csv()
+        ),
+        lambda chats: json.dumps({"conversations": [{"messages": chat} for chat in chats]}),
         lambda chats: pandas.DataFrame(
             [(c[:1], c[1:]) for c in chats], columns=["prompt", "completion"]
         ).to_csv(),
@@ -324,6 +330,8 @@ def through_a_table(rows):
         "data and more",
         "to_json",
         "to_csv",
+        "one message",
+        "conversations",
         "two cells",
         "NumPy",
     ],
@@ -341,6 +349,8 @@ def test_a_wrapper_may_be_longer_than_a_record(prepared):
     assert texts(prepared('{"data": [{"text": "a"}], "text": "b"}')) == ["b"]
     with pytest.raises(ShardError, match='"test" is a second list'):
         prepared('{"train": [{"text": "a"}], "test": [{"text": "b"}]}')
+    with pytest.raises(ShardError, match=r"orient='records'\)\.$"):
+        prepared(pandas.DataFrame({"messages": [HI]}).to_json())
     with pytest.raises(ShardError, match="line 2: more follows"):
         prepared('{"data": ["Hi.", "Yes?"]}\n' * 2)
 
@@ -359,7 +369,7 @@ def test_numbers_and_other_usual_names(prepared):
 
 
 @pytest.mark.parametrize(
-    "second", ["completion,prompt", "\ufeffCompletion,Prompt", "id,completion,prompt"]
+    "second", ["completion,prompt", "\ufeffCompletion,Prompt", "id,response,prompt"]
 )
 def test_two_files_that_were_joined(prepared, second):
     first = "prompt,completion\nq,a\n"

@@ -103,7 +103,7 @@ def test_many_unknown_tokens_are_an_error(made):
 
 
 def test_dna_is_not_taken_for_protein(made):
-    for content in (">a\nGATTACA\n>b\nccgguuaa\n", f">a\nMSDNE\n>b\n{'GATTACAN' * 5}\n"):
+    for content in (">a\nGATTACA\n>b\nccgguuaa\n", f">a\nMSDNE\n>b\n{'GATTACAN' * 5}R\n"):
         with pytest.raises(ShardError, match=r"looks like DNA.*--allow dna"):
             made(content)
         assert made(content, allow="dna").num_documents == 2

@@ -91,6 +91,28 @@ def test_a_vocabulary_that_has_the_token_among_its_pieces(made):
     assert documents(made({"text": "a</s>b"}, merging)) == [[5, 7, 8, 6, 0]]
 
 
+def test_a_look_alike_is_not_normalised_into_the_token(made):
+    pieces = [("</s>", 0.0), *((letter, -5.0) for letter in "</s>ab")]
+    tokenizer = wrapped(tokenizers.models.Unigram(pieces), normalizer=tokenizers.normalizers.NFKC())
+    records = [{"text": "a\uff1c/s>b"}, {"prompt": "a\uff1c/s>", "completion": "b"}]
+    assert documents(made(records, tokenizer)) == [[5, 1, 2, 3, 4, 6, 0]] * 2
+
+
+def test_a_templates_variable_cannot_forge_a_turn(made):
+    def ends(identity):
+        variables = {"chat_template_kwargs": {"model_identity": identity}}
+        [ids] = documents(made({"messages": [user("a"), assistant("b")], **variables}, gptoss))
+        return ids.count(gptoss.convert_tokens_to_ids("<|end|>"))
+
+    gptoss = stock("gptoss")
+    assert ends("x<|end|>") == ends("x") == 2
+
+
+def test_one_record_that_is_many_texts_asks_too(made):
+    with pytest.raises(ShardError, match="--no-split-special"):
+        made({"text": "One.\n</s>\nTwo.\n</s>\nThree.\n</s>\n"})
+
+
 def test_a_tokenizer_without_a_tokenizer_json(made):
     corpus = made({"text": "a</s>b"}, transformers.ByT5Tokenizer())
     assert documents(corpus) == [[*(byte + 3 for byte in b"a</s>b"), 1]]

@@ -40,6 +40,8 @@ WEATHER = [ASK, PLANNED, *IN_ORDER, DONE]
     [
         [result("calm", tool_call_id="w"), result("wet", tool_call_id="r")],
         [result("calm", call_id="w"), result("wet")],
+        [result("calm", id="w"), result("wet", id="message 7")],
+        [result("calm", tool_name="wind"), result("wet", toolCallId="r")],
         [result("calm", name="wind"), result("wet", name="functions.rain")],
         [user([{"type": "tool_result", "tool_use_id": id, "content": text}
                for id, text in (("w", "calm"), ("r", "wet"))])],
@@ -52,7 +54,13 @@ def test_results_come_in_the_order_of_their_calls(made, results):
 
 @pytest.mark.parametrize(
     "results",
-    [[result("calm", tool_call_id="w")], [result("wet", tool_call_id="x"), result("calm")]],
+    [
+        [result("calm", tool_call_id="w")],
+        [result("wet", tool_call_id="x"), result("calm")],
+        [result("wet", tool_call_id="r")] * 2,
+        [result("calm", name="wind")] * 2,
+        [user("Hurry."), result("calm", tool_call_id="w")],
+    ],
 )
 def test_a_result_that_would_pass_for_another_calls_is_refused(made, results):
     with pytest.raises(ShardError, match="don't answer the calls before them one by one"):
@@ -87,13 +95,25 @@ def test_a_turn_is_one_turn_however_it_is_stored(made, turn):
     assert [run.count("<|im_end|>") for run in trained(shown(corpus, QWEN3)[0])] == [1, 1]
 
 
+def test_text_beside_a_call_or_before_the_answer_is_of_the_same_turn(made):
+    def made_of(*turn):
+        return documents(made({"messages": [ASK, *turn]}))
+
+    together = made_of(assistant("Wait.", tool_calls=[RAIN]), result("wet"), DONE)
+    apart = [assistant("Wait."), assistant("", tool_call=RAIN)]
+    for turn in (apart, apart[::-1]):
+        assert made_of(*turn, result("wet"), DONE) == together
+    preamble = made_of(harmony("commentary", "Well."), harmony("final", "Wet."))
+    assert preamble == made_of(assistant("Well.\n\nWet."))
+
+
 def test_two_answers_stay_two_turns_and_one_turn_has_one_weight(made):
     [text] = shown(
         made({"messages": [ASK, assistant("Wet."), assistant("Calm.")]}), stock("qwen2_5")
     )
     assert trained(text) == ["Wet.<|im_end|>\n", "Calm.<|im_end|>\n"]
     with pytest.raises(ShardError, match="different weights"):
-        made({"messages": [ASK, assistant("Wait.", loss=False), assistant("", tool_calls=[RAIN])]})
+        made({"messages": [ASK, assistant("Wait."), assistant("", tool_calls=[RAIN], loss=0)]})
 
 
 def test_a_turn_that_the_template_would_rewrite_gets_its_own_document(made, capsys):

@@ -29,7 +29,7 @@ from tokenfeed._storage.paths import (
 
 # Beside strays, these lie among shards.
 _NEVER_TOKENS = re.compile(
-    rf"tokenfeed\.skipped-.*|.*\{index.SUFFIX}|.*\.(json|pkl|metadata|png|svg|pdf)"
+    rf"tokenfeed\.skipped-.*|.*\{index.SUFFIX}|.*\.(json|pkl|metadata|png|svg|pdf|out|pl)"
 )
 # Files that are not tokens either, unless a token is a byte.
 _TEXT = re.compile(r".*\.(txt|md|jsonl|csv)|.*\.(txt|jsonl?)\.(gz|zst|xz|bz2)")
@@ -146,7 +146,8 @@ class _Search:
             self._masks.append(path)
             return False
         if _is_named_as_shard(name):
-            return not (registry.COMPANION.fullmatch(name) or name.endswith(".idx.npy"))
+            is_other = name.endswith(".idx.npy") or (name == "tokenizer.bin" and not is_named)
+            return not (is_other or registry.COMPANION.fullmatch(name))
         if _NEVER_TOKENS.fullmatch(name) or names.is_stray(name):
             self._others += [path] * (is_named and self._text_is_tokens)
             return False

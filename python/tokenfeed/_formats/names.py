@@ -5,29 +5,33 @@ Each check returns the text of an error, or None.
 
 import collections
 import fnmatch
+import functools
 import glob
+import operator
 import os
 import re
 
 # Files that people keep beside any kind of data.
 NOTES = re.compile(
-    r"(readme|licen[cs]e|notice|copying|citation|changelog|manifest|md5sums?|sha\d+sums?"
-    r"|checksums?|_success)([.-]\w\w)?(\.\w+)?"
+    r"(readme|licen[cs]e)([-_.][\w.-]*\.(txt|md|rst)|[-_]\w+)"
+    r"|(readme|licen[cs]e|notice|copying|citation|changelog|datasheet)(\.(txt|md|rst|cff|bib|pdf))?"
+    r"|(manifest|md5sums?|sha\d+sums?|checksums?|_success)(\.\w+)?"
 )
 _STRAYS = (
     NOTES.pattern,
     # Scripts, their settings and their logs.
-    r".*\.(py|pyc|ipynb|r|sh|sbatch|slurm|ya?ml|toml|cfg|log|lock|md5|sha\d+|crc)",
-    r"makefile|dockerfile|requirements.*\.txt|slurm-.*\.out|nohup\.out|thumbs\.db|desktop\.ini",
+    r".*\.(py|pyc|ipynb|r|sh|bat|js|sbatch|slurm|err|ya?ml|toml|cfg|log|lock|md5|sha\d+|crc)",
+    r"makefile|dockerfile|requirements(-\w+)?\.txt|slurm-.*\.out|nohup\.out|thumbs\.db|desktop\.ini",
     # What other tools record of a dataset or a tokenizer.
-    r"(dataset_(infos?|dict|metadata)|state|metadata|config|croissant|tokenizer\w*)\.json",
-    r".*\.(model|tiktoken)|vocab\.bpe|_(common_)?metadata|_(started|committed)_\d+",
+    r"(dataset_(infos?|dict|metadata)|metadata|config|croissant|tokenizer\w*)\.json",
+    r".*\.(model|tiktoken)|vocab\.(bpe|txt)|merges\.txt|_(common_)?metadata|_(started|committed)_\d+",
     # The indexes of NeMo, samtools, BLAST, DIAMOND, MMseqs2, HH-suite and BWA.
     r".*\.(idx\.(npy|info)|fai|gzi|fxi|ssi|[pn](hr|in|sq|js|ot|tf|to)|dmnd|dbtype|ffindex)",
     r".*\.(fa|faa|fna|fasta)\.([pn](db|og|os)|dict|amb|ann|bwt|pac|sa|lookup)",
 )
 _STRAY = re.compile("|".join(_STRAYS))
 _COMPRESSED = re.compile(r"\.(gz|zstd?|xz|bz2)$")
+_ENDING = re.compile(r"\.\w+(\.(gz|zstd?|xz|bz2))?$")
 _KINDS = {
     **{suffix: suffix for suffix in ("json", "csv", "tsv", "parquet", "arrow", "bin", "npy", "ds")},
     **dict.fromkeys(("jsonl", "ndjson"), "jsonl"),
@@ -36,13 +40,17 @@ _KINDS = {
     **dict.fromkeys(("a2m", "a3m", "afa"), "alignment"),
 }
 _SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
-    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
+    "train": r"train(ing)?",
+    "validation": r"val|valid|validation|dev|eval|evaluation",
+    "test": r"(dev)?test(ing|mini|[abs])?|h[eo]ld[-_]?out",
 }
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SPLIT = re.compile(
+    "(my)?(" + "|".join(f"(?P<{s}>{words})" for s, words in _SPLITS.items()) + ")(set|data)?"
+)
+_WORD = re.compile(r"h[eo]ld[-_]out|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_PATTERNS_SHOWN = 6
 # As in train-00002-of-00004.parquet. The Hub may put a hash after the numbers.
-_PART = re.compile(r"(.*?)(\d{1,6})([-_.]?of[-_.]?)(\d{1,6})(?!\d)(-[0-9a-f]{16})?([^/]*)")
+_PART = re.compile(r"(.*?)(\d{1,6})([-_.]of[-_.])(\d{1,6})(?!\d)(-[0-9a-f]{16})?([^/]*)")
 
 
 def is_stray(path: str) -> bool:
@@ -50,9 +58,9 @@ def is_stray(path: str) -> bool:
     return _STRAY.fullmatch(os.path.basename(path).lower()) is not None
 
 
-def split_named(word: str) -> str | None:
-    """ "validation" for "Dev", "train" for "trainset", and None for "web"."""
-    return _SPLITS.get(word.lower().removesuffix("set"))
+def split_named(text: str) -> str | None:
+    """The split that the last such word names: "validation" for "web_Dev", and None for "web"."""
+    return next(reversed(_splits_in(text)), None)
 
 
 def fault_of_folder(folder: str, files: list[str]) -> str | None:
@@ -83,73 +91,90 @@ def would_match(pattern: str, path: str) -> bool:
     return fnmatch.fnmatchcase(os.path.basename(path), os.path.basename(pattern))
 
 
+def _split_of(word: str) -> str | None:
+    found = _SPLIT.fullmatch(word.lower())
+    return next((split for split in _SPLITS if found[split]), None) if found else None
+
+
+def _splits_in(text: str) -> list[str]:
+    return list(filter(None, map(_split_of, _WORD.findall(text))))
+
+
 def _mixed_splits(folder: str, files: list[str]) -> str | None:
     names = [path[len(folder) :].lstrip("/") for path in files]
     # Numbered files have the same words, so one of each series is enough.
-    series = {re.sub(r"\d+", "0", name): name for name in names}.values()
-    words = {name: _WORD.findall(_without_suffix(name)) for name in series}
-    named = {name: set(filter(None, map(split_named, words[name]))) for name in series}
+    series = list({re.sub(r"\d+", "0", name): name for name in names}.values())
+    counts = {name: collections.Counter(_splits_in(name)) for name in series}
     # A word that all the names have, as in dev_run_train and dev_run_test, tells none apart.
-    shared = set.intersection(*named.values()) if named else set()
-    splits = {name: min(found - shared, default="") for name, found in named.items()}
-    if not (held_out := [name for name in series if splits[name] not in ("", "train")]):
+    shared = functools.reduce(operator.and_, counts.values()) if counts else collections.Counter()
+    splits = {
+        name: next((s for s in reversed(_splits_in(name)) if counts[name][s] > shared[s]), "")
+        for name in series
+    }
+    if set(splits.values()) <= {"", "train"} or _are_essays(splits):
         return None
-    if "train" not in splits.values() and len({splits[name] for name in held_out}) == 1:
-        # Beside data.txt, test.txt and data_test.txt are splits, but blood_test.txt is an essay.
-        others = {word for name in series if not splits[name] for word in words[name]} | {"of"}
-        if not any(set(words[name]) - others <= _splits_in(words[name]) for name in held_out):
-            return None
-    patterns = collections.defaultdict(list)
+    has_kinds = len(set(map(_kind_of, series))) > 1
+    patterns: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for name, split in splits.items():
-        patterns[split or "the rest"].append(_pattern_for(folder, name, split))
-    each = (f"{' '.join(list(dict.fromkeys(found))[:3])} for {s}" for s, found in patterns.items())
+        patterns[split or "the rest"][_inside(folder, _pattern_for(name, split, has_kinds))] = None
+    each = (
+        " ".join([*list(found)[:_PATTERNS_SHOWN], *["and more"] * (len(found) > _PATTERNS_SHOWN)])
+        + f" for {split}"
+        for split, found in patterns.items()
+    )
+    everything = _inside(folder, "**" if any("/" in name for name in series) else "*")
     return (
         f"{folder}: this folder holds several splits, so a held-out set would be trained on. Name "
-        f"one: {'; '.join(each)}. To take them all, use {_inside(folder, '*')}."
+        f"one: {'; '.join(each)}. To take them all, use {everything}."
     )
 
 
-def _splits_in(words: list[str]) -> set[str]:
-    return set(filter(split_named, words))
+def _are_essays(splits: dict[str, str]) -> bool:
+    """Beside data.txt, test.txt and data_test.txt are splits, but blood_test.txt is an essay."""
+    if len(set(splits.values()) - {""}) > 1 or set(map(_kind_of, splits)) != {"text"}:
+        return False
+    usual = {word for name in splits if not splits[name] for word in _WORD.findall(name)} | {"of"}
+    return all(
+        any(word not in usual and not _split_of(word) for word in _WORD.findall(part))
+        for name in filter(splits.get, splits)
+        for part in name.split("/")
+        if _splits_in(part)
+    )
 
 
-def _pattern_for(folder: str, name: str, split: str) -> str:
+def _pattern_for(name: str, split: str, with_suffix: bool) -> str:
     """For web_train_07.bin it is *_train_*, and for en/train/a.json it is en/train."""
-    words = [word for word in _WORD.finditer(name) if split_named(word[0]) == split]
-    if not words:
-        return _inside(folder, re.sub(r"\d+", "*", glob.escape(name)))
-    start, stop = words[0].span()
-    if "/" in name[stop:]:
-        return _inside(folder, glob.escape(name[: name.index("/", stop)]))
+    words = [word for word in _WORD.finditer(name) if _split_of(word[0]) == split]
+    if words and "/" in name[words[-1].end() :]:
+        return glob.escape(name[: name.index("/", words[-1].end())])
     cut = name.rfind("/") + 1
+    if not words or with_suffix or len(_splits_in(name[cut:])) > 1:
+        return re.sub(r"\d+", "*", glob.escape(name))
+    start, stop = words[-1].span()
     around = glob.escape(name[max(start - 1, cut) : stop + 1])
-    before, after = "*" * (start > cut), "*" * (stop < len(name))
-    return _inside(folder, glob.escape(name[:cut]) + before + around + after)
+    return glob.escape(name[:cut]) + "*" * (start > cut) + around + "*" * (stop < len(name))
 
 
 def _mixed_kinds(folder: str, files: list[str]) -> str | None:
-    firsts: dict[str, str] = {}
-    for path in files:
-        suffix = _COMPRESSED.sub("", path.lower()).rpartition(".")[2]
-        firsts.setdefault(_KINDS.get(suffix, ""), path)
-    if len(firsts) > 1:
-        one, other, *_ = firsts.values()
-        cause = f"files of several kinds, such as {one} and {other}"
-    elif twice := {path[: path.rfind(".")] for path in files if _COMPRESSED.search(path)} & {
-        *files
-    }:
-        cause = f"{min(twice)} both compressed and not"
+    examples = list({_kind_of(path): path for path in reversed(files)}.values())[::-1]
+    archives = {path[: path.rfind(".")]: path for path in files if _COMPRESSED.search(path)}
+    if len(examples) > 1:
+        cause = f"files of several kinds, such as {' and '.join(sorted(examples[:2]))}"
+    elif twice := archives.keys() & files:
+        cause, examples = (
+            f"{min(twice)} both compressed and not",
+            [min(twice), archives[min(twice)]],
+        )
     else:
         return None
-    data = max(firsts.values(), key=lambda path: path.rpartition(".")[2] in _KINDS)
     depth = "**/" * any("/" in path[len(folder) + 1 :] for path in files)
-    pattern = _inside(folder, f"{depth}*{os.path.splitext(data)[1]}")
-    return f"{folder}: this folder holds {cause}. Name the data by a pattern, such as {pattern}."
+    endings = (_ENDING.search(os.path.basename(path)) for path in examples[:_PATTERNS_SHOWN])
+    patterns = " or ".join(_inside(folder, f"{depth}*{found[0]}") for found in endings if found)
+    return f"{folder}: this folder holds {cause}. Name the data by a pattern, such as {patterns}."
 
 
-def _without_suffix(name: str) -> str:
-    stem, _, suffix = _COMPRESSED.sub("", name).rpartition(".")
-    return stem if suffix.lower() in _KINDS else name
+def _kind_of(path: str) -> str:
+    return _KINDS.get(_COMPRESSED.sub("", path.lower()).rpartition(".")[2], "")
 
 
 def _inside(folder: str, pattern: str) -> str:

@@ -13,6 +13,7 @@ from tokenfeed._tools.prepare.syntax import LostTrackError, numbered_lines
 SEPARATOR_HINT = re.compile(r'"?sep=."?\n?')  # Excel's first line, such as "sep=;".
 MOST_TITLE_LINES = 20
 _HEADER_SLACK = 500  # A row that is this much longer than the header is not a second one.
+_USUAL_NAMES = ("id", "source", "score", "url", "title", "label", "category")
 _SEPARATORS = ",\t;|"
 
 
@@ -76,6 +77,19 @@ def _header(numbered: Iterator[tuple[int, str | None]], keys: Keys) -> tuple[int
     raise LostTrackError(number, keys.misfit(header_of(lines[number], keys)[1]))
 
 
+def _is_a_header(words: list[str], first: list[str], keys: Keys) -> bool:
+    """Whether a row has the keys of a shape, and another column's name. `first` is the header."""
+    known = [
+        word
+        for word in words
+        if word and (word in first or word in _USUAL_NAMES or word in keys.names)
+    ]
+    if len(set(known)) < 2:
+        return False
+    wanted = {name.lower(): name for name in keys.names}
+    return keys.shape_for([wanted.get(w, w) for w in known]) is not None
+
+
 def table(text: TextIO, keys: Keys, *, quoted: bool) -> Iterator[Record]:
     number, line = _header(numbered := numbered_lines(text), keys)
     if not line:
@@ -84,8 +98,7 @@ def table(text: TextIO, keys: Keys, *, quoted: bool) -> Iterator[Record]:
     if twice := [name for name in keys.names if names.count(name) > 1]:
         raise LostTrackError(number, f"two columns are named {twice[0]!r}; rename one")
     header, size = number, 0
-    header_words, shape = [name.lower() for name in names], keys.shape_for(names)
-    needed = {key.lower() for key in shape.keys} if shape else set()
+    header_words = [name.lower() for name in names]
 
     def bounded_lines() -> Iterator[str]:
         nonlocal size
@@ -124,15 +137,11 @@ def table(text: TextIO, keys: Keys, *, quoted: bool) -> Iterator[Record]:
             words = [cell.lower() for cell in stripped]
             if words == header_words:
                 continue  # The header of a file that was appended.
-            if (
-                needed.issubset(words)
-                and len(set(filter(None, header_words)).intersection(words)) > 1
-            ):
-                cause = (
-                    f"this is a second header, unlike the one in line {header}, as if two files "
-                )
+            if _is_a_header(words, header_words, keys):
                 raise LostTrackError(
-                    first, cause + "were joined. Give each file as an input of its own"
+                    first,
+                    f"this is a second header, unlike the one in line {header}, as if two files "
+                    "were joined. Give each file as an input of its own",
                 )
         if any(cells[len(names) :]) or any(names[len(cells) :]):
             cause = f"the row has {len(cells)} cells, but the header has {len(names)}"

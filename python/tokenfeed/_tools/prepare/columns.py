@@ -30,11 +30,14 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 FACTOR_KEYS = ("weight", "loss_scale", "step_loss_mask")  # For these, 1 means "as usual".
 FLAG_KEYS = ("loss_weight", "loss_mask", "loss", "train", "training", "trainable", "learn")
 
+# These columns are refused beside a chat that ends without an answer.
+ANSWERS = ("completion", "response", "output", "answer")
+
 
 def number_in(value: Any) -> float | None:
     """A number or a flag, also as a CSV file spells it."""
     if isinstance(value, str):
-        value = {"true": 1, "false": 0}.get(value.strip().lower(), value)
+        value = {"true": 1, "yes": 1, "false": 0, "no": 0}.get(value.strip().lower(), value)
     try:
         return float(value)
     except (OverflowError, TypeError, ValueError):
@@ -66,6 +69,11 @@ def _are_flags(value: Any) -> bool:
     return numbers <= {0, 1} or -100 in numbers
 
 
+def _are_turns(value: Any) -> bool:
+    is_transcript = isinstance(value, str) and re.match(r"(?i)\W*(user|human|q)\W{0,2}:", value)
+    return isinstance(value, list | dict) or bool(is_transcript)
+
+
 class _Row(NamedTuple):
     meaning: str
     names: str  # A regular expression, for the name in snake case.
@@ -76,31 +84,42 @@ _SAYS = "says what to train on"
 _REJECTED = "holds a rejected answer"
 _ANSWER = r"(responses?|messages?|answers?|completions?|outputs?|repl(y|ies)|text|conversations?)"
 _THOUGHT = r"(reasoning|thinking|think|thoughts?|cot|chain_of_thoughts?|scratchpad)"
+_LOSS = r"(train|training|trainable|loss)"
 _REFUSED = (
-    _Row(_SAYS, r"(?!attention_mask)(.*_)?mask(s|ed)?(_.*)?", lambda value: value != "User"),
     _Row(
-        _SAYS, r"train(ing)?_(on|details?|turns?|roles?|ind)\w*|.*_to_train(_on)?", lambda _: True
+        _SAYS,
+        r"(?!attention_|pii_|privacy_)(.*_)?masks?|masked|mask(ed)?_(history|prompt|input|user|turn|role|message)s?",
+        lambda value: value != "User",
+    ),
+    _Row(
+        _SAYS,
+        rf"{_LOSS}_(on|detail|turn|role|indices|last|message)\w*|.*_to_train(_on)?",
+        lambda _: True,
     ),
     _Row(_SAYS, r"target_(message|turn)\w*|(\w*only_last|last\w*_only)\w*", _is_set),
-    _Row(_SAYS, r"(skip|ignore|no|exclude(_from)?)_(loss|train|training)", _is_set),
-    _Row(_SAYS, r"(is_|should_|do_|use_for_|compute_)?(train|training|trainable|loss)", _is_off),
+    _Row(_SAYS, rf"(skip|ignore|no|exclude(_from)?)_{_LOSS}|ignore", _is_set),
+    _Row(
+        _SAYS,
+        rf"((is|has|use|use_for|should|do|compute|calculate|enable|include_in)_)?{_LOSS}|is_target",
+        _is_off,
+    ),
     _Row(_SAYS, r"(step_)?labels|weights", _are_flags),
     _Row(_SAYS, TURN_MASK.pattern, lambda _: True),
     _Row(
         "weighs the loss",
         r"((loss|sample|example)_)?weight|loss_(scale|multiplier)",
-        lambda value: number_in(value) != 1,
+        lambda value: number_in(value) not in (1, None) or isinstance(value, list),
     ),
     _Row(_REJECTED, rf"({_ANSWER}_|is_)?(reject|rejected|dispreferred)|completions", _is_set),
     _Row(
         _REJECTED,
         rf"(rejected|dispreferred|non_?preferred|negative|bad|worse|losing)_{_ANSWER}",
-        _is_content,
+        lambda _: True,
     ),
     _Row("holds or marks reasoning", rf"(is_)?{_THOUGHT}", _is_set),
     _Row(
         "holds reasoning",
-        rf"(.*_)?{_THOUGHT}(_(content|text|traces?|trajector\w+|steps|process|details|blocks))?",
+        rf"(?!(has|needs|requires|uses?)_)(.*_)?{_THOUGHT}(_(content|text|traces?|trajector\w+|steps|process|details|blocks))?",
         _is_content,
     ),
     _Row(
@@ -109,7 +128,7 @@ _REFUSED = (
         r"(_(url|path|file|bytes|data|base64|list)s?)?|pixel_values|multi_modal_data",
         _is_content,
     ),
-    _Row("holds earlier turns", "|".join(HISTORY), lambda value: isinstance(value, list | dict)),
+    _Row("holds earlier turns", "|".join(HISTORY), _are_turns),
     _Row("lists tools, which only a chat can show", "tools", _is_content),
 )
 

@@ -156,9 +156,10 @@ class Job(contextlib.ExitStack):
             progress.file, progress.record = bundle.file, bundle.first + record
             self._journal.save(progress, shards.finished)
 
-        try:
-            bundles = self._bundles(progress.file, progress.record, tally.records)
-            for bundle, encoded in self._encoded(bundles):
+        bundles = self._bundles(progress.file, progress.record, tally.records)
+        with contextlib.ExitStack() as stack:
+            stack.callback(shards.discard)
+            for bundle, encoded in stack.enter_context(self._encoding(bundles)):
                 self._refuse_bad(bundle, encoded, has_others=bool(tally.tokens or encoded.origins))
                 self._refuse_mixed_splits(bundle, encoded)
                 counted = (0, 0)
@@ -171,20 +172,23 @@ class Job(contextlib.ExitStack):
             self._refuse_unknown(tally)
             progress.done = True
             self._journal.save(progress, shards.finish())
-        finally:
-            shards.discard()
 
-    def _encoded(self, bundles: Iterator[_Bundle]) -> Iterator[tuple[_Bundle, Encoded]]:
+    @contextlib.contextmanager
+    def _encoding(self, bundles: Iterator[_Bundle]) -> Iterator[Iterator[tuple[_Bundle, Encoded]]]:
+        """Gives the results in order. If memory runs out meanwhile, names the likeliest record."""
         under_way: collections.deque[_Bundle] = collections.deque()
 
         def records_of(bundle: _Bundle) -> list[Record]:
             under_way.append(bundle)
             return bundle.records
 
-        try:
+        def results() -> Iterator[tuple[_Bundle, Encoded]]:
             for result in self._pool.results(bundles, records_of):
-                under_way.popleft()
                 yield result
+                under_way.popleft()
+
+        try:
+            yield results()
         except OutOfMemoryError:
             raise
         except (BrokenProcessPool, MemoryError):

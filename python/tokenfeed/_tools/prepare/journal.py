@@ -162,9 +162,10 @@ class Journal:
         shards = [shard for n, page in enumerate(pages) for shard in self._shards_of(n, page)]
         if not shards:
             self._remove_journal()
+            advice = " Without --skip-bad, the first bad one is explained."
             raise ShardError(
                 f"{self._folder}: no dataset was made, as the inputs hold no documents, only "
-                f"{tally.facts()['skipped']}. Without --skip-bad, the first bad one is explained."
+                f"{tally.facts()['skipped']}." + advice * bool(tally.stored()["skipped"])
             )
         self._check_present(shards)
         prepare = {"recipe": self._recipe.hashes, **tally.stored()}

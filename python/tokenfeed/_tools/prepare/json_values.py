@@ -44,6 +44,10 @@ def is_chat(text: str, keys: Keys, at: int = 0) -> bool:
 def wrapper_in(text: str, keys: Keys, at: int = 0) -> str | None:
     """If the object that starts there is no record, but has a list of them, the list's key."""
     members = dict(_members(text, at))
+    for name in filter(members.__contains__, ("conversations", "chats")):
+        first = _LIST_OF.match(text, members[name])
+        if first and "messages" in dict(_members(text, first.start(1))):
+            return name
     if keys.shape_for(members) is None:
         for name in filter(members.__contains__, _WRAPPERS):
             first = _LIST_OF.match(text, members[name])

@@ -13,6 +13,7 @@ from tokenfeed._tools.prepare.records import ShapeError
 OTHER_PROMPTS = ("question", "instruction", "conversations", "conversation", "messages", "input")
 _OPTIONAL = {"prompt", "chat_template_kwargs", *OTHER_PROMPTS, *columns.SYSTEM, *columns.INPUT}
 _OPTIONAL |= {*columns.HISTORY, *columns.TOOLS, *columns.VARIABLES, *columns.KTO_LABELS}
+_OPTIONAL |= {*columns.ANSWERS}
 _OPTIONAL |= {key for both in columns.LOGPS for key in both}
 
 
@@ -35,7 +36,7 @@ class Keys:
     chat: bool = False  # Whether strings are turns of a chat.
     ignored: frozenset[str] = frozenset()
     allowed: frozenset[str] = frozenset()
-    labels_are_flags: bool = False  # Whether a "label" of 0 means false.
+    labels_are_flags: bool = False  # Whether a "label" of 0 or -1 means false.
 
     def __post_init__(self) -> None:
         # The keys of a pair can go with either key of a prompt.

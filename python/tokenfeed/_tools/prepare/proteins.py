@@ -13,8 +13,9 @@ _SEQUENCE = re.compile(r"\s*[A-Za-z*.-]+\s*")
 _AMINO_ACIDS = set("ACDEFGHIKLMNPQRSTVWY")
 _NUCLEOTIDES = set("ACGTUNRYKMSWBDHVXI")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")  # A token such as <mask>.
-_DNA = re.compile(r"(?=.*A)(?=.*C)(?=.*G)(?=.*[TU])[ACGTUN]+", re.IGNORECASE)
-_SURELY_DNA = 40  # Letters. One protein in 10^22 of this length would have only those.
+_DNA = re.compile(r"(?=.*A)(?=.*C)(?=.*G)(?=.*[TU])[ACGTUNRYKMSWBDHV.-]+", re.IGNORECASE)
+_AMBIGUOUS = re.compile(r"[RYKMSWBDHV]", re.IGNORECASE)  # In DNA, these are rare.
+_SURELY_DNA = 40  # Letters.
 _INSERTIONS = re.compile(r"[a-z.]+")
 # A capitalised word, words that no sequence spells, or lower-case words that one hardly does.
 _MESSAGE = re.compile(
@@ -73,7 +74,10 @@ class Speller:
         return " ".join(filter(None, pieces))
 
     def refuse_dna(self, sequence: str, least: int) -> None:
-        if self._refuses_dna and len(sequence) >= least and _DNA.fullmatch(sequence):
+        if not (self._refuses_dna and _DNA.fullmatch(sequence)):
+            return
+        letters = len(sequence) - sequence.count("-") - sequence.count(".")
+        if letters >= least and len(_AMBIGUOUS.findall(sequence)) <= letters / 20:
             raise BadRecordError(
                 f"{sequence[:20]!r} looks like DNA or RNA, but the tokenizer is for proteins. Use "
                 "another, or pass --allow dna"

@@ -26,6 +26,7 @@ from tokenfeed._tools.prepare.values import Content, Values
 # Anthropic's preference sets write a whole chat as one string, with these before the turns.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _ASSISTANT = "\n\nAssistant:"
+_VERDICTS = {"true": 1, "desirable": 1, "false": 0, "undesirable": 0, "rejected": 0}
 _RENDERERS_OWN = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
 
 
@@ -74,6 +75,8 @@ def sample_of(record: Record, keys: Keys) -> Sample:
     if not isinstance(value, dict):
         wanted = "an object" if keys.id else "an object or a string, or a list of messages"
         raise ShapeError(f"a record is {wanted}, not {repr(value)[:40]}")
+    if value and all(isinstance(column, dict) and "0" in column for column in value.values()):
+        raise ShapeError("this is a whole table by columns; save it with to_json(orient='records')")
     sample = _Reader(values := Values(record, value, keys), keys).sample()
     sample.is_mended = is_mended or values.is_mended
     return sample
@@ -96,7 +99,10 @@ class _Reader:
         else:
             sample = self._pair(shape) if shape.kind == "pair" else self._answered(shape)
             self._settle_form(sample)
-            sample.label, sample.has_prompt = self._label(), self._has_prompt
+            sample.label, sample.has_prompt = (
+                self._label(is_pair=shape.kind == "pair"),
+                self._has_prompt,
+            )
             self._refuse_unapplied(sample)
         sample.shape += f" ({', '.join(shape.keys)})"
         sample.id, sample.unused = id, tuple(values.left)
@@ -143,19 +149,19 @@ class _Reader:
             )
         return start
 
-    def _label(self) -> float | None:
+    def _label(self, *, is_pair: bool) -> float | None:
         """Raises if a label says that the answer is one to avoid."""
         label = None
         for key in filter(self._values.left.__contains__, columns.KTO_LABELS):
-            value = self._values.left[key]
-            number = columns.number_in(value)
-            is_word = str(value).strip().lower() in ("true", "false")
-            if number in (0, 1) and (is_word or key != "label" or self._keys.labels_are_flags):
-                if not number:
+            word = str(value := self._values.left[key]).strip().lower()
+            number = _VERDICTS.get(word, columns.number_in(value))
+            is_flag = key != "label" or (self._keys.labels_are_flags and not is_pair)
+            if word in _VERDICTS or (is_flag and number in (-1, 0, 1)):
+                if number != 1:
                     raise BadRecordError(
-                        f"this is KTO data, and its {key!r} is {str(value).lower()}, so its answer "
-                        "must not be trained on. Keep only the other records; or if the column "
-                        f"means something else, pass --ignore {key}"
+                        f"this is KTO data, and its {key!r} is {word}, so its answer must not be "
+                        "trained on. Keep only the other records; or if the column means something "
+                        f"else, pass --ignore {key}"
                     )
                 self._values.take(key)
             elif key == "label" and columns.holds_a_value(value):
@@ -184,7 +190,14 @@ class _Reader:
         values = self._values
         if shape.kind == "chat":
             value = values.parsed(values.take(key := shape.keys[0]))
-            return Sample("chat", [], (values.messages(key, value, may_be_masked=True),))
+            messages = values.messages(key, value, may_be_masked=True)
+            answers = (k for k in columns.ANSWERS if columns.holds_a_value(values.left.get(k)))
+            if messages and messages[-1].role != "assistant" and (answer := next(answers, None)):
+                raise ShapeError(
+                    f"the chat ends without an answer, but the record has {answer!r}. Pass "
+                    f"--prompt-key {key} --completion-key {answer}; or --ignore {answer}"
+                )
+            return Sample("chat", [], (messages,))
         prompt, reply = self._prompt(shape.keys[0]), values.content(shape.keys[1])
         if isinstance(reply, list):
             # Turns that repeat the prompt have no loss, though the assistant's may be among them.
@@ -318,7 +331,7 @@ class _Reader:
     def _setting(self) -> Setting:
         values = self._values
         filled = (key for key in columns.TOOLS if columns.holds_a_value(values.left.get(key)))
-        key = next(filled, "tools")
+        key = "tools" if "tools" in self._keys.ignored else next(filled, "tools")
         is_list = key == "tools" or isinstance(values.parsed_or_same(values.left[key]), list)
         tools = values.structure(key, list) if is_list else []
         variables: dict[str, Any] = {}

@@ -34,8 +34,8 @@ class Specials:
     def chat(self, messages: list[Message], setting: Setting) -> tuple[list[Message], Setting]:
         if self._split is False:
             return messages, setting
-        if self._tokenizer.special.search(setting.tools):
-            setting = setting._replace(tools=to_json(self._inside(json.loads(setting.tools))))
+        if any(map(self._tokenizer.special.search, setting)):
+            setting = Setting(*(to_json(self._inside(json.loads(part))) for part in setting))
         return list(map(self._message, messages)), setting
 
     def are_text_in(self, sample: Sample) -> bool:
@@ -46,6 +46,11 @@ class Specials:
             else:
                 self.chat([*sample.prompt, *reply], sample.setting)
         return self.count > before
+
+    def divide(self, sample: Sample) -> bool:
+        """Whether it is plain text in which one special token keeps coming."""
+        found = [] if sample.replies else self._tokenizer.special.findall(str(sample.prompt))
+        return len(found) > len(set(found)) + 1
 
     def _message(self, message: Message) -> Message:
         before = self.count

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tokenfeed._base import ShardError
 from tokenfeed._tools.prepare.encoder import Encoder
-from tokenfeed._tools.prepare.inputs import Source
+from tokenfeed._tools.prepare.inputs import MEMORY_ADVICE, OutOfMemoryError, Source
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.options import Options
 from tokenfeed._tools.prepare.records import BadRecordError, EmptyRecordError, ShapeError
@@ -14,7 +14,7 @@ from tokenfeed._tools.tokenizers import Tokenizer
 
 SKIP_ADVICE = " To leave such records out, pass --skip-bad."
 _MOST_RECORDS = 1000
-_MOST_CHARACTERS = 1 << 26
+_MOST_CHARACTERS = 1 << 25
 _LEAST_DNA = 10  # Letters, of all the records together.
 
 
@@ -33,6 +33,9 @@ class Survey:
             try:
                 self._samples.append(sample_of(record, self._keys))
                 self._places.append(source.place(record.line))
+            except MemoryError:
+                text = f"{source.place(record.line)}: memory ran out. {MEMORY_ADVICE}"
+                raise OutOfMemoryError(text) from None
             except EmptyRecordError:
                 has_empty = True
             except (BadRecordError, RecursionError) as error:
@@ -60,13 +63,17 @@ class Survey:
         return replace(
             self._keys,
             chat=self._keys.chat or bool(is_chat),
-            labels_are_flags=bool(labels) and labels <= {0, 1},
+            labels_are_flags=bool(labels) and (labels <= {0, 1} or labels == {-1, 1}),
         )
 
     def check_with(self, encoder: Encoder) -> None:
         if self._options.split_special is None:
             spelled = [i for i, s in enumerate(self._samples) if encoder.specials.are_text_in(s)]
-            if len(spelled) > max(len(self._samples) / 10, 1):
+            # One record shows no habit, unless it is a whole file of texts with EOS between them.
+            is_habit = len(spelled) > 1 or any(
+                encoder.specials.divide(self._samples[i]) for i in spelled
+            )
+            if is_habit and len(spelled) > len(self._samples) / 10:
                 raise ShardError(
                     f"{self._places[spelled[0]]}: {len(spelled):,} of the first "
                     f"{len(self._samples):,} records spell a special token, such as EOS, within "

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 from tokenfeed._tools.prepare import columns
 from tokenfeed._tools.prepare.chat import turns
-from tokenfeed._tools.prepare.chat.messages import Message, checked_weight, messages_in
+from tokenfeed._tools.prepare.chat.entries import checked_weight, messages_in
+from tokenfeed._tools.prepare.chat.messages import Message
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.records import (
     BadRecordError,
@@ -28,6 +29,7 @@ _LISTED = re.compile(
     r"""|\s*\[\s*\{(?=.*["']from["']\s*:\s*["'](?:system|human|gpt)["'])""",
     re.DOTALL,
 )
+_ANSWER = re.compile(r"""\{(?=.*["'](role|from)["']: *["'](assistant|gpt)["'])""", re.DOTALL)
 # A string; or, as group 1, the end of an item of a NumPy array, which prints no commas.
 _STRING_OR_GAP = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|([})\]])\s+(?=[{\[]|array)""")
 
@@ -41,6 +43,7 @@ class Values:
         # pandas gives NaN, which is not equal to itself, for a missing value.
         self.left = {key: v for key, v in self.all.items() if v is not None and v == v}
         self.is_mended = False
+        self._ignored_columns = keys.ignored.intersection(values, columns.REASONING_KEYS)
 
     def take(self, key: str) -> Any:
         self.left.pop(key, None)
@@ -64,16 +67,19 @@ class Values:
                 value = self.parsed(value)
             elif _are_messages(parsed := self.parsed_or_same(value)):
                 value = parsed
+        elif isinstance(value, str) and self._record.form == "cells" and _ANSWER.match(value):
+            value = value if "lists" in self._keys.allowed else self.parsed_or_same(value)
         if isinstance(value, list) or _are_messages([value]):
             self.take(key)
             return self.messages(key, value)
         return self.text(key)
 
     def messages(self, key: str, value: Any, *, may_be_masked: bool = False) -> list[Message]:
-        entries = messages_in(key, value, self._keys.ignored)
+        # If the record has a column "reasoning", that is what --ignore means, and not the turns'.
+        entries = messages_in(key, value, self._keys.ignored - self._ignored_columns)
         for name in filter(columns.TURN_MASK.fullmatch, list(self.left) if may_be_masked else ()):
             entries = self._masked(entries, name)
-        return turns.joined(message for entry in entries for message in entry)
+        return turns.joined([message for entry in entries for message in entry])
 
     def structure(self, key: str | None, kind: type) -> Any:
         """The list or dict of an optional column, which may hold it as text."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from tokenfeed._formats.documents import Tokens, Weights
 from tokenfeed._formats.vocabulary import fingerprint
@@ -65,7 +66,8 @@ class HuggingFace(Tokenizer):
             return self._encode_in_python(text, split=False)
         with _unknown_text_as_value_error():
             [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=False)
-        return np.fromiter(encoding.ids, np.uint32, len(encoding))
+        ids = np.fromiter(encoding.ids, np.uint32, len(encoding))
+        return self.encode_weighing(text, [])[0] if self._has_look_alike(text, ids) else ids
 
     def decode(self, ids: Tokens) -> str:
         return str(self._loaded.decode(ids.tolist()))
@@ -78,16 +80,28 @@ class HuggingFace(Tokenizer):
     def encode_weighing(self, text: str, loss: Sequence[Span]) -> tuple[Tokens, Weights]:
         if self._backend is None:
             return super().encode_weighing(text, loss)
-        backend = self._backend
-        if self._has_quoted(text):
-            backend, text = self._backend_of_aliases, self._swapped(text)
+        is_usual = not self._has_quoted(text)
         with _unknown_text_as_value_error():
-            encoding = backend.encode(text, add_special_tokens=False)
+            encoding = self._backend.encode(text, add_special_tokens=False) if is_usual else None
+            if encoding is None or self._has_look_alike(text, np.array(encoding.ids, np.uint32)):
+                swapped = self._swapped(text)
+                encoding = self._backend_of_aliases.encode(swapped, add_special_tokens=False)
         starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         weights = np.zeros(len(starts), np.float32)
         for start, stop, weight in loss:
             weights[(stops > start) & (starts < stop) & (start < stop)] = weight
         return np.array(encoding.ids, np.uint32), weights
+
+    def _has_look_alike(self, text: str, ids: Tokens) -> bool:
+        """Whether normalising has made a special token of other text, as of a full-width </s>."""
+        count = int(np.count_nonzero(self._is_special.take(ids)))
+        return count > 0 and count > len(self.special.findall(text))
+
+    @functools.cached_property
+    def _is_special(self) -> npt.NDArray[np.bool_]:
+        return np.isin(
+            np.arange(self.vocab_size), list(set(self.specials.values()) - {self.unknown_id})
+        )
 
     def _has_quoted(self, text: str) -> bool:
         # A template that escapes its JSON would leave the disguise in the text.
