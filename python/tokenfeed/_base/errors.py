@@ -40,7 +40,8 @@ def warn(text: str) -> None:
     warnings.warn(text, stacklevel=len(ours) + 1)
 
 
-def is_lack_of_memory(error: BaseException) -> bool:
+def raise_if_out_of_memory(error: BaseException) -> None:
     """Native libraries report it in their own classes, which otherwise mean damaged data."""
     words = ("bad_alloc", "allocat", "malloc", "out of memory", "much memory", "map segment")
-    return isinstance(error, MemoryError) or any(word in str(error).lower() for word in words)
+    if isinstance(error, MemoryError) or any(word in str(error).lower() for word in words):
+        raise MemoryError(error) from None

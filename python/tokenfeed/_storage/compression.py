@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from tokenfeed._base import ShardError, TokenfeedError
-from tokenfeed._base.errors import is_lack_of_memory
+from tokenfeed._base.errors import raise_if_out_of_memory
 
 # pzstd starts its files with these bytes, which xopen doesn't recognise as zstd.
 _PZSTD = b"\x50\x2a\x4d\x18"
@@ -29,8 +29,7 @@ def decompressed(path: str, file: Any) -> Iterator[BinaryIO]:
     except TokenfeedError:
         raise
     except Exception as error:  # Each of xopen's libraries has its own class for damaged data.
-        if is_lack_of_memory(error):
-            raise MemoryError(error) from None
+        raise_if_out_of_memory(error)
         raise ShardError(
             f"{path}: it can't be decompressed ({error}). It is cut short or damaged; copy or "
             "download it again."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO
 
 from tokenfeed._base import ShardError, extras
-from tokenfeed._base.errors import is_lack_of_memory
+from tokenfeed._base.errors import raise_if_out_of_memory
 
 MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _MOST_ROWS = 256
@@ -50,8 +50,7 @@ def batches(path: str, file: BinaryIO, wanted: Collection[str]) -> Iterator[Any]
             for first in range(0, batch.num_rows, rows):
                 yield batch.slice(first, rows)
     except (OSError, pyarrow.ArrowException) as error:
-        if is_lack_of_memory(error):
-            raise MemoryError(error) from None
+        raise_if_out_of_memory(error)
         raise ShardError(
             f"{path}: the table can't be read ({str(error).strip()[:200]}). It is cut short or "
             "damaged; copy or download it again."

@@ -1,5 +1,6 @@
 """Records that come from Python, such as a list, a generator or a Hugging Face dataset."""
 
+import functools
 import hashlib
 import secrets
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ class Records(Source):
         self.name, self.format, self.unit, self.size = "inputs", "records", "record", 0
         schema = getattr(getattr(given, "features", None), "arrow_schema", None)
         self._restore = tables.row_restorer(schema, has_json_text=False) if schema else None
-        self._keys = keys
+        self._wanted_among = functools.lru_cache(64)(keys.wanted_among)
         self._rest = map(self._record, enumerate(items, 1))
         self._held: list[Record] = []
         self.identity = getattr(given, "_fingerprint", None) or self._digest(given)
@@ -52,7 +53,7 @@ class Records(Source):
         if hasattr(item, "keys"):
             item = self._restore(item) if self._restore else item
             names = {str(key): key for key in item.keys()}  # noqa: SIM118
-            wanted = self._keys.wanted_among(names)
+            wanted = self._wanted_among(tuple(names))
             item = {
                 name: _value(name, item[key]) if name in wanted else UNREAD
                 for name, key in names.items()

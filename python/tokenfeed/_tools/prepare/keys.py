@@ -1,6 +1,6 @@
 """Which keys of a record make which shape."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -92,14 +92,16 @@ class Keys:
 
     def wanted_among(self, present: Collection[str]) -> set[str]:
         """The columns whose values must be read."""
-        fitting = (shape for shape in self.shapes if all(key in present for key in shape.keys))
-        is_text = all(shape.kind == "text" for shape in fitting)
+        is_text = all(shape.kind == "text" for shape in self._fitting(present))
         watched = () if is_text else filter(columns.is_watched, present)
         return self.names.union(watched) - self.ignored
 
     def shape_for(self, present: Collection[str]) -> Shape | None:
-        fitting = (shape for shape in self.shapes if all(key in present for key in shape.keys))
+        fitting = self._fitting(present)
         return next((shape for shape in fitting if self.ignored.isdisjoint(shape.keys)), None)
+
+    def _fitting(self, present: Collection[str]) -> Iterator[Shape]:
+        return (shape for shape in self.shapes if all(key in present for key in shape.keys))
 
     def misfit(self, present: Collection[Any]) -> ShapeError:
         found = ", ".join(repr(key)[:40] for key in list(present)[:30]) or "none"

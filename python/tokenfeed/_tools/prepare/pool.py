@@ -65,8 +65,7 @@ class Pool(ProcessPoolExecutor):
             super().__init__(workers, context, _start_worker, (function, os.getpid()))
             self.submit(int)  # A dummy task, as an executor forks only when it gets its first.
         except (OSError, RuntimeError) as error:
-            for process in getattr(self, "_processes", {}).values():
-                process.kill()
+            self._kill_workers()
             raise TokenfeedError(
                 f"the workers can't be started ({error}). They need small files in /dev/shm, so "
                 "check that, and the limits on the size of files, memory and processes (ulimit -a)."
@@ -82,7 +81,10 @@ class Pool(ProcessPoolExecutor):
         if error_type is not None:
             # After Ctrl-C or an error, don't wait for a busy worker. One that is killed may leave
             # half of a result in the pipe, and the wait for the rest ends only if we close our end.
-            for process in list(self._processes.values()):
-                process.kill()
+            self._kill_workers()
             self._result_queue._writer.close()  # type: ignore[attr-defined]
         self.shutdown(cancel_futures=True)
+
+    def _kill_workers(self) -> None:
+        for process in list(getattr(self, "_processes", {}).values()):
+            process.kill()

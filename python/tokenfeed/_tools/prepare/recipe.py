@@ -66,14 +66,11 @@ class Recipe:
         if not stored:
             return ["`tokenfeed prepare` did not make it"]
         if _RULES_KEY not in stored:  # Releases 0.1 and 0.2 recorded neither of these.
-            tally, special_ids = (
-                Tally.of(manifest),
-                (manifest.tokenizer or {}).get("special_ids", {}),
-            )
+            tally = Tally.of(manifest)
+            special_ids = (manifest.tokenizer or {}).get("special_ids", {})
             is_known = "shape" in tally.notes or not self._tokenizer.specials
-            if (
-                self._is_plain and is_known and tally.is_all_plain
-            ):  # Their rules give the same then.
+            # For plain text, their rules give the same tokens as today's.
+            if self._is_plain and is_known and tally.is_all_plain:
                 stored[_RULES_KEY] = self.hashes[_RULES_KEY]
             if _ends(special_ids) == _ends(self._tokenizer.special_ids):
                 stored[_SPECIALS_KEY] = self.hashes[_SPECIALS_KEY]

@@ -24,7 +24,7 @@ class OptionError(Exception):
 
 
 class EmptyRecordError(Exception):
-    """The record has nothing to train on, so it is left out. The argument is a key of LEFT_OUT."""
+    """The record has nothing to train on, so it is left out. The argument says why, in a word."""
 
 
 def too_long() -> BadRecordError:

@@ -99,10 +99,8 @@ class _Reader:
         else:
             sample = self._pair(shape) if shape.kind == "pair" else self._answered(shape)
             self._settle_form(sample)
-            sample.label, sample.has_prompt = (
-                self._label(is_pair=shape.kind == "pair"),
-                self._has_prompt,
-            )
+            sample.label = self._label(is_pair=shape.kind == "pair")
+            sample.has_prompt = self._has_prompt
             self._refuse_unapplied(sample)
         sample.shape += f" ({', '.join(shape.keys)})"
         sample.id, sample.unused = id, tuple(values.left)

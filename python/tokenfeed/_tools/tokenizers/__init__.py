@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from tokenfeed._base import ConfigError, extras
-from tokenfeed._base.errors import is_lack_of_memory
+from tokenfeed._base.errors import raise_if_out_of_memory
 from tokenfeed._tools.tokenizers.built_in import Bytes, Esm2
 from tokenfeed._tools.tokenizers.coverage import Coverage
 from tokenfeed._tools.tokenizers.hugging_face import HuggingFace
@@ -36,8 +36,7 @@ def load(given: Any, *, chat_template: str | None = None) -> Tokenizer:
             loaded.chat_template = chat_template
         return HuggingFace(name, loaded)
     except Exception as error:  # The libraries raise many kinds, even plain Exception.
-        if is_lack_of_memory(error):
-            raise MemoryError(error) from None
+        raise_if_out_of_memory(error)
         cause = " ".join(str(error).split())[:400]
         raise ConfigError(
             f"the tokenizer {name!r} can't be loaded ({cause}). Name a Hugging Face model, a "

@@ -17,6 +17,7 @@ from tokenfeed._tools.tokenizers.interface import Span, Tokenizer, any_of
 # DeepSeek's marks of the roles are not flagged as special, though they too would forge a turn.
 _ROLE_MARK = re.compile(r"<\W*(user|assistant|system|im_start|im_end)\W*>", re.IGNORECASE)
 _NO_SUCH_TOKEN = "\U000f0000 no such token"
+_LACKS_A_TOKEN = "the tokenizer has no token for some of the text"
 
 
 class HuggingFace(Tokenizer):
@@ -39,10 +40,9 @@ class HuggingFace(Tokenizer):
         self.specials = {t: vocabulary[t] for t in specials}
 
         # Encode one letter, to see which special tokens the tokenizer puts around a text.
-        letters = (t for t in sorted(vocabulary, key=vocabulary.__getitem__) if t.isalnum())
-        probe = loaded(
-            "A" if "A" in vocabulary else next(letters, "A"), return_special_tokens_mask=True
-        )
+        letters = ["A"] if "A" in vocabulary else filter(str.isalnum, vocabulary)
+        letter = min(letters, key=vocabulary.__getitem__, default="A")
+        probe = loaded(letter, return_special_tokens_mask=True)
         is_added = probe["special_tokens_mask"]
         self.head = probe["input_ids"][: is_added.index(0)]
         self.tail = probe["input_ids"][len(is_added) - is_added[::-1].index(0) :]
@@ -155,7 +155,7 @@ class HuggingFace(Tokenizer):
     def _encode_in_python(self, text: str, *, split: bool) -> Tokens:
         options = {"add_special_tokens": False, "split_special_tokens": split, "verbose": False}
         if None in (ids := self._loaded(text, **options)["input_ids"]):
-            raise ValueError("the tokenizer has no token for some of the text")
+            raise ValueError(_LACKS_A_TOKEN)
         return np.array(ids, np.uint32)
 
 
@@ -166,4 +166,4 @@ def _unknown_text_as_value_error() -> Iterator[None]:
     except Exception as error:  # The library raises plain Exception.
         if "unk" not in str(error).lower():
             raise
-        raise ValueError("the tokenizer has no token for some of the text") from None
+        raise ValueError(_LACKS_A_TOKEN) from None

@@ -27,7 +27,8 @@ from tokenfeed._tools.tokenizers import any_of
 _UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 # A generation prompt may open or close the reasoning, though the recorded turn doesn't.
 _ONLY_ABOUT_REASONING = re.compile(r"\s*($|[<\[][^\s<]*(think|thought))", re.IGNORECASE)
-_EMPTY_REASONING = re.compile(r"\s*(<[\w:]*think>\s*)?</[\w:]*think>\s*")
+# What a template may put between the prompt and an answer that has no reasoning.
+EMPTY_REASONING = re.compile(r"\s*(<[\w:]*think>\s*)?</[\w:]*think>\s*")
 _SPACE = re.compile(r"\s*")
 
 # Stand-ins for messages whose words don't matter. Their numbers are beyond those of any real part.
@@ -60,9 +61,7 @@ class Edges:
             shared = _shared_length(opening, gap)
             if _ONLY_ABOUT_REASONING.match(opening, shared):
                 # An empty block of reasoning is the template's, unless the turn itself has it.
-                empty = not _EMPTY_REASONING.match(turn.text) and _EMPTY_REASONING.match(
-                    gap, shared
-                )
+                empty = not EMPTY_REASONING.match(turn.text) and EMPTY_REASONING.match(gap, shared)
                 return empty.end() if empty else shared
         if turn.calls or turn.reasoning:
             raise BadRecordError("where the chat template's header for it ends can't be told")

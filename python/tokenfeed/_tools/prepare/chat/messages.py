@@ -27,9 +27,8 @@ class Message:
     extras: dict[str, Any] = field(default_factory=dict)  # Such as "name", for the template.
     is_data: bool = False  # Whether `text` is the JSON of a tool's result, such as {"sum": 3}.
     reasoning_name: str = field(default="think", compare=False)  # What --ignore calls that.
-    is_preamble: bool = (
-        False  # Whether it says that its turn goes on, as harmony's commentary does.
-    )
+    # Whether it says that its turn goes on, as harmony's commentary does.
+    is_preamble: bool = False
 
     @property
     def thought_and_answer(self) -> tuple[str, str]:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tokenfeed._tools.prepare.chat.edges import Edges
+from tokenfeed._tools.prepare.chat.edges import EMPTY_REASONING, Edges
 from tokenfeed._tools.prepare.chat.messages import Message
 from tokenfeed._tools.prepare.chat.proof import Proof
 from tokenfeed._tools.prepare.chat.template import Setting, Template
@@ -23,8 +23,6 @@ _WAY_OUT = "Change the data, or pass another template with --chat-template"
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 # How a prompt may end that opens the reasoning, or opens and closes it.
 _THINK_ENDING = re.compile(r"(<think>\s*(</think>)?|</think>|<\|channel>thought\s*<channel\|>)\s*$")
-# What a template may put between the prompt and an answer that has no reasoning.
-_NO_REASONING = re.compile(r"\s*((<[\w:]*think>\s*)?</[\w:]*think>\s*)?")
 _QUESTION = Message("user", "Why?")
 _MOST_CHARACTERS = 4 * MAX_CHARACTERS  # In all the documents of one chat.
 
@@ -151,10 +149,9 @@ class _Chat:
                 continue
             if not head[len(prompt) :].strip():
                 return len(prompt)
+            only_adds_tags = EMPTY_REASONING.fullmatch(head, len(prompt))
             # A template without a generation prompt leaves the turn's header to the server.
-            if _NO_REASONING.fullmatch(head, len(prompt)) or not _has_prompt(
-                self._template, setting
-            ):
+            if only_adds_tags or not _has_prompt(self._template, setting):
                 return len(head)
             fallback = fallback or len(prompt)  # The model has to write the rest itself.
         return fallback
@@ -186,15 +183,15 @@ class _Chat:
         head, body = proof.text[:start], proof.text[start:stop]
         if _without_think(prompt).rstrip()[-8:] != _without_think(head).rstrip()[-8:]:
             return None  # The turn's header differs.
-        is_open = prompt.rstrip().endswith("<think>")
-        is_closed = not is_open and _without_think(prompt) != prompt
         if turn.thought and i not in proof.thoughtless:
-            if is_closed or is_open != head.rstrip().endswith("<think>"):
+            if _closes_reasoning(prompt) or _opens_reasoning(prompt) != _opens_reasoning(head):
                 return None
-        elif is_open:
+        elif _opens_reasoning(prompt):
             closing = "\n</think>\n\n" if prompt.endswith("\n") else "</think>"
-            body = (turn.thought + closing) * bool(turn.thought) + body.lstrip()
-            prompt += closing * (not turn.thought)
+            if turn.thought:
+                body = turn.thought + closing + body.lstrip()
+            else:
+                prompt, body = prompt + closing, body.lstrip()
         elif i in proof.thoughtless:
             return None
         loss = Span(len(prompt), len(prompt) + len(body), turn.weight)
@@ -205,6 +202,14 @@ def _without_think(head: str) -> str:
     """The text before a turn, without the tags of reasoning at its end."""
     found = _THINK_ENDING.search(head, max(len(head) - 80, 0))
     return head[: found.start()] if found else head
+
+
+def _opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith("<think>")
+
+
+def _closes_reasoning(prompt: str) -> bool:
+    return _without_think(prompt) != prompt and not _opens_reasoning(prompt)
 
 
 @functools.lru_cache(64)
@@ -220,8 +225,7 @@ def _switched(template: Template, setting: Setting, is_on: bool) -> Setting | No
 @functools.lru_cache(64)
 def _starts_closed(template: Template, setting: Setting) -> bool:
     """Whether the generation prompt has closed the reasoning, so that the model can't think."""
-    prompt = template.render([_QUESTION], setting, prompt=True)
-    return _without_think(prompt) != prompt and not prompt.rstrip().endswith("<think>")
+    return _closes_reasoning(template.render([_QUESTION], setting, prompt=True))
 
 
 @functools.lru_cache(64)

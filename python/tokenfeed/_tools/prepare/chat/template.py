@@ -139,17 +139,19 @@ class Template:
         return self._shows_calls(self._spelling)
 
     @cached_property
-    def _shows_ids(self) -> bool:
+    def _call_and_result(self) -> str:
         result = Message("tool", "Bettong.", extras={"tool_call_id": _CALL.extras["id"]})
         chat = [_QUESTION, Message("assistant", calls=(_CALL,)), result]
-        return self._tried(chat, self._spelling, _WITH_TOOL).count(_CALL.extras["id"]) > 1
+        return self._tried(chat, self._spelling, _WITH_TOOL)
+
+    @cached_property
+    def _shows_ids(self) -> bool:
+        return self._call_and_result.count(_CALL.extras["id"]) > 1
 
     @cached_property
     def _quotes_results(self) -> bool:
         """Whether it writes a tool's result as JSON, and so would quote JSON once more."""
-        result = Message("tool", "Bettong.", extras={"tool_call_id": _CALL.extras["id"]})
-        chat = [_QUESTION, Message("assistant", calls=(_CALL,)), result]
-        return '"Bettong."' in self._tried(chat, self._spelling, _WITH_TOOL)
+        return '"Bettong."' in self._call_and_result
 
     @cached_property
     def _wants_tools_wrapped(self) -> bool:

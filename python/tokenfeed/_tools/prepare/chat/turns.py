@@ -41,8 +41,10 @@ def _as_one(first: Message, second: Message) -> Message:
         reasoning = first.reasoning
         text = first.text + "\n\n" * all(map(str.strip, answers)) + second.text
     name = (first if first.thought else second).reasoning_name
-    changes = {"calls": first.calls + second.calls, "extras": first.extras | second.extras}
-    return replace(second, text=text, reasoning=reasoning, reasoning_name=name, **changes)  # type: ignore[arg-type]
+    calls, extras = first.calls + second.calls, first.extras | second.extras
+    return replace(
+        second, text=text, reasoning=reasoning, reasoning_name=name, calls=calls, extras=extras
+    )
 
 
 def with_results_in_order(messages: list[Message], *, shows_ids: bool) -> list[Message]:
