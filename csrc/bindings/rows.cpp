@@ -2,7 +2,8 @@
 
 #include "bindings/bindings.h"
 #include "corpus/crop.h"
-#include "plan/block_order.h"
+#include "plan/blocks/block_order.h"
+#include "plan/windows/window.h"
 #include "stream/batcher.h"
 #include "stream/dataset.h"
 
@@ -42,40 +43,46 @@ std::array<u64, 6> numbers_of(const Tally& tally) {
   return std::bit_cast<std::array<u64, 6>>(tally);
 }
 
-/// `given` is the `Order` of _order/order.py.
-Order order_of(py::handle given) {
-  const Sizes sizes = get<Sizes>(given, "geometry");
+/// `given` is the `Settings` of _settings/settings.py.
+Order make_order(py::handle given, const Sizes& sizes) {
   return {get<u64>(given, "seq_len"),
           get<Packing>(given, "packing", kPackings),
           get<Overflow>(given, "overflow", kOverflows),
           py::bool_(py::object(given.attr("shuffle"))),
           get<u64>(given, "seed"),
-          get<u64>(given, "lanes"),
+          get<u64>(given, "num_lanes"),
           sizes ? std::bit_cast<Geometry>(*sizes) : Geometry{},
           get<u64>(given, "pad_segments_to")};
 }
 
 /// `named` has each source's name, corpus and weight.
 std::shared_ptr<Dataset> make_dataset(
-    const std::vector<std::tuple<std::string, Corpus, u64>>& named, py::handle given) {
+    const std::vector<std::tuple<std::string, Corpus, u64>>& named, const Order& order,
+    bool endless) {
   std::vector<Source> sources;
   for (const auto& [name, corpus, weight] : named) sources.push_back({name, corpus, weight});
-  return std::make_shared<Dataset>(std::move(sources), order_of(given), get<bool>(given, "repeat"));
+  return std::make_shared<Dataset>(std::move(sources), order, endless);
 }
 
-Schedule make_schedule(const std::vector<std::pair<std::string, u64>>& weights, py::handle order,
-                       bool is_periodic, const Schedule::Carry& carry) {
+Schedule make_schedule(const std::vector<std::pair<std::string, u64>>& weights, const Order& order,
+                       bool is_periodic, u64 first_row, std::vector<i64> credits) {
   std::vector<Schedule::Share> shares;
   for (const auto& [name, weight] : weights) shares.push_back({name, weight});
-  return Schedule(shares, order_of(order), is_periodic, carry);
+  return Schedule(shares, order, is_periodic, {first_row, std::move(credits)});
 }
 
-u64 tokens_before(u64 num_tokens, py::handle given, const std::string& name,
+u64 tokens_before(const Order& order, u64 num_tokens, const std::string& name,
                   const std::vector<u64>& numbers) {
-  const Order order = order_of(given);
   const Cursor cursor = cursor_of(numbers);
   if (!order.has_blocks()) return concat_tokens_before(num_tokens, order, name, cursor);
   return cursor.row == 0 ? 0 : BlockOrder(num_tokens, order, name, 1).tokens_before(cursor);
+}
+
+auto from_length(Order order, u64 old_length, u64 num_tokens, const std::string& name,
+                 const std::vector<u64>& cursor) {
+  const u64 seq_len = std::exchange(order.seq_len, old_length);
+  const Relength moved = relength(num_tokens, order, name, cursor_of(cursor), seq_len);
+  return std::tuple(numbers_of(moved.cursor), moved.skipped_tokens, moved.padding);
 }
 
 Numbers advance(std::shared_ptr<Dataset> self, const Numbers& from, u64 count) {
@@ -128,36 +135,29 @@ void bind_rows(py::module_& module) {
   module.attr("UNLIMITED") = kUnlimited;
   module.attr("MOST_LANES") = kMostLanes;
   py::class_<RowSource, std::shared_ptr<RowSource>>(module, "RowSource");
+  py::class_<Order>(module, "Order")
+      .def(py::init(&make_order))
+      .def("tokens_before", &tokens_before)
+      .def("from_length", &from_length)
+      .def("count_windows", &Order::count_windows)
+      .def("pack_sample", [](const Order& self, const Corpus& given, const std::string& name) {
+        const auto pack = [=](const Corpus& corpus) { return pack_sample(corpus, self, name); };
+        return numbers_of(read_corpus(given, pack));
+      });
   py::class_<Slicing>(module, "Slicing")
       .def(py::init<u64, u64, u64, bool, u64>())
-      .def("balance", [](Slicing& self, u64 steps, u64 skipped, py::handle order,
-                         u64 ranks) { self.balance = {steps, skipped, order_of(order), ranks}; })
+      .def("balance", [](Slicing& self, u64 steps, u64 skipped, const Order& order,
+                         u64 ranks) { self.balance = {steps, skipped, order, ranks}; })
       .def_readwrite("max_rows", &Slicing::max_rows)
       .def_readonly("batch_size", &Slicing::batch_size);
   module.def("explain", &explain);
-  module.def("relength", [](u64 num_tokens, py::handle order, const std::string& name,
-                            const std::vector<u64>& cursor, u64 seq_len) {
-    const Relength moved = relength(num_tokens, order_of(order), name, cursor_of(cursor), seq_len);
-    return std::tuple(numbers_of(moved.cursor), moved.skipped_tokens, moved.padding);
-  });
-  module.def("tokens_before", &tokens_before);
-  module.def("count_windows", [](u64 num_tokens, py::handle order) {
-    return order_of(order).count_windows(num_tokens);
-  });
-  module.def("pack_sample", [](const Corpus& given, py::handle settings, const std::string& name) {
-    const Order order = order_of(settings);
-    return numbers_of(
-        read_corpus(given, [=](const Corpus& corpus) { return pack_sample(corpus, order, name); }));
-  });
   module.attr("CREDIT_BITS") = Schedule::kCreditBits;
-  py::class_<Schedule::Carry>(module, "Carry").def(py::init<u64, std::vector<i64>>());
   py::class_<Schedule>(module, "Schedule")
       .def(py::init(&make_schedule))
       .def("counts", &Schedule::counts);
   py::class_<Dataset, std::shared_ptr<Dataset>>(module, "Dataset")
       .def(py::init(&make_dataset))
       .def("reweighted", &Dataset::reweighted)
-      .def_property_readonly("schedule", &Dataset::schedule)
       .def("count_rows",
            [](std::shared_ptr<Dataset> self, u64 source) {
              return read_without_gil(self->moving_may_stall(),

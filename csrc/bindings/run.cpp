@@ -162,19 +162,21 @@ class Run {
   std::unique_ptr<Workshop> workshop_ = std::make_unique<Workshop>();
 };
 
-/// `contents` is the `Contents` of _batches/fields.py.
-FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, u64 batch_size) {
+/// `contents` is the `Contents` of _run/contents.py.
+FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, u64 batch_size,
+                   std::optional<u64> max_segments) {
   const auto pad_ids = get<std::vector<i64>>(contents, "pad_ids");
   if (pad_ids.empty() || pad_ids.size() > kMostSides) throw py::value_error("wrong sides");
-  const py::object part = contents.attr("slice");
+  const py::object settings = contents.attr("settings");
+  const py::object part = settings.attr("slice");
   const Slice slice{get<u32>(part, "rank"), get<u32>(part, "size"),
                     get<SliceLayout>(part, "layout", kSliceLayouts)};
   const BatchShape shape{batch_size,
-                         get<u64>(contents, "seq_len"),
-                         get<bool>(contents, "wide_ids"),
-                         get<std::optional<u64>>(contents, "max_segments"),
+                         get<u64>(settings, "seq_len"),
+                         get<bool>(settings, "has_wide_ids"),
+                         max_segments,
                          pad_ids.size(),
-                         get<u64>(contents, "pad_segments_to"),
+                         get<u64>(settings, "pad_segments_to"),
                          slice};
   return {BufferLayout(fields, shape),
           pad_ids,
@@ -182,9 +184,9 @@ FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, 
           get<std::optional<MaskedLM>>(contents, "transform"),
           get<std::optional<EndOfDocument>>(contents, "end_of_document"),
           get_type(contents, "compact"),
-          get<i64>(contents, "first_position"),
-          get<i64>(contents, "ignore_index"),
-          get<std::vector<bool>>(contents, "predict_bos"),
+          get<i64>(settings, "first_position"),
+          get<i64>(settings, "ignore_index"),
+          get<std::vector<bool>>(settings, "bos_targets"),
           get<bool>(contents, "has_losses_by_id")};
 }
 

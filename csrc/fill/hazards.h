@@ -7,7 +7,7 @@
 namespace tokenfeed {
 
 /// Things in a batch that are allowed, but seldom meant. Each is one bit of a batch's `hazards`,
-/// and _batches/hazards.py has a warning for each.
+/// and _run/hazards.py has a warning for each.
 enum Hazard : u32 {
   kNegativeId = 1,
   kCutBeforeLoss = 2,  ///< A row is full before it reaches any token that has loss.

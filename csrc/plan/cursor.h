@@ -12,18 +12,17 @@ struct Grid {
   u64 block_rows = 0;  ///< In a full block.
 };
 
-/// How far one source has been read. `window` and `window_row` follow from `epoch` and `row`, but
-/// working them out takes a pass over the data, so they are kept too. In order 2 they count rounds
-/// instead of windows.
+/// How far one source has been read. Each order reads an epoch as a series of groups of rows: order
+/// 1 has windows, and order 2 rounds. `group` and `group_row` follow from `epoch` and `row`, but
+/// working them out can take a pass over the data, so they are kept too.
 ///
-/// After a window's last row, the cursor stays at the end of that window, and does not move to row
-/// 0 of the next. The same goes for an epoch. So every way of getting to a row gives the same
-/// cursor.
+/// After a group's last row, the cursor stays at the end of that group, and does not move to row 0
+/// of the next. The same goes for an epoch. So every way of getting to a row gives the same cursor.
 struct Cursor {
   u64 epoch = 0;
   u64 row = 0;
-  u64 window = 0;      ///< How many of the epoch's windows come before the current one.
-  u64 window_row = 0;  ///< How many rows of the current window have been passed.
+  u64 group = 0;      ///< How many of the epoch's groups come before the current one.
+  u64 group_row = 0;  ///< How many rows of the current group have been passed.
   Grid grid = {};
 };
 

@@ -9,9 +9,18 @@
 #include "corpus/corpus.h"
 #include "plan/cursor.h"
 #include "plan/order.h"
-#include "plan/window.h"
 
 namespace tokenfeed {
+
+/// Counts for an epoch or a part of one: its rows, the tokens in them, and the tokens left out.
+struct Tally {
+  u64 rows = 0;
+  u64 tokens = 0;
+  u64 truncated_tokens = 0;
+  u64 dropped_tokens = 0;
+  u64 cuts = 0;  ///< For the dense packing: the cuts beyond those that documents' lengths require.
+  u64 excluded_tokens = 0;  ///< Those of `tokens` that become padding. Only an audit counts them.
+};
 
 /// The rows of one corpus, epoch by epoch. They depend only on the data, the `Order` and the
 /// source's name. A stream is for one thread; each other thread uses its own clone.
@@ -46,16 +55,5 @@ class RowStream {
   /// A description of the first document that any clone has truncated or dropped.
   virtual std::optional<std::string> first_loss() const { return std::nullopt; }
 };
-
-std::unique_ptr<RowStream> concat_stream(const Corpus& corpus, const Order& order,
-                                         std::string_view name);
-
-/// How many tokens of its epoch lie before a cursor of a `concat_stream`.
-u64 concat_tokens_before(u64 num_tokens, const Order& order, std::string_view name,
-                         const Cursor& cursor);
-
-/// For the packings that pack documents a window at a time.
-std::unique_ptr<RowStream> packed_stream(const Corpus& corpus, const Order& order,
-                                         std::string_view name);
 
 }  // namespace tokenfeed

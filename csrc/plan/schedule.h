@@ -47,6 +47,8 @@ class Schedule {
   /// The rows after which the turns repeat, or kUnlimited.
   u64 period() const { return period_; }
 
+  u64 weight_of(u64 source) const { return nodes_.at(source).weight; }
+
   Turn at(u64 row) const;
 
   /// How many of the first `rows` rows come from each source.

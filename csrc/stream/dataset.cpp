@@ -1,7 +1,8 @@
 #include "stream/dataset.h"
 
 #include "base/error.h"
-#include "plan/block_stream.h"
+#include "plan/blocks/block_stream.h"
+#include "plan/windows/window.h"
 #include "stream/lane_rows.h"
 
 namespace tokenfeed {
@@ -12,11 +13,10 @@ namespace {
 constexpr u64 kBlendPieces = u64{1} << 23;
 constexpr u64 kFewestPieces = 256;
 
-Schedule schedule_of(const std::vector<Source>& sources, const Order& order, bool is_periodic,
-                     const Schedule::Carry& carry) {
+Schedule schedule_of(const std::vector<Source>& sources, const Order& order) {
   std::vector<Schedule::Share> shares;
   for (const Source& source : sources) shares.push_back({source.name, source.weight});
-  return Schedule(shares, order, is_periodic, carry);
+  return Schedule(shares, order, false);
 }
 
 }  // namespace
@@ -138,12 +138,16 @@ class Dataset::MixedRows final : public RowSequence {
   std::vector<u64> scouted_;  ///< As `passed_`, for `scouts_`. kUnlimited after an error.
 };
 
-Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless, bool is_periodic,
-                 const Schedule::Carry& carry, const Dataset* counted)
+Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless)
+    : Dataset(sources, order, endless, schedule_of(sources, order), nullptr) {}
+
+Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless,
+                 const Schedule& schedule, const Dataset* counted)
     : sources_(std::move(sources)),
       order_(order),
-      schedule_(schedule_of(sources_, order, is_periodic, carry)),
-      lanes_(lanes_of(sources_, order.lanes, is_periodic ? schedule_.period() : kWeightScale)),
+      schedule_(schedule),
+      lanes_(lanes_of(sources_, order.lanes,
+                      schedule.period() == kUnlimited ? kWeightScale : schedule.period())),
       endless_(endless) {
   const auto make = order.has_windows() ? packed_stream : concat_stream;
   for (const auto& [name, corpus, weight] : sources_) {
@@ -156,12 +160,11 @@ Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless, 
   }
 }
 
-std::shared_ptr<Dataset> Dataset::reweighted(const std::vector<u64>& weights, bool is_periodic,
-                                             const Schedule::Carry& carry) const {
+std::shared_ptr<Dataset> Dataset::reweighted(const Schedule& schedule) const {
   std::vector<Source> sources = sources_;
-  for (u64 i = 0; i < sources.size(); ++i) sources[i].weight = weights.at(i);
+  for (u64 i = 0; i < sources.size(); ++i) sources[i].weight = schedule.weight_of(i);
   return std::shared_ptr<Dataset>(
-      new Dataset(std::move(sources), order_, endless_, is_periodic, carry, this));
+      new Dataset(std::move(sources), order_, endless_, schedule, this));
 }
 
 u64 Dataset::count_rows(u64 source) const {

@@ -15,15 +15,11 @@ namespace tokenfeed {
 /// has no position of its own, and any thread may use it.
 class Dataset : public std::enable_shared_from_this<Dataset> {
  public:
-  Dataset(std::vector<Source> sources, const Order& order, bool endless)
-      : Dataset(std::move(sources), order, endless, false, {}, nullptr) {}
+  Dataset(std::vector<Source> sources, const Order& order, bool endless);
 
   /// The same corpora under other weights. The rows that either dataset counts are known to both.
-  /// If `is_periodic`, each weight is the source's `count_rows`, which makes a finite blend.
-  std::shared_ptr<Dataset> reweighted(const std::vector<u64>& weights, bool is_periodic,
-                                      const Schedule::Carry& carry) const;
-
-  const Schedule& schedule() const { return schedule_; }
+  /// If the schedule is periodic, each weight is the source's `count_rows`: a finite blend.
+  std::shared_ptr<Dataset> reweighted(const Schedule& schedule) const;
 
   /// The rows in one epoch of a source.
   u64 count_rows(u64 source) const;
@@ -54,8 +50,8 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
   class EpochRows;
   class MixedRows;
 
-  Dataset(std::vector<Source> sources, const Order& order, bool endless, bool is_periodic,
-          const Schedule::Carry& carry, const Dataset* counted);
+  Dataset(std::vector<Source> sources, const Order& order, bool endless, const Schedule& schedule,
+          const Dataset* counted);
 
   /// Whether this is one corpus, an epoch at a time. Then no schedule says where the epoch ends.
   bool is_lone() const { return !endless_ && schedule_.period() == kUnlimited; }

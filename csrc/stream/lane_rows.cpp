@@ -3,8 +3,8 @@
 #include <deque>
 #include <utility>
 
-#include "plan/block_stream.h"
-#include "stream/lane_sort.h"
+#include "plan/blocks/block_stream.h"
+#include "plan/blocks/lane_sort.h"
 
 namespace tokenfeed {
 namespace {
@@ -56,7 +56,7 @@ class Walk {
       const auto& [source, stripe] = stripes_[pick.stripe];
       Cursor after = stripe.before;
       after.row += pick.row + 1;
-      after.window_row += pick.row + 1;
+      after.group_row += pick.row + 1;
       fn(source, after);
     }
   }

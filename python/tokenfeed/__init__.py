@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 # Importing these registers the old pickles' names, and the frameworks' habits.
 from tokenfeed import _old_pickles, integrations  # noqa: F401
 from tokenfeed._base import ConfigError, ShardError, StateError, TokenfeedError
-from tokenfeed._batches.masked_lm import MaskedLM
 from tokenfeed._corpus import Blend, Corpus
+from tokenfeed._settings.context_parallel import ContextParallel
+from tokenfeed._settings.masked_lm import MaskedLM
 from tokenfeed._tools.prepare.api import prepare
 from tokenfeed._write.writer import Writer
 
@@ -15,18 +16,16 @@ __version__ = "0.3.0.dev0"
 
 if TYPE_CHECKING:
     from tokenfeed._loader import Loader
-    from tokenfeed._torch.context_parallel import ContextParallel
 else:
-    # Importing torch takes seconds, and only these need it.
-    _LATE = {"Loader": "_loader", "ContextParallel": "_torch.context_parallel"}
+    # Importing torch takes seconds, and only Loader needs it.
 
     def __getattr__(name: str) -> type:
-        if name not in _LATE:
+        if name != "Loader":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(_importlib.import_module(f"tokenfeed.{_LATE[name]}"), name)
+        return _importlib.import_module("tokenfeed._loader").Loader
 
     def __dir__() -> list[str]:
-        return [*globals(), *_LATE]
+        return [*globals(), "Loader"]
 
 
 __all__ = [

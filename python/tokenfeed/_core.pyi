@@ -5,12 +5,12 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed._batches.fields import Contents
-from tokenfeed._batches.masked_lm import MaskedLM as _Settings
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.opening import Options, Vocabulary
-from tokenfeed._order.order import Order
-from tokenfeed._order.stream import Cursor
+from tokenfeed._position.place import Cursor
+from tokenfeed._run.contents import Contents
+from tokenfeed._settings import Settings
+from tokenfeed._settings.masked_lm import MaskedLM as _Masking
 
 HAZARDS: Final[list[str]]
 SLICE_LAYOUTS: Final[list[str]]
@@ -92,33 +92,38 @@ class Slicing:
     ) -> None: ...
 
 def explain(rows: RowSource, slicing: Slicing, /) -> list[list[tuple[str, int, int]]]: ...
-def relength(
-    num_tokens: int, old: Order, name: str, cursor: Cursor, seq_len: int, /
-) -> tuple[Cursor, int, int]:
-    """The members of `Relength`, in csrc/plan/block_order.h."""
 
-def tokens_before(num_tokens: int, order: Order, name: str, cursor: Cursor, /) -> int:
-    """Those of the cursor's epoch, in an order without windows."""
-
-def count_windows(num_tokens: int, order: Order, /) -> int: ...
-def pack_sample(corpus: Corpus, order: Order, name: str, /) -> list[int]:
-    """The members of a `Tally`."""
+class Order:
+    def __init__(self, settings: Settings, geometry: Sequence[int] | None, /) -> None: ...
+    def tokens_before(self, num_tokens: int, name: str, cursor: Cursor, /) -> int:
+        """Those of the cursor's epoch, in an order without windows."""
+    def from_length(
+        self, old_length: int, num_tokens: int, name: str, cursor: Cursor, /
+    ) -> tuple[Cursor, int, int]:
+        """The members of `Relength`, in csrc/plan/blocks/block_order.h."""
+    def count_windows(self, num_tokens: int, /) -> int: ...
+    def pack_sample(self, corpus: Corpus, name: str, /) -> list[int]:
+        """The members of a `Tally`."""
 
 CREDIT_BITS: Final[int]
 
-class Carry:
-    def __init__(self, first_row: int, credits: Sequence[int], /) -> None: ...
-
 class Schedule:
     def __init__(
-        self, weights: Sequence[tuple[str, int]], order: Order, is_periodic: bool, carry: Carry, /
+        self,
+        weights: Sequence[tuple[str, int]],
+        order: Order,
+        is_periodic: bool,
+        first_row: int,
+        credits: Sequence[int],
+        /,
     ) -> None: ...
     def counts(self, rows: int, /) -> list[int]: ...
 
 class Dataset:
-    schedule: Final[Schedule]
-    def __init__(self, sources: Sequence[tuple[str, Corpus, int]], order: Order, /) -> None: ...
-    def reweighted(self, weights: Sequence[int], is_periodic: bool, carry: Carry, /) -> Dataset: ...
+    def __init__(
+        self, sources: Sequence[tuple[str, Corpus, int]], order: Order, endless: bool, /
+    ) -> None: ...
+    def reweighted(self, schedule: Schedule, /) -> Dataset: ...
     def count_rows(self, source: int, /) -> int: ...
     def bytes_held(self, place: _Place, ranks: int, /) -> int: ...
     def advance(self, place: _Place, count: int, /) -> _Place: ...
@@ -174,7 +179,7 @@ def megatron_rows(
 ) -> RowSource: ...
 
 class MaskedLM:
-    def __init__(self, settings: _Settings, seed: int, source_names: Sequence[str], /) -> None: ...
+    def __init__(self, masking: _Masking, seed: int, source_names: Sequence[str], /) -> None: ...
 
 class EndOfDocument:
     def __init__(self, id: int, resets_positions: bool, masks_loss: bool, /) -> None: ...
@@ -182,7 +187,14 @@ class EndOfDocument:
 class FillSpec:
     buffer_bytes: Final[int]
     side_bytes: Final[int]  # The bytes that the fields of one side take.
-    def __init__(self, contents: Contents, fields: Sequence[str], batch_size: int, /) -> None: ...
+    def __init__(
+        self,
+        contents: Contents,
+        fields: Sequence[str],
+        batch_size: int,
+        max_segments: int | None,
+        /,
+    ) -> None: ...
     def expansion(self) -> bytes: ...
 
 def expand_on_host(layout: bytes, compact: int, buffer: int, segments: int, /) -> None:
@@ -204,7 +216,7 @@ class Run:
     is_inherited: Final[bool]  # Whether it was started before this process forked from its parent.
     def lend(self, owner: object, address: int, /) -> None: ...
     def __next__(self) -> tuple[dict[str, Any], int, int, float, int, int]:
-        """A `Filled`, as _batches/run.py defines it.
+        """A `Filled`, as _run/run.py defines it.
 
         Without `torch`, each tensor's key holds a tuple: its dtype's name, byte offset and sizes.
         The extra key "_buffer" then holds three things: the buffer, which is the one that was lent

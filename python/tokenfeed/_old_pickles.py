@@ -8,27 +8,24 @@ import importlib
 import sys
 from typing import Any
 
-from tokenfeed._batches import fields, predict_bos
-from tokenfeed._batches.masked_lm import MaskedLM as MaskedLM
 from tokenfeed._corpus import Blend as Blend
-from tokenfeed._corpus.blend import weights_of
+from tokenfeed._settings import Settings, rules
+from tokenfeed._settings.masked_lm import MaskedLM as MaskedLM
 
 
 def upgraded(
     arguments: dict[str, Any], state: Any, is_restored: bool, in_loop: bool
 ) -> tuple[Any, ...]:
     """A Loader's pickle as version 3, with arguments that give the batches that it had."""
-    chosen = set(fields.keys_for(arguments["fields"]).values())
-    # Those that had no effect, and are now refused.
-    idle = {name for name, users in fields.ACTED_ON.items() if chosen.isdisjoint(users)}
-    if arguments["packing"] == "concat":
-        idle.add("overflow")
-    if arguments["repeat"] or weights_of(arguments["data"]):
-        idle.add("drop_last")
-    kept = {k: v for k, v in arguments.items() if k not in idle}
-    kept.setdefault("overflow", "split")
-    is_lost = predict_bos.is_lost(kept["packing"], kept.get("pad_segments_to", 1), chosen)
-    kept["predict_bos"] = bool(kept.get("predict_bos")) and not is_lost
+    # Leave out those that had no effect, and are now refused.
+    old = Settings(**arguments)
+    idle = {name for name, fields in rules.ACTED_ON.items() if not old.has_field(*fields)}
+    idle |= {"overflow"} if old.packing == "concat" else set()
+    idle |= {"drop_last"} if old.repeat else set()
+    kept: dict[str, Any] = {"overflow": "split"} | {
+        k: v for k, v in arguments.items() if k not in idle
+    }
+    kept["predict_bos"] = bool(kept.get("predict_bos")) and not rules.loses_bos(old)
     loop = dict(taken=0, is_held=True, start=None) if in_loop else None
     masking = kept["transform"]._arguments() if kept.get("transform") else None
     choices = dict(size=[kept["batch_size"]] * 2, masking=masking)

@@ -14,6 +14,7 @@ from support.helpers import firsts, plain, take, written
 from tokenfeed import Loader
 from tokenfeed._torch import delivery
 from tokenfeed.compat import esm
+from tokenfeed.compat._feeding import settings_for
 
 
 @pytest.fixture
@@ -61,7 +62,8 @@ def test_a_pinned_buffer_lives_as_long_as_any_of_its_fields(make, lent):
 
 
 def test_no_buffers_pile_up_after_the_end_signal(tmp_path, lent, monkeypatch):
-    monkeypatch.setattr(esm.Delivery, "checked", lambda device: delivery.Delivery(None, True, 1, 2))
+    pinned = settings_for(pin_memory=True, prefetch=2)
+    monkeypatch.setattr(esm, "Delivery", lambda _: delivery.Delivery(pinned))
     path = shards.llmc(tmp_path / "a.bin", [0, 5, 2], "uint8")
     loader = esm.DistributedPaddedDataLoader(path, 4, 0, 1, 0, 2, 1)
     assert [loader.next_batch().tolist() for _ in range(50)] == [[0, 5, 2, 1]] + [[]] * 49

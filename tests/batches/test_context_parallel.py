@@ -125,24 +125,6 @@ def test_senseless_arguments(arguments, message):
         ContextParallel(**arguments)
 
 
-@pytest.mark.parametrize(
-    ("layout", "options", "message"),
-    [
-        ("contiguous", dict(seq_len=9), "seq_len must be a multiple of 2, not 9"),
-        ("zigzag", dict(seq_len=6), "seq_len must be a multiple of 4, not 6"),
-        ("zigzag_segments", dict(pad_segments_to=2), "pad_segments_to must be a multiple of 4"),
-        ("zigzag", dict(fields="transformers"), "Use 'targets'"),
-        ("zigzag", dict(rank=None, world_size=None), "data-parallel group"),
-        ("zigzag", dict(context_parallel=2), "must be a tokenfeed.ContextParallel"),
-    ],
-)
-def test_what_it_cannot_go_with(corpus, layout, options, message):
-    half = ContextParallel(rank=0, size=2, layout=layout)
-    usual = dict(seq_len=8, batch_size=1, packing="greedy", context_parallel=half, **ALONE)
-    with pytest.raises(ConfigError, match=message):
-        Loader(corpus, **usual | options)
-
-
 def test_two_processes(tmp_path):
     done = torchrun(ROOT / "tests" / "support" / "sliced_runs.py", tmp_path)
     assert (done.returncode, done.stdout.count("checked")) == (0, 2), done.stderr

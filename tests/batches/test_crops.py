@@ -6,9 +6,9 @@ import json
 import pytest
 
 from support import model
-from support.helpers import cli, geometry, plain, rows_of, take, written
+from support.helpers import cli, geometry, loaded, plain, rows_of, take, written
 from support.shards import FIXTURES, counting_documents
-from tokenfeed import ConfigError, Corpus, Loader, MaskedLM, StateError
+from tokenfeed import Corpus, Loader, MaskedLM, StateError
 
 BOS, EOS, NO = 1, 2, -100
 LONG = [BOS, *range(10, 18), EOS]
@@ -127,11 +127,4 @@ def test_a_state_holds_the_kept_ids(tmp_path):
 def test_a_saved_state_resumes_to_the_same_crops(tmp_path):
     saved = json.loads((FIXTURES / "state_of_crops.json").read_text())
     loader = loader_of(opened(tmp_path, LONG, LONG[::-1], bos_id=BOS, eos_id=EOS), shuffle=True)
-    loader.load_state_dict(saved["state"])
-    assert (loader.state_dict(), rows_of(take(loader, 6))) == (saved["state"], saved["rows"])
-
-
-@pytest.mark.parametrize("packing", ["concat", "dense"])
-def test_packings_that_keep_every_token_refuse_it(tmp_path, packing):
-    with pytest.raises(ConfigError, match="keeps every token"):
-        loader_of(written(tmp_path, LONG), packing=packing)
+    assert rows_of(take(loaded(loader, saved["state"]), 6)) == saved["rows"]

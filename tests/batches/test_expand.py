@@ -1,5 +1,6 @@
 """cuda_expand, with the kernel's own logic run on the host."""
 
+import functools
 import importlib.util
 import shutil
 import sys
@@ -18,14 +19,13 @@ from support.helpers import plain, take, written
 from tokenfeed import (
     Blend,
     ConfigError,
-    ContextParallel,
     Corpus,
     Loader,
-    MaskedLM,
     ShardError,
     _core,
 )
-from tokenfeed._torch import expand
+from tokenfeed._settings import rules
+from tokenfeed._torch import delivery, expand
 
 copied = []
 
@@ -36,15 +36,16 @@ def on_host(layout, compact, buffer, segments):
     _core.expand_on_host(layout, compact.data_ptr(), buffer.data_ptr(), segments)
 
 
-def expanded(make, count, **options):
+def expanded(make, count, by_kernel=True, **options):
     """The batches, and their dtypes, through a device that is really the host."""
     copied.clear()
     with (
-        mock.patch.object(expand, "kernel_for", return_value=on_host),
+        mock.patch.object(delivery, "load_kernel", return_value=on_host),
+        mock.patch.object(rules, "RULES", ()),  # One of them asks for a CUDA device.
         mock.patch.object(torch.Tensor, "to", lambda tensor, *_, **__: tensor.clone()),
     ):
         batches = take(make(device="meta", cuda_expand=True, **options), count)
-    assert len(copied) == count  # The kernel wrote each of them.
+    assert len(copied) == count * by_kernel
     return described(batches)
 
 
@@ -99,32 +100,34 @@ def test_ids_must_fit_32_bits(tmp_path):
         expanded(lambda **options: Loader(corpus, seq_len=1, batch_size=1, **options), 1)
 
 
-def test_what_it_cannot_serve_is_refused(tmp_path):
+def test_the_host_writes_what_the_kernel_cannot(tmp_path):
     narrow, wide = (written(tmp_path / name, [1, 2], dtype=name) for name in ("uint8", "int64"))
     half = ContextParallel(rank=0, size=2, layout="contiguous")
-    for data, options, cause in [
-        (narrow, {}, "needs a CUDA device"),
-        (narrow, {"transform": MaskedLM(1, (0, 2), ()), "fields": "labels"}, "a transform"),
-        (narrow, {"packing": "single", "pad_segments_to": 2}, "pad_segments_to"),
-        (narrow, {"context_parallel": half, "rank": 0, "world_size": 1}, "context_parallel"),
-        (wide, {}, "64-bit"),
-        (Blend({"a": (narrow, 1), "b": (wide, 1)}), {}, "different types"),
-        (written(tmp_path / "a", ([1, 2], [0, 1])), {}, "loss weights"),
-        (written(tmp_path / "b", ([1, 2], [1, 3], 1)), {"packing": "single"}, "pairs"),
+    for data, options in [
+        (narrow, {"transform": MaskedLM(1, (0, 2), ()), "fields": "labels"}),
+        (narrow, {"packing": "single", "pad_segments_to": 2}),
+        (narrow, {"packing": "single", "overflow": "crop"}),
+        (narrow, {"context_parallel": half, "rank": 0, "world_size": 1}),
+        (narrow.without([0]), {}),
+        (wide, {}),
+        (Blend({"a": (narrow, 1), "b": (wide, 0)}), {}),  # set_weights may bring it in.
+        (written(tmp_path / "a", ([1, 2], [0, 1])), {}),
+        (written(tmp_path / "b", ([1, 2], [1, 3], 1)), {"packing": "single"}),
+        (written(tmp_path / "c", [1, 5], bos_id=1), {"packing": "single"}),
     ]:
-        with pytest.raises(ConfigError, match=f"cuda_expand=True .*{cause}"):
-            Loader(data, seq_len=2, batch_size=1, cuda_expand=True, **options)
+        make = functools.partial(Loader, data, seq_len=2, batch_size=1, **options)
+        assert expanded(make, 1, by_kernel=False) == described(take(make(), 1))
 
 
 def test_a_missing_kernel_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenfeed._cuda", None)
     with pytest.raises(ConfigError, match="no working nvcc was found"):
-        expand.kernel_for(torch.device("cuda"))
+        expand.load_kernel()
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 def test_the_kernel_is_built_where_nvcc_is_and_without_libtorch():
-    assert callable(expand.kernel_for(torch.device("cuda")))
+    assert callable(expand.load_kernel())
     assert b"libtorch" not in Path(importlib.util.find_spec("tokenfeed._cuda").origin).read_bytes()
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from support.helpers import in_child
-from tokenfeed._batches import Feed
+from tokenfeed._run import Feed
 
 
 class Counter:

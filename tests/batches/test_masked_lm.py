@@ -108,12 +108,6 @@ def test_num_labels_counts_the_global_batch(make):
     assert [batch["num_labels"] for batch in batches] == [total] * 3
 
 
-@pytest.mark.parametrize("field", ["targets", "loss_weights", "num_targets", "num_items_in_batch"])
-def test_next_token_fields_are_refused(make, field):
-    with pytest.raises(ConfigError, match=f"'{field}', but with MaskedLM"):
-        make(MaskedLM(32, (4, 24), []), fields=field)
-
-
 @pytest.mark.parametrize(
     ("name", "value"),
     [

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from support import model
 from support.helpers import geometry, plain, rows_of, take, written
-from tokenfeed import ConfigError, ContextParallel, Corpus, Loader, ShardError
+from tokenfeed import ContextParallel, Corpus, Loader, ShardError
 
 PAIRS = [([5, 6, 11, 2], [5, 6, 21, 22, 2], 2, (-1.5, -2.5)), ([7, 31], [7, 41, 2], 1, (-3, -4))]
 NO = -100
@@ -151,18 +151,3 @@ def test_a_url_gives_the_same_batches(tmp_path, server):
         for at in (tmp_path / "pairs", server.url("/pairs", "http"))
     )
     assert local == remote != []
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        (dict(isolate=False), "isolate=False when they are packed"),
-        (dict(packing="dense"), "can't go with packing='dense'"),
-        (dict(overflow="crop"), "can't go with overflow='crop'"),
-        (dict(packing="single", fields="pair_ids"), "only preference pairs under packing="),
-        (dict(fields="reference_logps"), "if it is stored"),
-    ],
-)
-def test_what_is_refused(tmp_path, options, cause):
-    with pytest.raises(ConfigError, match=cause):
-        loader_of(written(tmp_path, PAIRS[0][:3]), **options)

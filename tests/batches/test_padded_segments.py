@@ -70,24 +70,7 @@ def test_stored_weights_and_pairs(tmp_path):
 
 def test_it_is_part_of_the_order(corpus):
     padded, other = (Loader(corpus, **OPTIONS | dict(pad_segments_to=n)) for n in (4, 1))
-    assert (padded.state_dict()["version"], other.state_dict()["version"]) == (2, 1)
     with pytest.raises(StateError, match="pad_segments_to was 4 and is now 1"):
         other.load_state_dict(padded.state_dict())
     with pytest.raises(StateError, match="pad_segments_to was 1 and is now 4"):
         padded.load_state_dict(other.state_dict())
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (dict(pad_segments_to=0), "pad_segments_to must be"),
-        (dict(pad_segments_to=5), "seq_len=12 is not a multiple"),
-        (dict(packing="concat", isolate=True), "Use packing='best_fit'"),
-        (dict(packing="dense"), "Use packing='best_fit'"),
-        (dict(isolate=False), "Pass isolate=True"),
-        (dict(fields="transformers", transform=MaskedLM(9, (4, 5), ())), "would see the padding"),
-    ],
-)
-def test_what_it_cannot_go_with(corpus, options, message):
-    with pytest.raises(ConfigError, match=message):
-        Loader(corpus, **OPTIONS | options)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from support.helpers import geometry, plain, rows_of, take, written
-from tokenfeed import Blend, ConfigError, Corpus, Loader, MaskedLM, ShardError
+from tokenfeed import Blend, ConfigError, Corpus, Loader, ShardError
 
 PAIRS = [([5, 6, 11, 2], [5, 6, 21, 22, 2], 2), ([7, 31], [7, 41, 2], 1)]
 
@@ -114,33 +114,3 @@ def test_pairs_mix_only_with_their_like(tmp_path):
         loader_of(Blend({"a": (pairs, 1), "b": (text, 1)}))
     with pytest.raises(ShardError, match=r"holds documents, but .* holds preference pairs"):
         Corpus([tmp_path / "a", tmp_path / "b"])
-    for options in (
-        {"packing": "concat"},
-        {"transform": MaskedLM(1, (0, 2), ()), "fields": "labels"},
-    ):
-        with pytest.raises(ConfigError, match="packing='single'"):
-            loader_of(pairs, **options)
-
-
-@pytest.mark.parametrize(
-    ("second", "cause"),
-    [
-        ([1, 2], "can't hold documents"),
-        (([1, 2], [1, 3], 1, (-1, -2)), "can't hold pairs with reference_logps"),
-        (([1, 2], [1], 1), "followed by a completion"),
-        (([1, 2], [1, 3], 1, (-1,)), "two finite numbers"),
-        (([1, 2], [1, 2**16], 1), "rejected: token 1"),
-    ],
-)
-def test_bad_pairs_are_refused(tmp_path, second, cause):
-    with pytest.raises(ConfigError, match=cause):
-        written(tmp_path, PAIRS[0], second)
-
-
-@pytest.mark.parametrize("at", [0, 8, 12, 16, 32, 40])
-def test_a_damaged_list_of_pairs_is_found(tmp_path, at):
-    written(tmp_path, *PAIRS)
-    [path] = tmp_path.glob("*.pairs")
-    path.write_bytes(path.read_bytes()[:at] + b"\x63" + path.read_bytes()[at + 1 :])
-    with pytest.raises(ShardError, match=r"\.pairs: .*damaged"):
-        next(loader_of(Corpus(tmp_path)))

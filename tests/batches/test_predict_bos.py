@@ -7,7 +7,7 @@ from hypothesis import given
 
 from support import cases
 from support.helpers import plain, rows, rows_of, written
-from tokenfeed import Blend, ConfigError, Corpus, Loader, MaskedLM
+from tokenfeed import Blend, ConfigError, Corpus, Loader
 
 BOS, NO = 2, -100
 FIELDS = ("input_ids", "targets", "labels", "loss_weights", "num_targets", "num_labels")
@@ -92,19 +92,7 @@ def test_it_is_on_for_each_source_that_has_nothing_else_to_end_a_document(corpus
 @pytest.mark.parametrize("apart", [{"packing": "single"}, {"pad_segments_to": 2}])
 def test_labels_alone_have_no_place_for_it(corpus, apart):
     options = dict(seq_len=8, batch_size=3, packing="greedy") | apart
-    with pytest.raises(ConfigError, match=r"corpus_0\.bin: .*predict_bos=False"):
+    with pytest.raises(ConfigError, match=r"corpus_0\.bin.*predict_bos=False"):
         Loader(corpus, fields="transformers", **options)
     assert rows_of(Loader(corpus, fields="labels", predict_bos=False, **options), "labels")
     assert BOS in rows_of(Loader(corpus, fields=["labels", "targets"], **options), "targets")[0]
-
-
-def test_what_is_refused(corpus, corpus_of, tmp_path):
-    for data, options, cause in [
-        (corpus, dict(isolate=False), "not isolated"),
-        (corpus, dict(transform=MaskedLM(1, (3, 9), ()), fields="labels"), "a transform"),
-        (corpus_of([11, 2]), {}, "Pass it to Corpus as bos_id"),
-        (written(tmp_path / "chats", ([2, 5], [0, 1])), {}, "loss weights"),
-        (corpus, dict(predict_bos="yes"), "predict_bos"),
-    ]:
-        with pytest.raises(ConfigError, match=cause):
-            rows(data, **dict(seq_len=6, packing="greedy", predict_bos=True) | options)

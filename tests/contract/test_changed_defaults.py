@@ -11,7 +11,7 @@ import pickle
 import pytest
 import torch
 
-from support.helpers import documents, plain, rows, take
+from support.helpers import documents, loaded, plain, rows, take
 from support.shards import FIXTURES
 from tokenfeed import Blend, Corpus, Loader, MaskedLM, TokenfeedError
 
@@ -127,8 +127,7 @@ def loader_of_version_3():
 
 def test_a_state_and_a_pickle_of_version_3():
     saved = json.loads((FIXTURES / "state_v3.json").read_text())
-    (loader := loader_of_version_3()).load_state_dict(saved["state"])
-    assert (loader.state_dict(), saved["state"]["version"]) == (saved["state"], 3)
+    loader = loaded(loader_of_version_3(), saved["state"])
     for each in (loader, pickle.loads((FIXTURES / "pickles_v3" / "loader.pickle").read_bytes())):
         assert plain(each.batch_at(3)) == saved["last_batch"]
         assert next_batches(each) == saved["batches"]

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 from support import model, shards
-from support.helpers import firsts, rows, rows_of, take
+from support.helpers import firsts, loaded, rows, rows_of, take
 from tokenfeed import Blend, Corpus, Loader, MaskedLM
 
 DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7, 2, 6])
@@ -116,7 +116,5 @@ def loaders_of_the_fixture(tmp_path):
 @pytest.mark.parametrize("name", ["finite", "blend"])
 def test_a_version_1_state_resumes_to_the_same_batches(tmp_path, name):
     saved = json.loads(STATES.read_text())[name]
-    loader = loaders_of_the_fixture(tmp_path)[name]
-    loader.load_state_dict(saved["state"])
-    assert loader.state_dict() == saved["state"]
+    loader = loaded(loaders_of_the_fixture(tmp_path)[name], saved["state"])
     assert as_released(take(loader, 4), saved["next_rows"]) == saved["next_rows"]

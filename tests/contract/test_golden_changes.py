@@ -6,7 +6,7 @@ import pytest
 
 from contract.test_golden import DOCUMENTS
 from support import shards
-from support.helpers import rows_of
+from support.helpers import loaded, rows_of
 from tokenfeed import Blend, Corpus, Loader
 
 STATES = shards.FIXTURES / "states_of_changes.json"
@@ -37,5 +37,4 @@ def seen_by(loader):
 def test_a_state_after_changes(tmp_path, name):
     """Each run had an epoch or new weights behind it, and then batches of 2, 3 and 4 rows."""
     saved, loader = json.loads(STATES.read_text())[name], loaders_of_the_fixture(tmp_path)[name]
-    loader.load_state_dict(state := saved.pop("state"))
-    assert (loader.state_dict(), seen_by(loader)) == (state, saved)
+    assert seen_by(loaded(loader, saved.pop("state"))) == saved

@@ -10,7 +10,7 @@ import pytest
 
 from contract.test_golden import DOCUMENTS
 from support import shards
-from support.helpers import rows_of, take
+from support.helpers import loaded, rows_of, take
 from tokenfeed import Corpus, Loader
 
 STATES = shards.FIXTURES / "states_of_long_context.json"
@@ -24,5 +24,5 @@ def loader_of(tmp_path, options):
 
 @pytest.mark.parametrize("saved", json.loads(STATES.read_text()), ids=lambda s: str(s["options"]))
 def test_the_next_rows(tmp_path, saved):
-    (loader := loader_of(tmp_path, saved["options"])).load_state_dict(saved["state"])
-    assert (loader.state_dict(), rows_of(take(loader, 3))) == (saved["state"], saved["rows"])
+    loader = loaded(loader_of(tmp_path, saved["options"]), saved["state"])
+    assert rows_of(take(loader, 3)) == saved["rows"]

@@ -7,7 +7,7 @@ import torch
 
 import tokenfeed
 from support.helpers import rows
-from tokenfeed import ConfigError, Corpus, Loader, MaskedLM
+from tokenfeed import ConfigError, Corpus, Loader
 
 SENSELESS = {
     "data": ["train.bin", None],
@@ -17,7 +17,12 @@ SENSELESS = {
     "overflow": ["wrap"],
     "isolate": ["yes"],
     "pad_id": [None, 2**63],
-    "shuffle": ["false", None, 2],
+    "lanes": [0, 2**20 + 1],
+    "balance": [0, True],
+    "pad_segments_to": [0],
+    "context_parallel": [2],
+    "predict_bos": ["yes"],
+    "shuffle": ["false", "block", None, 2],
     "seed": [-1, 2**64, None, 0.5],
     "drop_last": ["no"],
     "repeat": [3],
@@ -118,19 +123,7 @@ def test_a_debugger_may_step_through_the_constructor(counting):
     assert next(pickle.loads(pickle.dumps(loader)))["input_ids"].tolist() == [[0, 1]]
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "others"),
-    [
-        *(("overflow", overflow, {}) for overflow in ("drop", "truncate", "error", "crop")),
-        ("drop_last", True, {"repeat": True}),
-        ("dtype", torch.int32, {"fields": "labels"}),
-        ("first_position", 2, {}),
-        ("ignore_index", -1, {"fields": "input_ids"}),
-        ("max_segments", 9, {}),
-        ("predict_bos", True, {"fields": "input_ids", "isolate": True}),
-        ("transform", MaskedLM(1, (3, 9), ()), {"fields": "position_ids"}),
-    ],
-)
-def test_an_argument_that_would_be_ignored_is_refused(corpus_of, name, value, others):
-    with pytest.raises(ConfigError, match=f"[Ll]eave {name} out"):
-        Loader(corpus_of([2, 5], bos_id=2), seq_len=4, batch_size=2, **others, **{name: value})
+def test_python_names_the_loader_for_an_unknown_argument(counting):
+    with pytest.raises(TypeError, match=r"^Loader.* 'shufle'"):
+        Loader(counting(4), seq_len=1, batch_size=1, shufle=True)
+    assert all(f"{name}:" in Loader.__doc__ for name in ("data", "seq_len", "prefetch"))

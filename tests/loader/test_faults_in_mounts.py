@@ -18,8 +18,8 @@ OPTIONS = dict(seq_len=9, batch_size=2, packing="greedy", shuffle=True, rank=3, 
 
 PRELUDE = f"""
 import ctypes, json, os, signal, sys, threading, time, tokenfeed
-from tokenfeed._order import order
-order._GEOMETRY = (64, 512, 1, 256, 4, 4)
+from tokenfeed._position import stream
+stream._GEOMETRY = (64, 512, 1, 256, 4, 4)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 mount, io = ctypes.CDLL(None), sys.argv[1]
 

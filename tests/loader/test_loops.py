@@ -8,7 +8,7 @@ from support import shards
 from support.helpers import firsts, plain, rows_of, take
 from tokenfeed import Blend, ConfigError, Corpus, Loader, StateError
 from tokenfeed._base import slow
-from tokenfeed._order.bookmark import Bookmark
+from tokenfeed._position.position import Position
 
 
 @pytest.fixture
@@ -207,7 +207,7 @@ def test_a_slow_pass_is_logged(corpus_of, monkeypatch, caplog):
     def make():
         return Loader(corpus_of(*[[5, 2]] * 5), seq_len=2, batch_size=1, packing="greedy")
 
-    def slowly(*arguments, real=Bookmark.end_step):
+    def slowly(*arguments, real=Position.end_step):
         deadline = time.monotonic() + 20
         while not caplog.records and time.monotonic() < deadline:
             time.sleep(0.001)
@@ -215,7 +215,7 @@ def test_a_slow_pass_is_logged(corpus_of, monkeypatch, caplog):
 
     assert (len(make()), caplog.text) == (5, "")
     monkeypatch.setattr(slow, "_PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(Bookmark, "end_step", slowly)
+    monkeypatch.setattr(Position, "end_step", slowly)
     assert len(make()) == 5
     assert "len(loader) takes one pass" in caplog.text
 
@@ -229,7 +229,7 @@ def test_a_jump_from_a_signal_handler_stands_though_a_state_was_being_saved(coun
         loader.seek(2)
         return mark.after(steps)
 
-    monkeypatch.setattr(Bookmark, "after", interrupted)
+    monkeypatch.setattr(Position, "after", interrupted)
     assert loader.state_dict()["step"] == 2
     assert firsts(take(loader, 2)) == [8, 12]
 

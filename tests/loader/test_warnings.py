@@ -13,18 +13,18 @@ from tokenfeed import Corpus, Loader, _core
 # can't be checked. Here is each function that gives one, with its kind and its subject.
 LOSS, SLOWNESS, GUESS = "loss", "slowness", "guess"
 WARNINGS = {
-    "_batches/hazards.py warn": [
+    "_run/hazards.py warn": [
         (LOSS, "overflow='truncate' or 'drop' has met a long document"),
         (LOSS, "overflow has cut a row before any loss; or (a guess) an id is negative"),
     ],
-    "_batches/hazards.py warn_of_downloads": [(SLOWNESS, "every rank downloads everything")],
-    "_batches/loops.py _count_peeks": [(GUESS, "next(iter(loader)) was meant as next(loader)")],
+    "_run/hazards.py warn_of_downloads": [(SLOWNESS, "every rank downloads everything")],
+    "_run/loops.py _count_peeks": [(GUESS, "next(iter(loader)) was meant as next(loader)")],
     "_corpus/corpus.py __init__": [(GUESS, "a file is not whole; or (slowness) has no index")],
     "_corpus/corpus.py _object": [(GUESS, "in tools and drop-ins, which have no way to settle it")],
     "_corpus/corpus.py _require_documents": [(GUESS, "the delimiter is the wrong id")],
-    "_order/relength.py at_new_length": [(LOSS, "another seq_len passes over tokens")],
+    "_position/position.py from_length": [(LOSS, "another seq_len passes over tokens")],
     "_storage/remote.py _read": [(GUESS, "a file with a weak ETag stays the same")],
-    "_torch/delivery.py _pins": [(SLOWNESS, "there is no CUDA to pin memory")],
+    "_torch/delivery.py pins": [(SLOWNESS, "there is no CUDA to pin memory")],
 }
 NOT_THE_LOADER = ("_base", "_cli", "_tools", "_write", "compat")
 ROWS = dict(seq_len=2, batch_size=1, fields="input_ids")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.cases import ROW_FIELDS, Cluster, block_cases, cases, storages
 from support.helpers import firsts, plain, rows_of, take, written
 from support.model import balanced
-from tokenfeed import Blend, ConfigError, Loader, StateError
+from tokenfeed import Blend, Loader, StateError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is (dropped|truncated)")
 
@@ -136,10 +136,8 @@ def test_the_cost_ignores_exclusions(make, corpus_of):
 
 def test_a_state_within_an_update(make):
     take(loader := make(), 3)
-    assert loader.state_dict()["version"] == 1
     assert firsts(make(loader.state_dict(unconsumed=2))) == [30, 20, 120, 90, 80]
     next(loader)
-    assert loader.state_dict()["version"] == 2
     assert firsts(take(pickle.loads(pickle.dumps(loader)), 2)) == [90, 80]
     for other in (
         dict(balance=None),
@@ -175,17 +173,3 @@ def test_changes_wait_for_the_end_of_the_update(make, corpus):
     take(loader, 2)
     loader.set_weights({"b": 0})
     assert firsts(take(loader, 3)) == [90, 60, 50]
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (dict(balance=0), "balance must be"),
-        (dict(balance=True), "balance must be"),
-        (dict(packing="concat"), "Pass isolate=True"),
-        (dict(balance=2**20, world_size=8), "Lower balance"),
-    ],
-)
-def test_what_it_cannot_go_with(make, options, message):
-    with pytest.raises(ConfigError, match=message):
-        next(make(**options))

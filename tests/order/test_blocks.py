@@ -23,7 +23,7 @@ from support.helpers import (
 )
 from tokenfeed import Blend, ConfigError, Corpus, Loader, ShardError, StateError
 from tokenfeed._base import check
-from tokenfeed._order.seal import seal, unseal
+from tokenfeed._position.seal import seal, unseal
 from tokenfeed._tools import synthetic
 
 
@@ -87,31 +87,10 @@ def test_dense_cuts_few_real_documents(tmp_path):
     assert cuts_in_100_documents(proteins, 2048) < 0.05
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (dict(shuffle="block"), "or 'blocks', not 'block'"),
-        (dict(shuffle="blocks", packing="best_fit"), "Use packing='dense' or 'concat'"),
-        (dict(shuffle="blocks", packing="single"), "Use packing='dense' or 'concat'"),
-        (dict(packing="dense", overflow="drop"), "keeps every token"),
-        (dict(lanes=8), "only shuffle='blocks' has lanes"),
-        (dict(lanes=8, shuffle=True), "only shuffle='blocks' has lanes"),
-        (dict(lanes=8, packing="dense"), "only shuffle='blocks' has lanes"),
-        (dict(lanes=0, shuffle="blocks"), "lanes must be"),
-        (dict(lanes=2**20 + 1, shuffle="blocks"), "lanes must be"),
-    ],
-)
-def test_what_cannot_go_together_is_refused(corpus_of, options, message):
-    with pytest.raises(ConfigError, match=message):
-        Loader(corpus_of([5, 2]), seq_len=4, batch_size=1, **options)
-
-
-def test_dense_needs_documents_and_refuses_pairs(counting, tmp_path):
+def test_dense_needs_documents(counting):
     options = dict(seq_len=4, batch_size=1, packing="dense")
     with pytest.raises(ConfigError, match="needs documents"):
         Loader(counting(9), **options)
-    with pytest.raises(ConfigError, match="preference pairs"):
-        Loader(written(tmp_path / "pairs", ([5, 6], [5, 7], 1)), **options)
 
 
 @pytest.mark.filterwarnings("ignore:a row is full before")
@@ -138,19 +117,14 @@ def test_shuffle_true_means_blocks_for_dense(corpus_of):
     assert one.state_dict()["order"]["shuffle"] == "blocks"
 
 
-def test_a_state_has_the_keys_of_order_1_and_versions_that_the_first_release_refuses(counting):
+def test_a_state_has_the_keys_of_order_1(counting):
     old, new = (
         Loader(counting(99), seq_len=4, batch_size=2, shuffle=shuffle)
         for shuffle in (True, "blocks")
     )
     one, two = old.state_dict(), new.state_dict()
     assert (one.keys(), one["order"].keys()) == (two.keys(), two["order"].keys())
-    assert [state[key] for state in (one, two) for key in ("version", "order_version")] == [
-        1,
-        1,
-        2,
-        2,
-    ]
+    assert [one["order_version"], two["order_version"]] == [1, 2]
     for loader, state in ((old, two), (new, one)):
         with pytest.raises(StateError, match="shuffle was"):
             loader.load_state_dict(state)
@@ -296,5 +270,3 @@ def test_more_blocks_than_memory_holds_are_refused(tmp_path, monkeypatch):
         next(Loader(corpus, **options))
     assert len(list(Loader(corpus, lanes=256, **options))) == 1
     assert len(list(Loader(corpus, rank=0, world_size=4, **options))) == 1
-    with pytest.raises(ConfigError, match="at most 4,194,304"):
-        next(Loader(corpus, **options | dict(batch_size=5, rank=0, world_size=2**20)))

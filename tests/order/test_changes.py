@@ -8,7 +8,6 @@ import pytest
 
 from support.helpers import firsts, take
 from tokenfeed import Blend, ConfigError, Loader, MaskedLM, StateError
-from tokenfeed._order.position import position_of
 
 
 @pytest.fixture
@@ -160,7 +159,7 @@ def test_unconsumed_reaches_into_a_loop_that_has_just_ended(counting):
 
 def test_a_state_that_is_saved_later_has_the_weights_of_its_time(make):
     take(loader := make(A=1, B=1), 2)
-    later = position_of(loader).save_later()
+    later = loader._tracker.save_later()
     loader.set_weights({"A": 0})
     next(loader)
     assert next_rows(make(later(), A=1, B=1)) == [1004, 1005, 2004, 2005]

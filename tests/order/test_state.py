@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import pickle
 
@@ -8,9 +7,7 @@ import torch.distributed.checkpoint as dcp
 from support import shards
 from support.helpers import cli, firsts, plain, run_python, take
 from tokenfeed import Blend, Corpus, Loader, MaskedLM, StateError
-from tokenfeed._order import order
-from tokenfeed._order.position import position_of
-from tokenfeed._order.seal import seal, unseal
+from tokenfeed._position.seal import seal, unseal
 
 DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7] * 5)
 TOKENS = [token for document in DOCUMENTS for token in document]
@@ -155,14 +152,6 @@ def test_sources_may_come_and_go_under_torch_distributed_checkpoint(corpus, tmp_
         dcp.load({"loader": loaded}, checkpoint_id=folder)
         assert loaded.state_dict() == direct.state_dict()
         saver = loaded
-
-
-def test_a_new_setting_of_the_order_does_not_change_the_state(corpus, state, monkeypatch):
-    fields = [("new", int, 7)]
-    later = dataclasses.make_dataclass("Order", fields, bases=(order.Order,), frozen=True)
-    monkeypatch.setattr(order, "Order", later)
-    (loader := make(corpus)).load_state_dict(state)
-    assert (position_of(loader).stream.order.new, loader.state_dict()) == (7, state)
 
 
 def test_a_sealed_state_whose_steps_have_no_rows_is_called_damaged(corpus):

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from support import blocks_model, model, shards
 from support.helpers import geometry
 from tokenfeed import Blend, Corpus, Loader, MaskedLM
-from tokenfeed._batches.fields import ACTED_ON, keys_for
+from tokenfeed._settings.fields import keys_for
+from tokenfeed._settings.rules import ACTED_ON
 
 EOS = 2
 ALL_FIELDS = [

@@ -15,7 +15,7 @@ import numpy as np
 from support import shards
 from support.helpers import cli, documents, written
 from tokenfeed import Blend, Corpus, Loader, TokenfeedError
-from tokenfeed._order.seal import seal, unseal
+from tokenfeed._position.seal import seal, unseal
 from tokenfeed.compat._allamo import alm
 
 DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7] * 3)

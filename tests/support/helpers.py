@@ -21,7 +21,8 @@ from typer.testing import CliRunner
 from support.shards import ROOT
 from tokenfeed import Corpus, Loader, Writer
 from tokenfeed._cli import app
-from tokenfeed._order import order
+from tokenfeed._position import stream
+from tokenfeed._position.seal import unseal
 
 TOKENFEED = Path(sys.executable).with_name("tokenfeed")
 
@@ -81,6 +82,16 @@ def firsts(batches):
     return [row[0] for row in rows_of(batches)]
 
 
+def loaded(loader, state):
+    """The loader, after it has loaded a state. It must save the same again, as today's version."""
+    loader.load_state_dict(state)
+    old, new = unseal(state), unseal(loader.state_dict())
+    for before, after in zip(old["sources"], new["sources"], strict=True):
+        before.setdefault("origin_rows", after.setdefault("origin_rows", 0))  # The cursor may tell.
+    assert new == old | {"version": 3}
+    return loader
+
+
 def for_a_child(thing):
     """A copy, as multiprocessing hands it to another process."""
     return pickle.loads(ForkingPickler.dumps(thing))
@@ -93,7 +104,7 @@ def take(loader, count):
 @contextlib.contextmanager
 def geometry(chunk_tokens=1, window_tokens=1, blocks=(1, 1, 1)):
     """Shrinks the chunks, windows and blocks of the loaders made inside."""
-    with mock.patch.object(order, "_GEOMETRY", (chunk_tokens, window_tokens, 1, *blocks)):
+    with mock.patch.object(stream, "_GEOMETRY", (chunk_tokens, window_tokens, 1, *blocks)):
         yield
 
 

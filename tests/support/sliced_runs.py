@@ -76,7 +76,7 @@ def main(folder):
     torch.manual_seed(0)
     check_losses(make, Model().double().requires_grad_(False))
     check_against_megatron(make)
-    with pytest.raises(ConfigError, match="slices of different rows"):
+    with pytest.raises(ConfigError, match="same data-parallel rank"):
         make(dist.group.WORLD, context_parallel=ContextParallel(dist.group.WORLD))
     dist.destroy_process_group()
     print("checked")

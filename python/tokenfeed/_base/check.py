@@ -5,6 +5,7 @@ import math
 import numbers
 import operator
 import os
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -70,6 +71,20 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     if isinstance(value, str) and value in options:
         return value
     raise ConfigError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def ranks(rank: Any, world_size: Any, names: tuple[str, str]) -> tuple[int, int]:
+    world_size = integer(names[1], world_size, 1, MAX_WORLD_SIZE)
+    return integer(names[0], rank, 0, world_size - 1), world_size
+
+
+def process_group(name: str, group: Any) -> Any:
+    if not isinstance(group, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())):
+        raise ConfigError(
+            f"{name} must be a ProcessGroup that this process is in, not {group!r}. From a "
+            "DeviceMesh, pass mesh.get_group(name)."
+        )
+    return group
 
 
 def dtype_name(value: Any) -> str | None:

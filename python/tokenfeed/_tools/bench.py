@@ -9,7 +9,6 @@ from tokenfeed import _core
 from tokenfeed._base import check
 from tokenfeed._corpus import TolerantCorpus
 from tokenfeed._fetcher.urls import without_secrets
-from tokenfeed._order.position import position_of
 from tokenfeed._tools import synthetic
 
 _BUILT_IN_TOKENS = 64_000_000
@@ -54,7 +53,7 @@ def measure(
         "corpus_tokens": corpus.num_tokens,
         "dtype": corpus.dtype.name,
         **batches,
-        "shuffle": position_of(loader).stream.order.shuffle,
+        "shuffle": loader._settings.shuffle,
         "simd": _core.simd_path(),
         "batches": stats["batches"],
         "tokens": stats["tokens"],

@@ -12,8 +12,8 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, warn
 from tokenfeed._corpus import Corpus, TolerantCorpus, scan
 from tokenfeed._formats.documents import Documents, Tokens
-from tokenfeed._order.order import Order
-from tokenfeed._order.stream import Stream
+from tokenfeed._position.stream import Stream
+from tokenfeed._settings import Settings
 from tokenfeed._tools import tokenizers
 
 _TOKENS_SHOWN = 2048
@@ -122,14 +122,16 @@ def _packings(corpus: Corpus, seq_len: int, lanes: int | None) -> Iterator[dict[
     for packing, overflow in choices:
         if packing in lossless:  # No document is too long, so the overflow makes no difference.
             continue
-        order = Order.checked(
-            seq_len,
-            packing,
-            overflow,
+        settings = Settings(
+            corpus,
+            seq_len=seq_len,
+            batch_size=1,
+            packing=packing,
+            overflow=overflow,
             shuffle=packing == "dense",
             lanes=lanes if packing == "dense" else None,
         )
-        [tally] = Stream(corpus, order, False, None).audit().values()
+        [tally] = Stream(settings).audit().values()
         if overflow == "truncate" and tally["tokens"] == corpus.num_tokens:
             lossless.add(packing)
             if not native.has_pairs:

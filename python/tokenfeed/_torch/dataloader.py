@@ -6,14 +6,16 @@ from typing import Any, Protocol
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from tokenfeed._base import ConfigError
-from tokenfeed._batches.frameworks import FRAMEWORKS
-from tokenfeed._batches.loops import Loops
-from tokenfeed._order.position import HasPosition, Position, position_of
+from tokenfeed._position.tracker import Tracker
+from tokenfeed._run.frameworks import FRAMEWORKS
+from tokenfeed._run.loops import Loops
 
 
-class _Loader(HasPosition, Protocol):
+class _Loader(Protocol):
     """What this module needs of a Loader, which imports it and so can't be imported here."""
 
+    @property
+    def _tracker(self) -> Tracker: ...
     @property
     def _loops(self) -> Loops: ...
     @property
@@ -30,35 +32,17 @@ class _Loader(HasPosition, Protocol):
 
 
 class ShardedDataLoader(DataLoader[Any]):
-    """A DataLoader whose batches are already this rank's share.
-
-    Accelerator.prepare would wrap it and divide its batches among the ranks again, so it claims to
-    be prepared already. It must then do that wrapper's other jobs itself: move batches to the
-    device, and tell Accelerate when the last batch has come.
-    """
-
-    end_of_dataloader = False
-    remainder = -1
-    _moves_batches = False
-
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        return True
-
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, _: bool) -> None:
-        # Accelerator.prepare sets the attribute on every object that it is given. So we know that
-        # the user has called it, and expects batches on the device.
-        self._on_prepare()
-
-    def _on_prepare(self) -> None:
-        self._moves_batches = True
+    """A DataLoader whose batches are already this rank's share. Nothing may divide them."""
 
     def _wrapped(self, batches: Iterator[Any], is_last: Callable[[int], bool]) -> Any:
         """For the framework in use. `is_last(n)` tells if the n-th batch is the last."""
         for framework in FRAMEWORKS:
             batches = framework.wrap(self, batches, is_last)
         return batches
+
+
+for _framework in FRAMEWORKS:
+    _framework.adapt(ShardedDataLoader)
 
 
 class Sampler:
@@ -80,17 +64,14 @@ class Sampler:
 
 
 class BatchSampler:
-    """The `loader.batch_sampler` that Lightning expects of anything with a `sampler`.
+    """The `loader.batch_sampler` that frameworks expect beside a `sampler`. They read its size."""
 
-    None would not do, as its DeepSpeed strategy reads `batch_size` here.
-    """
-
-    def __init__(self, position: Position) -> None:
-        self._position = position
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
 
     @property
     def batch_size(self) -> int:
-        return self._position.batch_size
+        return self._tracker.batch_size
 
 
 class Batches(IterableDataset[Any]):
@@ -107,13 +88,11 @@ class Batches(IterableDataset[Any]):
 
 
 class LoaderView(ShardedDataLoader):
-    use_stateful_dataloader = True  # So Accelerator.save_state and load_state include it.
-
     def __init__(self, dataset: Batches, **_: Any) -> None:
-        """Ignores other arguments, which Lightning passes when it rebuilds this to predict."""
+        """Ignores other arguments, which a framework passes when it rebuilds a DataLoader."""
         super().__init__(dataset, batch_size=None)
         self._loader = loader = dataset.loader
-        # These must be in the instance's dict, as Fabric's wrapper copies nothing else.
+        # These must be in the instance's dict, as a framework's wrapper may copy nothing else.
         self.__dict__["sampler"] = loader.sampler
         self.set_epoch = loader.set_epoch
         self.state_dict = loader.state_dict
@@ -121,17 +100,12 @@ class LoaderView(ShardedDataLoader):
 
     @property
     def batch_size(self) -> int:
-        """DeepSpeed's "auto" batch size is taken from this."""
+        """Frameworks may take their own batch size from this."""
         return self._loader.batch_size
 
     @batch_size.setter
     def batch_size(self, _: int | None) -> None:
         """DataLoader's constructor sets it."""
-
-    def _on_prepare(self) -> None:
-        super()._on_prepare()
-        for framework in FRAMEWORKS:
-            framework.on_prepare(self._loader._loops.supply)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -141,5 +115,5 @@ class LoaderView(ShardedDataLoader):
 
     def __iter__(self) -> Any:
         # torch's own iterator would draw from the global random generator, and so change the run.
-        position = position_of(self._loader)
-        return self._wrapped(iter(self._loader), lambda _: position.is_at_end())
+        tracker = self._loader._tracker
+        return self._wrapped(iter(self._loader), lambda _: tracker.is_at_end())

@@ -1,71 +1,53 @@
 """Delivers batches as tensors: in plain memory, in pinned memory, or on a device."""
 
 import functools
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError, check, warn
-from tokenfeed._batches import Contents, Filled, Run
-from tokenfeed._torch.expand import Kernel
+from tokenfeed._base import ConfigError, warn
+from tokenfeed._run import Contents, Filled, Run
+from tokenfeed._settings import Device, Settings
+from tokenfeed._torch.expand import load_kernel
 
-Device: TypeAlias = torch.device | str | int | None
 
-
-@dataclass(frozen=True)
 class Delivery:
     """Where batches go, and how far ahead they are made."""
 
-    device: torch.device | None = None  # None for the CPU.
-    pinned: bool = False
-    num_threads: int = 1
-    prefetch: int | None = None
-    kernel: Kernel | None = None  # With cuda_expand, it writes the fields on the device.
-
-    @staticmethod
-    def checked(
-        device: Device,
-        pin_memory: bool | None = None,
-        num_threads: int | None = None,
-        prefetch: int | None = None,
-    ) -> "Delivery":
-        target = _usable_device(device)
-        is_cuda = target is not None and target.type == "cuda"
-        pinned = is_cuda if pin_memory is None else check.flag("pin_memory", pin_memory)
-        threads = check.optional_integer("num_threads", num_threads, 1, check.MAX_THREADS)
-        prefetch = check.optional_integer("prefetch", prefetch, 1, check.MAX_PREFETCH)
-        return Delivery(target, pinned, threads or 1, prefetch)
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._device = device = _usable_device(settings.device)  # None for the CPU.
+        is_cuda = device is not None and device.type == "cuda"
+        self._should_pin = is_cuda if settings.pin_memory is None else settings.pin_memory
+        self.kernel = load_kernel() if settings.cuda_expand else None
 
     @functools.cached_property
     def target(self) -> torch.device | None:
-        """`device`, where a bare "cuda" has become the GPU that is current at the first use.
+        """The device, where a bare "cuda" has become the GPU that is current at the first use.
 
         Each thread has its own current GPU, and a new thread's is GPU 0.
         """
-        if self.device is not None and self.device.type == "cuda" and self.device.index is None:
+        if self._device is not None and self._device.type == "cuda" and self._device.index is None:
             return torch.device("cuda", torch.cuda.current_device())
-        return self.device
+        return self._device
 
     @functools.cached_property
-    def _pins(self) -> bool:
+    def pins(self) -> bool:
         """Not asked before the first batch, as asking starts CUDA, which breaks a later fork."""
-        if self.pinned and not torch.cuda.is_available():
+        if self._should_pin and not torch.cuda.is_available():
             warn("pin_memory needs CUDA; carrying on without pinning.")
             return False
-        return self.pinned
+        return self._should_pin
 
     def start(
         self, rows: _core.RowSource, slicing: _core.Slicing, contents: Contents, brief: bool = False
     ) -> Run:
         """Starts making batches. If `brief`, only one is needed, so no more are made ahead."""
-        how = replace(self, device=self.target, pinned=self._pins)
-        if brief:
-            how = replace(how, num_threads=1, prefetch=1)
-        if how.pinned or how.device is not None:
-            return _WholeBufferRun(rows, slicing, contents, how)
-        return Run(rows, slicing, contents, how.num_threads, how.prefetch, torch)
+        ahead = (1, 1) if brief else (self._settings.num_threads or 1, self._settings.prefetch)
+        if self.pins or self.target is not None:
+            return _WholeBufferRun(rows, slicing, contents, ahead, self)
+        return Run(rows, slicing, contents, *ahead, torch)
 
 
 def _usable_device(device: Device) -> torch.device | None:
@@ -107,21 +89,26 @@ class _WholeBufferRun(Run):
     """Takes each batch as one buffer, so that it can be pinned, and go to a device in one copy."""
 
     def __init__(
-        self, rows: _core.RowSource, slicing: _core.Slicing, contents: Contents, how: Delivery
+        self,
+        rows: _core.RowSource,
+        slicing: _core.Slicing,
+        contents: Contents,
+        ahead: tuple[int, int | None],
+        how: Delivery,
     ) -> None:
-        super().__init__(rows, slicing, contents, how.num_threads, how.prefetch, None, how.pinned)
+        super().__init__(rows, slicing, contents, *ahead, None, how.pins)
         self._how = how
         self._side_bytes = self._spec.side_bytes
-        self._expansion = self._spec.expansion() if how.kernel else b""
+        self._expansion = self._spec.expansion() if contents.compact else b""
         self._has_cu_seqlens = bool(
             {"cu_seqlens", "cu_seqlens_unpadded"} & {*contents.sides[0].values()}
         )
         # How many buffers the core is waiting to be lent.
-        self._owed = self._depth if how.pinned else 0
-        if how.pinned and how.device is not None:
+        self._owed = self._depth if how.pins else 0
+        if how.pins and how.target is not None:
             # Pinning needs a CUDA context, and would otherwise make one on device 0.
-            torch.empty(1, device=how.device)
-        self._gpu = _gpu_for_pinning(how.device) if how.pinned else -1
+            torch.empty(1, device=how.target)
+        self._gpu = _gpu_for_pinning(how.target) if how.pins else -1
         self._lend()
 
     def _lend(self) -> None:
@@ -136,7 +123,7 @@ class _WholeBufferRun(Run):
         # Lend first: if an allocation failed after a batch was taken, that batch would be lost.
         self._lend()
         batch, *_ = filled = super().__next__()
-        self._owed += self._how.pinned
+        self._owed += self._how.pins
         buffer = self._on_device(*batch.pop("_buffer"))
         described = {key: value for key, value in batch.items() if isinstance(value, tuple)}
         # Two keys for one field have the same description, and so share one tensor.
@@ -145,10 +132,10 @@ class _WholeBufferRun(Run):
         return filled
 
     def _on_device(self, buffer: Any, used_bytes: int, segments: int) -> torch.Tensor:
-        device, pinned, kernel = self._how.device, self._how.pinned, self._how.kernel
+        device, pinned, kernel = self._how.target, self._how.pins, self._how.kernel
         host: torch.Tensor = buffer if pinned else torch.from_numpy(buffer)
         copy = host if device is None else host[:used_bytes].to(device, non_blocking=pinned)
-        if kernel is None:
+        if not (kernel and self._expansion):
             return copy
         expanded = copy.new_empty(self._side_bytes)
         kernel(self._expansion, copy, expanded, segments if self._has_cu_seqlens else 0)

@@ -7,39 +7,12 @@ from typing import TypeAlias
 import torch
 
 from tokenfeed._base import ConfigError
-from tokenfeed._batches import Contents
-from tokenfeed._corpus import Source
 
 # Takes the layout, the compact buffer, the buffer to write and the number of segments.
 Kernel: TypeAlias = Callable[[bytes, torch.Tensor, torch.Tensor, int], None]
 
 
-def compact_dtype(sources: list[Source], contents: Contents) -> str:
-    """The type in which tokens are sent to the GPU. Raises if the kernel can't serve this data."""
-    corpora = [source.corpus._native for source in sources if source.weight]
-    dtypes = sorted({corpus.dtype for corpus in corpora})
-    obstacles = {
-        "a transform": contents.transform is not None,
-        "pad_segments_to": contents.pad_segments_to > 1,
-        "overflow='crop'": contents.is_cropped,
-        "predict_bos, unless you pass predict_bos=False": any(contents.predict_bos),
-        "context_parallel": contents.slice.size > 1,
-        "loss weights": any(corpus.has_weights for corpus in corpora),
-        "a corpus made by without()": any(corpus.has_exclusions for corpus in corpora),
-        "preference pairs": any(corpus.has_pairs for corpus in corpora),
-        f"sources of different types ({', '.join(dtypes)})": len(dtypes) > 1,
-        "64-bit tokens": dtypes[0].endswith("64"),
-    }
-    for obstacle in filter(obstacles.get, obstacles):
-        raise ConfigError(f"cuda_expand=True can't serve {obstacle}. Leave it out.")
-    return dtypes[0]
-
-
-def kernel_for(device: torch.device | None) -> Kernel:
-    if device is None or device.type != "cuda":
-        raise ConfigError(
-            f"cuda_expand=True needs a CUDA device, not {device}. Pass device='cuda'."
-        )
+def load_kernel() -> Kernel:
     try:
         expand = importlib.import_module("tokenfeed._cuda").expand
     except ImportError as error:

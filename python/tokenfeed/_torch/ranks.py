@@ -2,25 +2,11 @@
 
 import contextlib
 import os
-from typing import Any
 
 import torch.distributed as dist
 
 from tokenfeed._base import ConfigError, check, launcher
-
-
-def checked_ranks(rank: Any, world_size: Any, names: tuple[str, str]) -> tuple[int, int]:
-    world_size = check.integer(names[1], world_size, 1, check.MAX_WORLD_SIZE)
-    return check.integer(names[0], rank, 0, world_size - 1), world_size
-
-
-def checked_group(name: str, group: Any) -> "dist.ProcessGroup":
-    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise ConfigError(
-            f"{name} must be a ProcessGroup that this process is in, not {group!r}. From a "
-            "DeviceMesh, pass mesh.get_group(name)."
-        )
-    return group
+from tokenfeed._settings import Settings
 
 
 class Ranks:
@@ -33,18 +19,13 @@ class Ranks:
     _is_given = False
     _default: tuple[int, int] | None = None  # The default group's ranks, when ours were found.
 
-    def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
+    def __init__(self, settings: Settings | None = None) -> None:
         self._resolved: tuple[int, int] | None = None
-        if (rank is None) != (world_size is None):
-            raise ConfigError(
-                f"rank is {rank} and world_size is {world_size}. Give both, or neither to take "
-                "them from torch.distributed."
-            )
-        if group is not None:
-            self._resolved = checked_group("process_group", group).rank(), group.size()
+        if settings and (group := settings.process_group) is not None:
+            self._resolved = check.process_group("process_group", group).rank(), group.size()
             self._default = _default_group()
-        if rank is not None:
-            given = checked_ranks(rank, world_size, ("rank", "world_size"))
+        if settings and settings.rank is not None:
+            given = check.ranks(settings.rank, settings.world_size, ("rank", "world_size"))
             if self._resolved not in (None, given):
                 raise ConfigError(
                     "rank is {} of {}, but in process_group this process is rank {} of {}. Leave "
@@ -98,7 +79,7 @@ def _from_environment() -> tuple[int, int]:
             "numbers. Call init_process_group before using the loader, or give it rank and "
             "world_size."
         )
-    return checked_ranks(int(rank), int(world_size), names)
+    return check.ranks(int(rank), int(world_size), names)
 
 
 def _refuse_other_launchers() -> None:

@@ -12,11 +12,12 @@ import numpy.typing as npt
 from tokenfeed import _core
 from tokenfeed._base import ShardError, warn
 from tokenfeed._base.ahead import map_ahead
-from tokenfeed._batches import Contents, Run
 from tokenfeed._corpus import Corpus, TolerantCorpus
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.format import Bytes, ShardFiles
 from tokenfeed._formats.opening import Options, open_native
+from tokenfeed._run import Contents, Run
+from tokenfeed._settings import NO_DATA, Settings, rules
 from tokenfeed._storage.paths import Paths
 from tokenfeed._torch import Delivery
 
@@ -57,6 +58,11 @@ def plain(corpus: Corpus) -> Corpus:
     return corpus
 
 
+def settings_for(seq_len: int = 1, batch_size: int = 1, **arguments: Any) -> Settings:
+    """A drop-in's own arguments, checked as a Loader's are."""
+    return rules.enforce(Settings(NO_DATA, seq_len=seq_len, batch_size=batch_size, **arguments))
+
+
 def in_memory(name: str, tokens: Tokens) -> _core.Corpus:
     files = ShardFiles(Bytes(name, array=tokens), parser="raw", dtype=tokens.dtype.name)
     return open_native([files], Options())
@@ -67,8 +73,7 @@ def listed_run(
     starts: npt.NDArray[Any],
     lengths: npt.ArrayLike,
     contents: Contents,
-    batch_size: int,
-    delivery: Delivery,
+    delivery: Delivery | None = None,
 ) -> Run:
     """Starts a run over rows that were planned in Python, and are already this rank's share.
 
@@ -78,8 +83,8 @@ def listed_run(
     """
     one_side = len(contents.sides) == 1
     rows = _core.listed_rows(corpus, starts, np.broadcast_to(lengths, starts.shape), one_side)
-    slicing = _core.Slicing(batch_size, 0, 1, False, _core.UNLIMITED)
-    return delivery.start(rows, slicing, contents)
+    slicing = _core.Slicing(contents.settings.batch_size, 0, 1, False, _core.UNLIMITED)
+    return (delivery or Delivery(contents.settings)).start(rows, slicing, contents)
 
 
 def is_from_transformers(thing: Any) -> bool:

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from tokenfeed._base import ConfigError, ShardError, check, warn
-from tokenfeed._batches import Batch, Feed, Filled
-from tokenfeed._torch import Delivery, checked_ranks
+from tokenfeed._run import Batch, Feed, Filled
+from tokenfeed._torch import Delivery
 from tokenfeed.compat._allamo import batches, files
+from tokenfeed.compat._feeding import settings_for
 
 __all__ = ["AllamoDataLoader"]
 
@@ -118,7 +119,7 @@ class AllamoDataLoader:
 
     def __init__(self, config: Any, rank: int | None = None, world_size: int | None = None) -> None:
         self.config = config
-        self.rank, self.world_size = checked_ranks(
+        self.rank, self.world_size = check.ranks(
             rank or 0, 1 if world_size is None else world_size, ("rank", "world_size")
         )
         self.epoch = 0
@@ -141,7 +142,7 @@ class AllamoDataLoader:
             training_type,
             self.rank,
             self.world_size,
-            Delivery.checked(_field(config, "device")),
+            Delivery(settings_for(device=_field(config, "device"))),
         )
         if not (paths := _find_files(config, "train")):
             prefix = _field(config, "dataset_train_file_prefix")

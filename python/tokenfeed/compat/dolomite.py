@@ -11,8 +11,9 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 
 from tokenfeed._base import ConfigError, check
-from tokenfeed._batches import Batch, Contents
+from tokenfeed._run import Batch, Contents
 from tokenfeed._torch import Delivery, Ranks
+from tokenfeed.compat._feeding import settings_for
 from tokenfeed.compat._megatron import order
 from tokenfeed.compat._megatron.fill_in_the_middle import FillInTheMiddle
 from tokenfeed.compat._megatron.loader import Batching, SampleLoader, checked
@@ -99,22 +100,23 @@ def get_megatron_gpt_dataloaders(
         spm_rate = check.amount("fim_spm_rate", options.get("fim_spm_rate", 0.5), 1)
         fim = FillInTheMiddle(tokenizer, fim_rate, spm_rate, seed)
 
-    ranks = Ranks(rank, world_size, None)
+    is_pinned = torch.cuda.device_count() > 0  # This doesn't start CUDA.
+    rows = _parameter(args, "micro_batch_size")
+    settings = settings_for(
+        seq_len + 1, rows, rank=rank, world_size=world_size, pin_memory=is_pinned
+    )
+    ranks = Ranks(settings)
     group_size = 1 if rank is not None else _tensor_parallel_size(args, ranks)
     # Only the first rank of each tensor-parallel group loads data.
     loads, likely_size = ranks.guess()[0] % group_size == 0, ranks.guess()[1] // group_size
-    contents = Contents(
-        ({"text": "input_ids", "dataset_id": "source_ids"},), seq_len + 1, True, (0,)
-    )
-    batch_size = contents.check_batch_size(_parameter(args, "micro_batch_size"))
-    delivery = Delivery.checked(None, torch.cuda.device_count() > 0)  # This doesn't start CUDA.
+    contents = Contents(settings, ({"text": "input_ids", "dataset_id": "source_ids"},), (0,))
 
     def data_parallel() -> tuple[int, int]:
         own, count = ranks.get()
         return own // group_size, count // group_size
 
-    batching = Batching(contents, batch_size, data_parallel, delivery)
-    sizes = _sizes(args, options, batch_size)
+    batching = Batching(contents, data_parallel, Delivery(settings))
+    sizes = _sizes(args, options, settings.batch_size)
 
     def for_world(split: int, group: _Group | None, world_size: int) -> Any:
         return group and _samples(builder, split, group, sizes[split] * world_size)

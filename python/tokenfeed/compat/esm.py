@@ -9,10 +9,12 @@ import torch
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, warn
-from tokenfeed._batches import Contents, Run
 from tokenfeed._corpus import Corpus, TolerantCorpus
+from tokenfeed._run import Contents, Run
+from tokenfeed._settings import Device
 from tokenfeed._storage.paths import as_path, require_searchable
-from tokenfeed._torch import Delivery, Device, checked_ranks
+from tokenfeed._torch import Delivery
+from tokenfeed.compat._feeding import settings_for
 
 __all__ = ["DistributedDataLoader", "DistributedPaddedDataLoader"]
 
@@ -42,7 +44,7 @@ class DistributedDataLoader:
         exact: bool = False,
     ) -> None:
         size_name, rank_name, world_name = self._SIZE_AND_RANK_NAMES
-        self.rank, self.world_size = checked_ranks(rank, world_size, (rank_name, world_name))
+        self.rank, self.world_size = check.ranks(rank, world_size, (rank_name, world_name))
         most = check.MAX_SEQ_LEN * self.world_size
         self.batch_size = check.integer(size_name, batch_size, 1, most)
         self.local_batch_size, odd = divmod(self.batch_size, self.world_size)
@@ -53,7 +55,9 @@ class DistributedDataLoader:
             )
         if device is None and torch.cuda.is_available():
             device = "cuda"
-        self._delivery = Delivery.checked(device)
+        settings = settings_for(self.local_batch_size, dtype="int32", device=device)
+        self._contents = Contents(settings, ({"input_ids": "input_ids"},), (self._pad_id,))
+        self._delivery = Delivery(settings)
         exact = check.flag("exact", exact)
         self._shape = _core.EsmShape(self.local_batch_size, self.world_size, exact)
         corpus = _open(_sorted_matches(filename_pattern), self._eos_id, exact)
@@ -70,11 +74,8 @@ class DistributedDataLoader:
         running = self._run is not None and not self._run.is_inherited
         if self._run is not None:
             self._run.close()
-        contents = Contents(
-            ({"input_ids": "input_ids"},), self.local_batch_size, False, (self._pad_id,)
-        )
         slicing = _core.Slicing(1, self.rank, self.world_size, False, _core.UNLIMITED)
-        self._run = self._delivery.start(self._restart_rows(running), slicing, contents)
+        self._run = self._delivery.start(self._restart_rows(running), slicing, self._contents)
         self._taken = 0
 
     def next_batch(self) -> torch.Tensor:

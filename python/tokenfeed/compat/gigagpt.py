@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Sampler
 
 from tokenfeed._base import ConfigError, check
-from tokenfeed._batches import Contents, Feed, Filled, Run
-from tokenfeed._torch import Delivery, Ranks, ShardedDataLoader
-from tokenfeed.compat._feeding import listed_run, open_tokens
+from tokenfeed._run import Contents, Feed, Filled, Run
+from tokenfeed._torch import Ranks, ShardedDataLoader
+from tokenfeed.compat._feeding import listed_run, open_tokens, settings_for
 
 __all__ = ["NumpyMmapDataset", "Sharder", "get_dataloader"]
 
@@ -47,7 +47,7 @@ class Sharder(Sampler[Any]):
 
     def __init__(self, data_source: Any) -> None:
         self.data_source = data_source
-        self._ranks = Ranks(None, None, None)
+        self._ranks = Ranks()
 
     @property
     def task_id(self) -> int:
@@ -80,8 +80,8 @@ class _Loader(ShardedDataLoader):
         self._sharder = Sharder(BatchSampler(sampler, batch_size, drop_last=True))
         super().__init__(dataset, batch_sampler=self._sharder)
         sides = ({"inputs": "input_ids"}, {"labels": "input_ids"})
-        self._contents = Contents(sides, dataset.sequence_length, False, (0, 0))
-        self._contents.check_batch_size(batch_size)
+        settings = settings_for(dataset.sequence_length, batch_size, dtype="int32")
+        self._contents = Contents(settings, sides, (0, 0))
 
     def __iter__(self) -> Any:
         world_size = self._sharder.num_tasks
@@ -109,10 +109,10 @@ class _Loader(ShardedDataLoader):
         return torch.randperm(len(self._samples), generator=self._random, device="cpu").numpy()
 
     def _run_from(self, samples: npt.NDArray[np.int64], batch: int) -> Run:
-        length = self._contents.seq_len
+        length = self._samples.sequence_length
         starts = samples[batch * self._rows :, None] * length + (0, 1)
         corpus = self._samples._corpus._native
-        return listed_run(corpus, starts, length, self._contents, self._rows, Delivery())
+        return listed_run(corpus, starts, length, self._contents)
 
     def _epoch(self, start: Callable[[int], Run], first: int) -> Iterator[list[torch.Tensor]]:
         feed, count = Feed[Filled](), len(self)

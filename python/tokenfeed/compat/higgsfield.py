@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DistributedSampler, default_collate
 
 from tokenfeed._base import ConfigError, extras
-from tokenfeed._batches import Batch, Contents
-from tokenfeed._torch import Delivery, Ranks, ShardedDataLoader
-from tokenfeed.compat._feeding import ahead, for_another_thread, in_memory, listed_run
+from tokenfeed._run import Batch, Contents
+from tokenfeed._torch import Ranks, ShardedDataLoader
+from tokenfeed.compat._feeding import ahead, for_another_thread, in_memory, listed_run, settings_for
 from tokenfeed.compat._higgsfield_datasets import (
     IGNORE,
     ChatCompletionDataset,
@@ -51,7 +51,7 @@ class HiggsfieldSampler(DistributedSampler[int]):
     def __init__(
         self, dataset: Any, shuffle: bool = True, seed: int = 0, drop_last: bool = False
     ) -> None:
-        self._ranks = Ranks(None, None, None)
+        self._ranks = Ranks()
         rank, world_size = self._ranks.guess()
         super().__init__(dataset, world_size, rank, shuffle, seed, drop_last)
         self._guessed = (rank, world_size)
@@ -128,10 +128,9 @@ class LlamaLoader(ShardedDataLoader):
             {"input_ids": "input_ids", "attention_mask": "attention_mask"},
             {"labels": "input_ids"},
         )
-        self._contents = Contents(sides, dataset.max_sequence_length, True, (0, IGNORE))
-        self._rows = self._contents.check_batch_size(
-            batch_size_per_gpu if batch_size is None else batch_size
-        )
+        rows = batch_size_per_gpu if batch_size is None else batch_size
+        settings = settings_for(dataset.max_sequence_length, rows)
+        self._contents, self._rows = Contents(settings, sides, (0, IGNORE)), settings.batch_size
         super().__init__(
             dataset,
             batch_size=self._rows,
@@ -183,8 +182,6 @@ class LlamaLoader(ShardedDataLoader):
             (np.cumsum(lengths) - lengths).reshape(-1, 2),
             lengths.reshape(-1, 2),
             self._contents,
-            self._rows,
-            Delivery(),
         )
         return [
             {

@@ -8,8 +8,10 @@ from typing import Any
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, check
-from tokenfeed._batches import Contents
-from tokenfeed._torch import Delivery, Device, Ranks
+from tokenfeed._run import Contents
+from tokenfeed._settings import Device
+from tokenfeed._torch import Delivery, Ranks
+from tokenfeed.compat._feeding import settings_for
 from tokenfeed.compat._megatron import order
 from tokenfeed.compat._megatron.loader import Batching, SampleLoader, checked
 
@@ -53,22 +55,17 @@ def build_loaders(
         rank: The data-parallel rank, given with `world_size`; by default from torch.distributed.
         cache_dir: Where built orders are kept. By default nothing is written.
     """
-    seq_len = check.integer("seq_len", seq_len, 1, check.MAX_SEQ_LEN)
+    settings = settings_for(seq_len, batch_size, rank=rank, world_size=world_size, device=device)
     rule = _end_of_document(eod_id, reset_position_ids, eod_mask_loss)
-    contents = Contents((_KEYS,), seq_len, True, (0,), end_of_document=rule)
-    batching = Batching(
-        contents,
-        contents.check_batch_size(batch_size),
-        Ranks(rank, world_size, None).get,
-        Delivery.checked(device),
-    )
+    contents = Contents(settings, (_KEYS,), (0,), end_of_document=rule)
+    batching = Batching(contents, Ranks(settings).get, Delivery(settings))
     consumed_samples = check.integer("consumed_samples", consumed_samples, 0, check.MAX_COUNT)
     if not isinstance(num_samples, Sequence) or len(num_samples) != 3:
         raise ConfigError(f"num_samples must have one number for each split, not {num_samples!r}.")
     sizes = [check.optional_integer("each of num_samples", n, 0, 2**53) for n in num_samples]
     edges = itertools.pairwise(itertools.accumulate(order.parse_split(split), initial=0.0))
     prefixes, weights = order.parse_blend("data_path", data_path)
-    builder = order.Builder(seq_len, seed, cache_dir)
+    builder = order.Builder(settings.seq_len, seed, cache_dir)
 
     loaders = []
     for name, size, (low, high) in zip(order.SPLITS, sizes, edges, strict=True):

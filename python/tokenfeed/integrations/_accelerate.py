@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenfeed._base import ConfigError, ShardError
-from tokenfeed._batches import Contents
-from tokenfeed._batches.frameworks import Framework
-from tokenfeed._batches.supply import Supply
+from tokenfeed._run.frameworks import Framework
+from tokenfeed._run.supply import Supply
+from tokenfeed._settings import Settings
 
 _MOST_PEEKS = 8  # After so many batches, schedulers are no longer looked for, as that is slow.
 # Past any warm-up, yet small enough for a user's `2**step`. It is prime, so no cycle peaks there.
@@ -22,18 +22,32 @@ class Accelerate(Framework):
         # For each loader, whether its length was read before any scheduler was prepared.
         self._is_sized_early: weakref.WeakKeyDictionary[Supply, bool] = weakref.WeakKeyDictionary()
 
+    def adapt(self, view_class: Any) -> None:
+        """Accelerator.prepare would wrap a DataLoader and divide its batches among the ranks again.
+
+        So ours claims to be prepared already. It must then do that wrapper's other jobs itself:
+        move batches to the device, and tell Accelerate when the last batch has come.
+        """
+        view_class._is_accelerate_prepared = property(lambda view: True, self._on_prepare)
+        # So that Accelerator.save_state and load_state include it.
+        view_class.use_stateful_dataloader = property(lambda view: hasattr(view, "state_dict"))
+        view_class.end_of_dataloader, view_class.remainder = False, -1
+
+    def _on_prepare(self, view: Any, _: bool) -> None:
+        """Accelerator.prepare sets that attribute, so the user expects batches on the device."""
+        view._moves_batches = True
+        if hasattr(view, "_loader"):
+            self._is_sized_early.setdefault(view._loader._supply, False)
+
     def on_len(self, supply: Supply) -> None:
         if supply not in self._is_sized_early:
             self._is_sized_early[supply] = not _new_schedulers()
 
-    def on_prepare(self, supply: Supply) -> None:
-        self._is_sized_early.setdefault(supply, False)
-
     def on_loop(self, supply: Supply) -> None:
         if (state := _state()) is None:
             return
-        check_context_parallelism(supply.contents)
-        _check_ranks(state, supply.position.ranks()[1])
+        check_context_parallelism(supply.tracker.settings)
+        _check_ranks(state, supply.tracker.ranks()[1])
         if self._is_sized_early.get(supply) and supply.batches <= _MOST_PEEKS:
             for scheduler in _new_schedulers():
                 _refuse_first_step_in_loop(scheduler, supply)
@@ -77,7 +91,7 @@ def _refuse_first_step_in_loop(scheduler: Any, supply: Supply) -> None:
 
     def step(*arguments: Any, **options: Any) -> Any:
         # A loop that has run out is at step 0.
-        if supply.batches > before and supply.position.step:
+        if supply.batches > before and supply.tracker.step:
             raise _short_schedule(_state().num_processes)
         vars(scheduler).pop("step", None)
         return real(*arguments, **options)
@@ -95,16 +109,16 @@ def _short_schedule(processes: int) -> ConfigError:
     )
 
 
-def check_context_parallelism(contents: Contents) -> None:
+def check_context_parallelism(settings: Settings) -> None:
     config = getattr(_state(), "parallelism_config", None)
     if not config or not config.cp_enabled:
         return
-    if contents.slice.size > 1:
+    if settings.slice.size > 1:
         raise ConfigError(
             f"Accelerate's context parallelism (cp_size={config.cp_size}) slices each batch "
             "itself, so it needs whole rows. Leave the Loader's context_parallel out."
         )
-    if contents.is_packed:
+    if settings.is_packed:
         raise ConfigError(
             "the Loader isolates the documents in a row, but Accelerate's context parallelism "
             f"(cp_size={config.cp_size}) drops the attention mask, so they would see each other. "
@@ -159,7 +173,7 @@ class _Announced(Iterator[Any]):
         # If looking ahead meets a damaged file, the batch that needs that file will raise.
         with contextlib.suppress(ShardError):
             view.end_of_dataloader = self._is_last(self._count)
-        moves = view._moves_batches and self._device.type != "cpu"
+        moves = hasattr(view, "_moves_batches") and self._device.type != "cpu"
         return self._send(batch, self._device, True) if moves else batch
 
     def _leave(self) -> None:

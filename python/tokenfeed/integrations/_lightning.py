@@ -5,8 +5,8 @@ import sys
 import traceback
 from typing import Any
 
-from tokenfeed._batches.frameworks import Framework
-from tokenfeed._batches.loops import Loops
+from tokenfeed._run.frameworks import Framework
+from tokenfeed._run.loops import Loops
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -19,7 +19,7 @@ class Lightning(Framework):
         loops.are_joint = True
         # It would read a batch ahead of a loader that has no length, only to see its end coming.
         # A checkpoint would then skip that batch.
-        if not loops.supply.position.has_end and hasattr(fetcher, "prefetch_batches"):
+        if not loops.supply.tracker.has_end and hasattr(fetcher, "prefetch_batches"):
             fetcher.prefetch_batches = 0
         fit_loop = callers.get(("fit_loop", "setup_data"))
         if fit_loop and ("trainer", "estimated_stepping_batches") in callers:
@@ -27,7 +27,7 @@ class Lightning(Framework):
 
     def takes_epoch(self, loops: Loops) -> bool:
         """Fabric's epoch is its count of iterators, which a peek or a resume puts out of step."""
-        if ("wrappers", "__iter__") not in _callers() or loops.supply.position.stream.num_batches:
+        if ("wrappers", "__iter__") not in _callers() or loops.supply.tracker.settings.num_batches:
             return False
         loops.are_joint = True
         return True

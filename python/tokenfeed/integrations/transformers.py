@@ -10,9 +10,8 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from tokenfeed._base import ConfigError
-from tokenfeed._batches.fields import IGNORE
-from tokenfeed._loader import Loader, contents_of
-from tokenfeed._order.position import position_of
+from tokenfeed._loader import Loader
+from tokenfeed._settings.fields import IGNORE
 from tokenfeed.integrations._transformers import checks, isolation, sample, weights
 from tokenfeed.integrations._transformers.evaluation import Evaluation
 from tokenfeed.integrations._transformers.stand_ins import StandIns
@@ -70,7 +69,7 @@ class TrainerMixin(StandIns):
         if is_trial and self._before_search:
             loader.load_state_dict(self._before_search)
         self._before_search = loader.state_dict() if is_trial else None
-        position_of(loader).restart(epoch=0)  # An endless loader stays where it is.
+        loader._tracker.restart(epoch=0)  # An endless loader stays where it is.
         folder = resume_from_checkpoint
         folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder  # type: ignore[no-untyped-call]
         self._training = Training(loader, self.args)
@@ -182,7 +181,7 @@ class TrainerMixin(StandIns):
             training.steer(self.state)
 
     def _check_fields(self, loader: Loader, *, needs_labels: bool) -> None:
-        checks.check_fields(type(self), contents_of(loader), needs_labels=needs_labels)
+        checks.check_fields(type(self), loader._supply.contents, needs_labels=needs_labels)
 
     def _weight_of(self, batch: Any) -> Any:
         """The number of things over which the batch's loss is a mean."""

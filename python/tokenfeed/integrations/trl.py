@@ -8,7 +8,7 @@ import torch
 import trl
 
 from tokenfeed._base import ConfigError
-from tokenfeed._loader import Loader, contents_of
+from tokenfeed._loader import Loader
 from tokenfeed.integrations._transformers import checks, stacking
 from tokenfeed.integrations._transformers.evaluation import Evaluation
 from tokenfeed.integrations._transformers.stand_ins import are_loaders, loader_behind
@@ -142,7 +142,7 @@ class DPOMixin(TrainerMixin):
         return dataset
 
     def _check_fields(self, loader: Loader, *, needs_labels: bool) -> None:
-        checks.check_pairs(contents_of(loader), self.args)
+        checks.check_pairs(loader._supply.contents, self.args)
         if self.compute_metrics is not None and any(are_loaders(self.eval_dataset)):
             raise ConfigError(_NO_LOGITS)
 

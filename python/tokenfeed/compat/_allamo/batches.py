@@ -5,7 +5,7 @@ import numpy.typing as npt
 import torch
 
 from tokenfeed._base import ShardError
-from tokenfeed._batches import Batch, Feed, Filled, Run
+from tokenfeed._run import Batch, Feed, Filled, Run
 from tokenfeed.compat._allamo.files import LOGPS_KEYS, NO_POSITION, PAIR_KEYS, Samples, Settings
 
 _KEYS = ("input_ids", "target_ids", "target_weights", "attn_mask", "input_pos")

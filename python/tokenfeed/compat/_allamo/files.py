@@ -11,10 +11,10 @@ import torch
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError
-from tokenfeed._batches import Batch, Contents, Run
+from tokenfeed._run import Batch, Contents, Run
 from tokenfeed._torch import Delivery
 from tokenfeed.compat._allamo import alm
-from tokenfeed.compat._feeding import in_memory, listed_run, open_tokens
+from tokenfeed.compat._feeding import in_memory, listed_run, open_tokens, settings_for
 
 Indices: TypeAlias = npt.NDArray[np.int64]
 _Columns: TypeAlias = dict[str, npt.NDArray[Any]]
@@ -78,8 +78,7 @@ class _Windows(Samples):
             self._corpus,
             np.stack([starts, np.zeros_like(starts)], 1),
             np.stack([lengths, size - lengths], 1),
-            Contents((keys,), settings.block_size, True, (0,)),
-            batch_size,
+            Contents(settings_for(settings.block_size, batch_size), (keys,), (0,)),
             settings.delivery,
         )
 
@@ -115,18 +114,14 @@ class _Listed(Samples):
         )
         self._starts = np.cumsum(self._lengths).reshape(self._lengths.shape) - self._lengths
         self._corpus = in_memory(path, np.concatenate([np.zeros(0, np.int32), *columns]))
-        self._contents = Contents(
-            tuple({key: "input_ids"} for key in self._has),
-            int(self._lengths.max(initial=settings.block_size)),
-            True,
-            tuple(map(settings.pad_for, self._has)),
-        )
+        self._width = int(self._lengths.max(initial=settings.block_size))
 
     def run(self, indices: Indices, batch_size: int) -> Run:
         pieces = self._starts[indices], self._lengths[indices]
-        return listed_run(
-            self._corpus, *pieces, self._contents, batch_size, self._settings.delivery
-        )
+        sides = tuple({key: "input_ids"} for key in self._has)
+        pad_ids = tuple(map(self._settings.pad_for, self._has))
+        contents = Contents(settings_for(self._width, batch_size), sides, pad_ids)
+        return listed_run(self._corpus, *pieces, contents, self._settings.delivery)
 
     def finish(self, batch: Batch, indices: Indices) -> Batch:
         longest = self._lengths[indices].max(0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError
-from tokenfeed._batches import Batch, Contents, Feed, Filled
+from tokenfeed._run import Batch, Contents, Feed, Filled
 from tokenfeed._torch import Delivery
 from tokenfeed.compat._feeding import ahead
 from tokenfeed.compat._megatron.order import Samples
@@ -14,11 +14,12 @@ from tokenfeed.compat._megatron.order import Samples
 
 class Batching(NamedTuple):
     contents: Contents
-    batch_size: int
-    ranks: Callable[
-        [], tuple[int, int]
-    ]  # Gives the rank and the world size, from the first use on.
+    ranks: Callable[[], tuple[int, int]]  # The rank and the world size, from the first use on.
     delivery: Delivery
+
+    @property
+    def batch_size(self) -> int:
+        return self.contents.settings.batch_size
 
 
 def checked(samples: Samples, consumed_samples: int) -> Samples:

@@ -5,10 +5,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from tokenfeed._base import ConfigError
-from tokenfeed._batches import TRANSFORMERS
-from tokenfeed._batches.fields import IGNORE, NUM_ITEMS, Contents, is_for_transformers
-from tokenfeed._loader import Loader, contents_of
-from tokenfeed._order.position import position_of
+from tokenfeed._loader import Loader
+from tokenfeed._run import Contents
+from tokenfeed._settings.fields import IGNORE, NUM_ITEMS, TRANSFORMERS, is_for_transformers
 from tokenfeed.integrations._accelerate import check_context_parallelism
 from tokenfeed.integrations._transformers import isolation, sample, weights
 from tokenfeed.integrations._transformers.tokenizer import check_tokenizer
@@ -79,15 +78,15 @@ def check_arguments(args: Any, loader: Loader) -> None:
             "include_tokens_per_second makes Trainer use up batches to count their tokens. Set "
             "include_num_input_tokens_seen instead."
         )
-    position = position_of(loader)
-    if args.gradient_accumulation_steps % (position.stream.balance or 1):
+    tracker = loader._tracker
+    if args.gradient_accumulation_steps % (tracker.settings.balance or 1):
         raise ConfigError(
-            f"the Loader has balance={position.stream.balance}, but an update has "
+            f"the Loader has balance={tracker.settings.balance}, but an update has "
             f"gradient_accumulation_steps={args.gradient_accumulation_steps}, so some updates "
             "would get only long documents. Give both the same value."
         )
-    is_one_pass = position.has_end and args.num_train_epochs == 1
-    if position.is_endless and args.max_steps <= 0 and not is_one_pass:
+    is_one_pass = tracker.has_end and args.num_train_epochs == 1
+    if tracker.is_endless and args.max_steps <= 0 and not is_one_pass:
         raise ConfigError(
             "an endless Loader has no epochs to count. Set max_steps; or give the Loader "
             "num_batches, and set num_train_epochs=1."
@@ -95,15 +94,15 @@ def check_arguments(args: Any, loader: Loader) -> None:
 
 
 def check_start(loader: Loader, args: Any, is_resumed: bool) -> None:
-    end = position_of(loader).stream.num_batches
-    if position_of(loader).is_endless and end and not is_resumed:
+    end = loader._settings.num_batches
+    if loader._tracker.is_endless and end and not is_resumed:
         updates = -(-(end - loader.step) // args.gradient_accumulation_steps)
         if updates < args.max_steps:
             raise ConfigError(
                 f"max_steps is {args.max_steps:,}, but the Loader's num_batches={end:,} leaves "
                 f"only {updates:,} update(s) from step {loader.step:,}. Leave num_batches out."
             )
-    if update := position_of(loader).update_under_way():
+    if update := loader._tracker.update_under_way():
         raise ConfigError(
             f"the Loader is at step {loader.step:,}, within one of balance's updates, so all of "
             f"Trainer's updates would cut across those. Call loader.seek({update.start}) first."
@@ -116,13 +115,13 @@ def check_loader(trainer: Any, loader: Loader) -> None:
             "Trainer would cut each batch up for DataParallel. Start one process for each GPU, "
             "with torchrun, or set CUDA_VISIBLE_DEVICES."
         )
-    contents = contents_of(loader)
-    if contents.slice.size > 1 or contents.ignore_index != IGNORE:
+    settings = loader._settings
+    if settings.slice.size > 1 or settings.ignore_index != IGNORE:
         raise ConfigError(
             f"Trainer needs whole rows, with {IGNORE} for no loss. Leave the Loader's "
-            f"{'context_parallel' if contents.slice.size > 1 else 'ignore_index'} out."
+            f"{'context_parallel' if settings.slice.size > 1 else 'ignore_index'} out."
         )
-    check_context_parallelism(contents)
+    check_context_parallelism(settings)
     if getattr(_parallelism(trainer), "sp_size", 1) > 1:
         raise ConfigError(
             "DeepSpeed's Ulysses (sp_size above 1) makes several steps of each batch, so Trainer "
@@ -134,7 +133,7 @@ def check_loader(trainer: Any, loader: Loader) -> None:
             "data-parallel ranks. Leave its ranks out, or pass their process_group."
         )
     weights.check(trainer, loader, has_own_loss=stock_loss_of(type(trainer)) is None)
-    check_tokenizer(trainer.processing_class, position_of(loader).stream.data)
+    check_tokenizer(trainer.processing_class, loader._tracker.stream.data)
 
 
 def check_fields(kind: Any, contents: Contents, *, needs_labels: bool) -> None:
@@ -153,7 +152,7 @@ def check_fields(kind: Any, contents: Contents, *, needs_labels: bool) -> None:
             "with tokenfeed.integrations.trl.DPOMixin, or override compute_loss."
         )
     needed = {"input_ids", "labels"} if needs_labels else {"input_ids"}
-    if contents.is_packed:
+    if contents.settings.is_packed:
         needed |= TRANSFORMERS.keys()
     elif owner == "SFTTrainer" and "position_ids" not in keys:
         needed.add("attention_mask")  # It counts tokens by one of the two.
@@ -174,7 +173,7 @@ def check_pairs(contents: Contents, args: Any) -> None:
             "records that have 'chosen' and 'rejected'."
         )
     if not keys >= (
-        set(TRANSFORMERS) if contents.is_packed else {"chosen_input_ids", "chosen_labels"}
+        set(TRANSFORMERS) if contents.settings.is_packed else {"chosen_input_ids", "chosen_labels"}
     ):
         raise ConfigError(
             f"the Loader's fields are {', '.join(sorted(keys))}, but DPOMixin needs the model's "
@@ -205,16 +204,15 @@ class Trial(NamedTuple):
 
 def trial_for(loader: Loader) -> Trial | None:
     """Rows like the loader's, or None unless it is up to the model to find their segments."""
-    contents = contents_of(loader)
-    keys = contents.sides[0]
+    settings, keys = loader._settings, loader._supply.contents.sides[0]
     # With segment_ids, the user's compute_loss makes its own attention mask.
     if not is_for_transformers(keys) or "segment_ids" in keys:
         return None
-    is_concat = position_of(loader).stream.order.packing == "concat"
-    layout = sample.PACKED if contents.is_packed else sample.FULL if is_concat else sample.PADDED
+    is_concat = settings.packing == "concat"
+    layout = sample.PACKED if settings.is_packed else sample.FULL if is_concat else sample.PADDED
     fields = ("transformers", *(key for key in _OPTIONAL_KEYS if key in keys))
     # Some kernels take packed documents only in a batch of one row.
-    return Trial(layout[: loader.batch_size], fields, contents.first_position)
+    return Trial(layout[: loader.batch_size], fields, settings.first_position)
 
 
 def check_model(trainer: Any, trial: Trial) -> None:

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 
 from tokenfeed._base import ConfigError
-from tokenfeed._batches.fields import NUM_ITEMS
 from tokenfeed._loader import Loader
-from tokenfeed._order.position import position_of
+from tokenfeed._settings.fields import NUM_ITEMS
 
 
 class Evaluation:
     """What Trainer iterates over in one pass of evaluation, with that pass's running totals."""
 
     def __init__(self, loader: Loader) -> None:
-        if not position_of(loader).has_end:
+        if not loader._tracker.has_end:
             raise ConfigError(
                 "an endless Loader can't be evaluated to its end. Give it num_batches."
             )

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from tokenfeed._base import ConfigError
-from tokenfeed._batches.fields import NUM_ITEMS
 from tokenfeed._corpus import Corpus
 from tokenfeed._loader import Loader
+from tokenfeed._settings.fields import NUM_ITEMS
 from tokenfeed._write.writer import Writer
 
 # For each row, the lengths of its documents in twelfths of the row. The rest is padding.

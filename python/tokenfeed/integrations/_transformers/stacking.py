@@ -17,8 +17,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from tokenfeed._batches import TRANSFORMERS
-from tokenfeed._batches.fields import IGNORE
+from tokenfeed._settings.fields import IGNORE, TRANSFORMERS
 
 Batch = dict[str, Any]
 _SIDES = ("chosen", "rejected")

@@ -7,7 +7,6 @@ import transformers
 
 from tokenfeed._base import ConfigError
 from tokenfeed._loader import Loader
-from tokenfeed._order.position import position_of
 
 # A base of type Any, so that mypy accepts the calls to the trainers' methods.
 _Base: Any = object
@@ -43,7 +42,7 @@ class StandIns(_Base):  # type: ignore[misc]
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(loader := loader_behind(dataset), Loader):
             if "train" in (*arguments, *options.values()):  # The dataset's name.
-                corpora = (source.corpus for source in position_of(loader).stream.sources)
+                corpora = (source.corpus for source in loader._settings.sources)
                 self._trains_on_answers = any(corpus._native.has_weights for corpus in corpora)
             return dataset
         # SFTTrainer goes by its training data in what it masks, and has seen only the stand-in.

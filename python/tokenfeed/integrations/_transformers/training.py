@@ -14,10 +14,9 @@ from typing import Any
 import transformers.trainer
 
 from tokenfeed._base import ConfigError, ShardError, StateError
-from tokenfeed._batches.fields import NUM_ITEMS
 from tokenfeed._loader import Loader
-from tokenfeed._order.position import position_of
-from tokenfeed._order.seal import unseal
+from tokenfeed._position.seal import unseal
+from tokenfeed._settings.fields import NUM_ITEMS
 from tokenfeed._storage import disk
 
 _STATE_FILE = "tokenfeed_state.json"
@@ -28,8 +27,8 @@ class Training:
     """What Trainer iterates over in one call of `train`."""
 
     def __init__(self, loader: Loader, args: Any) -> None:
-        self.loader, self._position = loader, position_of(loader)
-        is_endless = self._position.is_endless
+        self.loader, self._tracker = loader, loader._tracker
+        is_endless = self._tracker.is_endless
         # Fixed here, because Trainer plans all its epochs by the length that it sees first.
         self._length = None if is_endless and args.max_steps > 0 else len(loader)
         self._accumulation = accumulation = int(args.gradient_accumulation_steps)
@@ -59,7 +58,7 @@ class Training:
     def set_epoch(self, epoch: int) -> None:
         self._epoch, self._taken = epoch, 0
         if self._starts_epoch:
-            self._position.restart(epoch)
+            self._tracker.restart(epoch)
         self._starts_epoch = False
         self.loader.set_epoch(epoch)
 
@@ -71,7 +70,7 @@ class Training:
     def __iter__(self) -> Iterator[Any]:
         if self._skipped and self._restored is not None:
             # Callbacks that move the loader as training or an epoch begins have now run again.
-            self._position.load(self._restored, keeps_choices=True)
+            self._tracker.load(self._restored, keeps_choices=True)
         self._taken, self._skipped = self._skipped, 0
         self._has_begun = True
         return self._batches()
@@ -90,7 +89,7 @@ class Training:
         """Raises as soon as the loader has more batches left than Trainer's epoch."""
         if self._length is None:
             return
-        if (lost := self._position.length() - self.loader.step - (self._length - self._taken)) > 0:
+        if (lost := self._tracker.length() - self.loader.step - (self._length - self._taken)) > 0:
             raise ConfigError(
                 f"Trainer ends an epoch after {self._length:,} batches, so it would leave out the "
                 f"Loader's last {lost:,}. To move back or to lower batch_size during training, use "
@@ -98,7 +97,7 @@ class Training:
             )
 
     def begin_update(self, global_step: int) -> None:
-        self._update = global_step, self._position.save_later(), self._epochs_done()
+        self._update = global_step, self._tracker.save_later(), self._epochs_done()
 
     def _epochs_done(self) -> float:
         return self._epoch + (self._taken / self._length if self._length else 0)
@@ -115,7 +114,7 @@ class Training:
         saved = {"version": _VERSION, **self._pace, "loader": loader_state()}
         saved["accumulation"] = self._accumulation
         disk.write_json(os.path.join(folder, _STATE_FILE), saved)
-        if self._has_begun and not self._position.is_endless:
+        if self._has_begun and not self._tracker.is_endless:
             state.epoch = self._epoch + 1.0 if ends_epoch else epoch
 
     def restore(self, folder: str) -> None:
@@ -133,7 +132,7 @@ class Training:
                 f"{error} To resume without the data's position, set ignore_data_skip=True."
             ) from None
         self.loader.load_state_dict(state)
-        if self._position.is_endless:
+        if self._tracker.is_endless:
             return
         if old_pace != self._pace:
             paces = *old_pace.values(), *self._pace.values()
@@ -152,7 +151,7 @@ class Training:
         rows = unseal(loader.state_dict())["rows"]
         step, spare = divmod(rows, loader.batch_size * loader.world_size)
         if step != loader.step and not spare:
-            self._position.renumber(step)
+            self._tracker.renumber(step)
 
     def steer(self, state: Any) -> None:
         """Makes Trainer, which has just loaded its `state`, resume where its loop really was.
@@ -167,11 +166,11 @@ class Training:
         # Rounding down is exact, even if an epoch's last update has fewer batches than the others.
         done = math.floor((state.epoch + 4 * math.ulp(state.epoch) - epoch) * updates)
         at_next_top = (self.loader.epoch, self.loader.step) == (epoch + 1, 0)
-        if done and (at_next_top or self._position.is_at_end()):
+        if done and (at_next_top or self._tracker.is_at_end()):
             epoch, done = epoch + 1, 0
             state.epoch = float(epoch)
         if not done and not (self.loader.epoch == epoch and self.loader.step):
-            self._position.restart(epoch)
+            self._tracker.restart(epoch)
             # A callback may repeat a seek as training begins. That was meant for epoch 0.
             self._starts_epoch = epoch > 0
         true_step = state.global_step

@@ -9,16 +9,15 @@ import torch
 from torch.nn.functional import cross_entropy, pad
 
 from tokenfeed._base import ConfigError
-from tokenfeed._batches.fields import IGNORE
-from tokenfeed._loader import Loader, contents_of
-from tokenfeed._order.position import position_of
+from tokenfeed._loader import Loader
+from tokenfeed._settings.fields import IGNORE
 
 WEIGHTS = "loss_weights"
 
 
 def file_with_weights(loader: Loader) -> str | None:
     """A shard gets a file of weights only if a mask of zeros and ones can't hold them."""
-    for _, corpus, _ in position_of(loader).stream.sources:
+    for _, corpus, _ in loader._settings.sources:
         weighted = {files.path for files in corpus._files if files.weights}
         if weighted and (paths := weighted & {str(shard.path) for shard in corpus.shards}):
             return min(paths)
@@ -27,7 +26,7 @@ def file_with_weights(loader: Loader) -> str | None:
 
 def check(trainer: Any, loader: Loader, has_own_loss: bool) -> None:
     """Raises if the data has such weights, and they can't be applied."""
-    contents = contents_of(loader)
+    contents = loader._supply.contents
     if (path := file_with_weights(loader)) is None:
         return
     if has_own_loss and WEIGHTS in contents.sides[0].values():
@@ -53,7 +52,7 @@ def check(trainer: Any, loader: Loader, has_own_loss: bool) -> None:
 @contextlib.contextmanager
 def in_batches(loader: Loader) -> Iterator[None]:
     """Meanwhile, the loader's batches have the weights, if the data has any that matter."""
-    contents = contents_of(loader)
+    contents = loader._supply.contents
     if WEIGHTS in contents.sides[0].values() or file_with_weights(loader) is None:
         yield
         return

@@ -1,0 +1,223 @@
+#include "plan/windows/window.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "plan/permutation.h"
+
+namespace tokenfeed {
+
+WindowPlanner::WindowPlanner(const Corpus& corpus, const Order& order, std::string_view name)
+    : corpus_(corpus),
+      order_(order),
+      finder_(corpus),
+      deal_key_(order.key(name, "deal")),
+      piece_key_(order.key(name, "pieces")),
+      num_chunks_(ceil_div(corpus.size(), order.geometry.chunk_tokens)),
+      num_windows_(order.count_windows(corpus.size())) {}
+
+Window WindowPlanner::plan(u64 window) {
+  Window planned;
+  Packed& packed = planned.packed;
+  if (corpus_.has_pairs()) {
+    const auto find = [&](Range chunk) {
+      check_interrupt();
+      std::vector<Pair> pairs;
+      corpus_.find_pairs(chunk, pairs);
+      return pairs;
+    };
+    packed = pack_pairs(gather<Sides>(window, planned, find));
+  } else {
+    const auto find = [&](Range chunk) { return finder_.edges_around(chunk); };
+    packed = pack(order_.packing, gather<Piece>(window, planned, find), order_.seq_len,
+                  order_.pad_segments_to);
+  }
+  for (const Piece& piece : packed.pieces) planned.tally.tokens += piece.length;
+  planned.tally.rows = packed.num_rows();
+  return planned;
+}
+
+// If no token is left out, the pieces that start in a chunk hold all its tokens but those of one
+// piece that started earlier. One of a window's chunks may be the corpus's last, which can be
+// short.
+u64 WindowPlanner::fewest_rows() const {
+  const u64 chunk = order_.geometry.chunk_tokens;
+  if (order_.overflow != Overflow::kSplit || corpus_.has_pairs() || num_windows_ == 0) return 0;
+  return (num_chunks_ / num_windows_ - 1) * (chunk - std::min(chunk, order_.seq_len - 1)) /
+         order_.seq_len;
+}
+
+std::vector<Range> WindowPlanner::chunks_of(u64 window) const {
+  std::vector<Range> chunks;
+  const auto add_chunk = [&](u64 chunk) {
+    const u64 size = order_.geometry.chunk_tokens;
+    chunks.push_back({chunk * size, std::min((chunk + 1) * size, corpus_.size())});
+  };
+  if (order_.shuffle) {
+    for (u64 first = 0; first < num_chunks_; first += num_windows_) {
+      const u64 turn = below(deal_key_.bits(first), num_windows_);
+      const u64 chunk = first + (window + turn) % num_windows_;
+      if (chunk < num_chunks_) add_chunk(chunk);
+    }
+  } else {
+    const auto first_of = [&](u64 w) { return u128{num_chunks_} * w / num_windows_; };
+    const auto end = static_cast<u64>(first_of(window + 1));
+    for (auto chunk = static_cast<u64>(first_of(window)); chunk < end; ++chunk) add_chunk(chunk);
+  }
+  return chunks;
+}
+
+template <class Item, class Find>
+std::vector<Item> WindowPlanner::gather(u64 window, Window& planned, Find find) {
+  const std::vector<Range> chunks = chunks_of(window);
+  // Shuffled chunks are scattered, so announce them. Consecutive ones the kernel reads ahead by
+  // itself.
+  if (order_.shuffle) {
+    for (const Range& chunk : chunks) finder_.expect(chunk);
+  }
+  std::vector<std::invoke_result_t<Find, Range>> found(chunks.size());
+  corpus_.read_each(chunks.size(), [&](u64 i) { found[i] = find(chunks[i]); });
+  std::vector<Item> items;
+  items.reserve(last_items_ + last_items_ / 8);
+  for (u64 i = 0; i < chunks.size(); ++i)
+    collect(chunks[i], std::exchange(found[i], {}), items, planned);
+  last_items_ = items.size();
+  if (order_.shuffle) shuffle(std::span(items), piece_key_.with(window));
+  return items;
+}
+
+void WindowPlanner::collect(Range chunk, const std::vector<u64>& edges, std::vector<Piece>& pieces,
+                            Window& window) {
+  const u64 seq_len = order_.seq_len;
+  const auto add_piece = [&](u64 start, Range document) {
+    const u64 length = std::min(seq_len, document.end - start);
+    // The piece is built inside the vector. Copying a local one would stall the CPU until the
+    // writes to its members had finished.
+    Piece& piece = pieces.emplace_back();
+    piece.start = start;
+    piece.length = static_cast<u32>(length);
+    piece.continues = start + length < document.end;
+    piece.is_tail = start > document.begin;
+  };
+  for (u64 i = 0; i + 1 < edges.size(); ++i) {
+    const Range document{edges[i], edges[i + 1]};
+    const bool starts_here = document.begin >= chunk.begin;
+    if (document.size() <= seq_len) {
+      if (starts_here) add_piece(document.begin, document);
+    } else if (order_.overflow == Overflow::kSplit) {
+      // Skip the document's pieces that start in earlier chunks.
+      const u64 earlier = starts_here ? 0 : ceil_div(chunk.begin - document.begin, seq_len);
+      for (u64 start = document.begin + earlier * seq_len;
+           start < std::min(document.end, chunk.end); start += seq_len) {
+        add_piece(start, document);
+      }
+    } else if (starts_here) {
+      if (order_.overflow == Overflow::kError) {
+        throw ShardError(describe_overflow(document), "raise seq_len, or set overflow to ",
+                         "\"split\", \"truncate\", \"crop\" or \"drop\".");
+      }
+      if (!window.first_loss) window.first_loss = document;
+      if (order_.overflow == Overflow::kCrop) window.cropped.push_back(document);
+      if (order_.overflow != Overflow::kDrop) {
+        add_piece(document.begin, document);
+        window.tally.truncated_tokens += document.size() - seq_len;
+      } else {
+        window.tally.dropped_tokens += document.size();
+      }
+    }
+  }
+}
+
+void WindowPlanner::collect(Range, const std::vector<Pair>& found, std::vector<Sides>& pairs,
+                            Window& window) {
+  for (const Pair& pair : found) {
+    const std::array<u64, 2> kept = kept_of(pair);
+    const auto side = [&](u64 i, u64 start) {
+      return Piece{start, static_cast<u32>(kept[i]), kept[i] < pair.lengths[i]};
+    };
+    const auto is_only_prompt = [&](const Piece& each) {
+      return each.continues && each.length <= std::max(pair.prompt_length, 1u);
+    };
+    const Sides sides{side(0, pair.start), side(1, pair.start + pair.lengths[0])};
+    if (const u64 cut = pair.size() - sides[0].length - sides[1].length; cut > 0) {
+      const Range whole{pair.start, pair.start + pair.size()};
+      if (order_.overflow == Overflow::kError || order_.overflow == Overflow::kSplit) {
+        throw ShardError(describe_overflow(whole), "a pair can't be split. Raise seq_len, or set ",
+                         "overflow to \"truncate\" or \"drop\".");
+      }
+      if (!window.first_loss) window.first_loss = whole;
+      // A pair is also dropped if truncating it would leave nothing to predict, or if it has stored
+      // log-probabilities, which hold only for the whole completions.
+      if (order_.overflow == Overflow::kDrop || pair.has_logps() ||
+          std::ranges::any_of(sides, is_only_prompt)) {
+        window.tally.dropped_tokens += pair.size();
+        continue;
+      }
+      window.tally.truncated_tokens += cut;
+    }
+    pairs.push_back(sides);
+  }
+}
+
+/// How many tokens of each side fit. Packed sides share a row, and the longer one gives way first:
+/// in a row of 10, sides of 9 and 3 keep 7 and 3, and sides of 9 and 8 keep 5 each.
+std::array<u64, 2> WindowPlanner::kept_of(const Pair& pair) const {
+  const auto [chosen, rejected] = pair.lengths;
+  const u64 row = order_.seq_len;
+  if (order_.packing == Packing::kSingle)
+    return {std::min<u64>(chosen, row), std::min<u64>(rejected, row)};
+  const u64 multiple = order_.pad_segments_to;
+  const u64 half = round_up(ceil_div(row, 2), multiple);
+  const u64 first =
+      std::min<u64>(chosen, std::max(half, row - std::min(row, round_up(rejected, multiple))));
+  return {first, std::min<u64>(rejected, row - round_up(first, multiple))};
+}
+
+Packed WindowPlanner::pack_pairs(const std::vector<Sides>& pairs) const {
+  // The packer sees each pair as one piece, with the pair's index for a start.
+  std::vector<Piece> items;
+  for (const auto& [chosen, rejected] : pairs) {
+    const u64 slots = round_up(chosen.length, order_.pad_segments_to) + rejected.length;
+    items.push_back({items.size(), static_cast<u32>(slots)});
+  }
+  const Packed placed =
+      pack(order_.packing, std::move(items), order_.seq_len, order_.pad_segments_to);
+  Packed packed;
+  for (const u64 start : placed.row_starts) packed.row_starts.push_back(2 * start);
+  for (const Piece& item : placed.pieces) {
+    std::ranges::copy(pairs[item.start], std::back_inserter(packed.pieces));
+  }
+  return packed;
+}
+
+std::string WindowPlanner::describe_overflow(Range document) const {
+  std::string size = message(document.size(), " tokens");
+  if (corpus_.has_pairs()) {
+    std::vector<Pair> pairs;
+    corpus_.find_pairs({document.begin, document.begin + 1}, pairs);
+    const auto [chosen, rejected] = pairs.at(0).lengths;
+    const u64 multiple = order_.pad_segments_to;
+    size = order_.packing == Packing::kSingle
+               ? message("a side of ", u64{std::max(chosen, rejected)}, " tokens")
+               : message("sides that together take ",
+                         round_up(chosen, multiple) + round_up(rejected, multiple), " slots");
+  }
+  const Extent place = corpus_.locate(document.begin);
+  return message(place.shard.file->path(), ": the ", corpus_.has_pairs() ? "pair" : "document",
+                 " at token ", place.tokens.begin, " has ", size,
+                 ", more than seq_len=", std::to_string(order_.seq_len));
+}
+
+Tally pack_sample(const Corpus& corpus, Order order, std::string_view name) {
+  order.geometry = {.chunk_tokens = 1 << 14, .window_tokens = 1 << 17, .window_rows = 16};
+  order.shuffle |= order.count_windows(corpus.size()) > 1;
+  // A long document is an error of the batch that needs it.
+  if (order.overflow == Overflow::kError ||
+      (corpus.has_pairs() && order.overflow == Overflow::kSplit)) {
+    order.overflow = Overflow::kTruncate;
+  }
+  return WindowPlanner(corpus, order, name).plan(0).tally;
+}
+
+}  // namespace tokenfeed

@@ -1,1 +1,0 @@
-"""The order of a loader's rows, its position in them, and the saved state. No torch here."""
