@@ -16,6 +16,7 @@ from support.shards import FIXTURES
 from tokenfeed import Corpus, ShardError
 from tokenfeed import _display as display
 from tokenfeed._storage import disk
+from tokenfeed._storage.storage import LOCAL
 from tokenfeed._tools.prepare import job
 
 
@@ -189,13 +190,13 @@ def test_a_changed_command_does_not_continue(inputs, tmp_path, monkeypatch):
 
 
 def test_a_second_run_at_the_same_time_is_refused(inputs, tmp_path, monkeypatch):
-    arguments, rivals, real = command(inputs, tmp_path / "out"), [], disk.sha256_of
+    arguments, rivals, real = command(inputs, tmp_path / "out"), [], LOCAL.sha256_of
 
     def with_a_rival(path):
         rivals or rivals.append(run(TOKENFEED, *arguments))
         return real(path)
 
-    monkeypatch.setattr(disk, "sha256_of", with_a_rival)
+    monkeypatch.setattr(LOCAL, "sha256_of", with_a_rival)
     cli(*arguments)
     assert "another `tokenfeed prepare` is writing here" in rivals[0].stderr
 
@@ -218,7 +219,7 @@ def test_tasks_with_copies_of_another_age_end_in_an_error(inputs, tmp_path, monk
     """Task 0 has no shard yet when task 1 starts, so only the end can tell."""
     copy = shutil.copytree(inputs, tmp_path / "copy", copy_function=shutil.copy)
     os.utime(copy / "0.jsonl", (10**9, 10**9))
-    out, real, others = tmp_path / "out", disk.sha256_of, []
+    out, real, others = tmp_path / "out", LOCAL.sha256_of, []
 
     def with_the_other_task(path):
         environment = {**os.environ, "RANK": "1"}
@@ -227,7 +228,7 @@ def test_tasks_with_copies_of_another_age_end_in_an_error(inputs, tmp_path, monk
 
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(disk, "sha256_of", with_the_other_task)
+    monkeypatch.setattr(LOCAL, "sha256_of", with_the_other_task)
     with pytest.raises(ShardError, match=r"since task 1 ran: the input files.*cp -p"):
         cli(*command(inputs, out))
     assert others[0].returncode == 0

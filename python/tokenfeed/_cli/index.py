@@ -23,10 +23,9 @@ def index(
 ) -> None:
     """Store where documents end, so that no rank has to scan for them. Batches stay the same."""
     chosen = Options(format, dtype, "pread", eos_id, bos_id, index_dir=index_dir)
-    with chosen.remote.using():
-        job = Indexing(paths, chosen)
-        with display.progress("Indexing", len(job.shards)) as advance:
-            job.run(advance)
+    job = Indexing(paths, chosen)
+    with display.progress("Indexing", len(job.shards)) as advance:
+        job.run(advance)
     facts = {"shards": ", ".join(f"{n:,} {outcome}" for outcome, n in job.outcomes.items() if n)}
     if job.outcomes["indexed"]:
         facts["boundaries"] = f"{job.entries:,} written"

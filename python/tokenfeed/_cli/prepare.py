@@ -6,6 +6,7 @@ import typer
 
 from tokenfeed._cli import options
 from tokenfeed._formats.trees import find_data
+from tokenfeed._storage.storage import LOCAL
 from tokenfeed._tools.prepare import reporting
 from tokenfeed._tools.prepare.inputs import FORMATS
 from tokenfeed._tools.prepare.options import ALLOWANCES, Options
@@ -75,4 +76,4 @@ def prepare(
 ) -> None:
     """Tokenise text, chats, preference pairs or proteins. Run it again to continue after a kill."""
     chosen = Options.among(locals())
-    reporting.run(find_data("INPUTS", inputs), out, chosen, Task.from_environment())
+    reporting.run(find_data(LOCAL, "INPUTS", inputs), out, chosen, Task.from_environment())

@@ -25,7 +25,7 @@ from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.joins import joins_between
 from tokenfeed._formats.opening import Describer, Options, doubts_about_headers, open_native
-from tokenfeed._storage import keys, listing
+from tokenfeed._storage import keys
 from tokenfeed._storage.paths import Paths, for_users, is_url
 
 
@@ -88,7 +88,7 @@ class Corpus(Deferring):
             storage_options=storage_options,
             check_tokenizers=check_tokenizers,
         )
-        with self._options.remote.using(), listing.remembered():
+        with self._options.storage.keeping_listings():
             self._paths = self._options.shards_in(paths, self._object, may_mix=self._may_mix)
             unindexed = self._open()
             self._narrow(0, self._whole.num_tokens)
@@ -242,8 +242,8 @@ class Corpus(Deferring):
         try:
             self._options = Options(**options)
             self._options.joins_bos = BOTH_IDS in identity["boundaries"]
-            with self._options.remote.using(), listing.remembered():
-                self._options.remote.expect(filter(is_url, self._paths))
+            with self._options.storage.keeping_listings():
+                self._options.storage.remote.expect(filter(is_url, self._paths))
                 self._open()
         except ShardError as error:
             if not self._needs_server(state):
@@ -268,7 +268,7 @@ class Corpus(Deferring):
         self._files = describer.describe_all(self._paths)
         self._whole = open_native(self._files, self._options)
         self._unchecked = [self._whole]  # Shared with its splits, so that they warn only once.
-        self._ids = DocumentIds(self._whole, self._files, self._options.remote)
+        self._ids = DocumentIds(self._whole, self._files, self._options.storage)
         return set(describer.indexes.unfit)
 
     def _object(self, fault: str) -> None:
@@ -276,15 +276,14 @@ class Corpus(Deferring):
 
     def _faults(self) -> Iterator[str | None]:
         """Yields what would make the batches wrong, unless an argument says that it is meant."""
-        options = self._options
+        options, storage = self._options, self._options.storage
         if options.format is None:
             yield from (f"{files.path}: {files.warning}" for files in self._files if files.warning)
         unmasked = [files.path for files in self._files if not (files.mask or files.manifest)]
         if options.label_masks is None and options.format != "raw":
-            yield from map(masks.refusal_for, filter(is_url, unmasked))
-        if options.label_masks is None and (
-            labels := next(filter(None, map(neox.labels_of, unmasked)), None)
-        ):
+            yield from (masks.refusal_for(storage, path) for path in unmasked if is_url(path))
+        beside = (neox.labels_of(storage, path) for path in unmasked)
+        if options.label_masks is None and (labels := next(filter(None, beside), None)):
             yield (
                 f"{labels}: these labels of GPT-NeoX's say which tokens have loss. Pass this file "
                 "as label_masks; or label_masks=(), to give every token loss."
@@ -353,7 +352,7 @@ class Corpus(Deferring):
         self._require_documents("split")
         start, stop = self._native.document_at(position)
         at = self._range[0] + position
-        inner = joins_between(self._files, self._options.remote, at, at + 1) - self._range[0]
+        inner = joins_between(self._options.storage, self._files, at, at + 1) - self._range[0]
         while start and start in inner:
             start = self._native.document_at(start - 1)[0]
         while stop < self.num_tokens and stop in inner:

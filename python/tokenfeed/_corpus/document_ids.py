@@ -10,14 +10,14 @@ from tokenfeed import _core
 from tokenfeed._corpus import scan
 from tokenfeed._formats import ids
 from tokenfeed._formats.format import ShardFiles
-from tokenfeed._storage.remote import Remote
+from tokenfeed._storage.storage import Storage
 
 
 class DocumentIds:
     """`whole` is the corpus of all the `shards`. The latest shard's ids are cached."""
 
-    def __init__(self, whole: _core.Corpus, shards: list[ShardFiles], remote: Remote) -> None:
-        self._whole, self._shards, self._remote = whole, shards, remote
+    def __init__(self, whole: _core.Corpus, shards: list[ShardFiles], storage: Storage) -> None:
+        self._whole, self._shards, self._storage = whole, shards, storage
         self._starts = list(itertools.accumulate((s.num_tokens for s in shards), initial=0))
         self._latest: tuple[int, npt.NDArray[np.int64], list[str | None]] | None = None
 
@@ -34,4 +34,4 @@ class DocumentIds:
     def _read(self, shard: int) -> tuple[npt.NDArray[np.int64], list[str | None]]:
         part = self._whole.slice(self._starts[shard], self._starts[shard + 1])
         ends = np.concatenate([edges[1:] for edges in scan.document_edges(part)])
-        return ends, ids.ids_of(self._shards[shard], self._remote) or []
+        return ends, ids.ids_of(self._storage, self._shards[shard]) or []

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenfeed._base import ShardError
-from tokenfeed._storage import disk
 from tokenfeed._storage.compression import decompressed
+from tokenfeed._storage.storage import Storage
 
 
 @contextlib.contextmanager
@@ -24,8 +24,8 @@ def damage_in(path: str) -> Iterator[None]:
         ) from None
 
 
-def items_in(path: str, promised_bytes: int) -> Iterator[memoryview]:
-    with disk.reading(path) as file, decompressed(path, file) as content:
+def items_in(storage: Storage, path: str, promised_bytes: int) -> Iterator[memoryview]:
+    with storage.open(path) as file, decompressed(path, file) as content:
         data = memoryview(b"".join(iter(lambda: content.read(1 << 24), b"")))
     if len(data) != promised_bytes:
         raise ValueError(f"index.json promises {promised_bytes:,} bytes, not {len(data):,}")

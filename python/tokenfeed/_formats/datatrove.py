@@ -4,8 +4,7 @@ import re
 
 from tokenfeed._base import ShardError
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
-from tokenfeed._storage import disk
-from tokenfeed._storage.paths import exists
+from tokenfeed._storage.storage import Storage
 
 
 class Datatrove(Format):
@@ -16,26 +15,26 @@ class Datatrove(Format):
 
     def describe(self, files: ShardFiles) -> None:
         index, loss, metadata = (f"{files.path}.{kind}" for kind in ("index", "loss", "metadata"))
-        if exists(index):
+        if self.storage.exists(index):
             files.ends = Bytes(index)
-        if exists(loss):
+        if self.storage.exists(loss):
             files.mask = Bytes(loss)
         if (files.ends or files.mask) and self.read_as_first(files):
             return
-        if exists(metadata):
-            width, count = _read_metadata(metadata)
+        if self.storage.exists(metadata):
+            width, count = _read_metadata(self.storage, metadata)
             self.read_as_bare(files, count, metadata, f"uint{8 * width}")
         elif files.ends:
-            count = int.from_bytes(disk.tail_of(index, 8), "little")
+            count = int.from_bytes(self.storage.tail_of(index, 8), "little")
             self.read_as_bare(files, count, index, self.dtype)
         elif files.mask:
-            self.read_as_bare(files, disk.size_of(loss), loss, self.dtype)
+            self.read_as_bare(files, self.storage.size_of(loss), loss, self.dtype)
 
 
-def _read_metadata(path: str) -> tuple[int, int]:
+def _read_metadata(storage: Storage, path: str) -> tuple[int, int]:
     """The tokens' width and count, from two lines such as "gpt2|2" and "1000"."""
     # The tokenizer's name may itself contain "|". The oldest files give no width, which means 2.
-    found = re.match(rb"(?:.*\|([24])|[^|\n]*?)\r?\n(\d{1,19})\s", disk.head_of(path))
+    found = re.match(rb"(?:.*\|([24])|[^|\n]*?)\r?\n(\d{1,19})\s", storage.read(path, 4096))
     if found is None:
         raise ShardError(
             f"{path}: this should be a tokenizer's name, a bar and the width 2 or 4, and on the "

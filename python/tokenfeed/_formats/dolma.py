@@ -13,8 +13,7 @@ from tokenfeed._base import ShardError
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES
 from tokenfeed._formats.masks import NUMPY_MAGIC
-from tokenfeed._storage import disk
-from tokenfeed._storage.paths import exists
+from tokenfeed._storage.storage import Storage
 
 
 class Dolma(Format):
@@ -24,11 +23,11 @@ class Dolma(Format):
 
     def describe(self, files: ShardFiles) -> None:
         table = os.path.splitext(files.path)[0] + ".csv.gz"
-        is_listed = exists(table)
+        is_listed = self.storage.exists(table)
         is_bare = (is_listed or files.mask) and (
             files.like.format == self.name
             if files.like
-            else disk.head_of(files.path, 6) != NUMPY_MAGIC
+            else self.storage.read(files.path, 6) != NUMPY_MAGIC
         )
         if is_listed and is_bare:
             files.table = table
@@ -39,20 +38,20 @@ class Dolma(Format):
             if index := self.indexes.find(files.path, None, table):
                 files.ends, count = Bytes(index.path, HEADER_BYTES), index.num_tokens
             else:
-                ends = read_ends(table)
+                ends = read_ends(self.storage, table)
                 files.ends, count = Bytes(table, array=ends), int(ends.max(initial=0))
             self.read_as_bare(files, count, table, self.dtype)
         elif is_listed:  # A real NumPy file, whose header gives its type.
-            files.ends = Bytes(table, array=read_ends(table))
+            files.ends = Bytes(table, array=read_ends(self.storage, table))
         elif is_bare and files.mask:  # The mask has a byte for each token, so it gives the count.
-            count = disk.size_of(files.mask.path) - files.mask.offset
+            count = self.storage.size_of(files.mask.path) - files.mask.offset
             self.read_as_bare(files, count, files.mask.path, self.dtype)
 
 
-def read_ends(table: str) -> npt.NDArray[np.uint64]:
+def read_ends(storage: Storage, table: str) -> npt.NDArray[np.uint64]:
     """Each document's end, from a table whose rows begin with a document's start and end."""
     ends, reached = array.array("Q"), 0
-    with disk.reading(table) as file:
+    with storage.open(table) as file:
         try:
             with gzip.open(file, "rt", encoding="latin-1", newline="") as text:
                 for start, end, *_ in filter(None, csv.reader(text)):

@@ -5,27 +5,20 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from tokenfeed._base import ShardError
 from tokenfeed._formats import index, masks, names, neox, registry
 from tokenfeed._formats.manifest import NAME
-from tokenfeed._storage import disk
 from tokenfeed._storage.paths import (
     Paths,
     absolute,
-    entries_of,
-    exists,
-    glob_matches,
     in_natural_order,
-    is_file,
-    is_folder,
     is_url,
-    list_folders_of,
-    names_in,
     real_path,
     series_of,
-    twins_among,
 )
+from tokenfeed._storage.storage import Storage
 
 # Beside strays, these lie among shards.
 _NEVER_TOKENS = re.compile(
@@ -38,101 +31,87 @@ _COMPANIONS_ENDING = re.compile(r"(\.(idx|index|loss|metadata|csv\.gz)|(_label)?
 _MASK_WORD = re.compile("(?<!un)mask")
 
 
-def find_shards(
-    paths: Paths,
-    label_masks: list[str] | None,
-    on_fault: Callable[[str], None],
-    *,
-    are_bytes: bool,
-    may_mix: bool,
-) -> list[str]:
-    """The shards in reading order, as absolute paths.
+@dataclass
+class Search:
+    """One search for shards. It remembers the files that it passes over."""
 
-    `on_fault` is told of what would make the batches wrong.
-    `are_bytes` says that the user has declared each byte a token, so that text files are shards.
-    `may_mix` allows a folder to hold several splits, or several kinds of shard.
-    """
-    entries = entries_of("paths", paths)
-    search = _Search(entries, label_masks or [], on_fault, are_bytes, may_mix)
-    if not (shards := [path for entry in entries for path in search.shards_of(entry)]):
-        raise ShardError(
-            f"{entries[0]}: this is a companion file, not a shard. Name the file that holds the "
-            "tokens."
-        )
-    neox.refuse_as_tokens(shards)
-    if label_masks is None:
-        search.check_masks(shards)
-    search.check_files_left_out(shards)
-    return list(map(absolute, shards))
+    storage: Storage
+    label_masks: list[str] | None
+    on_fault: Callable[[str], None]  # Is told of what would make the batches wrong.
+    are_bytes: bool  # The user has declared each byte a token, so text files are shards.
+    may_mix: bool  # A folder may hold several splits, or several kinds of shard.
 
-
-class _Search:
-    """Finds the shards of each of `entries`, and remembers the files that it passes over."""
-
-    def __init__(
-        self,
-        entries: list[str],
-        label_masks: list[str],
-        on_fault: Callable[[str], None],
-        are_bytes: bool,
-        may_mix: bool,
-    ) -> None:
-        self._named, self._on_fault, self._may_mix = set(entries), on_fault, may_mix
-        self._given_masks = set(map(real_path, label_masks))
-        self._text_is_tokens = are_bytes
+    def __post_init__(self) -> None:
+        self._given_masks = set(map(real_path, self.label_masks or ()))
         self._masks: list[str] = []
         self._others: list[str] = []
         self._flags_in_series: dict[str, bool] = {}
 
-    def shards_of(self, entry: str) -> list[str]:
+    def shards_in(self, paths: Paths) -> list[str]:
+        """The shards in reading order, as absolute paths."""
+        entries = self.storage.locations("paths", paths)
+        self._named = set(entries)
+        if not (shards := [path for entry in entries for path in self._shards_of(entry)]):
+            raise ShardError(
+                f"{entries[0]}: this is a companion file, not a shard. Name the file that holds "
+                "the tokens."
+            )
+        neox.refuse_as_tokens(self.storage, shards)
+        if self.label_masks is None:
+            self._check_masks(shards)
+        self._check_files_left_out(shards)
+        return list(map(absolute, shards))
+
+    def _shards_of(self, entry: str) -> list[str]:
         """Tries `entry` as a file, a Megatron prefix, a folder and a glob.
 
         If a shell has expanded `*`, the entries may name one Megatron shard three times: as X.bin,
         as X.idx, and as X, the folder in which Megatron keeps its cache. It is listed only once.
         """
-        names_file = is_file(entry)
-        names_folder = not names_file and is_folder(entry)
-        if names_file or (not names_folder and exists(entry)):
+        storage = self.storage
+        names_file = storage.is_file(entry)
+        names_folder = not names_file and storage.is_folder(entry)
+        if names_file or (not names_folder and storage.exists(entry)):
             if entry.endswith(".idx"):
-                is_spare = registry.shard_of(entry) in self._named or _is_foreign_index(entry)
-                return [] if is_spare else [registry.shard_of(entry)]
+                shard = registry.shard_of(entry)
+                return [] if shard in self._named or _is_foreign_index(storage, entry) else [shard]
             return [entry] if self._holds_tokens(entry) else []
-        if exists(entry + ".idx") or (not names_folder and exists(entry + ".bin")):
+        if storage.exists(entry + ".idx") or (not names_folder and storage.exists(entry + ".bin")):
             return [] if names_folder and entry + ".bin" in self._named else [entry + ".bin"]
 
         if names_folder:
-            inside = names_in(entry)
-            if listed := registry.shards_listed_in(entry, inside):
+            inside = storage.names_in(entry)
+            if listed := registry.shards_listed_in(storage, entry, inside):
                 return listed
             matches = [os.path.join(entry, name) for name in inside]
         else:
-            matches = glob_matches(entry) or glob_matches(entry + ".idx")
-        list_folders_of(matches)
+            matches = storage.glob(entry) or storage.glob(entry + ".idx")
+        storage.list_folders_of(matches)
         if not (shards := in_natural_order(self._choose(entry, matches))):
-            raise ShardError(f"{entry}: {_why_none(entry, names_folder, matches)}")
-        faults = [twins_among(entry, shards)]
+            raise ShardError(f"{entry}: {_why_none(storage, entry, names_folder, matches)}")
+        faults = [storage.twins_among(entry, shards)]
         if not names_folder:
-            faults.append(_missing_shard(entry, shards))
-        elif not self._may_mix:
+            faults.append(_missing_shard(storage, entry, shards))
+        elif not self.may_mix:
             faults.append(names.fault_of_folder(entry, shards))
         faults.append(names.missing_part(entry, shards, is_pattern=not names_folder))
         for fault in filter(None, faults):
-            self._on_fault(fault)
+            self.on_fault(fault)
         return shards
 
-    def check_masks(self, shards: list[str]) -> None:
-        owned = set(map(masks.beside, shards)) if self._masks else set()
+    def _check_masks(self, shards: list[str]) -> None:
+        owned = {masks.beside(self.storage, shard) for shard in shards} if self._masks else set()
         if strays := sorted(set(self._masks) - owned):
-            self._on_fault(
+            self.on_fault(
                 f"{strays[0]}: this looks like a loss mask, but its name fits no shard. To apply "
                 "it, pass it as label_masks; or label_masks=(), to give every token loss."
             )
 
-    def check_files_left_out(self, shards: list[str]) -> None:
+    def _check_files_left_out(self, shards: list[str]) -> None:
         """Objects to those that belong to none of the `shards`."""
         stems = {os.path.splitext(shard)[0] for shard in shards} if self._others else set()
         if strays := sorted(path for path in self._others if stems.isdisjoint(_stems_of(path))):
-            self._on_fault(
+            self.on_fault(
                 f"{strays[0]}: by its name this is no shard, yet it belongs to none. If its shard "
                 "is missing, restore that. If it holds tokens, end its name with .bin. Otherwise "
                 "name only the shards, by a pattern."
@@ -149,38 +128,42 @@ class _Search:
             is_other = name.endswith(".idx.npy") or (name == "tokenizer.bin" and not is_named)
             return not (is_other or registry.COMPANION.fullmatch(name))
         if _NEVER_TOKENS.fullmatch(name) or names.is_stray(name):
-            self._others += [path] * (is_named and self._text_is_tokens)
+            self._others += [path] * (is_named and self.are_bytes)
             return False
         if _TEXT.fullmatch(name):
-            if self._text_is_tokens:
+            if self.are_bytes:
                 return True
             self._others += [path] * is_named
             return False
         if name.endswith(".mask") or registry.COMPANION.fullmatch(name):
-            self._others += [] if _is_foreign_index(path) else [path]
+            self._others += [] if _is_foreign_index(self.storage, path) else [path]
             return False
         return True
 
     def _holds_only_flags(self, path: str) -> bool:
         """Of numbered files behind URLs, only the first that is not empty is read."""
-        series = series_of(path) if is_url(path) and disk.size_of(path) else path
+        series = series_of(path) if is_url(path) and self.storage.size_of(path) else path
         if series not in self._flags_in_series:
-            self._flags_in_series[series] = masks.holds_only_flags(path)
+            self._flags_in_series[series] = masks.holds_only_flags(self.storage, path)
         return self._flags_in_series[series]
 
     def _choose(self, entry: str, matches: list[str]) -> list[str]:
         """The shards among `matches`. If any has a shard's suffix, all must have."""
         known = set(matches)
-        ours = (m for m in matches if registry.shard_of(m) in known or not _is_foreign_index(m))
+        ours = (
+            m
+            for m in matches
+            if registry.shard_of(m) in known or not _is_foreign_index(self.storage, m)
+        )
         files = [
             path
             for path in dict.fromkeys(sorted(map(registry.shard_of, ours)))
-            if not is_folder(path) and self._holds_tokens(path)
+            if not self.storage.is_folder(path) and self._holds_tokens(path)
         ]
         shards = [path for path in files if _is_named_as_shard(path.lower())] or files
         if len(shards) < len(files):
             others = sorted(set(files) - set(shards))
-            self._on_fault(
+            self.on_fault(
                 f"{entry}: {len(others)} file(s) are not named like the shards, such as "
                 f"{others[0]}. If they hold tokens, list all the files in paths; if not, use a "
                 f"pattern that ends in *{os.path.splitext(shards[0])[1]}."
@@ -192,22 +175,22 @@ def _is_named_as_shard(name: str) -> bool:
     return name.endswith(registry.SUFFIXES)
 
 
-def _is_foreign_index(path: str) -> bool:
+def _is_foreign_index(storage: Storage, path: str) -> bool:
     """Whether it is another tool's index, such as NeMo's a.jsonl.idx or FAISS's a.index."""
-    if path.endswith(".idx") and not exists(registry.shard_of(path)):
-        return bool(head := disk.head_of(path, 8)) and not head.startswith(_MEGATRON_MAGICS)
+    if path.endswith(".idx") and not storage.exists(registry.shard_of(path)):
+        return bool(head := storage.read(path, 8)) and not head.startswith(_MEGATRON_MAGICS)
     return path.endswith(".index") and registry.shard_of(path) == path
 
 
-def _missing_shard(pattern: str, shards: list[str]) -> str | None:
+def _missing_shard(storage: Storage, pattern: str, shards: list[str]) -> str | None:
     """The text of an error, if a manifest or a companion shows a shard that the pattern lacks."""
     found = set(shards)
-    for witness, shard in _expected_shards(pattern, found):
+    for witness, shard in _expected_shards(storage, pattern, found):
         if shard in found:
             continue
         stem = shard.removesuffix(".bin")  # A pattern may name Megatron's prefixes or indexes.
         is_meant = any(names.would_match(pattern, name) for name in (shard, stem, stem + ".idx"))
-        if is_meant and not exists(shard):
+        if is_meant and not storage.exists(shard):
             return (
                 f"{shard}: this shard is missing, though {witness} shows that it belongs here. "
                 "Restore it; or to do without it, list the others one by one."
@@ -215,12 +198,12 @@ def _missing_shard(pattern: str, shards: list[str]) -> str | None:
     return None
 
 
-def _expected_shards(pattern: str, found: set[str]) -> Iterator[tuple[str, str]]:
+def _expected_shards(storage: Storage, pattern: str, found: set[str]) -> Iterator[tuple[str, str]]:
     """Yields each witness in the pattern's folders, with the shard that it speaks of."""
     folders = defaultdict(list)
     around = pattern if pattern.endswith("**") else os.path.join(os.path.dirname(pattern), "*")
     with contextlib.suppress(ShardError):  # */a.bin needs no right to list the folders.
-        for path in glob_matches(around):
+        for path in storage.glob(around):
             folder, slash, name = path.rpartition("/")
             folders[folder + slash].append(name)
     suffix = os.path.splitext(min(found))[1]
@@ -228,7 +211,7 @@ def _expected_shards(pattern: str, found: set[str]) -> Iterator[tuple[str, str]]
         if lists := {NAME, "index.json"}.intersection(inside):
             # If a damaged list has shards among those found, opening them will say so.
             with contextlib.suppress(ShardError):
-                for shard in registry.shards_listed_in(folder.rstrip("/"), inside) or ():
+                for shard in registry.shards_listed_in(storage, folder.rstrip("/"), inside) or ():
                     yield folder + min(lists), shard
         others = (folder + name for name in inside if folder + name not in found)
         owners = {
@@ -240,7 +223,8 @@ def _expected_shards(pattern: str, found: set[str]) -> Iterator[tuple[str, str]]
         usual = {os.path.splitext(path)[1] for path, shard in owners.items() if shard in found}
         for path, shard in owners.items():
             if path.endswith(".idx"):
-                if (shard := registry.shard_of(path)) not in found and not _is_foreign_index(path):
+                shard = registry.shard_of(path)
+                if shard not in found and not _is_foreign_index(storage, path):
                     yield path, shard
             elif os.path.splitext(path)[1] in usual:
                 yield path, shard
@@ -252,8 +236,8 @@ def _stems_of(path: str) -> Iterator[str]:
         yield (path := stem)
 
 
-def _why_none(entry: str, names_folder: bool, matches: list[str]) -> str:
-    if any(map(is_folder, matches)):
+def _why_none(storage: Storage, entry: str, names_folder: bool, matches: list[str]) -> str:
+    if any(map(storage.is_folder, matches)):
         pattern = os.path.join(entry, "**", "*.bin")
         return f"there are folders here, but no shards. To look inside them, use {pattern!r}."
     if any(_TEXT.fullmatch(path.lower()) and not names.is_stray(path) for path in matches):

@@ -14,8 +14,7 @@ from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.index import IndexFinder
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._formats.rows import Columns
-from tokenfeed._storage import disk
-from tokenfeed._storage.paths import is_file
+from tokenfeed._storage.storage import Storage
 
 # A function that yields some documents. Each call starts again from the first of them.
 Reader: TypeAlias = Callable[[], Iterator[Documents]]
@@ -93,11 +92,13 @@ class Format:
     # have.
     marks: ClassVar[dict[str, set[str]]] = {}
 
-    def __init__(self, stated: str | None, dtype: str | None, indexes: IndexFinder) -> None:
+    def __init__(
+        self, storage: Storage, stated: str | None, dtype: str | None, indexes: IndexFinder
+    ) -> None:
         """`stated` and `dtype` are the user's `format` and `dtype`."""
-        self.stated, self.dtype, self.indexes = stated, dtype, indexes
-        # `self.once(read, folder)` is `read(folder)`, called only once for all the folder's shards.
-        self.once: Callable[[Callable[[str], Any], str], Any] = functools.cache(lambda f, x: f(x))
+        self.storage, self.stated, self.dtype, self.indexes = storage, stated, dtype, indexes
+        # `self.once(read, folder)` calls `read(storage, folder)` once for all the folder's shards.
+        self.once = functools.cache(lambda read, folder: read(storage, folder))
 
     def claims(self, path: str) -> bool:
         """Whether the shard may be of this format, so that `describe` should be called."""
@@ -107,23 +108,23 @@ class Format:
         """Adds the shard's companions to `files`, and its parser if they show the format."""
 
     @classmethod
-    def owns(cls, folder: str) -> bool:
+    def owns(cls, storage: Storage, folder: str) -> bool:
         """Whether the folder has one of this format's `marks`."""
         for name, keys in cls.marks.items():
-            if is_file(path := os.path.join(folder, name)):
-                with disk.json_in(path) as content:
+            if storage.is_file(path := os.path.join(folder, name)):
+                with storage.json_in(path) as content:
                     if isinstance(content, dict) and content.keys() >= keys:
                         return True
         return False
 
     @classmethod
-    def shards_in(cls, folder: str, names: list[str]) -> list[str] | None:
+    def shards_in(cls, storage: Storage, folder: str, names: list[str]) -> list[str] | None:
         """The folder's shards in order, if it has this format's list of them; otherwise None.
 
         `names` are the files in the folder. A format that can't be read in place doesn't override
         this, so naming its folder raises.
         """
-        if cls.owns(folder):
+        if cls.owns(storage, folder):
             raise ShardError(
                 f"{folder}: this {cls.name} dataset can't be read in place. Run `tokenfeed "
                 "convert` on it if it holds tokens, or `tokenfeed prepare` if it holds text."
@@ -131,7 +132,9 @@ class Format:
         return None
 
     @classmethod
-    def readers(cls, folder: str, columns: Columns, dtype: str | None) -> list[Reader]:
+    def readers(
+        cls, storage: Storage, folder: str, columns: Columns, dtype: str | None
+    ) -> list[Reader]:
         """For `convert`: the readers of a folder that it `owns`. Empty if that is read in place."""
         return []
 
@@ -148,7 +151,7 @@ class Format:
         If `dtype` is None, the tokens' width is the one of `self.widths` that gives the file's
         size.
         """
-        size = disk.size_of(files.path)
+        size = self.storage.size_of(files.path)
         possible = self.widths if dtype is None else [np.dtype(dtype).itemsize]
         if not (fitting := [width for width in possible if width * count == size]):
             raise ShardError(

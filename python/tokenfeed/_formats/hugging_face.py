@@ -14,8 +14,11 @@ from tokenfeed._formats import names
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.rows import Column, Columns
-from tokenfeed._storage import disk, tables
-from tokenfeed._storage.paths import exists, glob_matches, in_natural_order
+from tokenfeed._storage import tables
+from tokenfeed._storage.paths import (
+    in_natural_order,
+)
+from tokenfeed._storage.storage import Storage
 
 _INTEGERS = re.compile(r"\w*list<\w+: u?int\d+( not null)?>.*")  # The type of a list of them.
 
@@ -30,38 +33,43 @@ class HuggingFace(Format):
     }
 
     @classmethod
-    def readers(cls, folder: str, columns: Columns, dtype: str | None) -> list[Reader]:
-        return [functools.partial(_read, table, columns) for table in cls.tables_in(folder)]
+    def readers(
+        cls, storage: Storage, folder: str, columns: Columns, dtype: str | None
+    ) -> list[Reader]:
+        listed = cls.tables_in(storage, folder)
+        return [functools.partial(_read, storage, table, columns) for table in listed]
 
     @staticmethod
-    def tables_in(folder: str) -> list[str]:
+    def tables_in(storage: Storage, folder: str) -> list[str]:
         """The tables that a saved dataset lists, without those that `Dataset.map` cached there."""
-        if not os.path.exists(state := os.path.join(folder, "state.json")):
-            with disk.json_in(os.path.join(folder, "dataset_dict.json")) as content:
+        if not storage.is_file(state := os.path.join(folder, "state.json")):
+            with storage.json_in(os.path.join(folder, "dataset_dict.json")) as content:
                 splits = ", ".join(os.path.join(folder, name) for name in content["splits"])
             raise ShardError(f"{folder}: this holds several splits. Name one at a time: {splits}.")
-        with disk.json_in(state) as content:
+        with storage.json_in(state) as content:
             return [os.path.join(folder, entry["filename"]) for entry in content["_data_files"]]
 
 
-def matches_of(entry: str) -> list[str]:
+def matches_of(storage: Storage, entry: str) -> list[str]:
     """What a path or a glob names, in natural order, without the caches of `Dataset.map`."""
-    matches = [entry] if exists(entry) else glob_matches(entry)
-    return [path for path in in_natural_order(matches) if not _is_cached(path)]
+    matches = [entry] if storage.exists(entry) else storage.glob(entry)
+    return [path for path in in_natural_order(matches) if not _is_cached(storage, path)]
 
 
-def loose_tables(path: str, columns: Columns) -> list[Reader]:
+def loose_tables(storage: Storage, path: str, columns: Columns) -> list[Reader]:
     """The readers of a table, or of the tables in a folder that is no format's own."""
-    if not os.path.isdir(path):
-        return [functools.partial(_read, path, columns)] if _is_table(path) else []
-    inside = matches_of(os.path.join(glob.escape(path), "*"))
-    if not (found := list(filter(_is_table, inside))):
+    if not storage.is_folder(path):
+        return (
+            [functools.partial(_read, storage, path, columns)] if _is_table(storage, path) else []
+        )
+    inside = matches_of(storage, os.path.join(glob.escape(path), "*"))
+    if not (found := [file for file in inside if _is_table(storage, file)]):
         return []
-    data = [file for file in inside if not (is_beside_tables(file) or os.path.isdir(file))]
+    data = [file for file in inside if not (is_beside_tables(file) or storage.is_folder(file))]
     fault = names.fault_of_folder(path, data) or names.missing_part(path, found, is_pattern=False)
     if fault:
         raise ShardError(fault)
-    return [functools.partial(_read, table, columns) for table in found]
+    return [functools.partial(_read, storage, table, columns) for table in found]
 
 
 def is_beside_tables(path: str) -> bool:
@@ -69,24 +77,24 @@ def is_beside_tables(path: str) -> bool:
     return names.is_stray(path) or path.endswith((".json", ".md"))
 
 
-def _is_cached(path: str) -> bool:
+def _is_cached(storage: Storage, path: str) -> bool:
     folder, name = os.path.split(path)
-    return name.startswith("cache-") and HuggingFace.owns(folder)
+    return name.startswith("cache-") and HuggingFace.owns(storage, folder)
 
 
-def _is_table(path: str) -> bool:
+def _is_table(storage: Storage, path: str) -> bool:
     """Whether the file is an Arrow or Parquet table.
 
     The suffix alone is enough, so that a damaged table is an error and not a gap in the data.
     """
     if path.endswith((".parquet", ".arrow")):
         return True
-    return os.path.isfile(path) and disk.head_of(path, 6).startswith(tables.MAGICS[:2])
+    return storage.is_file(path) and storage.read(path, 6).startswith(tables.MAGICS[:2])
 
 
-def _read(path: str, columns: Columns) -> Iterator[Documents]:
+def _read(storage: Storage, path: str, columns: Columns) -> Iterator[Documents]:
     first = 0
-    with disk.reading(path) as file:
+    with storage.open(path) as file:
         if present := tables.column_names(path, file):
             columns.token_key(path, present)
         for batch in tables.batches(path, file, columns.names):

@@ -12,7 +12,10 @@ import numpy.typing as npt
 
 from tokenfeed._fetcher.urls import is_web
 from tokenfeed._storage import disk
-from tokenfeed._storage.paths import exists, is_file, is_folder, is_readable, is_url, names_in
+from tokenfeed._storage.paths import (
+    is_url,
+)
+from tokenfeed._storage.storage import Storage
 
 SUFFIX = ".tfidx"
 HEADER_BYTES = 64
@@ -31,8 +34,8 @@ class Stamp(NamedTuple):
     size: int
 
     @staticmethod
-    def of(path: str, table: str | None) -> "Stamp":
-        with disk.reading(path) as file:
+    def of(storage: Storage, path: str, table: str | None) -> "Stamp":
+        with storage.open(path) as file:
             modified = 0 if is_url(path) else os.fstat(file.fileno()).st_mtime_ns
             last = max((size := file.seek(0, os.SEEK_END)) - _SAMPLE_BYTES, 0)
             sample = b""
@@ -40,7 +43,7 @@ class Stamp(NamedTuple):
                 file.seek(at)
                 sample += file.read(_SAMPLE_BYTES)
         if table is not None:
-            sample += disk.tail_of(table, 8)  # A gzip file ends with its content's CRC.
+            sample += storage.tail_of(table, 8)  # A gzip file ends with its content's CRC.
         return Stamp(zlib.crc32(sample), modified, size)
 
     def fits(self, now: "Stamp", is_uploaded: bool) -> bool:
@@ -64,22 +67,22 @@ class Index(NamedTuple):
     entries_crc: int
 
     @staticmethod
-    def read(path: str) -> "Index | None":
+    def read(storage: Storage, path: str) -> "Index | None":
         """Reads the header. Returns None if the file is damaged, or of a later version."""
-        head = disk.head_of(path, HEADER_BYTES)
+        head = storage.read(path, HEADER_BYTES)
         if head[_HEADER.size :] != struct.pack("<I", zlib.crc32(head[: _HEADER.size])):
             return None
         magic, version, crc, delimiter, modified, size, tokens, count, entries_crc = (
             _HEADER.unpack_from(head)
         )
-        if (magic, version, len(head) + 8 * count) != (_MAGIC, _VERSION, disk.size_of(path)):
+        if (magic, version, len(head) + 8 * count) != (_MAGIC, _VERSION, storage.size_of(path)):
             return None
         delimiter = None if delimiter == _NO_DELIMITER else delimiter
         return Index(path, Stamp(crc, modified, size), delimiter, tokens, entries_crc)
 
-    def is_intact(self) -> bool:
+    def is_intact(self, storage: Storage) -> bool:
         """Whether the entries match their checksum. This reads the whole file."""
-        return disk.crc_of(self.path, HEADER_BYTES) == self.entries_crc
+        return storage.crc_of(self.path, HEADER_BYTES) == self.entries_crc
 
 
 def entries_of(positions: npt.NDArray[Any]) -> bytes:
@@ -123,19 +126,19 @@ class IndexFinder:
     `unfit` collects the shards whose index is damaged or out of date, or is missing from `folder`.
     """
 
-    def __init__(self, folder: str | None) -> None:
-        self.folder = folder
+    def __init__(self, storage: Storage, folder: str | None) -> None:
+        self._storage, self.folder = storage, folder
         self.unfit: list[str] = []
 
     def find(self, shard: str, delimiter: int | None, table: str | None = None) -> Index | None:
-        if self.folder is None and not is_file(shard + SUFFIX):
+        if self.folder is None and not self._storage.is_file(shard + SUFFIX):
             return None
         if self._is_surely_missing(shard):
             self.unfit.append(shard)
             return None
-        stamp = Stamp.of(shard, table)
+        stamp = Stamp.of(self._storage, shard, table)
         path = path_for(shard, stamp, self.folder)
-        index = Index.read(path) if is_readable(path) else None
+        index = Index.read(self._storage, path) if self._storage.is_readable(path) else None
         if index is None or not index.stamp.fits(stamp, is_url(shard)):
             self.unfit.append(shard)
             return None
@@ -144,7 +147,7 @@ class IndexFinder:
     def guess(self, shard: str) -> str | None:
         """The path of the one index that may be the shard's, found without reading the shard."""
         if self.folder is None:
-            return shard + SUFFIX if exists(shard + SUFFIX) else None
+            return shard + SUFFIX if self._storage.exists(shard + SUFFIX) else None
         names = self._names_by_shard.get(os.path.basename(shard), [])
         return os.path.join(self.folder, names[0]) if len(names) == 1 else None
 
@@ -157,7 +160,8 @@ class IndexFinder:
     @functools.cached_property
     def _names_by_shard(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for name in names_in(self.folder) if self.folder and is_folder(self.folder) else ():
-            if name.endswith(SUFFIX):
-                found.setdefault(name.rsplit(".", 2)[0], []).append(name)
+        if self.folder and self._storage.is_folder(self.folder):
+            for name in self._storage.names_in(self.folder):
+                if name.endswith(SUFFIX):
+                    found.setdefault(name.rsplit(".", 2)[0], []).append(name)
         return found

@@ -13,7 +13,7 @@ from tokenfeed._formats.chunks import damage_in, fields_of, items_in
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Bytes, Format, Reader, ShardFiles
 from tokenfeed._formats.rows import Columns
-from tokenfeed._storage import disk
+from tokenfeed._storage.storage import Storage
 
 INDEX = "index.json"
 _NUMPY = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -28,9 +28,9 @@ DTYPES = {f"no_header_numpy:{code}": name for code, name in enumerate(_NUMPY)} |
 class Chunks:
     """What a folder's index.json says."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, storage: Storage, folder: str) -> None:
         self.path = os.path.join(folder, INDEX)
-        with disk.json_in(self.path) as index:
+        with storage.json_in(self.path) as index:
             config = index["config"]
             self.sizes = {str(c["filename"]): int(c["chunk_bytes"]) for c in index["chunks"]}
             self.items = {str(c["filename"]): c.get("chunk_size") for c in index["chunks"]}
@@ -74,7 +74,9 @@ class Litdata(Format):
                 f"{chunks.path}: these litdata chunks {chunks.obstacle}, so they can't be read in "
                 "place. Run `tokenfeed convert` on the folder."
             )
-        if (promised := chunks.sizes.get(name)) != (size := disk.size_of(files.path, promised)):
+        if (promised := chunks.sizes.get(name)) != (
+            size := self.storage.size_of(files.path, promised)
+        ):
             cause = "does not list it" if promised is None else f"promises {promised:,}"
             raise ShardError(
                 f"{files.path}: the chunk has {size:,} bytes, but {chunks.path} {cause}. Copy the "
@@ -85,16 +87,18 @@ class Litdata(Format):
             files.tokens = Bytes(files.path, 4 * (items + 2))  # After the table of offsets.
 
     @classmethod
-    def shards_in(cls, folder: str, names: list[str]) -> list[str] | None:
-        return Chunks(folder).paths() if cls.owns(folder) else None
+    def shards_in(cls, storage: Storage, folder: str, names: list[str]) -> list[str] | None:
+        return Chunks(storage, folder).paths() if cls.owns(storage, folder) else None
 
     @classmethod
-    def readers(cls, folder: str, columns: Columns, dtype: str | None) -> list[Reader]:
-        chunks = Chunks(folder)
-        return [functools.partial(_read, chunks, columns)] if chunks.obstacle else []
+    def readers(
+        cls, storage: Storage, folder: str, columns: Columns, dtype: str | None
+    ) -> list[Reader]:
+        chunks = Chunks(storage, folder)
+        return [functools.partial(_read, storage, chunks, columns)] if chunks.obstacle else []
 
 
-def _read(chunks: Chunks, columns: Columns) -> Iterator[Documents]:
+def _read(storage: Storage, chunks: Chunks, columns: Columns) -> Iterator[Documents]:
     if chunks.is_encrypted:
         raise ShardError(f"{chunks.path}: the chunks are encrypted. Write them again without that.")
     if chunks.is_framed:
@@ -120,14 +124,13 @@ def _read(chunks: Chunks, columns: Columns) -> Iterator[Documents]:
             "must be flat integer arrays, alone or in a flat dict. Write them again that way."
         )
     for path, size in zip(chunks.paths(), chunks.sizes.values(), strict=True):
-        if not os.path.exists(path) and os.path.exists(
-            unpacked := path.replace(".zstd.bin", ".bin")
-        ):
+        unpacked = path.replace(".zstd.bin", ".bin")
+        if not storage.is_file(path) and storage.is_file(unpacked):
             # litdata replaces a compressed chunk with a decompressed one when it reads it.
             path = unpacked
         items = (
             [item] if chunks.is_bare else fields_of(item, [None] * len(names))
-            for item in items_in(path, size)
+            for item in items_in(storage, path, size)
         )
         rows = (
             {name: np.frombuffer(item[i], DTYPES[chunks.fields[i]]) for name, i in wanted.items()}

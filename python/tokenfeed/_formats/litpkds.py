@@ -5,7 +5,6 @@ know from us is whether a file is the last.
 """
 
 from tokenfeed._formats.format import Format, ShardFiles
-from tokenfeed._storage.paths import is_file
 
 
 class Litpkds(Format):
@@ -16,4 +15,4 @@ class Litpkds(Format):
         series = stem.rstrip("0123456789")
         if stem != files.path and (number := stem[len(series) :]).strip("9"):
             successor = series + str(int(number) + 1).zfill(len(number)) + ".bin"
-            files.ends_series = not is_file(successor)
+            files.ends_series = not self.storage.is_file(successor)

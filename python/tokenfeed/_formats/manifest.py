@@ -13,7 +13,7 @@ from tokenfeed._base import ShardError
 from tokenfeed._base.check import dtype_name
 from tokenfeed._formats import vocabulary
 from tokenfeed._storage import disk
-from tokenfeed._storage.paths import exists
+from tokenfeed._storage.storage import Storage
 
 NAME = "tokenfeed.json"
 # What the shards of a dataset may be stored as.
@@ -79,17 +79,17 @@ class Manifest:
         disk.write_json(os.path.join(folder, NAME), content)
 
     @staticmethod
-    def is_in(folder: str) -> bool:
-        return exists(os.path.join(folder, NAME))
+    def is_in(storage: Storage, folder: str) -> bool:
+        return storage.exists(os.path.join(folder, NAME))
 
     @staticmethod
-    def read(folder: str) -> "Manifest":
-        if not Manifest.is_in(folder):
+    def read(storage: Storage, folder: str) -> "Manifest":
+        if not Manifest.is_in(storage, folder):
             raise ShardError(
                 f"{folder}: the dataset is unfinished, as it has no {NAME}. If `tokenfeed prepare` "
                 "was making it, run the same command again; if it was copied, copy the rest."
             )
-        with disk.json_in(path := os.path.join(folder, NAME)) as content:
+        with storage.json_in(path := os.path.join(folder, NAME)) as content:
             if (version := content.pop("version")) not in (1, 2, 3):
                 raise ShardError(
                     f"{path}: the dataset has version {version}, but this tokenfeed reads "

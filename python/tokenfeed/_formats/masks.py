@@ -9,8 +9,7 @@ from numpy.lib import format as npy
 from tokenfeed._base import ShardError
 from tokenfeed._formats import neox
 from tokenfeed._formats.format import Bytes
-from tokenfeed._storage import disk, remote
-from tokenfeed._storage.paths import exists, is_file, is_readable
+from tokenfeed._storage.storage import Storage
 
 NUMPY_MAGIC = b"\x93NUMPY"
 _SAMPLE_BYTES = 4096
@@ -18,15 +17,15 @@ _MOST_HEADER_BYTES = 1 << 14
 _TOKENS_WORD = re.compile("input_ids|token_ids")
 
 
-def beside(path: str) -> str | None:
+def beside(storage: Storage, path: str) -> str | None:
     """The mask of a .npy shard, if there is one under a usual name."""
-    return next(filter(exists, _usual_paths(path)), None)
+    return next(filter(storage.exists, _usual_paths(path)), None)
 
 
-def refusal_for(url: str) -> str | None:
+def refusal_for(storage: Storage, url: str) -> str | None:
     """The text of an error, if the server won't say whether the shard has a mask."""
     possible = _usual_paths(url) if url.endswith(".npy") else [f"{url}.loss"] * url.endswith(".ds")
-    for mask in filter(remote.active().is_refused, possible):
+    for mask in filter(storage.remote.is_refused, possible):
         return (
             f"{mask}: permission is denied, so this may be a loss mask that can't be read. Allow "
             "it to be read; or if the shards have no masks, pass label_masks=()."
@@ -42,16 +41,16 @@ def _usual_paths(path: str) -> list[str]:
     return [os.path.join(folder, name) for name in names]
 
 
-def bytes_of(path: str, like: Bytes | None = None) -> Bytes:
+def bytes_of(storage: Storage, path: str, like: Bytes | None = None) -> Bytes:
     """Where a mask's bytes are: after the header, if it is a real NumPy file.
 
     If the mask is taken to be `like` another, it isn't read. The core still checks its size.
     """
     if like is not None and like.array is None:
         return Bytes(path, like.offset)
-    if neox.is_labels(path):
-        return neox.mask_from(path)
-    if not (head := disk.head_of(path, _MOST_HEADER_BYTES)).startswith(NUMPY_MAGIC):
+    if neox.is_labels(storage, path):
+        return neox.mask_from(storage, path)
+    if not (head := storage.read(path, _MOST_HEADER_BYTES)).startswith(NUMPY_MAGIC):
         return Bytes(path)
     try:
         major, _ = npy.read_magic(file := io.BytesIO(head))
@@ -66,14 +65,14 @@ def bytes_of(path: str, like: Bytes | None = None) -> Bytes:
     return Bytes(path, file.tell())
 
 
-def holds_only_flags(path: str) -> bool:
+def holds_only_flags(storage: Storage, path: str) -> bool:
     """Whether the file's start, middle and end have only the bytes 0 and 1, as a loss mask's do.
 
     "mask" in its name is not enough: it could be a shard of a dataset for masked language models.
     """
-    if not (is_file(path) and is_readable(path)):
+    if not (storage.is_file(path) and storage.is_readable(path)):
         return False
-    with disk.reading(path) as file:
+    with storage.open(path) as file:
         sample = file.read(_SAMPLE_BYTES)
         if sample.startswith(NUMPY_MAGIC):
             sample = sample[10:].partition(b"\n")[2]

@@ -14,7 +14,7 @@ from tokenfeed._formats.chunks import damage_in, fields_of, items_in
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader, ShardFiles
 from tokenfeed._formats.rows import Columns
-from tokenfeed._storage import disk
+from tokenfeed._storage.storage import Storage
 
 # If a column's encoding names no type, each array starts with one of these codes for its own: 16 is
 # uint16, and 17 is int16.
@@ -36,8 +36,10 @@ class Mds(Format):
         )
 
     @classmethod
-    def readers(cls, folder: str, columns: Columns, dtype: str | None) -> list[Reader]:
-        return [functools.partial(_read, folder, columns, dtype)]
+    def readers(
+        cls, storage: Storage, folder: str, columns: Columns, dtype: str | None
+    ) -> list[Reader]:
+        return [functools.partial(_read, storage, folder, columns, dtype)]
 
 
 def _array(path: str, data: memoryview, encoding: str, dtype: str | None) -> npt.NDArray[Any]:
@@ -63,8 +65,10 @@ def _array(path: str, data: memoryview, encoding: str, dtype: str | None) -> npt
     return values
 
 
-def _read(folder: str, columns: Columns, dtype: str | None) -> Iterator[Documents]:
-    with disk.json_in(os.path.join(folder, "index.json")) as index:
+def _read(
+    storage: Storage, folder: str, columns: Columns, dtype: str | None
+) -> Iterator[Documents]:
+    with storage.json_in(os.path.join(folder, "index.json")) as index:
         shards = [
             (
                 [
@@ -80,7 +84,7 @@ def _read(folder: str, columns: Columns, dtype: str | None) -> Iterator[Document
             for s in index["shards"]
         ]
     for paths, size, encodings, sizes, compression in shards:
-        path = paths[0] if os.path.exists(paths[0]) else paths[-1]
+        path = paths[0] if storage.is_file(paths[0]) else paths[-1]
         if path != paths[0] and compression not in ("gz", "bz2", "zstd"):
             raise ShardError(f"{path}: {compression} is not read. Decompress it to {paths[0]}.")
         columns.token_key(path, [name for name, _ in encodings])
@@ -90,7 +94,7 @@ def _read(folder: str, columns: Columns, dtype: str | None) -> Iterator[Document
                 for (name, encoding), data in zip(encodings, fields_of(item, sizes), strict=True)
                 if columns.wants(name, is_array=encoding.startswith("ndarray"))
             }
-            for item in items_in(path, size)
+            for item in items_in(storage, path, size)
         )
         with damage_in(path):
             yield from columns.gathered(path, rows)

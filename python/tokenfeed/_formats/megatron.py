@@ -1,7 +1,6 @@
 """Megatron's and fairseq's pairs: bare tokens in X.bin, and their index in X.idx."""
 
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
-from tokenfeed._storage.paths import exists
 
 
 class Megatron(Format):
@@ -12,7 +11,7 @@ class Megatron(Format):
 
     def describe(self, files: ShardFiles) -> None:
         index = files.path.removesuffix(".bin") + ".idx"
-        if self.stated or exists(index):
+        if self.stated or self.storage.exists(index):
             files.parser, files.index = self.parser, Bytes(index)
 
 

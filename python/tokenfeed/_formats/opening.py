@@ -10,21 +10,19 @@ from typing import Any, NamedTuple
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow, warn
 from tokenfeed._formats import masks, registry
-from tokenfeed._formats.finding import find_shards
+from tokenfeed._formats.finding import Search
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
 from tokenfeed._formats.trees import find_files
 from tokenfeed._formats.written import Written
-from tokenfeed._storage import disk
 from tokenfeed._storage.paths import (
     Paths,
     absolute,
-    as_location,
     is_url,
-    list_folders_of,
     series_of,
 )
 from tokenfeed._storage.remote import Remote
+from tokenfeed._storage.storage import Storage
 
 # For fewer shards than this, asking for each companion is quick, and their folder may be huge.
 _WORTH_A_LISTING = 256
@@ -61,7 +59,7 @@ class Options:
         self.has_no_masks = isinstance(self.label_masks, tuple) and not self.label_masks
         # Whether an id that is both BOS and EOS may start a document. An old pickle's doesn't.
         self.joins_bos = True
-        self.remote = Remote(self.storage_options, self.addresses)
+        self.storage = Storage(Remote(self.storage_options, self.addresses))
         if self.format is not None:
             check.choice("format", self.format, registry.PARSERS)
         check.choice("io", self.io, _core.IO_MODES)
@@ -70,16 +68,15 @@ class Options:
         self.dtype = None if self.dtype is None else check.token_dtype(self.dtype)
         self.eos_id = check.optional_integer("eos_id", self.eos_id, 0, highest)
         self.bos_id = check.optional_integer("bos_id", self.bos_id, 0, highest)
-        with self.remote.using():
-            if self.label_masks is not None and not self.has_no_masks:
-                self.label_masks = find_files("label_masks", self.label_masks)
-            if self.index_dir is not None:
-                self.index_dir = absolute(as_location("index_dir", self.index_dir))
+        if self.label_masks is not None and not self.has_no_masks:
+            self.label_masks = find_files(self.storage, "label_masks", self.label_masks)
+        if self.index_dir is not None:
+            self.index_dir = absolute(self.storage.location("index_dir", self.index_dir))
 
     def arguments(self) -> dict[str, Any]:
         """What makes these options again. Those for URLs are left out if there are none."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        values["addresses"] = dict(self.remote.addresses)
+        values["addresses"] = dict(self.storage.remote.addresses)
         return {name: value for name, value in values.items() if value != {}}
 
     @property
@@ -102,7 +99,7 @@ class Options:
     ) -> list[str]:
         """By default, as those need them who only look at the files."""
         are_bytes = self.format == "raw" and self.dtype in ("uint8", "int8")
-        return find_shards(paths, self.label_masks, on_fault, are_bytes=are_bytes, may_mix=may_mix)
+        return Search(self.storage, self.label_masks, on_fault, are_bytes, may_mix).shards_in(paths)
 
     def with_masks(self, paths: list[str]) -> list[tuple[str, str | None]]:
         """Pairs each shard's path with the path of the mask that the user gave for it, or None."""
@@ -120,10 +117,10 @@ class Describer:
     """Finds the companions of shards. It reads each folder's manifest or index only once."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
-        self.indexes = IndexFinder(options.index_dir)
+        self._options, self._storage = options, options.storage
+        self.indexes = IndexFinder(options.storage, options.index_dir)
         self._formats = [
-            format(options.format, options.dtype, self.indexes)
+            format(options.storage, options.format, options.dtype, self.indexes)
             for format in registry.FORMATS
             if format is Written or options.format in (None, format.name)
             # Skip the formats that have no `describe` of their own, as asking them only costs time.
@@ -136,8 +133,9 @@ class Describer:
         """`mask` is the loss mask that the user gave for this shard. `like` is as in ShardFiles."""
         stated, delimiter = self._options.format, self._options.delimiter
         if mask is None and path.endswith(".npy") and stated != "raw":
-            mask = masks.beside(path)
-        chosen_mask = None if mask is None else masks.bytes_of(mask, like.mask if like else None)
+            mask = masks.beside(self._storage, path)
+        first_mask = like.mask if like else None
+        chosen_mask = None if mask is None else masks.bytes_of(self._storage, mask, first_mask)
         files = ShardFiles(Bytes(path), mask=chosen_mask, like=like)
         for format in self._formats:
             if files.parser is None and (format.name == stated or format.claims(path)):
@@ -156,7 +154,7 @@ class Describer:
         return files
 
     def describe_all(self, paths: list[str]) -> list[ShardFiles]:
-        list_folders_of(paths, at_least=_WORTH_A_LISTING)
+        self._storage.list_folders_of(paths, at_least=_WORTH_A_LISTING)
         slow = logged_when_slow("reading dolma's .csv.gz files", "is slow until `tokenfeed index`")
         with slow if paths[0].endswith(".npy") else contextlib.nullcontext():
             shards = []
@@ -165,7 +163,7 @@ class Describer:
             for path, mask in self._options.with_masks(paths):
                 series = series_of(path) if are_many and is_url(path) else ""
                 shards.append(self.describe(path, mask, firsts.get(series)))
-                if series and disk.size_of(path):
+                if series and self._storage.size_of(path):
                     firsts.setdefault(series, shards[-1])
         _check_no_mask_is_lost(shards)
         return shards
@@ -196,13 +194,14 @@ def _vocabulary_of(shards: list[ShardFiles], options: Options) -> Vocabulary:
 
 def open_native(shards: list[ShardFiles], options: Options) -> _core.Corpus:
     """Opens the shards in the core, and notes in each ShardFiles what the core found."""
-    find_remote = options.remote.file_at if options.remote.is_used else None
+    remote = options.storage.remote
+    find_remote = remote.file_at if remote.is_used else None
     corpus = _core.Corpus(shards, options, _vocabulary_of(shards, options), find_remote)
     for files, found in zip(shards, corpus.shards(), strict=True):
         parser, files.num_tokens, files.warning, files.stores_boundaries = found
         files.format = files.format or parser
     if options.format is None:
-        _check_no_header_is_lost(shards)
+        _check_no_header_is_lost(options.storage, shards)
     return corpus
 
 
@@ -233,9 +232,9 @@ def _bare_among_others(shards: list[ShardFiles]) -> tuple[list[ShardFiles], set[
     return bare if known else [], known
 
 
-def _check_no_header_is_lost(shards: list[ShardFiles]) -> None:
+def _check_no_header_is_lost(storage: Storage, shards: list[ShardFiles]) -> None:
     for files in _bare_among_others(shards)[0]:
-        if disk.head_of(files.path, 1024)[16:] == bytes(1008):
+        if storage.read(files.path, 1024)[16:] == bytes(1008):
             raise ShardError(
                 f"{files.path}: it starts with zeros where the other shards have a header or an "
                 "index, as an unfinished copy does. Copy or download it again."

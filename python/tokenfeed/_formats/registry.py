@@ -6,6 +6,7 @@ from tokenfeed._formats import datatrove, dolma, litdata, litpkds, mds, megatron
 from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.hugging_face import HuggingFace, loose_tables
 from tokenfeed._formats.rows import Columns
+from tokenfeed._storage.storage import Storage
 
 # The formats are asked about a file or folder in this order, and the first with an answer decides.
 FORMATS: tuple[type[Format], ...] = (
@@ -38,15 +39,15 @@ def shard_of(path: str) -> str:
     return path
 
 
-def shards_listed_in(folder: str, names: list[str]) -> list[str] | None:
+def shards_listed_in(storage: Storage, folder: str, names: list[str]) -> list[str] | None:
     """The folder's shards in order, if a manifest or the like lists them. `names` are its files."""
-    answers = (format.shards_in(folder, names) for format in FORMATS)
+    answers = (format.shards_in(storage, folder, names) for format in FORMATS)
     return next((shards for shards in answers if shards is not None), None)
 
 
-def readers_of(path: str, columns: Columns, dtype: str | None) -> list[Reader]:
+def readers_of(storage: Storage, path: str, columns: Columns, dtype: str | None) -> list[Reader]:
     """For `convert`: the readers of the data at `path`. There are none if it is read in place."""
     for format in FORMATS:
-        if format.owns(path):
-            return format.readers(path, columns, dtype)
-    return loose_tables(path, columns)
+        if format.owns(storage, path):
+            return format.readers(storage, path, columns, dtype)
+    return loose_tables(storage, path, columns)

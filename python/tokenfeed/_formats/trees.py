@@ -12,13 +12,9 @@ from tokenfeed._formats.manifest import OWN_FILE
 from tokenfeed._storage.paths import (
     Paths,
     absolute,
-    entries_of,
-    exists,
     in_natural_order,
-    is_folder,
-    names_in,
-    twins_among,
 )
+from tokenfeed._storage.storage import Storage
 
 # Beside raw data, these can only be other tools' indexes.
 _INDEX = re.compile(r".*\.(idx|index)")
@@ -27,38 +23,39 @@ _A_FEW_SCRIPTS = 8
 
 
 class Found(NamedTuple):
+    storage: Storage
     files: list[str]
     strays: list[str]  # Those that were left out for their names.
 
 
-def find_files(name: str, paths: Paths) -> list[str]:
+def find_files(storage: Storage, name: str, paths: Paths) -> list[str]:
     """The absolute paths of all the files, but for READMEs and the like in a folder.
 
     Errors call the argument `name`.
     """
     return [
         absolute(path)
-        for entry in entries_of(name, paths)
-        for match in _matches(name, entry)
-        for path in _files_under(match)
+        for entry in storage.locations(name, paths)
+        for match in _matches(storage, name, entry)
+        for path in _files_under(storage, match)
         if path == match or not _is_note(path)
     ]
 
 
-def find_data(name: str, paths: Paths) -> Found:
+def find_data(storage: Storage, name: str, paths: Paths) -> Found:
     """The same for raw data: without strays, and only if each folder's files belong together."""
-    found = Found([], [])
-    for entry in entries_of(name, paths):
-        matches = _matches(name, entry)
-        if matches == [entry] and not is_folder(entry):
+    found = Found(storage, [], [])
+    for entry in storage.locations(name, paths):
+        matches = _matches(storage, name, entry)
+        if matches == [entry] and not storage.is_folder(entry):
             found.files.extend([] if _is_ours(entry) else [absolute(entry)])
             continue
-        trees = {match: list(_files_under(match)) for match in matches}
+        trees = {match: list(_files_under(storage, match)) for match in matches}
         every = [path for tree in trees.values() for path in tree]
-        files = _without_strays(entry, every)
+        files = _without_strays(storage, entry, every)
         data = set(files)
         faults = [
-            twins_among(entry, files),
+            storage.twins_among(entry, files),
             *(
                 names.fault_of_folder(match, [path for path in tree if path in data])
                 for match, tree in trees.items()
@@ -77,32 +74,32 @@ def find_data(name: str, paths: Paths) -> Found:
     return found
 
 
-def _matches(name: str, entry: str) -> list[str]:
-    matches = list(dict.fromkeys(matches_of(entry)))
-    if not exists(entry):  # `**` matches a folder, and also all that is in it.
+def _matches(storage: Storage, name: str, entry: str) -> list[str]:
+    matches = list(dict.fromkeys(matches_of(storage, entry)))
+    if not storage.exists(entry):  # `**` matches a folder, and also all that is in it.
         parents = set(map(os.path.dirname, filter(os.path.basename, matches)))
         matches = [match for match in matches if match.rstrip("/") not in parents]
-    if not any(True for match in matches for _ in _files_under(match)):
+    if not any(True for match in matches for _ in _files_under(storage, match)):
         raise ShardError(f"{entry}: there is no such file, and none matches. Check {name}.")
     return matches
 
 
-def _files_under(path: str) -> Iterator[str]:
-    if not is_folder(path):
+def _files_under(storage: Storage, path: str) -> Iterator[str]:
+    if not storage.is_folder(path):
         yield path
-    elif HuggingFace.owns(path):
-        yield from HuggingFace.tables_in(path)
+    elif HuggingFace.owns(storage, path):
+        yield from HuggingFace.tables_in(storage, path)
     else:
-        for name in in_natural_order(names_in(path)):
-            yield from _files_under(os.path.join(path, name))
+        for name in in_natural_order(storage.names_in(path)):
+            yield from _files_under(storage, os.path.join(path, name))
 
 
-def _without_strays(entry: str, files: list[str]) -> list[str]:
+def _without_strays(storage: Storage, entry: str, files: list[str]) -> list[str]:
     """Where there is nothing else, as with *.py, the strays are what the user means."""
     files = [path for path in files if not _is_ours(path)]
     data = [path for path in files if not (names.is_stray(path) or _INDEX.fullmatch(path))]
     if not data:
-        return [path for path in files if not (_is_note(path) and is_folder(entry))]
+        return [path for path in files if not (_is_note(path) and storage.is_folder(entry))]
     code = [path for path in files if path.endswith((".py", ".sh", ".log"))]
     if len(code) > max(len(data), _A_FEW_SCRIPTS):
         raise ShardError(

@@ -5,7 +5,7 @@ import os
 from tokenfeed._base import ShardError
 from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.manifest import NAME, OWN_FILE, SHARD_NAME, Manifest
-from tokenfeed._storage import disk
+from tokenfeed._storage.storage import Storage
 
 
 class Written(Format):
@@ -33,7 +33,7 @@ class Written(Format):
         parts = {suffix: Bytes(stem + suffix) for suffix in entry.files}
         for suffix, part in parts.items():
             promised = entry.files[suffix]["bytes"]
-            if (size := disk.size_of(part.path, promised)) != promised:
+            if (size := self.storage.size_of(part.path, promised)) != promised:
                 raise ShardError(
                     f"{part.path}: {NAME} promises {promised} bytes, but the file has {size}. It "
                     "was cut short or changed; copy or make it again."
@@ -51,7 +51,8 @@ class Written(Format):
         files.num_documents = entry.num_documents
 
     @classmethod
-    def shards_in(cls, folder: str, names: list[str]) -> list[str] | None:
+    def shards_in(cls, storage: Storage, folder: str, names: list[str]) -> list[str] | None:
         if not any(map(OWN_FILE.fullmatch, names)):
             return None
-        return [os.path.join(folder, shard.name + ".bin") for shard in Manifest.read(folder).shards]
+        listed = Manifest.read(storage, folder).shards
+        return [os.path.join(folder, shard.name + ".bin") for shard in listed]

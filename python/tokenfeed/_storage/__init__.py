@@ -1,1 +1,1 @@
-"""Paths and files, with no knowledge of what they hold."""
+"""Paths and files, with no knowledge of what they hold. Start at storage.py."""

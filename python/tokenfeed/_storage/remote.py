@@ -1,15 +1,15 @@
 """Makes URLs look like files and folders."""
 
-import contextlib
-import contextvars
 import functools
+import glob
 import importlib.util
 import io
 import os
 import pickle
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Any, BinaryIO
 
 from tokenfeed import _core
@@ -22,22 +22,11 @@ from tokenfeed._storage.fetching import RangeFile, store_for
 _FOLDER_MARKS = ("tokenfeed.json", "index.json")
 _ABSENT = Failure("it does not exist. Check the URL, or restore it.", "missing")
 
-_active: contextvars.ContextVar["Remote"] = contextvars.ContextVar("remote")
-
-
-def is_active() -> bool:
-    return _active.get(None) is not None
-
-
-def active() -> "Remote":
-    return _active.get()
-
 
 class Remote:
     """What one corpus knows of its URLs. A folder is listed once, which pins its files.
 
-    Within `with remote.using():`, the functions of paths.py and disk.py take URLs too. A URL that
-    has passed `adopt` has no secrets, and so may be shown.
+    A URL that has passed `adopt` has no secrets, and so may be shown.
 
     Args:
         options: The user's storage_options.
@@ -55,14 +44,6 @@ class Remote:
         self._listings: dict[str, dict[str, Entry | None] | Failure] = {}
         self._entries: dict[str, Entry | Failure] = {}  # Of files that no listing has.
         self._has_warned = False
-
-    @contextlib.contextmanager
-    def using(self) -> Iterator[None]:
-        token = _active.set(self)
-        try:
-            yield
-        finally:
-            _active.reset(token)
 
     @property
     def is_used(self) -> bool:
@@ -100,12 +81,6 @@ class Remote:
         """Says that these URLs will be asked about, so that they are looked up all at once."""
         self._given.update((os.path.splitext(url)[0], None) for url in wanted)
 
-    def promise(self, url: str, size: int) -> None:
-        """Says that a manifest lists this file. Plain HTTP takes its word until a read."""
-        if urls.is_web(url):
-            self.expect([url])
-            self._entries.setdefault(url, Entry(size, promise=secrets.token_hex(8)))
-
     def is_file(self, url: str) -> bool:
         entry = self._entry(url)
         # A companion that is there must not pass for absent. What the user named may be a folder.
@@ -126,17 +101,42 @@ class Remote:
     def names_in(self, folder: str) -> list[str]:
         if isinstance(names := self._listing(folder), Failure):
             raise _error(folder, names)
-        return list(names)
+        return [name for name in names if not name.startswith(".")]
 
-    def list_together(self, folders: Iterable[str]) -> None:
-        """Lists these folders all at once, for later calls."""
-        if new := [folder for folder in dict.fromkeys(folders) if folder not in self._listings]:
-            for folder, names in zip(new, self._look("listing", new), strict=True):
-                is_absent = isinstance(names, Failure) and names.kind == "missing"
-                # The Hub has no empty folders. In a bucket, it would be the bucket that is missing.
-                self._listings[folder] = {} if is_absent and folder[:2] == "hf" else names
+    def glob(self, pattern: str) -> list[str]:
+        root, path = urls.split(pattern)
+        if urls.is_web(pattern):
+            if "*" in path:
+                raise ShardError(
+                    f"{pattern}: plain HTTP can't list files, so it takes no glob. Name each file, "
+                    "or the folder of a dataset that tokenfeed or litdata wrote."
+                )
+            self.size_of(pattern)  # If there is no such file, this says why.
+            return [pattern]
 
-    def size_of(self, url: str) -> int:
+        def matches(folders: list[str], part: str) -> list[str]:
+            self._list_together(folders)
+            inside = ((folder, name) for folder in folders for name in self.names_in(folder))
+            return [f"{folder}/{name}" for folder, name in inside if fnmatchcase(name, part)]
+
+        *parts, last = path.split("/") + ["*"] * path.endswith("**")
+        folders = [root]
+        for part in parts:
+            if part == "**":
+                level = folders
+                while level := list(filter(self.is_folder, matches(level, "*"))):
+                    folders = folders + level
+            elif glob.has_magic(part):
+                folders = list(filter(self.is_folder, matches(folders, part)))
+            else:
+                folders = [f"{folder}/{part}" for folder in folders]
+        return matches(folders, last)
+
+    def size_of(self, url: str, promised: int | None = None) -> int:
+        """`promised` is the size that a manifest lists. Plain HTTP takes its word until a read."""
+        if promised is not None and urls.is_web(url):
+            self.expect([url])
+            self._entries.setdefault(url, Entry(promised, promise=secrets.token_hex(8)))
         if isinstance(entry := self._entry(url), Entry):
             return entry.size
         # A folder or a Megatron prefix seems to be missing if the files that show it are refused.
@@ -197,8 +197,16 @@ class Remote:
         if folder not in self._listings:
             # The user's other URLs will need their folders too.
             others = (url for url in self._given if not urls.is_web(url) and urls.split(url)[1])
-            self.list_together([folder, *(url.rpartition("/")[0] for url in others)])
+            self._list_together([folder, *(url.rpartition("/")[0] for url in others)])
         return self._listings[folder]
+
+    def _list_together(self, folders: Iterable[str]) -> None:
+        """Lists these folders all at once, for later calls."""
+        if new := [folder for folder in dict.fromkeys(folders) if folder not in self._listings]:
+            for folder, names in zip(new, self._look("listing", new), strict=True):
+                is_absent = isinstance(names, Failure) and names.kind == "missing"
+                # The Hub has no empty folders. In a bucket, it would be the bucket that is missing.
+                self._listings[folder] = {} if is_absent and folder[:2] == "hf" else names
 
     def _address(self, url: str) -> str:
         """The URL as the fetcher asks for it."""

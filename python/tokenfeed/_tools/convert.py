@@ -20,7 +20,12 @@ from tokenfeed._formats.hugging_face import is_beside_tables, matches_of
 from tokenfeed._formats.joins import joins_between
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._formats.rows import Columns
-from tokenfeed._storage.paths import absolute, as_path, is_url
+from tokenfeed._storage.paths import (
+    absolute,
+    as_path,
+    is_url,
+)
+from tokenfeed._storage.storage import LOCAL, Storage
 from tokenfeed._write import series
 
 
@@ -44,15 +49,15 @@ def _from_corpus(corpus: Corpus) -> Input:
     shared = manifests[0] if vocabularies.count(vocabularies[0]) == len(manifests) else None
 
     def read() -> Iterator[Documents]:
-        files, remote, start = corpus._files, corpus._options.remote, 0
+        files, storage, start = corpus._files, corpus._options.storage, 0
         has_ids = native.has_documents and all(manifests) and any(f.ids for f in files)
-        known, has_joins = iter(ids.all_ids(files, remote)), any(f.joins for f in files)
+        known, has_joins = iter(ids.all_ids(storage, files)), any(f.joins for f in files)
         for batch in scan.documents(native):
             if has_ids:
                 batch = replace(batch, ids=list(itertools.islice(known, len(batch))))
             stop = start + len(batch.tokens)
             if has_joins:
-                inner = joins_between(files, remote, start, stop)
+                inner = joins_between(storage, files, start, stop)
                 batch = replace(batch, joins=np.isin(start + batch.edges[:-1], inner))
             yield batch
             start = stop
@@ -62,13 +67,15 @@ def _from_corpus(corpus: Corpus) -> Input:
     )
 
 
-def _from_rows(paths: list[str], key: str | None, dtype: str | None) -> Input | None:
+def _from_rows(
+    storage: Storage, paths: list[str], key: str | None, dtype: str | None
+) -> Input | None:
     """The input for tables, MDS and the like. None if the paths can be read in place instead."""
     entries = [as_path("each of paths", path) for path in paths]
-    matched = [matches_of(entry) or [entry] for entry in entries]
+    matched = [matches_of(storage, entry) or [entry] for entry in entries]
     matches = list(itertools.chain.from_iterable(matched))
     columns = Columns(key)
-    found = [registry.readers_of(match, columns, dtype) for match in matches]
+    found = [registry.readers_of(storage, match, columns, dtype) for match in matches]
     if not (readers := list(itertools.chain.from_iterable(found))):
         return None
     for match, own in zip(matches, found, strict=True):
@@ -87,7 +94,7 @@ def strays_in(paths: list[str]) -> list[str]:
     """The scripts, READMEs and the like that `paths` reach on this machine, for the summary."""
     entries = [as_path("each of paths", path) for path in paths if not is_url(path)]
     globs = (os.path.join(glob.escape(e), "*") if os.path.isdir(e) else e for e in entries)
-    return [path for pattern in globs for path in matches_of(pattern) if names.is_stray(path)]
+    return [path for each in globs for path in matches_of(LOCAL, each) if names.is_stray(path)]
 
 
 def _opened(paths: list[str], **options: Any) -> Corpus:
@@ -106,7 +113,7 @@ def open_input(
     eos_id, bos_id = template.eos_id, options["bos_id"]
     dtype = options["dtype"] and check.token_dtype(options["dtype"])
     is_in_place = options["format"] or options["label_masks"] or any(map(is_url, paths))
-    source = None if is_in_place else _from_rows(paths, key, dtype)
+    source = None if is_in_place else _from_rows(LOCAL, paths, key, dtype)
     if source is None:
         source = _from_corpus(_opened(paths, eos_id=eos_id, **options))
     if not recut:

@@ -13,7 +13,10 @@ from tokenfeed._corpus import scan
 from tokenfeed._formats import dolma, index
 from tokenfeed._formats.opening import Describer, Options, open_native
 from tokenfeed._storage import disk
-from tokenfeed._storage.paths import is_url
+from tokenfeed._storage.paths import (
+    is_url,
+)
+from tokenfeed._storage.storage import Storage
 
 
 class Indexing:
@@ -40,8 +43,8 @@ class Indexing:
             on_progress(done)
 
     def _index(self, path: str) -> str:
-        files = self._describer.describe(path)
-        table, stamp = files.table, index.Stamp.of(path, files.table)
+        storage, files = self._options.storage, self._describer.describe(path)
+        table, stamp = files.table, index.Stamp.of(storage, path, files.table)
         corpus = open_native([files], self._options)
         if files.stores_boundaries and not table:
             return "store their own boundaries"
@@ -51,12 +54,12 @@ class Indexing:
                 f"{path} stores no boundaries. Pass --eos-id or --bos-id to scan for."
             )
         found = self._describer.indexes.find(path, delimiter, table)
-        if found and found.num_tokens == corpus.num_tokens and found.is_intact():
+        if found and found.num_tokens == corpus.num_tokens and found.is_intact(storage):
             return "up to date"
 
         def positions() -> Iterator[npt.NDArray[Any]]:
-            yield from expected_positions(corpus, delimiter, table)
-            if index.Stamp.of(path, table) != stamp:
+            yield from expected_positions(storage, corpus, delimiter, table)
+            if index.Stamp.of(storage, path, table) != stamp:
                 raise ShardError(
                     f"{path}: it changed while it was read. Index it once it is finished."
                 )
@@ -67,11 +70,11 @@ class Indexing:
 
 
 def expected_positions(
-    shard: _core.Corpus, delimiter: int | None, table: str | None
+    storage: Storage, shard: _core.Corpus, delimiter: int | None, table: str | None
 ) -> Iterator[npt.NDArray[Any]]:
     """The positions that a shard's index should hold, worked out without using that index."""
     if table is not None:
-        yield dolma.read_ends(table)
+        yield dolma.read_ends(storage, table)
         return
     for start, stop in scan.spans(shard):
         yield start + np.flatnonzero(shard.tokens(start, stop) == delimiter)

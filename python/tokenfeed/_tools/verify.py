@@ -13,8 +13,6 @@ from tokenfeed._corpus import TolerantCorpus, scan
 from tokenfeed._formats import index as indexes
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.opening import Describer, Options, open_native
-from tokenfeed._storage import disk
-from tokenfeed._storage.paths import is_file
 from tokenfeed._tools.index import expected_positions
 
 
@@ -24,8 +22,7 @@ class Verification:
     def __init__(self, paths: list[str], **arguments: Any) -> None:
         """`arguments` are those of Corpus."""
         self._arguments, options = arguments, Options(**arguments)
-        with options.remote.using():
-            self.shards = options.with_masks(options.shards_in(paths))
+        self.shards = options.with_masks(options.shards_in(paths))
         self.ids: tuple[int, ...] = ()  # The lowest and the highest id seen so far.
         self.checksums = 0
         self.lacks_vocabulary = False
@@ -47,11 +44,10 @@ class Verification:
         for done, (path, mask) in enumerate(self.shards, 1):
             found: list[str] = []
             try:
-                with self._options.remote.using():
-                    files = self._describer.describe(path, mask)
-                    found += self._checksums(files)
-                    self._read(files, shard := open_native([files], self._options))
-                    self._index(files, shard)
+                files = self._describer.describe(path, mask)
+                found += self._checksums(files)
+                self._read(files, shard := open_native([files], self._options))
+                self._index(files, shard)
             except ShardError as error:
                 found.append(str(error))
             yield from found
@@ -63,7 +59,7 @@ class Verification:
         stem = files.path.removesuffix(".bin")
         for suffix, recorded in files.manifest.by_name[os.path.basename(stem)].files.items():
             self.checksums += 1
-            if disk.sha256_of(path := stem + suffix) != recorded["sha256"]:
+            if self._options.storage.sha256_of(path := stem + suffix) != recorded["sha256"]:
                 yield f"{path}: its checksum is not the manifest's. Copy or make it again."
 
     def _read(self, files: ShardFiles, shard: _core.Corpus) -> None:
@@ -93,14 +89,16 @@ class Verification:
                 pass
 
     def _index(self, files: ShardFiles, shard: _core.Corpus) -> None:
-        stamp = indexes.Stamp.of(files.path, files.table)
-        if not is_file(path := indexes.path_for(files.path, stamp, self._options.index_dir)):
+        storage, table = self._options.storage, files.table
+        stamp = indexes.Stamp.of(storage, files.path, table)
+        path = indexes.path_for(files.path, stamp, self._options.index_dir)
+        if not storage.is_file(path):
             return
-        index = indexes.Index.read(path)
         crc = 0
-        for positions in expected_positions(shard, index.delimiter, files.table) if index else ():
-            crc = zlib.crc32(indexes.entries_of(positions), crc)
-        if not (index and index.is_intact() and crc == index.entries_crc):
+        if index := indexes.Index.read(storage, path):
+            for positions in expected_positions(storage, shard, index.delimiter, table):
+                crc = zlib.crc32(indexes.entries_of(positions), crc)
+        if not (index and index.is_intact(storage) and crc == index.entries_crc):
             raise ShardError(
                 f"{path}: the index is damaged, or is not that of the shard as it is now. Remove "
                 "it, and run `tokenfeed index` again."

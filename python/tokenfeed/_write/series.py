@@ -18,6 +18,7 @@ from tokenfeed._formats.manifest import (
     shard_name,
 )
 from tokenfeed._storage import disk
+from tokenfeed._storage.storage import LOCAL
 from tokenfeed._write.shard import ShardWriter
 
 DEFAULT_SHARD_TOKENS = 100_000_000
@@ -137,7 +138,7 @@ class NewDataset(Series):
 
     def remove(self) -> None:
         """Removes all the shards, finished or not, unless the manifest has been written."""
-        if Manifest.is_in(self._folder):
+        if Manifest.is_in(LOCAL, self._folder):
             return
         for number in range(len(self.finished) + 1):
             for suffix in SUFFIXES:

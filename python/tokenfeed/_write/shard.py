@@ -14,6 +14,7 @@ from tokenfeed._formats import ids
 from tokenfeed._formats.documents import Documents, Weights
 from tokenfeed._formats.manifest import SUFFIXES, Manifest, ShardEntry
 from tokenfeed._storage import disk
+from tokenfeed._storage.storage import LOCAL
 
 _LLMC_HEADER_BYTES = 1024
 _MEGATRON_CODES = dict(uint8=1, int8=2, int16=3, int32=4, int64=5, uint16=8, uint32=9, uint64=10)
@@ -54,7 +55,7 @@ class ShardWriter:
                 (file := self._drafts[suffix]).flush()
                 os.fsync(file.fileno())
                 size = file.seek(0, os.SEEK_END)
-                files[suffix] = {"bytes": size, "sha256": disk.sha256_of(file.name)}
+                files[suffix] = {"bytes": size, "sha256": LOCAL.sha256_of(file.name)}
             for suffix in files:  # The .bin comes last, so it never lacks its companions.
                 os.replace(self._drafts[suffix].name, self._path(suffix))
         disk.sync_folder(self._folder)

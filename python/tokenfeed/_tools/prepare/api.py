@@ -8,6 +8,7 @@ from typing import Any
 from tokenfeed._base import ConfigError
 from tokenfeed._corpus import Corpus
 from tokenfeed._formats.trees import Found, find_data
+from tokenfeed._storage.storage import LOCAL
 from tokenfeed._tools.prepare.inputs import Source
 from tokenfeed._tools.prepare.iterable import Records
 from tokenfeed._tools.prepare.options import Options
@@ -66,7 +67,7 @@ def prepare(
 
 def _found(inputs: Any, options: Options) -> Found | Source:
     if isinstance(inputs, str | os.PathLike):
-        return find_data("inputs", inputs)
+        return find_data(LOCAL, "inputs", inputs)
     # Going through a dict of splits, or a DataFrame, would give the names of its parts.
     if isinstance(inputs, Mapping | bytes) or hasattr(inputs, "columns"):
         raise ConfigError(
@@ -81,7 +82,7 @@ def _found(inputs: Any, options: Options) -> Found | Source:
     # Strings in a list are paths. From elsewhere, such as a dataset's column, they are texts.
     is_text = bool(first) and isinstance(first[0], str)
     if first and (isinstance(first[0], os.PathLike) or (is_text and type(inputs) in (list, tuple))):
-        return find_data("inputs", [*first, *rest])
+        return find_data(LOCAL, "inputs", [*first, *rest])
     if is_text and _is_a_path(first[0]):
         first += itertools.islice(rest, 1)
         if len(first) == 2 and _is_a_path(first[1]):

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, TextIO
 from tokenfeed._base import ShardError, TokenfeedError, check
 from tokenfeed._storage import disk, tables
 from tokenfeed._storage.compression import decompressed
+from tokenfeed._storage.storage import Storage
 from tokenfeed._tools.prepare import cells, json_values, recognise, syntax
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.records import UNREAD, Record
@@ -69,11 +70,11 @@ class Source(ABC):
 
 
 class File(Source):
-    def __init__(self, path: str, reading: Reading) -> None:
+    def __init__(self, storage: Storage, path: str, reading: Reading) -> None:
         self.name, self.format, self.unit = path, "table", "row"
-        self._reading = reading
+        self._storage, self._reading = storage, reading
         self._file: BinaryIO | None = None
-        with disk.reading(path) as file:
+        with self._storage.open(path) as file:
             self._stamp = _stamp_of(file)
             # It has no folder, so that the file may be moved.
             self.identity = (os.path.basename(path), *self._stamp, zlib.crc32(file.read(4096)))
@@ -96,7 +97,7 @@ class File(Source):
             raise OutOfMemoryError(f"{where}, memory ran out. {MEMORY_ADVICE}") from None
 
     def _records(self) -> Iterator[Record]:
-        with disk.reading(self.name) as file:
+        with self._storage.open(self.name) as file:
             self._file = file
             with decompressed(self.name, file) as content:
                 head = content.read(_HEAD_BYTES)

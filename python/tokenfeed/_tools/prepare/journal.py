@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 from tokenfeed._base import ShardError
 from tokenfeed._formats.manifest import Manifest, ShardEntry
 from tokenfeed._storage import disk
+from tokenfeed._storage.storage import LOCAL, parsing
 from tokenfeed._tools.prepare.recipe import Recipe, differences
 from tokenfeed._tools.prepare.summary import RENDERED, Tally
 from tokenfeed._tools.prepare.tasks import Task
@@ -52,9 +53,9 @@ class Journal:
 
     def published(self) -> Manifest | None:
         """The finished dataset's manifest, or None. Raises if other inputs or options made it."""
-        if not Manifest.is_in(self._folder):
+        if not Manifest.is_in(LOCAL, self._folder):
             return None
-        manifest = Manifest.read(self._folder)
+        manifest = Manifest.read(LOCAL, self._folder)
         if changes := self._recipe.changes_since(manifest):
             raise ShardError(
                 f"{self._folder}: the folder already holds a dataset, and tokenfeed never "
@@ -85,7 +86,7 @@ class Journal:
                     "or choose another folder."
                 )
             names, pages = self._names(), self._pages()
-            if Manifest.is_in(self._folder):  # Another task has just finished it.
+            if Manifest.is_in(LOCAL, self._folder):  # Another task has just finished it.
                 yield Progress(self._whole_recipe, self._task.total, done=True)
                 return
             progress = self._continued(names, pages)
@@ -131,7 +132,7 @@ class Journal:
             elif all(page and page.done for page in found):
                 self._check_recipes(pages, even_if_empty=True)
         except ShardError:
-            if not Manifest.is_in(self._folder):
+            if not Manifest.is_in(LOCAL, self._folder):
                 raise
         return self.published()
 
@@ -187,8 +188,8 @@ class Journal:
     def _shards_of(self, task: int, page: Progress) -> list[ShardEntry]:
         if not page.num_shards:
             return []
-        lines = disk.head_of(path := self._logs_of(task)[0], page.log_bytes[0]).splitlines()
-        with disk.parsing(path):
+        lines = LOCAL.read(path := self._logs_of(task)[0], page.log_bytes[0]).splitlines()
+        with parsing(path):
             return [ShardEntry(**json.loads(lines[i])) for i in range(page.num_shards)]
 
     def _names(self) -> list[str]:
@@ -199,7 +200,7 @@ class Journal:
         pages = {}
         for found in filter(None, map(_PAGE.fullmatch, self._names())):
             try:
-                with disk.json_in(path := os.path.join(self._folder, found[0])) as content:
+                with LOCAL.json_in(path := os.path.join(self._folder, found[0])) as content:
                     if "shards" in content:  # The first release's page, which lists them itself.
                         page = Progress(content["recipe"], content["tasks"], len(content["shards"]))
                     else:

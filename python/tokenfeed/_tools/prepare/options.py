@@ -5,8 +5,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tokenfeed._base import ConfigError, check
-from tokenfeed._storage import disk
-from tokenfeed._storage.paths import as_path
+from tokenfeed._storage.paths import (
+    as_path,
+)
+from tokenfeed._storage.storage import LOCAL
 from tokenfeed._tools.prepare.inputs import Reading
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.proteins import GAPS
@@ -85,12 +87,10 @@ class Options:
         if "{{" in (path := as_path("--chat-template", self.chat_template)):
             raise ConfigError("--chat-template takes the path of a file. Save the template to one.")
         if path.endswith(".json"):  # Such as tokenizer_config.json.
-            with disk.json_in(path) as content:
+            with LOCAL.json_in(path) as content:
                 return str.__str__(content["chat_template"])
-        with disk.reading(path) as file:
-            data = file.read()
         try:
-            return data.decode("utf-8-sig")
+            return LOCAL.read(path).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise ConfigError(f"{path}: the chat template is not UTF-8. Save it as that.") from None
 

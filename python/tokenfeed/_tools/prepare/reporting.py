@@ -20,7 +20,8 @@ def run(inputs: Found | Source, out: Any, options: Options, task: Task | None) -
     strays, sources = [], [inputs] if isinstance(inputs, Source) else []
     if isinstance(inputs, Found):
         reading = options.reading()
-        strays, sources = inputs.strays, [File(path, reading) for path in inputs.files]
+        strays = inputs.strays
+        sources = [File(inputs.storage, path, reading) for path in inputs.files]
     skips = itertools.count()
 
     def on_skip(fault: str) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenfeed._base import ShardError
-from tokenfeed._storage import disk
 from tokenfeed._storage.compression import decompressed
+from tokenfeed._storage.storage import LOCAL
 
 
 class _RefusedError(Exception):
@@ -112,7 +112,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 def load(path: str) -> Any:
-    with disk.reading(path) as file, decompressed(path, file) as content:
+    with LOCAL.open(path) as file, decompressed(path, file) as content:
         data = content.read()
         try:
             is_zlib = data.startswith(b"x")  # A zlib stream, joblib's default compression.

@@ -15,6 +15,7 @@ from tokenfeed._base import ConfigError, ShardError, check, warn
 from tokenfeed._corpus import TolerantCorpus
 from tokenfeed._storage import disk
 from tokenfeed._storage.paths import absolute, as_path
+from tokenfeed._storage.storage import LOCAL
 from tokenfeed.compat._feeding import plain
 
 SPLITS = ("training", "validation", "test")
@@ -182,7 +183,7 @@ def _too_large(share: Share, cause: str) -> ConfigError:
 def _is_whole(path: str, size: int) -> bool:
     """Whether the cached order is complete: `size` bytes, followed by their CRC."""
     try:
-        return disk.size_of(path) == size + 4 and disk.crc_of(path) == _CRC_OF_WHOLE
+        return LOCAL.size_of(path) == size + 4 and LOCAL.crc_of(path) == _CRC_OF_WHOLE
     except ShardError:
         return False
 

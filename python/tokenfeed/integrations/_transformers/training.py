@@ -18,6 +18,7 @@ from tokenfeed._loader import Loader
 from tokenfeed._position.seal import unseal
 from tokenfeed._settings.fields import NUM_ITEMS
 from tokenfeed._storage import disk
+from tokenfeed._storage.storage import LOCAL
 
 _STATE_FILE = "tokenfeed_state.json"
 _VERSION = 1
@@ -120,7 +121,7 @@ class Training:
     def restore(self, folder: str) -> None:
         path = os.path.join(folder, _STATE_FILE)
         try:
-            with disk.json_in(path) as saved:
+            with LOCAL.json_in(path) as saved:
                 if saved["version"] != _VERSION:
                     raise StateError(
                         f"{path}: it has version {saved['version']}. Upgrade tokenfeed."
