@@ -192,6 +192,11 @@ def test_any_missing_or_cut_file_is_refused(tmp_path, format):
         (tmp_path / name).write_bytes(content)
 
 
+def test_even_a_plain_dataset_has_the_newest_version(tmp_path):
+    written(tmp_path, [1, 2])
+    assert json.loads((tmp_path / "tokenfeed.json").read_text())["version"] == 3
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [({"version": 9}, "Upgrade"), ({"shards": []}, "damaged"), ({"dtype": "x"}, "damaged"),

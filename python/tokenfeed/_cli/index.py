@@ -17,8 +17,7 @@ def index(
     dtype: options.Dtype = None,
     format: options.Format = None,
     index_dir: Annotated[
-        str | None,
-        typer.Option("--index-dir", "--out", help="Where to write. Default: beside the shards."),
+        str | None, typer.Option(help="Where to write. Default: beside the shards.")
     ] = None,
 ) -> None:
     """Store where documents end, so that no rank has to scan for them. Batches stay the same."""

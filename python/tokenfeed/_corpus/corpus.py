@@ -217,20 +217,18 @@ class Corpus(Deferring):
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Without keys, as a pickle may end up in a checkpoint that others get."""
-        paths, given, *rest = super().__getstate__()
-        options = dict(given)
-        if "storage_options" in options:
-            options["storage_options"] = keys.options_without_keys(options["storage_options"])
-        if "addresses" in options:
-            options["addresses"] = keys.addresses_without_keys(options["addresses"])
-        return paths, options, *rest
+        paths, options, *rest = super().__getstate__()
+        public = {
+            "storage_options": keys.options_without_keys(options.get("storage_options", {})),
+            "addresses": keys.addresses_without_keys(options.get("addresses", {})),
+        }
+        return paths, options | public, *rest
 
     def _to_pickle(self) -> tuple[Any, ...]:
         options = self._options.arguments()
         state = self._paths, options, self._range, self._whole.num_tokens, self._identity()
         # A list, as an array that one version of NumPy pickles may not load under another.
-        exclusions = self._native.exclusions().tolist()
-        return (*state, exclusions) if exclusions else state
+        return *state, self._native.exclusions().tolist()
 
     def _needs_server(self, state: tuple[Any, ...]) -> bool:
         paths, options = state[0], dict(state[1])
@@ -252,7 +250,7 @@ class Corpus(Deferring):
                 f"{error} This corpus comes from a pickle, which holds no keys. If it needs some, "
                 "set them in the environment, or open it again from its URLs."
             ) from None
-        if exclusions:
+        if any(exclusions):  # An older pickle has no list unless `without` made its corpus.
             self._whole = self._whole.without(np.array(exclusions[0], np.uint64))
         if same_size := self._whole.num_tokens == num_tokens:
             self._narrow(start, stop)

@@ -16,6 +16,7 @@ from tokenfeed._storage import disk
 from tokenfeed._storage.storage import Storage
 
 NAME = "tokenfeed.json"
+_VERSION = 3
 # What the shards of a dataset may be stored as.
 FORMATS = ("megatron", "llmc", "raw")
 # A shard with such a name and no manifest beside it is part of an unfinished dataset.
@@ -70,12 +71,7 @@ class Manifest:
         }
 
     def write(self, folder: str) -> None:
-        # Version 2 only adds .ids files. A dataset without any stays open to older releases.
-        version = 2 if any(".ids" in shard.files for shard in self.shards) else 1
-        content = {"version": version, **self.counts, **asdict(self)}
-        has_joins = any(".joins" in shard.files for shard in self.shards)
-        if content.pop("bos_id") is not None or has_joins:
-            content |= {"version": 3, "bos_id": self.bos_id}
+        content = {"version": _VERSION, **self.counts, **asdict(self)}
         disk.write_json(os.path.join(folder, NAME), content)
 
     @staticmethod
@@ -90,10 +86,10 @@ class Manifest:
                 "was making it, run the same command again; if it was copied, copy the rest."
             )
         with storage.json_in(path := os.path.join(folder, NAME)) as content:
-            if (version := content.pop("version")) not in (1, 2, 3):
+            if (version := content.pop("version")) not in range(1, _VERSION + 1):
                 raise ShardError(
                     f"{path}: the dataset has version {version}, but this tokenfeed reads "
-                    "1 to 3. Upgrade tokenfeed."
+                    f"1 to {_VERSION}. Upgrade tokenfeed."
                 )
             counts = {key: content.pop(key) for key in ("num_tokens", "num_documents")}
             shards = [ShardEntry(**shard) for shard in content.pop("shards")]

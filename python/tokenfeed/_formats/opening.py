@@ -74,10 +74,9 @@ class Options:
             self.index_dir = absolute(self.storage.location("index_dir", self.index_dir))
 
     def arguments(self) -> dict[str, Any]:
-        """What makes these options again. Those for URLs are left out if there are none."""
+        """What makes these options again."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        values["addresses"] = dict(self.storage.remote.addresses)
-        return {name: value for name, value in values.items() if value != {}}
+        return values | {"addresses": dict(self.storage.remote.addresses)}
 
     @property
     def parser(self) -> str | None:

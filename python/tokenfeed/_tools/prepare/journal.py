@@ -166,10 +166,10 @@ class Journal:
             advice = " Without --skip-bad, the first bad one is explained."
             raise ShardError(
                 f"{self._folder}: no dataset was made, as the inputs hold no documents, only "
-                f"{tally.facts()['skipped']}." + advice * bool(tally.stored()["skipped"])
+                f"{tally.facts()['skipped']}." + advice * bool(tally.left_out("bad"))
             )
         self._check_present(shards)
-        prepare = {"recipe": self._recipe.hashes, **tally.stored()}
+        prepare = {"recipe": self._recipe.hashes, "tally": asdict(tally)}
         tokenizer = dict(template.tokenizer or {})
         if RENDERED[0] not in tally.notes:  # The template then has no bearing on the tokens.
             tokenizer.pop("chat_template", None)

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -52,11 +52,6 @@ class Tally:
         # The first release kept only these two counts.
         return Tally(notes={"left out": {"bad": stored["skipped"], "empty": stored["empty"]}})
 
-    def stored(self) -> dict[str, Any]:
-        """What a manifest's `prepare` holds of it."""
-        counts = {"skipped": self._left_out("bad"), "empty": self._left_out("empty")}
-        return counts | {"tally": asdict(self)}
-
     def add_records(self, notes: Sequence[tuple[Note, ...]]) -> None:
         self.records += len(notes)
         for same, count in collections.Counter(notes).items():
@@ -81,9 +76,9 @@ class Tally:
 
     def facts(self) -> dict[str, str]:
         shapes = sorted(self.notes.get("shape", {}).items(), key=lambda item: -item[1])
-        skipped = f"{self._left_out('bad'):,} bad records, {self._left_out('empty'):,} empty ones"
-        for why in filter(self._left_out, LEFT_OUT):
-            skipped += f", {self._left_out(why):,} {LEFT_OUT[why]}"
+        skipped = f"{self.left_out('bad'):,} bad records, {self.left_out('empty'):,} empty ones"
+        for why in filter(self.left_out, LEFT_OUT):
+            skipped += f", {self.left_out(why):,} {LEFT_OUT[why]}"
         facts = {
             "shape": "; ".join(f"{count:,} as {name}" for name, count in shapes),
             "not used": ", ".join(self.notes.get("unused", ())),
@@ -99,6 +94,9 @@ class Tally:
     def changed(self, how: str) -> int:
         return self.notes.get("changed", {}).get(how, 0)
 
+    def left_out(self, why: str) -> int:
+        return self.notes.get("left out", {}).get(why, 0)
+
     @property
     def is_mostly_known(self) -> bool:
         return self.unknown_tokens <= max(_MUCH_UNKNOWN * self.tokens, _FEW_UNKNOWN)
@@ -107,11 +105,8 @@ class Tally:
     def is_all_plain(self) -> bool:
         """Whether every record was plain text or a sequence, and none gave any trouble."""
         shapes = self.notes.get("shape", ())
-        has_trouble = self.unknown_tokens or self._left_out("bad") or "doubt" in self.notes
+        has_trouble = self.unknown_tokens or self.left_out("bad") or "doubt" in self.notes
         return not has_trouble and all(shape.startswith(("text", "FASTA")) for shape in shapes)
-
-    def _left_out(self, why: str) -> int:
-        return self.notes.get("left out", {}).get(why, 0)
 
     def _add(self, kind: str, name: str, count: int) -> None:
         names = self.notes.setdefault(kind, {})
