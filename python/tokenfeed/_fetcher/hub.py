@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
@@ -47,8 +47,8 @@ class HubClient(Client):
 
     def read(self, url: str, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
         location, is_new = self._location_of(url)
-        # The Hub serves small files itself. No other host may see the token.
-        is_on_hub = urls.split(location)[0] == urls.split(self._api.endpoint)[0]
+        # The Hub serves small files itself. No other scheme or host may see the token.
+        is_on_hub = urlsplit(location)[:2] == urlsplit(self._api.endpoint)[:2]
         token = build_hf_headers(token=self._api.token).get("authorization") if is_on_hub else ""
         try:
             yield from self._read(

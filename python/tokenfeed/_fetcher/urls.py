@@ -1,4 +1,8 @@
-"""What a URL's parts mean."""
+"""What a user's URL means.
+
+`urllib.parse.urlsplit` won't do here. It would end an object's key or a glob at a "?" or "#", and
+it refuses some passwords, such as one with brackets, in an error that may show them.
+"""
 
 import re
 
