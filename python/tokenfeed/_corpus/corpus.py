@@ -122,12 +122,11 @@ class Corpus(Deferring):
         tokens in each.
         """
         start, stop = self._range
-        shards, first = [], 0
+        shards = []
         for files in self._files:
-            share = min(first + files.num_tokens, stop) - max(first, start)
+            share = min(files.start + files.num_tokens, stop) - max(files.start, start)
             if share > 0 or self.num_tokens == self._whole.num_tokens:
                 shards.append(Shard(for_users(files.path), files.format, share))
-            first += files.num_tokens
         return shards
 
     def tokens(self, start: int, stop: int) -> Tokens:
@@ -250,7 +249,7 @@ class Corpus(Deferring):
                 f"{error} This corpus comes from a pickle, which holds no keys. If it needs some, "
                 "set them in the environment, or open it again from its URLs."
             ) from None
-        if any(exclusions):  # An older pickle has no list unless `without` made its corpus.
+        if exclusions and len(exclusions[0]):  # An older pickle may lack the list.
             self._whole = self._whole.without(np.array(exclusions[0], np.uint64))
         if same_size := self._whole.num_tokens == num_tokens:
             self._narrow(start, stop)

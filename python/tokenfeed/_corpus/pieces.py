@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections import defaultdict
 from typing import Any
 
 from tokenfeed._base import ConfigError, check
@@ -20,17 +19,12 @@ class PieceFinder:
     """For the corpus that has the tokens from `start` up to `stop` of all the `shards`."""
 
     def __init__(self, shards: list[ShardFiles], start: int, stop: int) -> None:
-        self._shards, self._start, self._stop = shards, start, stop
+        self._start, self._stop = start, stop
         self._real_path = functools.cache(real_path)
-
-    @functools.cached_property
-    def _files(self) -> dict[str, list[tuple[int, int]]]:
-        """For each file, where it starts and its length. A corpus may list a file several times."""
-        files, first = defaultdict(list), 0
-        for shard in self._shards:
-            files[self._real_path(shard.path)].append((first, shard.num_tokens))
-            first += shard.num_tokens
-        return dict(files)
+        # A corpus may list a file several times.
+        self._by_path: dict[str, list[ShardFiles]] = {}
+        for files in shards:
+            self._by_path.setdefault(self._real_path(files.path), []).append(files)
 
     def spans_of(self, piece: Any) -> list[tuple[int, int]]:
         """The start and stop of each place at which the corpus has that piece, or a part of it."""
@@ -40,7 +34,8 @@ class PieceFinder:
             )
         is_remote = isinstance(piece[0], str) and is_url(piece[0])
         path, spans = piece[0] if is_remote else as_path("a piece's path", piece[0]), []
-        for first, size in self._files.get(self._real_path(path), ()):
+        for files in self._by_path.get(self._real_path(path), ()):
+            first, size = files.start, files.num_tokens
             offset = check.integer(f"{path}: a piece's offset", piece[1], 0, size - 1)
             length = check.integer(f"{path}: a piece's length", piece[2], 1, size - offset)
             start, stop = max(first + offset, self._start), min(first + offset + length, self._stop)

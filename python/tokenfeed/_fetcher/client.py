@@ -26,7 +26,7 @@ class Client:
     """For URLs with one corpus's `storage_options`. Any number of threads may use it."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self.options = options
+        self.options = self._store_options = options
         # A store has its own connections, and each signed URL needs its own store.
         self._store = functools.lru_cache(256)(self._make_store)
         self._first_seen: dict[tuple[str, str], Entry] = {}
@@ -96,7 +96,7 @@ class Client:
     def _make_store(self, root: str, authorization: str, tries: int = 1) -> Any:
         retries = {"max_retries": tries - 1, "backoff": _PAUSES | {"base": 2}}
         try:
-            options = self._store_options() | {"retry_config": retries}
+            options = self._store_options | {"retry_config": retries}
             client = {"allow_http": not root.startswith("https"), **_TIMEOUTS}
             client |= options.pop("client_options", None) or {}
             if authorization:
@@ -112,9 +112,6 @@ class Client:
                 "storage_options and the environment against obstore's documentation.",
                 "options",
             ) from None
-
-    def _store_options(self) -> dict[str, Any]:
-        return self.options
 
 
 def _is_page(result: Any) -> bool:

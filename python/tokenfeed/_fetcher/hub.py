@@ -27,6 +27,7 @@ class HubClient(Client):
 
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__(options)
+        self._store_options = {k: v for k, v in options.items() if k not in _OWN_OPTIONS}
         self._api = huggingface_hub.HfApi(options.get("endpoint"), options.get("token"))
         self._locks: dict[str, threading.Lock] = {}
         self._locations: dict[str, str] = {}
@@ -75,9 +76,6 @@ class HubClient(Client):
                     address, token=token, timeout=_TIMEOUT, headers={"Accept": "*/*"}
                 ).location
             return self._locations[url], is_new
-
-    def _store_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.options.items() if name not in _OWN_OPTIONS}
 
 
 def _arguments_for(url: str) -> dict[str, Any]:

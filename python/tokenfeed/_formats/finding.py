@@ -10,14 +10,7 @@ from dataclasses import dataclass
 from tokenfeed._base import ShardError
 from tokenfeed._formats import index, masks, names, neox, registry
 from tokenfeed._formats.manifest import NAME
-from tokenfeed._storage.paths import (
-    Paths,
-    absolute,
-    in_natural_order,
-    is_url,
-    real_path,
-    series_of,
-)
+from tokenfeed._storage.paths import Paths, absolute, in_natural_order, is_url, real_path, series_of
 from tokenfeed._storage.storage import Storage
 
 # Beside strays, these lie among shards.
@@ -25,7 +18,7 @@ _NEVER_TOKENS = re.compile(
     rf"tokenfeed\.skipped-.*|.*\{index.SUFFIX}|.*\.(json|pkl|metadata|png|svg|pdf|out|pl)"
 )
 # Files that are not tokens either, unless a token is a byte.
-_TEXT = re.compile(r".*\.(txt|md|jsonl|csv)|.*\.(txt|jsonl?)\.(gz|zst|xz|bz2)")
+_TEXT = re.compile(rf".*\.(txt|md|jsonl|csv)|.*\.(txt|jsonl?){names.COMPRESSED.pattern}")
 _MEGATRON_MAGICS = (b"MMIDIDX", b"TNTIDX")
 _COMPANIONS_ENDING = re.compile(r"(\.(idx|index|loss|metadata|csv\.gz)|(_label)?_mask\.npy)$")
 _MASK_WORD = re.compile("(?<!un)mask")
@@ -124,7 +117,7 @@ class Search:
         if _MASK_WORD.search(name) and self._holds_only_flags(path):
             self._masks.append(path)
             return False
-        if _is_named_as_shard(name):
+        if name.endswith(registry.SUFFIXES):
             is_other = name.endswith(".idx.npy") or (name == "tokenizer.bin" and not is_named)
             return not (is_other or registry.COMPANION.fullmatch(name))
         if _NEVER_TOKENS.fullmatch(name) or names.is_stray(name):
@@ -149,18 +142,16 @@ class Search:
 
     def _choose(self, entry: str, matches: list[str]) -> list[str]:
         """The shards among `matches`. If any has a shard's suffix, all must have."""
-        known = set(matches)
-        ours = (
-            m
-            for m in matches
-            if registry.shard_of(m) in known or not _is_foreign_index(self.storage, m)
-        )
+        storage, known = self.storage, set(matches)
+        ours = [
+            m for m in matches if registry.shard_of(m) in known or not _is_foreign_index(storage, m)
+        ]
         files = [
             path
             for path in dict.fromkeys(sorted(map(registry.shard_of, ours)))
-            if not self.storage.is_folder(path) and self._holds_tokens(path)
+            if not storage.is_folder(path) and self._holds_tokens(path)
         ]
-        shards = [path for path in files if _is_named_as_shard(path.lower())] or files
+        shards = [path for path in files if path.lower().endswith(registry.SUFFIXES)] or files
         if len(shards) < len(files):
             others = sorted(set(files) - set(shards))
             self.on_fault(
@@ -169,10 +160,6 @@ class Search:
                 f"pattern that ends in *{os.path.splitext(shards[0])[1]}."
             )
         return shards
-
-
-def _is_named_as_shard(name: str) -> bool:
-    return name.endswith(registry.SUFFIXES)
 
 
 def _is_foreign_index(storage: Storage, path: str) -> bool:

@@ -59,6 +59,7 @@ class ShardFiles:
     like: "ShardFiles | None" = None
 
     # What the core found, once it has opened the shard.
+    start: int = 0  # The tokens of the shards before it.
     num_tokens: int = 0
     warning: str = ""
     stores_boundaries: bool = False

@@ -15,9 +15,7 @@ from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.rows import Column, Columns
 from tokenfeed._storage import tables
-from tokenfeed._storage.paths import (
-    in_natural_order,
-)
+from tokenfeed._storage.paths import in_natural_order
 from tokenfeed._storage.storage import Storage
 
 _INTEGERS = re.compile(r"\w*list<\w+: u?int\d+( not null)?>.*")  # The type of a list of them.
@@ -59,9 +57,8 @@ def matches_of(storage: Storage, entry: str) -> list[str]:
 def loose_tables(storage: Storage, path: str, columns: Columns) -> list[Reader]:
     """The readers of a table, or of the tables in a folder that is no format's own."""
     if not storage.is_folder(path):
-        return (
-            [functools.partial(_read, storage, path, columns)] if _is_table(storage, path) else []
-        )
+        reader = functools.partial(_read, storage, path, columns)
+        return [reader] if _is_table(storage, path) else []
     inside = matches_of(storage, os.path.join(glob.escape(path), "*"))
     if not (found := [file for file in inside if _is_table(storage, file)]):
         return []

@@ -12,9 +12,7 @@ import numpy.typing as npt
 
 from tokenfeed._fetcher.urls import is_web
 from tokenfeed._storage import disk
-from tokenfeed._storage.paths import (
-    is_url,
-)
+from tokenfeed._storage.paths import is_url
 from tokenfeed._storage.storage import Storage
 
 SUFFIX = ".tfidx"

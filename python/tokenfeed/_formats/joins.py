@@ -14,10 +14,9 @@ def joins_between(
     storage: Storage, shards: list[ShardFiles], start: int, stop: int
 ) -> npt.NDArray[np.int64]:
     """The joins of those shards that overlap start:stop, counted over all the shards' tokens."""
-    found, first = [np.zeros(0, np.int64)], 0
+    found = [np.zeros(0, np.int64)]
     for files in shards:
-        if files.joins and first < stop and start < first + files.num_tokens:
+        if files.joins and files.start < stop and start < files.start + files.num_tokens:
             with parsing(files.joins):
-                found.append(first + np.frombuffer(storage.read(files.joins), "<i8"))
-        first += files.num_tokens
+                found.append(files.start + np.frombuffer(storage.read(files.joins), "<i8"))
     return np.concatenate(found)

@@ -74,9 +74,8 @@ class Litdata(Format):
                 f"{chunks.path}: these litdata chunks {chunks.obstacle}, so they can't be read in "
                 "place. Run `tokenfeed convert` on the folder."
             )
-        if (promised := chunks.sizes.get(name)) != (
-            size := self.storage.size_of(files.path, promised)
-        ):
+        promised = chunks.sizes.get(name)
+        if (size := self.storage.size_of(files.path, promised)) != promised:
             cause = "does not list it" if promised is None else f"promises {promised:,}"
             raise ShardError(
                 f"{files.path}: the chunk has {size:,} bytes, but {chunks.path} {cause}. Copy the "

@@ -12,13 +12,13 @@ import os
 import re
 
 # Files that people keep beside any kind of data.
-NOTES = re.compile(
+_NOTES = re.compile(
     r"(readme|licen[cs]e)([-_.][\w.-]*\.(txt|md|rst)|[-_]\w+)"
     r"|(readme|licen[cs]e|notice|copying|citation|changelog|datasheet)(\.(txt|md|rst|cff|bib|pdf))?"
     r"|(manifest|md5sums?|sha\d+sums?|checksums?|_success)(\.\w+)?"
 )
 _STRAYS = (
-    NOTES.pattern,
+    _NOTES.pattern,
     # Scripts, their settings and their logs.
     r".*\.(py|pyc|ipynb|r|sh|bat|js|sbatch|slurm|err|ya?ml|toml|cfg|log|lock|md5|sha\d+|crc)",
     r"makefile|dockerfile|requirements(-\w+)?\.txt|slurm-.*\.out|nohup\.out|thumbs\.db|desktop\.ini",
@@ -30,8 +30,8 @@ _STRAYS = (
     r".*\.(fa|faa|fna|fasta)\.([pn](db|og|os)|dict|amb|ann|bwt|pac|sa|lookup)",
 )
 _STRAY = re.compile("|".join(_STRAYS))
-_COMPRESSED = re.compile(r"\.(gz|zstd?|xz|bz2)$")
-_ENDING = re.compile(r"\.\w+(\.(gz|zstd?|xz|bz2))?$")
+COMPRESSED = re.compile(r"\.(gz|zstd?|xz|bz2)$")
+ENDING = re.compile(rf"\.(\w+)({COMPRESSED.pattern}|$)")  # As in a.csv and a.csv.gz.
 _KINDS = {
     **{suffix: suffix for suffix in ("json", "csv", "tsv", "parquet", "arrow", "bin", "npy", "ds")},
     **dict.fromkeys(("jsonl", "ndjson"), "jsonl"),
@@ -58,6 +58,10 @@ def is_stray(path: str) -> bool:
     return _STRAY.fullmatch(os.path.basename(path).lower()) is not None
 
 
+def is_note(path: str) -> bool:
+    return _NOTES.fullmatch(os.path.basename(path).lower()) is not None
+
+
 def split_named(text: str) -> str | None:
     """The split that the last such word names: "validation" for "web_Dev", and None for "web"."""
     return next(reversed(_splits_in(text)), None)
@@ -72,7 +76,7 @@ def missing_part(entry: str, files: list[str], *, is_pattern: bool) -> str | Non
     """For names such as a-00002-of-00004. A pattern needs only the parts that it would match."""
     series = collections.defaultdict(list)
     for found in filter(None, (_PART.fullmatch(path) for path in files if "of" in path)):
-        series[found[1], found[4], _COMPRESSED.sub("", found[6])].append(found)
+        series[found[1], found[4], COMPRESSED.sub("", found[6])].append(found)
     for first, *others in series.values():
         present, total = {int(found[2]) for found in (first, *others)}, int(first[4])
         start = int(total in present and 0 not in present)  # Some tools count from 1.
@@ -157,7 +161,7 @@ def _pattern_for(name: str, split: str, with_suffix: bool) -> str:
 
 def _mixed_kinds(folder: str, files: list[str]) -> str | None:
     examples = list({_kind_of(path): path for path in reversed(files)}.values())[::-1]
-    archives = {path[: path.rfind(".")]: path for path in files if _COMPRESSED.search(path)}
+    archives = {path[: path.rfind(".")]: path for path in files if COMPRESSED.search(path)}
     if len(examples) > 1:
         cause = f"files of several kinds, such as {' and '.join(sorted(examples[:2]))}"
     elif twice := archives.keys() & files:
@@ -168,13 +172,13 @@ def _mixed_kinds(folder: str, files: list[str]) -> str | None:
     else:
         return None
     depth = "**/" * any("/" in path[len(folder) + 1 :] for path in files)
-    endings = (_ENDING.search(os.path.basename(path)) for path in examples[:_PATTERNS_SHOWN])
+    endings = (ENDING.search(os.path.basename(path)) for path in examples[:_PATTERNS_SHOWN])
     patterns = " or ".join(_inside(folder, f"{depth}*{found[0]}") for found in endings if found)
     return f"{folder}: this folder holds {cause}. Name the data by a pattern, such as {patterns}."
 
 
 def _kind_of(path: str) -> str:
-    return _KINDS.get(_COMPRESSED.sub("", path.lower()).rpartition(".")[2], "")
+    return _KINDS.get(COMPRESSED.sub("", path.lower()).rpartition(".")[2], "")
 
 
 def _inside(folder: str, pattern: str) -> str:

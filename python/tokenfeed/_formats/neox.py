@@ -6,9 +6,7 @@ import numpy as np
 
 from tokenfeed._base import ShardError
 from tokenfeed._formats.format import Bytes
-from tokenfeed._storage.paths import (
-    is_url,
-)
+from tokenfeed._storage.paths import is_url
 from tokenfeed._storage.storage import Storage, parsing
 
 _TOKENS, _LABELS = "_document.bin", "_label_document.bin"

@@ -15,12 +15,7 @@ from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
 from tokenfeed._formats.trees import find_files
 from tokenfeed._formats.written import Written
-from tokenfeed._storage.paths import (
-    Paths,
-    absolute,
-    is_url,
-    series_of,
-)
+from tokenfeed._storage.paths import Paths, absolute, is_url, series_of
 from tokenfeed._storage.remote import Remote
 from tokenfeed._storage.storage import Storage
 
@@ -196,9 +191,11 @@ def open_native(shards: list[ShardFiles], options: Options) -> _core.Corpus:
     remote = options.storage.remote
     find_remote = remote.file_at if remote.is_used else None
     corpus = _core.Corpus(shards, options, _vocabulary_of(shards, options), find_remote)
+    start = 0
     for files, found in zip(shards, corpus.shards(), strict=True):
         parser, files.num_tokens, files.warning, files.stores_boundaries = found
-        files.format = files.format or parser
+        files.format, files.start = files.format or parser, start
+        start += files.num_tokens
     if options.format is None:
         _check_no_header_is_lost(options.storage, shards)
     return corpus

@@ -9,11 +9,7 @@ from tokenfeed._base import ShardError
 from tokenfeed._formats import names
 from tokenfeed._formats.hugging_face import HuggingFace, matches_of
 from tokenfeed._formats.manifest import OWN_FILE
-from tokenfeed._storage.paths import (
-    Paths,
-    absolute,
-    in_natural_order,
-)
+from tokenfeed._storage.paths import Paths, absolute, in_natural_order
 from tokenfeed._storage.storage import Storage
 
 # Beside raw data, these can only be other tools' indexes.
@@ -38,7 +34,7 @@ def find_files(storage: Storage, name: str, paths: Paths) -> list[str]:
         for entry in storage.locations(name, paths)
         for match in _matches(storage, name, entry)
         for path in _files_under(storage, match)
-        if path == match or not _is_note(path)
+        if path == match or not names.is_note(path)
     ]
 
 
@@ -99,7 +95,7 @@ def _without_strays(storage: Storage, entry: str, files: list[str]) -> list[str]
     files = [path for path in files if not _is_ours(path)]
     data = [path for path in files if not (names.is_stray(path) or _INDEX.fullmatch(path))]
     if not data:
-        return [path for path in files if not (_is_note(path) and storage.is_folder(entry))]
+        return [path for path in files if not (names.is_note(path) and storage.is_folder(entry))]
     code = [path for path in files if path.endswith((".py", ".sh", ".log"))]
     if len(code) > max(len(data), _A_FEW_SCRIPTS):
         raise ShardError(
@@ -107,10 +103,6 @@ def _without_strays(storage: Storage, entry: str, files: list[str]) -> list[str]
             f"{data[0]}. Name each kind that you mean by a pattern, such as '**/*.py'."
         )
     return data
-
-
-def _is_note(path: str) -> bool:
-    return names.NOTES.fullmatch(os.path.basename(path).lower()) is not None
 
 
 def _is_ours(path: str) -> bool:

@@ -20,11 +20,7 @@ from tokenfeed._formats.hugging_face import is_beside_tables, matches_of
 from tokenfeed._formats.joins import joins_between
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._formats.rows import Columns
-from tokenfeed._storage.paths import (
-    absolute,
-    as_path,
-    is_url,
-)
+from tokenfeed._storage.paths import absolute, as_path, is_url
 from tokenfeed._storage.storage import LOCAL, Storage
 from tokenfeed._write import series
 
@@ -51,7 +47,8 @@ def _from_corpus(corpus: Corpus) -> Input:
     def read() -> Iterator[Documents]:
         files, storage, start = corpus._files, corpus._options.storage, 0
         has_ids = native.has_documents and all(manifests) and any(f.ids for f in files)
-        known, has_joins = iter(ids.all_ids(storage, files)), any(f.joins for f in files)
+        known = (id for shard in files for id in ids.ids_of(storage, shard))
+        has_joins = any(f.joins for f in files)
         for batch in scan.documents(native):
             if has_ids:
                 batch = replace(batch, ids=list(itertools.islice(known, len(batch))))
@@ -126,12 +123,15 @@ def open_input(
     return replace(source, read=read, has_documents=True)
 
 
+def _joined(parts: list[Documents]) -> Documents:
+    return Documents.of([part.tokens for part in parts], [part.weights for part in parts])
+
+
 def _with_their_bos(read: Reader) -> Iterator[Documents]:
     """For one id that is both BOS and EOS. Cut after each 9, `9 5 9` has become `9` and `5 9`."""
     held: list[Documents] = []  # A BOS whose document is in the next batch.
     for batch in read():
         parts = [*held, batch]
-        whole = Documents.of([p.tokens for p in parts], [p.weights for p in parts])
         lengths: list[int] = []
         is_open = False
         for length in np.concatenate([part.lengths for part in parts]).tolist():
@@ -140,7 +140,7 @@ def _with_their_bos(read: Reader) -> Iterator[Documents]:
             else:
                 lengths.append(length)
             is_open = length == 1 and not is_open
-        joined = replace(whole, lengths=np.array(lengths, np.int64))
+        joined = replace(_joined(parts), lengths=np.array(lengths, np.int64))
         yield joined.part(0, len(joined) - is_open)
         held = [joined.part(len(joined) - 1, len(joined))] * is_open
     yield from held
@@ -149,9 +149,6 @@ def _with_their_bos(read: Reader) -> Iterator[Documents]:
 def _recut(read: Reader, delimiter: int, *, ends_document: bool) -> Iterator[Documents]:
     """Joins the rows, and cuts them again at each delimiter."""
     held: list[Documents] = []  # What follows the last delimiter so far.
-
-    def joined() -> Documents:
-        return Documents.of([part.tokens for part in held], [part.weights for part in held])
 
     def cut(whole: Documents, ends: npt.NDArray[np.int64]) -> Documents:
         lengths = np.diff(ends, prepend=0, append=len(whole.tokens))
@@ -162,12 +159,12 @@ def _recut(read: Reader, delimiter: int, *, ends_document: bool) -> Iterator[Doc
             raise ConfigError("--recut would take preference pairs apart. Leave it out.")
         held.append(batch)
         if (batch.tokens == delimiter).any():
-            whole = joined()
+            whole = _joined(held)
             ends = np.flatnonzero(whole.tokens == delimiter) + ends_document
             parts = cut(whole, ends[ends > 0])
             yield parts.part(0, len(parts) - 1)
             held = [parts.part(len(parts) - 1, len(parts))]
-    if len((rest := joined()).tokens):
+    if len((rest := _joined(held)).tokens):
         yield cut(rest, np.zeros(0, np.int64))
 
 

@@ -13,9 +13,7 @@ from tokenfeed._corpus import scan
 from tokenfeed._formats import dolma, index
 from tokenfeed._formats.opening import Describer, Options, open_native
 from tokenfeed._storage import disk
-from tokenfeed._storage.paths import (
-    is_url,
-)
+from tokenfeed._storage.paths import is_url
 from tokenfeed._storage.storage import Storage
 
 

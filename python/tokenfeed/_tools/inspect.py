@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, warn
 from tokenfeed._corpus import Corpus, TolerantCorpus, scan
+from tokenfeed._formats import names
 from tokenfeed._formats.documents import Documents, Tokens
 from tokenfeed._position.stream import Stream
 from tokenfeed._settings import Settings
@@ -18,16 +18,15 @@ from tokenfeed._tools import tokenizers
 
 _TOKENS_SHOWN = 2048
 _TOKENS_AT_AN_EDGE = 32
-_RAW_DATA = re.compile(
-    r".*\.(jsonl?|ndjson|txt|[ct]sv|fa|faa|fasta|a3m|parquet)(\.(gz|zst|xz|bz2))?"
-)
+_RAW_DATA = ("json", "jsonl", "ndjson", "txt", "csv", "tsv", "fa", "faa", "fasta", "a3m", "parquet")
 
 
 def opened(paths: list[str], **options: Any) -> Corpus:
     try:
         return TolerantCorpus(paths, **options)
     except ShardError as error:
-        is_raw = _RAW_DATA.fullmatch(paths[0].lower()) and os.path.isfile(paths[0])
+        ending = names.ENDING.search(paths[0].lower())
+        is_raw = ending and ending[1] in _RAW_DATA and os.path.isfile(paths[0])
         if not is_raw or "`tokenfeed prepare`" in str(error):
             raise
         raise ShardError(

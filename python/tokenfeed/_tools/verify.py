@@ -31,11 +31,9 @@ class Verification:
     def check_together(self) -> int:
         """Raises if the shards don't fit together. Returns the number of their tokens."""
         corpus = TolerantCorpus(self._paths, **self._arguments)
-        start = 0
-        for shard in corpus.shards if corpus._native.is_remote else ():
+        for files in corpus._files if corpus._native.is_remote else ():
             # Many shards behind URLs are compared with one another only at their first use.
-            corpus.tokens(start, start + min(shard.num_tokens, 1))
-            start += shard.num_tokens
+            corpus.tokens(files.start, files.start + min(files.num_tokens, 1))
         scan.check_delimiter(corpus._native, "verify")
         return corpus.num_tokens
 

@@ -71,22 +71,17 @@ class Job(contextlib.ExitStack):
             self.push(stack.pop_all())
         return self
 
-    def run(
-        self,
-        on_progress: Callable[[int], None] = lambda done: None,
-        on_skip: Callable[[str], None] = lambda fault: None,
-    ) -> None:
-        if manifest := self._journal.published():
-            self._reused_shards = len(manifest.shards)
+    def run(self, on_progress: Callable[[int], None], on_skip: Callable[[str], None]) -> None:
+        if self.manifest:
+            self._reused_shards = len(self.manifest.shards)
         else:
             with self._journal.resumed(wait=self._waits) as progress:
                 self._reused_shards = len(self._journal.shards)
                 if not progress.done:
                     self._write(progress, on_progress, on_skip)
                 on_progress(self.total_bytes)
-                manifest = self._journal.publish(self._template)
-        self.manifest = manifest
-        if slow := manifest and Tally.of(manifest).changed("slow"):
+                self.manifest = self._journal.publish(self._template)
+        if slow := self.manifest and Tally.of(self.manifest).changed("slow"):
             warn(
                 f"{slow:,} record(s) are not plain text, for which alone --fast works, so the "
                 "tokenizer's usual engine was used."
@@ -127,7 +122,8 @@ class Job(contextlib.ExitStack):
         is_plain = survey.is_all_text and encoder.coverage.has_all_of_ascii and eos_id is not None
         recipe = Recipe(self._sources, tokenizer, options, self._shard_tokens, is_plain=is_plain)
         self._journal = Journal(self._out, self._task, recipe)
-        if not self._journal.published():
+        self.manifest = self._journal.published()
+        if self.manifest is None:
             survey.check_with(encoder)
         return encoder
 

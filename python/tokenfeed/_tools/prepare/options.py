@@ -5,9 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tokenfeed._base import ConfigError, check
-from tokenfeed._storage.paths import (
-    as_path,
-)
+from tokenfeed._storage.paths import as_path
 from tokenfeed._storage.storage import LOCAL
 from tokenfeed._tools.prepare.inputs import Reading
 from tokenfeed._tools.prepare.keys import Keys

@@ -7,10 +7,10 @@ import json
 import re
 
 from tokenfeed._base import ShardError
+from tokenfeed._formats.names import ENDING
 from tokenfeed._tools.prepare import cells, json_values
 from tokenfeed._tools.prepare.keys import Keys
 
-_SUFFIX = re.compile(r"\.(\w+)(\.(gz|zstd?|xz|bz2))?$")
 _FASTA_SUFFIXES = ("a2m", "a3m", "afa", "fa", "faa", "fas", "fasta", "fna")
 _BINARY = re.compile(r"[\0-\x08\x0e-\x1a\udc80-\udcff\ufffd]")
 _RESIDUES = re.compile(r"[*.-]*[A-Za-z][A-Za-z*.-]*|\*|([A-Za-z*.-]{10} )+[A-Za-z*.-]+")
@@ -34,7 +34,7 @@ def format_of(path: str, start: str, keys: Keys) -> str:
     The file's name only settles what would otherwise pass for plain text.
     """
     _refuse_other_kinds(path, start := start.lstrip("\ufeff \t\n"))
-    suffix = found[1] if (found := _SUFFIX.search(path.lower())) else ""
+    suffix = found[1] if (found := ENDING.search(path.lower())) else ""
     lines = [line.strip() for line in start.split("\n") if line.strip()][:20]
     if json_values.is_chat(start, keys) and lines[0].endswith("]"):
         return "jsonl"
