@@ -15,7 +15,7 @@ native = CXXFLAGS='-g1 -fno-sanitize-recover=all $(3)' $(BIN)/cmake -S . -B buil
 # ThreadSanitizer fails to start where addresses are too random, and some containers forbid this.
 NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: run test test-peers test-gpu test-arm sanitize fuzz lint types format bench bench-local bench-remote bench-scale peers rivals seaweedfs build wheel clean
+.PHONY: run test test-peers test-gpu test-arm sanitize fuzz lint types format bench peers rivals seaweedfs build wheel clean
 
 ## Stream a corpus through the loader: make run [DATA='shards/*.bin'] [ARGS='--eos-id 2']
 run: build
@@ -72,22 +72,12 @@ format: $(VENV)/.tools
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-## Both of the next two, even after a missed target. With ARGS, only bench-local.
-bench:
-	$(MAKE) --keep-going --jobs=1 bench-local $(if $(ARGS),,bench-remote)
-
-## Beside the peers, which it installs apart. ARGS may name workloads. Results go to build/bench.
-bench-local: rivals
-	PYTHONPATH=benchmarks .venv-peers/bin/python -m compare $(ARGS)
-
-## From an S3 server, beside litdata and MosaicML streaming. ARGS may name race, fetching, opening, waiting.
-bench-remote: rivals seaweedfs
-	PYTHONPATH=benchmarks .venv-peers/bin/python -m remote $(ARGS)
-
-## Start-up, changes to a run, long context, memory and `prepare`, as the data grows; the two shuffles; and DPO beside TRL.
-bench-scale: build
-	@status=0; for name in scale changes long_context memory shuffle prepare packed_pairs; do \
-	  $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+## ARGS may name benchmarks or their groups, and --help lists them. If they need peers or a server,
+## it installs those apart. Results go to build/bench.
+bench: NEEDS = $(filter rivals seaweedfs,$(shell $(BIN)/python -m benchmarks --needs $(ARGS)))
+bench: build
+	$(if $(NEEDS),$(MAKE) $(NEEDS))
+	$(if $(NEEDS),.venv-peers,$(VENV))/bin/python -m benchmarks $(ARGS)
 
 peers:
 	$(MAKE) VENV=.venv-peers REQUIREMENTS=requirements-peers.txt build

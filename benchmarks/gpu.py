@@ -1,48 +1,36 @@
 """Tokens/s delivered to the GPU, and the stall that loading adds to a step.
 
-With --trial it only tries everything out, on so little work that the figures mean nothing.
+It needs only torch and numpy, as `tests/gpu/run` runs it on machines that have nothing else.
 """
 
 import importlib.util
-import statistics
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
 
-from report import Report
+from benchmarks.harness.data import Data, loader_of
+from benchmarks.harness.result import RATE, TIME, Figures, Result
+from benchmarks.harness.sizes import scaled
+from benchmarks.harness.timing import Stopwatch, medians
+from benchmarks.peers import Windows, dataloader
 from tokenfeed import Corpus, Loader
-from tokenfeed._tools import synthetic
 
 ROWS, SEQ_LEN = 32, 4096
-STEPS, TOKENS, MATRIX = (2, 10**6, 8) if "--trial" in sys.argv else (200, 250_000_000, 8192)
+STEPS, MATRIX = scaled(200), scaled(8192, 8)
 FIELDS = ("input_ids", "targets", "position_ids")
 
 
-class Windows(Dataset[dict[str, Any]]):
-    def __init__(self, path: Path) -> None:
-        self._tokens = np.memmap(path, np.uint16, "r", offset=1024)
-
-    def __len__(self) -> int:
-        return (len(self._tokens) - 1) // SEQ_LEN
-
-    def __getitem__(self, i: int) -> dict[str, Any]:
-        window = self._tokens[i * SEQ_LEN :][: SEQ_LEN + 1].astype(np.int64)
-        return dict(zip(FIELDS, (window[:-1], window[1:], np.arange(SEQ_LEN)), strict=True))
+class WithPositions(Windows):
+    def __getitem__(self, i: int) -> Any:
+        return dict(zip(FIELDS, (*super().__getitem__(i), np.arange(SEQ_LEN)), strict=True))
 
 
-def from_dataloader(path: Path) -> Iterator[Any]:
-    options: dict[str, Any] = {"shuffle": True, "num_workers": 4, "persistent_workers": True}
-    loader = DataLoader(Windows(path), ROWS, pin_memory=True, drop_last=True, **options)
-    while True:
-        for batch in loader:
-            yield {key: value.to("cuda", non_blocking=True) for key, value in batch.items()}
+def from_dataloader(data: Data) -> Iterator[Any]:
+    for batch in dataloader(WithPositions(data, SEQ_LEN), 4, ROWS, shuffle=True, pin_memory=True):
+        yield {key: value.to("cuda", non_blocking=True) for key, value in batch.items()}
 
 
 def bare_copies() -> Iterator[Any]:
@@ -51,58 +39,46 @@ def bare_copies() -> Iterator[Any]:
         yield block.to("cuda", non_blocking=True)
 
 
-def seconds_per_step(batches: Iterator[Any], work: Callable[[], object]) -> float:
+def ms_per_step(batches: Iterator[Any], work: Callable[[], object]) -> float:
     """The median of three runs; the first also warms up."""
-    runs = []
-    for _ in range(3):
+
+    def run() -> Figures:
         torch.cuda.synchronize()
-        started = time.perf_counter()
+        watch = Stopwatch()
         for _ in range(STEPS):
             next(batches)
             work()
         torch.cuda.synchronize()
-        runs.append((time.perf_counter() - started) / STEPS)
-    return statistics.median(runs)
+        return {TIME: watch.ms() / STEPS}
+
+    return medians(run, 3)[TIME]
 
 
-def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("There is no GPU to measure.")
-    report = Report()
-    report.note("GPU", torch.cuda.get_device_name())
-    matrix = torch.randn(MATRIX, MATRIX, dtype=torch.float16, device="cuda")
-
+def delivery(data: Data) -> Result:
     def step() -> None:
         (matrix @ matrix)[0, 0].item()  # As logging a loss does, this waits for the GPU.
 
-    alone = seconds_per_step(iter(int, 1), step)
-    with tempfile.TemporaryDirectory() as folder:
-        tokens = synthetic.documents(TOKENS, mean_length=700, vocab_size=50257)
-        path = synthetic.write_llmc(Path(folder, "a.bin"), tokens)
-        options: dict[str, Any] = {
-            "shuffle": True,
-            "repeat": True,
-            "fields": FIELDS,
-            "device": "cuda",
+    def ours(**options: Any) -> Loader:
+        options |= dict(seq_len=SEQ_LEN, batch_size=ROWS, fields=FIELDS)
+        return loader_of(Corpus(data.text, dtype="uint16"), repeat=True, device="cuda", **options)
+
+    if not torch.cuda.is_available():
+        sys.exit("There is no GPU to measure.")
+    matrix = torch.randn(MATRIX, MATRIX, dtype=torch.float16, device="cuda")
+    alone = ms_per_step(iter(int, 1), step)
+    contenders: dict[str, Callable[[], Iterator[Any]]] = {
+        "a bare pinned copy": bare_copies,
+        "DataLoader(pin_memory=True), 4 workers": lambda: from_dataloader(data),
+        "tokenfeed": ours,
+        "tokenfeed, 4 threads": lambda: ours(num_threads=4),
+    }
+    if importlib.util.find_spec("tokenfeed._cuda"):
+        contenders["tokenfeed, cuda_expand=True"] = lambda: ours(cuda_expand=True)
+    result = Result(f"Delivering batches to {torch.cuda.get_device_name()}")
+    for name, make in contenders.items():
+        batches = make()
+        result.figures[name] = {
+            RATE: ROWS * SEQ_LEN / ms_per_step(batches, lambda: None) / 1e3,
+            "Stall in a step, µs": 1e3 * (ms_per_step(batches, step) - alone),
         }
-
-        def ours(**more: Any) -> Loader:
-            return Loader(Corpus(path), seq_len=SEQ_LEN, batch_size=ROWS, **options, **more)
-
-        contenders: dict[str, Callable[[], Iterator[Any]]] = {
-            "a bare pinned copy": bare_copies,
-            "DataLoader(pin_memory=True), 4 workers": lambda: from_dataloader(path),
-            "tokenfeed": ours,
-            "tokenfeed, 4 threads": lambda: ours(num_threads=4),
-        }
-        if importlib.util.find_spec("tokenfeed._cuda"):
-            contenders["tokenfeed, cuda_expand=True"] = lambda: ours(cuda_expand=True)
-        for name, make in contenders.items():
-            batches = make()
-            rate = ROWS * SEQ_LEN / seconds_per_step(batches, lambda: None)
-            stall = seconds_per_step(batches, step) - alone
-            report.note(name, f"{rate / 1e6:,.0f}M tokens/s, stall {stall * 1e6:,.0f} us per step")
-
-
-if __name__ == "__main__":
-    main()
+    return result

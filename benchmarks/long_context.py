@@ -6,9 +6,9 @@ mean length 700. The page cache is warm.
 
 import itertools
 import os
-import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,19 +17,22 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.multiprocessing.spawn import spawn
 
-from report import Report
-from scale import medians_in_turn, milliseconds
+from benchmarks.harness.data import EOS, Data, loader_of
+from benchmarks.harness.process import isolated
+from benchmarks.harness.result import TIME, Figures, Result
+from benchmarks.harness.sizes import scaled
+from benchmarks.harness.timing import Stopwatch, in_turn, time_to_drain
+from benchmarks.scale import ROUNDS
 from tokenfeed import ContextParallel, Corpus, Loader
-from tokenfeed._tools import synthetic
 
-SEQ_LEN, RANKS, UPDATE = 32_768, 64, 8
-TOKENS, VOCABULARY = 400_000_000, 256
+SEQ_LEN, RANKS, UPDATE = scaled(32_768, 2048), scaled(64, 4), 8
+TOKENS, VOCABULARY = scaled(400_000_000), 256
 FIELDS = ("input_ids", "targets", "position_ids", "cu_seqlens", "max_seqlen")
+CPU, SHARE = "CPU µs", "Times C, over the whole"
 
 
-def write_mix(folder: str) -> Path:
+def write_mix(data: Data) -> Path:
     random = np.random.default_rng(0)
     lengths = [
         random.lognormal(np.log(mean) - 0.5, 1, round(share * TOKENS / mean))
@@ -37,50 +40,44 @@ def write_mix(folder: str) -> Path:
     ]
     ends = np.cumsum(random.permutation(np.concatenate(lengths)).astype(np.int64) + 1)
     tokens = random.integers(3, VOCABULARY, ends[-1], dtype=np.uint16)
-    tokens[ends - 1] = synthetic.EOS_ID
-    return synthetic.write_llmc(Path(folder, "mix.bin"), tokens)
+    tokens[ends - 1] = EOS
+    return data.llmc("mix", [tokens])[0]
 
 
-def loader_of(corpus: Corpus, **options: Any) -> Loader:
-    usual: dict[str, Any] = dict(seq_len=SEQ_LEN, batch_size=1, packing="best_fit", shuffle=True)
-    usual |= dict(fields=FIELDS, rank=0, world_size=RANKS, repeat=True)
-    return Loader(corpus, **usual | options)
+def long_rows(corpus: Corpus, **options: Any) -> Loader:
+    usual: dict[str, Any] = dict(seq_len=SEQ_LEN, batch_size=1, packing="best_fit", fields=FIELDS)
+    return loader_of(corpus, **usual | dict(rank=0, world_size=RANKS, repeat=True) | options)
 
 
 def excess(corpus: Corpus, **options: Any) -> float:
-    """By what share the slowest rank of a step exceeds the mean, over 20 updates."""
+    """By how many per cent the slowest rank of a step exceeds the mean, over 20 updates."""
 
     def cost(batch: dict[str, Any]) -> float:
         lengths = np.diff(batch["cu_seqlens"].numpy())
         return float((lengths * (1 + lengths / 24_576)).sum())
 
-    loaders = (loader_of(corpus, rank=r, num_batches=20 * UPDATE, **options) for r in range(RANKS))
+    loaders = (long_rows(corpus, rank=r, num_batches=20 * UPDATE, **options) for r in range(RANKS))
     costs = np.array([list(map(cost, loader)) for loader in loaders])
-    return float(costs.max(0).mean() / costs.mean() - 1)
+    return 100 * float(costs.max(0).mean() / costs.mean() - 1)
 
 
-def measure_excess(report: Report, corpus: Corpus) -> None:
+def balance(data: Data) -> Result:
+    def run(**options: Any) -> Figures:
+        with long_rows(corpus, num_batches=scaled(2000), **options) as loader:
+            return time_to_drain(loader)
+
+    corpus, slowest = Corpus(write_mix(data), eos_id=EOS), "Slowest rank over the mean, %"
+    result = Result("balance on 64 ranks, and the loader's time for 2,000 batches")
     for packing in ("best_fit", "dense"):
-        before, after = (excess(corpus, packing=packing, balance=n) for n in (None, UPDATE))
-        report.note(f"slowest rank over the mean, {packing}", f"{before:.1%}")
-        if packing == "best_fit":
-            report.check("  with balance", f"{after:.1%}", "at most 10%", after <= 0.1)
-        else:
-            report.note("  with balance, of each rank's own rows", f"{after:.1%}")
-
-
-def measure_balancing(report: Report, corpus: Corpus) -> None:
-    def run_ms(packing: str, balance: int | None) -> float:
-        with loader_of(corpus, packing=packing, balance=balance, num_batches=2000) as loader:
-            return milliseconds(lambda: sum(1 for _ in loader))
-
-    for packing in ("best_fit", "dense"):
-        plain, balanced = medians_in_turn(*(partial(run_ms, packing, n) for n in (None, UPDATE)))
-        loss = 1 - plain / balanced
-        report.note(
-            f"2,000 batches, {packing}, without and with", f"{plain:.0f} and {balanced:.0f} ms"
-        )
-        report.check("  speed lost to balance", f"{loss:.1%}", "under 10%", loss < 0.1)
+        variants = {packing: None, f"{packing}, balanced": UPDATE}
+        trials = {name: partial(run, packing=packing, balance=n) for name, n in variants.items()}
+        result.figures |= in_turn(trials, ROUNDS)
+        for name, steps in variants.items():
+            result.figures[name][slowest] = excess(corpus, packing=packing, balance=steps)
+        result.expect_ratio(packing, f"{packing}, balanced", "over", 0.9, TIME)
+    # dense has no such target, as a rank sorts only its own rows.
+    result.expect(slowest, result.get("best_fit, balanced", slowest), "at most", 10)
+    return result
 
 
 def cpu_by_thread() -> Counter[str]:
@@ -92,11 +89,11 @@ def cpu_by_thread() -> Counter[str]:
     return spent
 
 
-def cpu_of_batch(corpus: Corpus, batch_size: int, **options: Any) -> float:
+def cpu_of_batch(corpus: Corpus, batch_size: int, **options: Any) -> Figures:
     """The microseconds of all threads but the planning one, which gets time to plan ahead."""
     options |= dict(world_size=1, batch_size=batch_size, pad_segments_to=16)
-    count = 1000 // batch_size
-    with loader_of(corpus, **options) as loader:
+    count = scaled(1000) // batch_size
+    with long_rows(corpus, **options) as loader:
         for _ in itertools.islice(loader, 64):
             time.sleep(0.001)
         before = cpu_by_thread()
@@ -104,24 +101,24 @@ def cpu_of_batch(corpus: Corpus, batch_size: int, **options: Any) -> float:
             next(loader)
         time.sleep(0.001)  # The kernel counts a thread's time when it stops running.
         spent = cpu_by_thread() - before
-    return (spent.total() - spent["tokenfeed-plan"]) / 1000 / count
+    return {CPU: (spent.total() - spent["tokenfeed-plan"]) / 1000 / count}
 
 
-def measure_slices(report: Report, corpus: Corpus, batch_size: int) -> None:
+def slices(data: Data) -> Result:
+    corpus, result = Corpus(write_mix(data), eos_id=EOS), Result("A slice for one of C ranks")
     layouts: Any = "contiguous", "zigzag", "zigzag_segments"
-    cases = list(itertools.product(layouts, (2, 4, 8)))
-    parts = (ContextParallel(rank=1, size=size, layout=layout) for layout, size in cases)
-    trial = partial(cpu_of_batch, corpus, batch_size)
-    whole, least, *slices = medians_in_turn(
-        trial, partial(trial, seq_len=64), *(partial(trial, context_parallel=p) for p in parts)
-    )
-    report.note(
-        f"CPU time of {batch_size} x 32,768 slots, and of {batch_size} x 64",
-        f"{whole:.0f} and {least:.0f} us",
-    )
-    for (layout, size), took in zip(cases, slices, strict=True):
-        share = took * size / whole
-        report.check(f"  {layout}, C = {size}", f"{share:.2f} / C", "at most 1.5 / C", share <= 1.5)
+    for rows in (1, 8):
+        trial, whole = partial(cpu_of_batch, corpus, rows), f"{rows} x 32,768"
+        trials, sizes = {whole: trial, f"{rows} x 64": partial(trial, seq_len=64)}, {}
+        for layout, size in itertools.product(layouts, (2, 4, 8)):
+            name = f"{whole}, {layout}, C = {size}"
+            part = ContextParallel(rank=1, size=size, layout=layout)
+            trials[name], sizes[name] = partial(trial, context_parallel=part), size
+        result.figures |= in_turn(trials, ROUNDS)
+        for name, size in sizes.items():
+            result.figures[name][SHARE] = size * result.get(name, CPU) / result.get(whole, CPU)
+    result.expect_all(SHARE, "at most", 1.5)
+    return result
 
 
 class TinyModel(nn.Module):
@@ -140,37 +137,27 @@ class TinyModel(nn.Module):
         return nn.functional.cross_entropy(self.head(hidden[0, 0]), batch["targets"][0])
 
 
-def train(rank: int, path: Path) -> None:
+def train(rank: int, path: Path) -> dict[str, Figures]:
     """The two ranks meet after every step, as those of FSDP do."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{path}.store", rank=rank, world_size=2)
     model = nn.parallel.DistributedDataParallel(TinyModel())
-    corpus, seconds = Corpus(path, eos_id=synthetic.EOS_ID), [0.0, 0.0]
-    loaders = [loader_of(corpus, rank=rank, world_size=2, balance=n) for n in (None, UPDATE)]
-    for _, (i, loader) in itertools.product(range(8), enumerate(loaders)):
+    make = partial(long_rows, Corpus(path, eos_id=EOS), rank=rank, world_size=2)
+    loaders = {"without balance": make(), "with balance": make(balance=UPDATE)}
+    figures = {name: {TIME: 0.0} for name in loaders}
+    for _, name in itertools.product(range(scaled(8)), loaders):
         dist.barrier()
-        start = time.perf_counter()
+        watch = Stopwatch()
         for _ in range(UPDATE):
-            model(next(loader)).backward()
-        seconds[i] += time.perf_counter() - start
-    if rank == 0:
-        figure = "{:.1f} and {:.1f} s".format(*seconds)
-        Report().note("8 updates of attention on 2 ranks, without and with", figure)
+            model(next(loaders[name])).backward()
+        figures[name][TIME] += watch.ms()
     dist.destroy_process_group()
+    return figures
 
 
-def main() -> None:
-    report = Report()
-    with tempfile.TemporaryDirectory() as folder:
-        corpus = Corpus(path := write_mix(folder), eos_id=synthetic.EOS_ID)
-        measure_excess(report, corpus)
-        measure_balancing(report, corpus)
-        for batch_size in (1, 8):
-            measure_slices(report, corpus, batch_size)
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        spawn(train, (path,), nprocs=2)  # type: ignore[no-untyped-call]
-    report.finish()
-
-
-if __name__ == "__main__":
-    main()
+def attention(data: Data) -> Result:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    path = write_mix(data)
+    with ThreadPoolExecutor(2) as pool:
+        first, _ = pool.map(lambda rank: isolated(partial(train, rank, path), fresh=True), (0, 1))
+    return Result("8 updates of attention on 2 ranks", first)

@@ -1,19 +1,13 @@
 """One epoch of DPO with packed pairs, beside stock TRL with as many pairs in an update.
 
-python benchmarks/packed_pairs.py [PAIRS.jsonl]  # With the columns prompt, chosen and rejected.
+The variable DPO_PAIRS may name a file of JSON Lines, with the columns prompt, chosen and rejected.
 """
 
 import json
-import logging
 import os
-import statistics
-import sys
-import tempfile
-import time
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import datasets  # type: ignore[import-untyped]
 import tokenizers
@@ -22,11 +16,16 @@ import transformers
 import trl
 
 import tokenfeed
-from report import Report
+from benchmarks import SAMPLES
+from benchmarks.harness.data import Data, loader_of
+from benchmarks.harness.result import TIME, Figures, Result
+from benchmarks.harness.sizes import scaled
+from benchmarks.harness.timing import in_turn, milliseconds
 from tokenfeed.integrations.trl import DPOMixin
 
-SAMPLE = Path(__file__).parents[2] / "shared" / "data" / "dpo" / "preferences.jsonl"
+PAIRS = Path(os.environ.get("DPO_PAIRS", SAMPLES / "dpo" / "preferences.jsonl"))
 VOCAB_SIZE, BATCH_SIZE, ROUNDS = 8192, 2, 3
+FILLED = "Slots filled, %"
 
 
 class Trainer(DPOMixin, trl.DPOTrainer):
@@ -49,59 +48,48 @@ def llama() -> Any:
     return transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
 
 
-def trainer_of(kind: Any, data: Any, tokenizer: Any, folder: str, pairs: int) -> Any:
+def trainer_of(kind: Any, data: Any, tokenizer: Any, folder: Path, pairs: int) -> Any:
     settings: dict[str, Any] = dict(use_cpu=True, bf16=False, activation_checkpointing=False)
     settings |= dict(disable_tqdm=True, logging_strategy="no", save_strategy="no", max_length=None)
     # By default TRL pads further, to a multiple of 128, which on a CPU only costs time.
     settings |= dict(per_device_train_batch_size=pairs, pad_to_multiple_of=None)
-    args = trl.DPOConfig(folder, num_train_epochs=1, report_to=[], **settings)
+    args = trl.DPOConfig(str(folder), num_train_epochs=1, report_to=[], **settings)
     trainer = kind(llama(), llama(), args, train_dataset=data, processing_class=tokenizer)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
 
-def seconds_of(trainer: Any) -> float:
-    started = time.perf_counter()
-    trainer.train()
-    return time.perf_counter() - started
-
-
-def main() -> None:
-    report, path = Report(), Path(sys.argv[1] if sys.argv[1:] else SAMPLE)
-    if not path.exists():
-        return report.note("DPO", f"skipped, as there is no {path}")
+def dpo(data: Data) -> Result:
+    if not PAIRS.exists():
+        return Result(f"DPO: skipped, as there is no {PAIRS}")
     datasets.disable_progress_bars()
-    logging.disable(logging.WARNING)
-    records = [json.loads(line) for line in path.read_text().splitlines()]
+    lines = PAIRS.read_text().splitlines()
+    records = [json.loads(line) for line in lines[: scaled(len(lines))]]
     tokenizer = tokenizer_for(records)
-    with tempfile.TemporaryDirectory() as folder:
-        corpus = tokenfeed.prepare(path, Path(folder, "pairs"), tokenizer=tokenizer, workers=1)
-        longest = max(len(corpus.document(i)) for i in range(corpus.num_documents))
-        rows: dict[str, Any] = dict(seq_len=longest + -longest % 128, batch_size=BATCH_SIZE)
-        loader = tokenfeed.Loader(
-            corpus, packing="best_fit", shuffle=True, fields="transformers", **rows
-        )
-        pairs = round(len(records) / len(loader))
-        runs = [(Trainer, loader), (trl.DPOTrainer, datasets.Dataset.from_list(records))]
-        times: list[list[float]] = [[], []]
-        for _ in range(ROUNDS):
-            for (kind, data), taken in zip(runs, times, strict=True):
-                taken.append(seconds_of(stock := trainer_of(kind, data, tokenizer, folder, pairs)))
-        masks = [batch["attention_mask"] for batch in stock.get_train_dataloader()]
-    tokens = sum(int(mask.sum()) for mask in masks)
-    report.note(
-        "Pairs; tokens, ours and TRL's", f"{len(records):,}; {corpus.num_tokens:,} and {tokens:,}"
-    )
-    report.note("Our batch; TRL's", f"{BATCH_SIZE} x {loader.seq_len:,}; {pairs} pairs")
-    report.note("Updates, ours and TRL's", f"{len(loader)} and {len(masks)}")
-    filled = corpus.num_tokens / (len(loader) * BATCH_SIZE * loader.seq_len)
-    report.check("Slots filled, filler included", f"{filled:.1%}", "97%", filled >= 0.97)
-    report.note("  by stock TRL", f"{tokens / sum(mask.numel() for mask in masks):.1%}")
-    ours, theirs = map(statistics.median, times)
-    report.note("An epoch, ours and stock TRL's", f"{ours:.1f} s and {theirs:.1f} s")
-    report.check("  our speed beside TRL's", f"{theirs / ours:.2f}", "1.4", theirs / ours >= 1.4)
-    report.finish()
+    corpus = tokenfeed.prepare(records, data.folder / "pairs", tokenizer=tokenizer, workers=1)
+    longest = max(len(corpus.document(i)) for i in range(corpus.num_documents))
+    rows: dict[str, Any] = dict(seq_len=longest + -longest % 128, batch_size=BATCH_SIZE)
+    loader = loader_of(corpus, packing="best_fit", fields="transformers", **rows)
+    pairs = round(len(records) / len(loader))
+    make = partial(trainer_of, tokenizer=tokenizer, folder=data.folder, pairs=pairs)
 
+    def figures(took: float, updates: int, tokens: int, slots: int) -> Figures:
+        return {TIME: took, "Updates": updates, "Tokens": tokens, FILLED: 100 * tokens / slots}
 
-if __name__ == "__main__":
-    main()
+    def ours() -> Figures:
+        took = milliseconds(make(Trainer, loader).train)
+        slots = len(loader) * BATCH_SIZE * loader.seq_len  # Those of filler rows count too.
+        return figures(took, len(loader), corpus.num_tokens, slots)
+
+    def stock() -> Figures:
+        trainer = make(trl.DPOTrainer, datasets.Dataset.from_list(records))
+        took = milliseconds(trainer.train)
+        masks = [batch["attention_mask"] for batch in trainer.get_train_dataloader()]
+        tokens = sum(int(mask.sum()) for mask in masks)
+        return figures(took, len(masks), tokens, sum(mask.numel() for mask in masks))
+
+    trials = {f"ours ({BATCH_SIZE} x {loader.seq_len:,})": ours, f"TRL ({pairs} pairs)": stock}
+    result = Result(f"An epoch of DPO on {len(records):,} pairs", in_turn(trials, ROUNDS), 1)
+    result.expect("our slots filled, %", result.get("ours", FILLED), "at least", 97)
+    result.expect_ratio("TRL", "ours", "at least", 1.4, TIME)
+    return result

@@ -8,21 +8,25 @@ import itertools
 import json
 import random
 import re
-import statistics
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
 
 import tokenfeed
-from memory_use import family, megabytes
-from report import Report
+from benchmarks import SAMPLES
+from benchmarks.harness.data import Data
+from benchmarks.harness.process import children, megabytes
+from benchmarks.harness.result import RATE, TIME, Figures, Result
+from benchmarks.harness.sizes import scaled
+from benchmarks.harness.timing import Stopwatch, in_turn
 from tokenfeed._tools import tokenizers
 from tokenfeed._tools.prepare.encoder import Encoder
 from tokenfeed._tools.prepare.keys import Keys
@@ -32,16 +36,9 @@ from tokenfeed._tools.prepare.specials import Specials
 
 TOKENIZER = "openai-community/gpt2"
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WEB_TEXT = Path(__file__).parents[2] / "shared" / "data" / "text" / "c4-sample.json.gz"
-DOCUMENTS = 10_000
-ROUNDS = 3
-
-
-class Run(NamedTuple):
-    seconds: float  # From opening the input to the manifest.
-    rate: float
-    megabytes: float
-    shards: list[str]  # Their checksums.
+WEB_TEXT = SAMPLES / "text" / "c4-sample.json.gz"
+DOCUMENTS = scaled(10_000)
+PRIVATE = "Private MB"
 
 
 def paragraphs() -> Iterator[str]:
@@ -58,16 +55,26 @@ def paragraphs() -> Iterator[str]:
                 yield text
 
 
-def bare_rate(tokenizer: Any, texts: list[str]) -> float:
+def documents(source: Iterator[str]) -> list[str]:
+    return ["\n\n".join(itertools.islice(source, 10)) for _ in range(DOCUMENTS)]
+
+
+def write_lines(path: Path, texts: list[str]) -> Path:
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def bare(tokenizer: Any, texts: list[str]) -> Figures:
     """Its fastest call, on all cores, on text in memory; the ids aren't even fetched."""
-    started, tokens = time.perf_counter(), 0
+    watch, tokens = Stopwatch(), 0
     for first in range(0, len(texts), 1000):
         batch = tokenizer.backend_tokenizer.encode_batch_fast(texts[first : first + 1000])
         tokens += sum(map(len, batch)) + len(batch)
-    return tokens / (time.perf_counter() - started)
+    return {RATE: watch.rate(tokens)}
 
 
-def prepare(path: Path, *options: object, watch_memory: bool = False) -> Run:
+def prepare(path: Path, *options: object, watch_memory: bool = False) -> tuple[Figures, str]:
+    """Its figures, from opening the input to the manifest, and its shards' checksums."""
     with tempfile.TemporaryDirectory() as out:
         program = Path(sys.executable).with_name("tokenfeed")
         command = [program, "prepare", path, "--out", out, "--tokenizer", TOKENIZER, *options]
@@ -76,46 +83,64 @@ def prepare(path: Path, *options: object, watch_memory: bool = False) -> Run:
             list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         ) as process:
             while watch_memory and process.poll() is None:
-                peak = max(peak, megabytes(family(process.pid), "Pss_Anon"))
+                family = [str(process.pid), *children(process.pid)]
+                peak = max(peak, megabytes("Pss_Anon", family, "smaps_rollup"))
                 time.sleep(0.05)
             printed = process.communicate()[0].decode().replace(",", "")
         if (found := re.search(r"([\d.]+) s (\d+) tokens/s", printed)) is None:
-            sys.exit(printed)
+            raise RuntimeError(printed)
         shards = json.loads(Path(out, "tokenfeed.json").read_text())["shards"]
-    sums = [shard["files"][".bin"]["sha256"] for shard in shards]
-    return Run(float(found[1]), float(found[2]), peak, sums)
+    figures = {RATE: float(found[2]) / 1e6, TIME: 1e3 * float(found[1]), "Shards": len(shards)}
+    sums = " ".join(shard["files"][".bin"]["sha256"] for shard in shards)
+    return figures | ({PRIVATE: peak} if watch_memory else {}), sums
 
 
-def compare_engines(report: Report, label: str, path: Path, texts: list[str]) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
-    rounds = [
-        (bare_rate(tokenizer, texts), prepare(path), prepare(path, "--fast")) for _ in range(ROUNDS)
-    ]
-    rates = ((bare, usual.rate, fast.rate) for bare, usual, fast in rounds)
-    bare, usual, fast = (statistics.median(each) / 1e6 for each in zip(*rates, strict=True))
-    is_same = all(usual.shards == fast.shards for _, usual, fast in rounds)
-    report.note(f"{label}, {sum(map(len, texts)) / 1e6:.0f} MB: bare, prepare, --fast", "")
-    report.note("  M tokens/s", f"{bare:.2f}, {usual:.2f}, {fast:.2f}")
-    report.check("  prepare / bare", f"{usual / bare:.2f}", "at least 0.85", usual >= 0.85 * bare)
-    report.check("  --fast / prepare", f"{fast / usual:.1f}", "at least 5", fast >= 5 * usual)
-    report.check("  their tokens", "same" if is_same else "different", "same", is_same)
+def speed(data: Data) -> Result:
+    def trial(outputs: set[str], path: Path, *options: str) -> Figures:
+        figures, sums = prepare(path, *options)
+        outputs.add(sums)
+        return figures
+
+    texts = documents(paragraphs())
+    inputs = {"source files": (write_lines(data.folder / "all.jsonl", texts), texts)}
+    if WEB_TEXT.exists():
+        with gzip.open(WEB_TEXT) as file:
+            inputs["C4"] = WEB_TEXT, [json.loads(line)["text"] for line in file]
+    result = Result("prepare, beside the bare tokenizer")
+    for name, (path, texts) in inputs.items():
+        tokenizer, outputs = transformers.AutoTokenizer.from_pretrained(TOKENIZER), set[str]()
+        trials = {
+            f"{name}, bare ({sum(map(len, texts)) / 1e6:.0f} MB)": partial(bare, tokenizer, texts),
+            f"{name}, prepare": partial(trial, outputs, path),
+            f"{name}, --fast": partial(trial, outputs, path, "--fast"),
+        }
+        result.figures |= in_turn(trials, 3)
+        result.expect_ratio(f"{name}, prepare", f"{name}, bare", "at least", 0.85)
+        result.expect_ratio(f"{name}, --fast", f"{name}, prepare", "at least", 5)
+        result.expect(f"{name}: different outputs among the runs", len(outputs), "exactly", 1)
+    return result
 
 
-def measure_growth(report: Report, small: Path, large: Path) -> None:
-    def check(label: str, runs: list[Run], memory_limit: float) -> None:
-        report.note(label, " and ".join(f"{run.seconds:.1f} s" for run in runs))
-        report.note("  private memory", " and ".join(f"{run.megabytes:.0f} MB" for run in runs))
-        slower, larger = runs[1].seconds / runs[0].seconds, runs[1].megabytes / runs[0].megabytes
-        report.check("  growth of the time", f"{slower:.1f}", "at most 12", slower <= 12)
-        target = f"at most {memory_limit}"
-        report.check("  growth of the memory", f"{larger:.2f}", target, larger <= memory_limit)
-
-    runs = [prepare(path, watch_memory=True) for path in (small, large)]
-    check("1 and 10 times the input", runs, 1.15)
-    # Each document is a shard. The manifest lists them all, so memory does grow a little.
-    options = ("--fast", "--shard-tokens", 1, "--limit")
-    runs = [prepare(large, *options, count, watch_memory=True) for count in (1000, 10_000)]
-    check(f"{len(runs[0].shards):,} and {len(runs[1].shards):,} shards", runs, 2)
+def growth(data: Data) -> Result:
+    texts = documents(paragraphs())
+    whole = write_lines(data.folder / "all.jsonl", texts)
+    each_a_shard = (whole, "--fast", "--shard-tokens", 1, "--limit")
+    runs: dict[str, Any] = {
+        "a tenth of the input": [
+            write_lines(data.folder / "tenth.jsonl", texts[: DOCUMENTS // 10])
+        ],
+        "all of it": [whole],
+        "few shards": [*each_a_shard, DOCUMENTS // 10],
+        "many shards": [*each_a_shard, DOCUMENTS],
+    }
+    figures = {name: prepare(*arguments, watch_memory=True)[0] for name, arguments in runs.items()}
+    result = Result("prepare, as its input and its shards grow tenfold", figures)
+    result.expect_ratio("all of it", "a tenth of the input", "at most", 12, TIME)
+    result.expect_ratio("all of it", "a tenth of the input", "at most", 1.15, PRIVATE)
+    result.expect_ratio("many shards", "few shards", "at most", 12, TIME)
+    # The manifest lists all shards, so memory does grow a little.
+    result.expect_ratio("many shards", "few shards", "at most", 2, PRIVATE)
+    return result
 
 
 def cost_of_proving(records: list[Record], template: str | None) -> float:
@@ -123,35 +148,39 @@ def cost_of_proving(records: list[Record], template: str | None) -> float:
     tokenizer = tokenizers.load(CHAT_TOKENIZER, chat_template=template)
     defaults = {p.name: p.default for p in inspect.signature(tokenfeed.prepare).parameters.values()}
     encoder = Encoder(tokenizer, Options.among(defaults), Keys(), "uint16", "no preference pair")
-    started = time.process_time()
+    cpu = Stopwatch(time.process_time)
     assert not encoder(records).bad
-    ours = time.process_time() - started
+    ours = cpu.ms()
 
     theirs = transformers.AutoTokenizer.from_pretrained(CHAT_TOKENIZER)
-    started = time.process_time()
+    cpu = Stopwatch(time.process_time)
     for record in records:
         theirs.apply_chat_template(json.loads(record.value)["messages"], chat_template=template)
-    return ours / (time.process_time() - started)
+    return ours / cpu.ms()
 
 
 def share_of_checking(name: str, texts: list[str]) -> float:
     """Of the time to encode the texts, that of looking for lost characters and special tokens."""
     tokenizer = tokenizers.load(name)
     coverage, specials = tokenizers.Coverage(tokenizer), Specials(tokenizer, None)
-    started = time.process_time()
+    cpu = Stopwatch(time.process_time)
     for text in texts:
         specials.plain(text)
         with contextlib.suppress(ValueError):
             coverage.check(text)
-    checking = time.process_time() - started
+    checking = cpu.ms()
     for text in texts:
         tokenizer.ids_or_none(text)
-    return checking / (time.process_time() - started)
+    return checking / cpu.ms()
 
 
-def measure_proofs(report: Report, source: Iterator[str]) -> None:
-    records = []
-    for i in range(3000):
+def checks(_: Data) -> Result:
+    source, result = paragraphs(), Result("What prepare's checks cost")
+    texts, records = documents(source), []
+    for name in (TOKENIZER, CHAT_TOKENIZER):
+        result.figures[f"text, {name}"] = {"Checking, %": 100 * share_of_checking(name, texts)}
+    result.expect_all("Checking, %", "under", 5)
+    for i in range(scaled(3000)):
         # One to three exchanges, each a paragraph that is answered with four.
         turns = [("user", 1), ("assistant", 4)] * (i % 3 + 1)
         chat = [{"role": r, "content": "\n\n".join(itertools.islice(source, n))} for r, n in turns]
@@ -161,28 +190,5 @@ def measure_proofs(report: Report, source: Iterator[str]) -> None:
     qwen3 = Path(str(trl.origin)).with_name("chat_templates") / "qwen3.jinja"
     for name, template in (("SmolLM2", None), ("Qwen3", qwen3.read_text())):
         cost = cost_of_proving(records, template)
-        report.note(f"chats / apply_chat_template, {name}'s template", f"{cost:.2f} of the time")
-
-
-def main() -> None:
-    report, source = Report(), paragraphs()
-    texts = ["\n\n".join(itertools.islice(source, 10)) for _ in range(DOCUMENTS)]
-    with tempfile.TemporaryDirectory() as folder:
-        small, large = Path(folder, "small.jsonl"), Path(folder, "large.jsonl")
-        lines = [json.dumps({"text": text}) + "\n" for text in texts]
-        small.write_text("".join(lines[: DOCUMENTS // 10]))
-        large.write_text("".join(lines))
-        compare_engines(report, "source files", large, texts)
-        if WEB_TEXT.exists():
-            with gzip.open(WEB_TEXT) as file:
-                compare_engines(report, "C4", WEB_TEXT, [json.loads(line)["text"] for line in file])
-        measure_growth(report, small, large)
-    for name in (TOKENIZER, CHAT_TOKENIZER):
-        share = share_of_checking(name, texts)
-        report.check(f"checking the text, {name}", f"{share:.1%}", "under 5%", share < 0.05)
-    measure_proofs(report, source)
-    report.finish()
-
-
-if __name__ == "__main__":
-    main()
+        result.figures[f"chats, {name}'s template"] = {"Time / apply_chat_template's": cost}
+    return result

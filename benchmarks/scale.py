@@ -1,151 +1,100 @@
 """Fill, start-up, saving and resuming as the corpus grows. The page cache is warm."""
 
-import itertools
-import statistics
-import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from report import Report
-from tokenfeed import Blend, Corpus, Loader
-from tokenfeed._tools import synthetic
+from benchmarks.harness.data import Data, blend_of, corpus_of, loader_of
+from benchmarks.harness.result import FIRST_BATCH, TIME, Figures, Result
+from benchmarks.harness.sizes import scaled
+from benchmarks.harness.timing import Stopwatch, in_turn, milliseconds
+from tokenfeed import Corpus
 
-SHARD_TOKENS = 50_000_000
 ROUNDS = 21
+_packed = partial(loader_of, packing="best_fit")
 
 
-def write_shards(folder: str, count: int) -> list[Path]:
-    return [
-        synthetic.write_llmc(
-            Path(folder, f"{seed}.bin"),
-            synthetic.documents(SHARD_TOKENS, mean_length=700, vocab_size=50257, seed=seed),
-        )
-        for seed in range(count)
-    ]
-
-
-def corpus_of(shards: list[Path], tokens: int) -> Corpus:
-    """Repeats the shards until there are that many tokens."""
-    paths = itertools.islice(itertools.cycle(shards), tokens // SHARD_TOKENS)
-    return Corpus(list(paths), eos_id=synthetic.EOS_ID)
-
-
-def loader_of(data: Corpus | Blend, packing: str = "best_fit", **options: Any) -> Loader:
-    return Loader(data, seq_len=2048, batch_size=8, packing=packing, shuffle=True, **options)
-
-
-def first_batch_ms(open_corpus: Callable[[], Corpus], packing: str, state: Any = None) -> float:
+def _first_batch(open_corpus: Callable[[], Corpus], packing: str, state: Any = None) -> Figures:
     """From before the files are opened."""
-    started = time.perf_counter()
-    with loader_of(open_corpus(), packing) as loader:
-        if state is not None:
-            loader.load_state_dict(state)
+    watch = Stopwatch()
+    with loader_of(open_corpus(), state, packing=packing) as loader:
         next(loader)
-        return 1e3 * (time.perf_counter() - started)
+        return {FIRST_BATCH: watch.ms()}
 
 
-def medians_in_turn(*trials: Callable[[], float]) -> list[float]:
-    rounds = [[trial() for trial in trials] for _ in range(ROUNDS)]
-    return [statistics.median(column) for column in zip(*rounds, strict=True)]
-
-
-def measure_fill(report: Report, shards: list[Path]) -> None:
-    loader = loader_of(corpus_of(shards, 250_000_000))
+def fill(data: Data) -> Result:
+    loader = _packed(corpus_of(data.large_shards(), 250_000_000))
     for _ in loader:
         pass
-    stats = loader.stats()
-    fill = stats["tokens"] / (stats["tokens"] + stats["padding"])
-    report.check("best_fit's fill, 250M tokens", f"{fill:.3%}", "at least 99.9%", fill >= 0.999)
-    lost = 250_000_000 - stats["tokens"]
-    report.check("tokens lost", str(lost), "0", lost == 0)
+    tokens, padding = loader.stats()["tokens"], loader.stats()["padding"]
+    result = Result("best_fit's fill, 250M tokens", decimals=3)
+    result.expect("slots filled, %", 100 * tokens / (tokens + padding), "at least", 99.9)
+    result.expect("tokens lost", scaled(250_000_000) - tokens, "exactly", 0)
+    return result
 
 
-def measure_start(report: Report, shards: list[Path]) -> None:
+def first_batch(data: Data) -> Result:
     def sparse(tokens: int) -> Callable[[], Corpus]:
-        with (path := shards[0].with_name(f"sparse-{tokens}.bin")).open("xb") as file:
-            file.truncate(2 * tokens)
-        return partial(Corpus, path, dtype="uint16")
+        return partial(Corpus, data.sparse(f"{tokens}.bin", tokens), dtype="uint16")
 
-    repeated: list[Callable[[], Corpus]] = [partial(corpus_of, shards, n) for n in (10**8, 10**10)]
-    for packing, files, corpora in [
-        ("best_fit", "2 and 200 files", repeated),
-        ("concat", "one sparse file", [sparse(10**8), sparse(10**10)]),
+    def repeated(tokens: int) -> Callable[[], Corpus]:
+        return partial(corpus_of, shards, tokens)
+
+    shards, sizes = data.large_shards(), {"100M": 10**8, "10B": 10**10}
+    result = Result("The first batch of 100M and of 10B tokens", decimals=1)
+    for name, packing, opener in [
+        ("best_fit, files of 50M", "best_fit", repeated),
+        ("concat, one sparse file", "concat", sparse),
+        # concat plans nothing, so this shows the cost of validating each file's header.
+        ("concat, files of 50M", "concat", repeated),
     ]:
-        small, large = medians_in_turn(*(partial(first_batch_ms, c, packing) for c in corpora))
-        report.note(f"first batch, {packing}, {files}", f"{small:.1f} and {large:.1f} ms")
-        report.check("  10B / 100M tokens", f"{large / small:.2f}", "under 2", large < 2 * small)
-
-    # concat plans nothing, so this shows the cost of validating each file's header.
-    small, large = medians_in_turn(*(partial(first_batch_ms, c, "concat") for c in repeated))
-    report.note("first batch, concat, 2 and 200 files", f"{small:.1f} and {large:.1f} ms")
-    report.note("  each further file", f"{1e3 * (large - small) / 198:.0f} µs")
-
-
-def measure_resume(report: Report, shards: list[Path]) -> None:
-    open_corpus = partial(corpus_of, shards, 10**10)
-    loader = loader_of(open_corpus())
-    trials = []
-    for step in (10, 600_000):
-        loader.seek(step)
-        trials.append(partial(first_batch_ms, open_corpus, "best_fit", loader.state_dict()))
-    early, late = medians_in_turn(*trials)
-    report.note("resume at steps 10 and 600,000 of 10B tokens", f"{early:.1f} and {late:.1f} ms")
-    report.check("  late / early", f"{late / early:.2f}", "1, within 10%", late < 1.1 * early)
+        trials = {
+            f"{name}, {size}": partial(_first_batch, opener(tokens), packing)
+            for size, tokens in sizes.items()
+        }
+        result.figures |= in_turn(trials, ROUNDS)
+    for name in ("best_fit, files of 50M", "concat, one sparse file"):
+        result.expect_ratio(f"{name}, 10B", f"{name}, 100M", "under", 2, FIRST_BATCH)
+    few, many = (result.figures[f"concat, files of 50M, {size}"] for size in sizes)
+    many["Each further file, µs"] = 1e3 * (many[FIRST_BATCH] - few[FIRST_BATCH]) / 198
+    return result
 
 
-def milliseconds(call: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    call()
-    return 1e3 * (time.perf_counter() - started)
+def resume(data: Data) -> Result:
+    def explain(step: int) -> Figures:
+        loader = _packed(open_corpus(), states["step 600,000"])
+        return {TIME: milliseconds(partial(loader.explain, step))}
+
+    open_corpus, late = partial(corpus_of, data.large_shards(), 10**10), scaled(600_000)
+    saver, states = _packed(open_corpus()), {}
+    for name, step in [("step 10", 10), ("step 600,000", late)]:
+        saver.seek(step)
+        states[name] = saver.state_dict()
+    starts = {n: partial(_first_batch, open_corpus, "best_fit", s) for n, s in states.items()}
+    steps = {"explain at it": partial(explain, late), "explain before": partial(explain, late - 1)}
+    figures = in_turn(starts, ROUNDS) | in_turn(steps, ROUNDS)
+    result = Result("Resuming in 10B tokens, and explain at a resumed step", figures, decimals=1)
+    result.expect_ratio("step 600,000", "step 10", "under", 1.1, FIRST_BATCH)
+    result.expect_ratio("explain before", "explain at it", "under", 3, TIME)
+    return result
 
 
-def measure_step_back(report: Report, shards: list[Path]) -> None:
-    (saver := loader_of(corpus_of(shards, 10**10))).seek(600_000)
-
-    def explain_ms(step: int) -> float:
-        (loader := loader_of(corpus_of(shards, 10**10))).load_state_dict(saver.state_dict())
-        return milliseconds(partial(loader.explain, step))
-
-    here, back = medians_in_turn(partial(explain_ms, 600_000), partial(explain_ms, 599_999))
-    report.note("explain at a resumed step and the one before", f"{here:.1f} and {back:.1f} ms")
-    report.check("  before / at", f"{back / here:.2f}", "under 3", back < 3 * here)
-
-
-def measure_saving(report: Report, shards: list[Path]) -> None:
+def saving(data: Data) -> Result:
     """One rank of 1,024 has read few of a blend's sources, but its state has all their cursors."""
-    corpora = [corpus_of(shards, tokens) for tokens in (10**8, 10**9)]
-    for count in (30, 1000):
-        blend = Blend({str(i): (corpora[i % 2], 1 / (1 + i)) for i in range(count)})
-        make = partial(loader_of, blend, rank=700, world_size=1024)
-        starts, saves, state = [], [], None
+    shards, result = data.large_shards(), Result("Saving a blend's state, as one of 1,024 ranks")
+    for count in (30, scaled(1000, 60)):
+        blend, starts, saves, state = blend_of(shards, count), [], [], None
         for steps in (1, 300, 1, 30):  # Each leg resumes from the one before.
-            with make() as loader:
-                if state is not None:
-                    loader.load_state_dict(state)
+            with _packed(blend, state, rank=700, world_size=1024) as loader:
                 starts.append(milliseconds(loader.__next__))
-                for _ in range(steps - 1):
+                for _ in range(scaled(steps) - 1):
                     next(loader)
                 saves.append(milliseconds(loader.state_dict))
                 state = loader.state_dict()
-        label, slowest = f"slowest state_dict(), 1,024 ranks, {count:,} sources", max(saves)
-        report.check(label, f"{slowest:.1f} ms", "under 50", slowest < 50)
-        report.note("  first batch at steps 0 and 301", f"{starts[0]:.0f} and {starts[2]:.0f} ms")
-
-
-def main() -> None:
-    report = Report()
-    with tempfile.TemporaryDirectory() as folder:
-        shards = write_shards(folder, 5)
-        measure_fill(report, shards)
-        measure_start(report, shards)
-        measure_resume(report, shards)
-        measure_step_back(report, shards)
-        measure_saving(report, shards)
-    report.finish()
-
-
-if __name__ == "__main__":
-    main()
+        result.figures[f"{count:,} sources"] = {
+            "Slowest state_dict(), ms": max(saves),
+            FIRST_BATCH: starts[0],
+            "The same at step 301": starts[2],
+        }
+    result.expect_all("Slowest state_dict(), ms", "under", 50)
+    return result

@@ -1,17 +1,17 @@
 """Trains a tiny model on a corpus that is sorted by topic, under both shuffles and under none."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from report import Report
+from benchmarks.harness.data import Data
+from benchmarks.harness.result import Result
+from benchmarks.harness.sizes import scaled
 from tokenfeed import Corpus, Loader
 
 TOPICS, WORDS, VOCAB_SIZE, SEQ_LEN, BATCH_SIZE = 50, 40, 256, 32, 64
-STEPS, SEEDS = (25, 50, 100, 200, 400), 3
+STEPS, SEEDS = [scaled(step, step // 25) for step in (25, 50, 100, 200, 400)], scaled(3)
 
 
 def text(rows: int, seed: int) -> Any:
@@ -37,7 +37,7 @@ def curve(corpus: Corpus, shuffle: Any, seed: int) -> list[float]:
         logits = head(recurrent(embed(ids[:, :-1]))[0])
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
 
-    held_out, losses = torch.from_numpy(text(1000, seed=2)).long(), []
+    held_out, found = torch.from_numpy(text(1000, seed=2)).long(), []
     options: dict[str, Any] = dict(shuffle=shuffle, seed=seed, repeat=True, num_batches=STEPS[-1])
     for step, batch in enumerate(
         Loader(corpus, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, **options), 1
@@ -46,27 +46,21 @@ def curve(corpus: Corpus, shuffle: Any, seed: int) -> list[float]:
         torch.autograd.backward(loss_of(batch["input_ids"]))
         optimizer.step()
         if step in STEPS:
-            losses.append(loss_of(held_out).item())
-    return losses
+            found.append(loss_of(held_out).item())
+    return found
 
 
-def main() -> None:
-    report = Report()
+def losses(data: Data) -> Result:
     torch.set_num_threads(1)
-    report.note("The loss after steps", " ".join(f"{step:5}" for step in STEPS))
-    for rows in (1000, 20_000, 120_000, 1_000_000):
-        with tempfile.TemporaryDirectory() as folder:
-            np.save(path := Path(folder, "sorted.npy"), text(rows, seed=1))
-            curves = {}
-            for shuffle in (True, "blocks", False):
-                runs = [curve(Corpus(path), shuffle, seed) for seed in range(SEEDS)]
-                curves[shuffle] = np.mean(runs, axis=0)
-                figures = " ".join(f"{loss:.3f}" for loss in curves[shuffle])
-                report.note(f"{rows:,} rows, shuffle={shuffle!r}", figures)
-        gap = max(abs(curves["blocks"] / curves[True] - 1))
-        report.check("  the largest gap between the shuffles", f"{gap:.1%}", "under 2%", gap < 0.02)
-    report.finish()
-
-
-if __name__ == "__main__":
-    main()
+    result = Result("The loss on sorted data, after so many steps", decimals=3)
+    for rows in (1000, 20_000, 120_000, scaled(1_000_000, 150_000)):
+        np.save(path := data.folder / f"{rows}.npy", text(rows, seed=1))
+        curves = {}
+        for shuffle in (True, "blocks", False):
+            runs = [curve(Corpus(path), shuffle, seed) for seed in range(SEEDS)]
+            curves[shuffle] = np.mean(runs, axis=0)
+            figures = dict(zip(map(str, STEPS), curves[shuffle], strict=True))
+            result.figures[f"{rows:,} rows, shuffle={shuffle!r}"] = figures
+        gap = 100 * max(abs(curves["blocks"] / curves[True] - 1))
+        result.expect(f"{rows:,} rows: the largest gap between the shuffles, %", gap, "under", 2)
+    return result

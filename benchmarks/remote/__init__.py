@@ -1,1 +1,1 @@
-"""Training from an S3 server, beside the other loaders that stream. `make bench-remote` runs it."""
+"""Training from an S3 server, beside the other loaders that stream."""

@@ -1,87 +1,117 @@
-"""tokenfeed beside the peers: the first batch, a resume, and a whole epoch."""
+"""tokenfeed beside the peers: the first batch, a resume, and a whole epoch.
 
-import statistics
-from collections import defaultdict
+Each clock starts before the dataset is opened.
+"""
+
+import asyncio
+import copy
+import random
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from remote import bare, trials
-from remote.contender import Contender
-from remote.ours import Tokenfeed, grid_in
-from remote.peers import Litdata, Mosaic
-from remote.process import in_new_process, run_cold
-from report import Report
+from benchmarks.harness.data import BATCH, LITDATA_CHUNK_ROWS, SEQ_LEN, Data
+from benchmarks.harness.process import children, counter, isolated
+from benchmarks.harness.result import FIRST_BATCH, RATE, Figures, Result
+from benchmarks.harness.sizes import scaled
+from benchmarks.harness.timing import Stopwatch, in_turn
+from benchmarks.remote.bucket import NUM_TOKENS, Contender, bucket_of, write_llmc
+from benchmarks.remote.contenders import Litdata, Mosaic, Tokenfeed, grid_in, write_mosaic
+from benchmarks.remote.proxy import DELAY_MS
+from support import servers
 
-_ROUNDS = 3
-_OURS = (Tokenfeed("concat"), Tokenfeed("dense"))
+_OURS = {f"tokenfeed, {packing}": Tokenfeed(packing) for packing in ("concat", "dense")}
+_CLOSEST_RIVAL = "litdata, 2 downloads at once"
 # Each peer as its docs set it up, and then tuned for a quick start. Targets refer to the best.
-_DOCUMENTED = (Litdata(), Mosaic())
-_CLOSEST_RIVAL = Litdata(downloads=2)
-_PEERS = (*_DOCUMENTED, _CLOSEST_RIVAL, Mosaic(shuffled_rows=16_384))
+_PEERS: dict[str, Contender] = {
+    "litdata": Litdata(),
+    "MosaicML": Mosaic(),
+    _CLOSEST_RIVAL: Litdata(downloads=2),
+    "MosaicML, shuffling 16,384": Mosaic(shuffled_rows=scaled(16_384)),
+}
+_IN_FLIGHT = 64
+_BARE, _RESUME, _DISK = f"bare reads, {_IN_FLIGHT} at once", "After a resume, ms", "Disk, MB"
 
 
-class Figures(NamedTuple):
-    first_batch_seconds: float
-    resume_seconds: float
-    tokens_per_second: float
-    stored_bytes: float
+def _stored_bytes() -> int:
+    """All that was written to disk, even if deleted again. An ended child counts in its parent."""
+    return counter("io", "write_bytes", ["self", *children()])
 
 
-def _measure(port: int, folder: Path) -> tuple[dict[Contender, Figures], float]:
-    """The medians for each contender, and the median rate of bare reads."""
-    runs: dict[Contender, list[Figures]] = defaultdict(list)
-    bare_rates = []
-    for number in range(_ROUNDS):
+def _epoch(contender: Contender, port: int, cache: Path) -> tuple[Figures, Any]:
+    """Its figures, and the state in its middle."""
+    stored, watch = _stored_bytes(), Stopwatch()
+    loader = contender.open(port, cache)
+    batches = contender.batches(loader)
+    tokens = next(batches)
+    figures = {FIRST_BATCH: watch.ms()}
+    for step, count in enumerate(batches, 2):
+        tokens += count
+        if step == NUM_TOKENS // BATCH // 2:
+            state = copy.deepcopy(loader.state_dict())
+    figures |= {RATE: watch.rate(NUM_TOKENS), _DISK: (_stored_bytes() - stored) / 1e6}
+    if not 0 <= tokens - NUM_TOKENS < BATCH:  # The last batch may have padding.
+        raise RuntimeError(f"{contender} gave {tokens:,} tokens instead of {NUM_TOKENS:,}")
+    return figures, state
+
+
+def _resume(state: Any, contender: Contender, port: int, cache: Path) -> Figures:
+    watch = Stopwatch()
+    loader = contender.open(port, cache)
+    loader.load_state_dict(state)
+    batches = contender.batches(loader)
+    next(batches)
+    return {_RESUME: watch.ms()}
+
+
+async def _read_all(store: Any, block_bytes: int) -> int:
+    blocks = [
+        (shard, start)
+        for shard in await store.list("llmc").collect_async()
+        for start in range(0, shard["size"], block_bytes)
+    ]
+    random.Random(0).shuffle(blocks)
+
+    async def work() -> int:
+        total = 0
+        while blocks:
+            shard, start = blocks.pop()
+            options = {"range": (start, start + block_bytes), "if_match": shard["e_tag"]}
+            reply = await store.get_async(shard["path"], options=options)
+            total += len(await reply.bytes_async())
+        return total
+
+    return sum(await asyncio.gather(*(work() for _ in range(_IN_FLIGHT))))
+
+
+def _bare_reads(port: int, block_bytes: int) -> Figures:
+    """The limit: obstore reads every block of our shards, and nothing is done with them."""
+    store, watch = servers.s3_store(port), Stopwatch()
+    return {RATE: watch.rate(asyncio.run(_read_all(store, block_bytes)) / 2)}
+
+
+def race(data: Data) -> Result:
+    def trial(contender: Contender) -> Figures:
+        figures, states[contender] = bucket.run(_epoch, contender)
+        return figures | bucket.run(partial(_resume, states[contender]), contender)
+
+    def bare() -> Figures:
+        block_bytes = 2 * SEQ_LEN * grid_in(states[Tokenfeed("concat")]).block_rows
+        return isolated(partial(_bare_reads, bucket.proxy.port, block_bytes), fresh=True)
+
+    states: dict[Contender, Any] = {}
+    write_litdata = partial(Data.write_litdata, chunk_rows=scaled(LITDATA_CHUNK_ROWS))
+    with bucket_of(data.folder, write_llmc, write_litdata, write_mosaic) as bucket:
+        ours = {name: partial(trial, each) for name, each in _OURS.items()} | {_BARE: partial(bare)}
+        peers = {name: partial(trial, each) for name, each in _PEERS.items()}
         # To save minutes, the other peers run only once.
-        contenders: list[Contender] = [*_OURS, *(_PEERS if number == 0 else [_CLOSEST_RIVAL])]
-        for contender in contenders:
-            epoch = run_cold(trials.epoch, contender, port, folder)
-            resume = partial(trials.resume, state=epoch.middle_state)
-            seconds = epoch.first_batch_seconds, run_cold(resume, contender, port, folder)
-            runs[contender].append(Figures(*seconds, epoch.tokens_per_second, epoch.stored_bytes))
-            if contender == _OURS[0]:
-                block_bytes = grid_in(epoch.middle_state).block_bytes
-                read = partial(bare.tokens_per_second, port, block_bytes)
-                bare_rates.append(in_new_process(read))
-    medians = {
-        contender: Figures(*map(statistics.median, zip(*found, strict=True)))
-        for contender, found in runs.items()
-    }
-    return medians, statistics.median(bare_rates)
-
-
-def _report_start(report: Report, title: str, seconds: dict[Contender, float]) -> None:
-    for peer in _PEERS:
-        report.note(f"{title}: {peer.name}", f"{seconds[peer]:.2f} s")
-    most = min(seconds[peer] for peer in _PEERS) / 5
-    for ours in _OURS:
-        target = f"{most:.2f} s, a fifth of the fastest peer's"
-        report.check(
-            f"{title}: {ours.name}", f"{seconds[ours]:.2f} s", target, seconds[ours] <= most
-        )
-    untuned = min(seconds[peer] for peer in _DOCUMENTED)
-    report.note(f"{title}: a fifth of the faster untuned peer's", f"{untuned / 5:.2f} s")
-
-
-def _report_speed(report: Report, rates: dict[Contender, float], bare_rate: float) -> None:
-    for peer in _PEERS:
-        report.note(f"Tokens/s: {peer.name}", f"{rates[peer] / 1e6:.0f}M")
-    report.note(f"Tokens/s: bare reads, {bare.IN_FLIGHT} at once", f"{bare_rate / 1e6:.0f}M")
-    for ours in _OURS:
-        report.note(f"Tokens/s: {ours.name}", f"{rates[ours] / 1e6:.0f}M")
-        ratio, share = rates[ours] / max(rates[peer] for peer in _PEERS), rates[ours] / bare_rate
-        report.check("  beside the fastest peer", f"{ratio:.2f} x", "1.5 x", ratio >= 1.5)
-        report.check("  beside bare reads", f"{share:.0%}", "70%", share >= 0.7)
-
-
-def race(report: Report, port: int, folder: Path) -> None:
-    figures, bare_rate = _measure(port, folder)
-    _report_start(report, "First batch", {c: f.first_batch_seconds for c, f in figures.items()})
-    _report_start(report, "Resume", {c: f.resume_seconds for c, f in figures.items()})
-    _report_speed(report, {c: f.tokens_per_second for c, f in figures.items()}, bare_rate)
-    for peer in _PEERS:
-        report.note(f"Disk: {peer.name}", f"{figures[peer].stored_bytes / 1e6:.0f} MB")
-    for ours in _OURS:
-        stored = figures[ours].stored_bytes
-        report.check(f"Disk: {ours.name}", f"{stored:,.0f} bytes", "none", stored == 0)
+        figures = in_turn(ours | peers, 3, later=ours | {_CLOSEST_RIVAL: peers[_CLOSEST_RIVAL]})
+    result = Result(f"{NUM_TOKENS:,} tokens in SeaweedFS, {DELAY_MS} ms away", figures)
+    for name in _OURS:
+        for column in (FIRST_BATCH, _RESUME):
+            quickest = min(_PEERS, key=partial(result.get, column=column))
+            result.expect_ratio(name, quickest, "at most", 0.2, column)
+        result.expect_ratio(name, max(_PEERS, key=result.get), "at least", 1.5)
+        result.expect_ratio(name, _BARE, "at least", 0.7)
+        result.expect(f"{name} ({_DISK})", result.get(name, _DISK), "exactly", 0)
+    return result

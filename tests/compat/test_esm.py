@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from originals import inside, load_esm
 from support import shards
+from support.originals import inside, load_esm
 from support.shards import SHARED, needs_samples
 from tokenfeed import ConfigError, ShardError
 from tokenfeed.compat.esm import DistributedDataLoader, DistributedPaddedDataLoader

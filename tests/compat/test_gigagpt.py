@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from originals import load_gigagpt
 from support import shards
+from support.originals import load_gigagpt
 from support.shards import SHARED, needs_samples
 from tokenfeed import ConfigError, ShardError
 from tokenfeed.compat.gigagpt import NumpyMmapDataset, Sharder, get_dataloader

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from megatron_core import build_datasets
 from support import megatron_model as model
 from support.helpers import plain
+from support.megatron_core import build_datasets
 from support.shards import SHARED, needs_samples
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # megatron-core gives many.

@@ -4,6 +4,7 @@ They import only what `run`, the script beside them, says that a GPU machine nee
 """
 
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
@@ -45,7 +46,7 @@ def output_of(code, *arguments):
         (gpu := cpu_as_gpu.unless_there_is_a_gpu()).__enter__()
     """
     command = [sys.executable, "-c", textwrap.dedent(start + code), *map(str, arguments)]
-    folders = shards.ROOT / "tests", shards.ROOT / "benchmarks", os.environ.get("PYTHONPATH", "")
+    folders = shards.ROOT / "tests", shards.ROOT, os.environ.get("PYTHONPATH", "")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
     assert done.returncode == 0, done.stderr
@@ -198,11 +199,12 @@ def test_making_a_loader_does_not_start_cuda(make, options, monkeypatch):
     assert_same(next(loader), next(make()))
 
 
-def test_the_benchmark_runs():
+def test_the_benchmark_runs(tmp_path):
     code = """
         import runpy
         runpy.run_path(sys.argv.pop(1) + "/tests/gpu/test_gpu.py")  # Only to try its imports.
-        runpy.run_module("gpu", run_name="__main__")
+        runpy.run_module("benchmarks", run_name="__main__")
     """
-    printed = output_of(code, shards.ROOT, "--trial")
-    assert printed.count("tokens/s, stall") == 5 - bool(no_kernel)
+    output_of(code, shards.ROOT, "gpu", "--small", "--out", tmp_path)
+    figures = json.loads((tmp_path / "results.json").read_text())["gpu"]["figures"]
+    assert len(figures) == 5 - bool(no_kernel)

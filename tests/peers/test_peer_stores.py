@@ -15,8 +15,7 @@ import numpy as np
 import obstore.store
 import pytest
 
-from remote import servers
-from support import shards
+from support import servers, shards
 from support.helpers import plain
 from tokenfeed import Corpus, Loader, ShardError
 

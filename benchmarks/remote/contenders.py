@@ -1,22 +1,58 @@
-"""litdata and MosaicML streaming as contenders, each with its writer.
+"""tokenfeed, litdata and MosaicML streaming, as the trials see them.
 
-Both run without DataLoader workers. With batches this small, passing one between processes takes
-longer than making it, and workers only slow both of them down.
+The peers run without DataLoader workers. With batches this small, passing one between processes
+takes longer than making it, and workers only slow both of them down.
 """
 
 import importlib
+import json
 import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from remote import servers
-from remote.data import NUM_TOKENS, ROWS, SEQ_LEN, Tokens, url
+from benchmarks.harness.data import EOS, ROWS, SEQ_LEN, Data, loader_of
+from benchmarks.remote.bucket import NUM_TOKENS, url
+from support import servers
+from tokenfeed import Corpus
 
 _ROW_TOKENS = SEQ_LEN + 1
+
+
+class Grid(NamedTuple):
+    """How shuffle="blocks" has cut the corpus. A round is one block from each lane."""
+
+    lanes: int
+    block_rows: int
+
+
+@dataclass(frozen=True)
+class Tokenfeed:
+    packing: str = "concat"
+    world_size: int = 1
+    prefix: str = "llmc"
+    repeats: int = 1  # Naming the same shards several times makes a larger corpus.
+
+    def load_modules(self) -> None:
+        """This module has imported them."""
+
+    def open(self, port: int, cache: Path) -> Any:
+        shards = [url(f"{self.prefix}/*.bin")] * self.repeats
+        corpus = Corpus(shards, eos_id=EOS, storage_options=servers.s3_options(port))
+        ranks = {"rank": 0, "world_size": self.world_size}
+        return loader_of(corpus, shuffle="blocks", packing=self.packing, **ranks)
+
+    def batches(self, loader: Any) -> Iterator[int]:
+        return (batch["input_ids"].numel() for batch in loader)
+
+
+def grid_in(state: dict[str, Any]) -> Grid:
+    """From the state of a loader whose epoch has begun."""
+    [source] = json.loads(state["position"])["sources"]
+    return Grid(*source["cursor"][-2:])
 
 
 def _split_into_inputs_and_targets(rows: Any) -> int:
@@ -32,24 +68,10 @@ def _litdata() -> Any:
     return importlib.import_module("litdata.streaming")
 
 
-def write_litdata(folder: Path, tokens: Tokens) -> None:
-    library = _litdata()
-    size = _ROW_TOKENS * 8012  # What its docs advise for pre-training.
-    cache = library.Cache(str(folder), chunk_size=size, item_loader=library.TokensLoader())
-    for i, start in enumerate(range(0, len(tokens), size)):
-        cache[i] = tokens[start : start + size]
-    cache.done()
-    cache.merge()
-
-
 @dataclass(frozen=True)
 class Litdata:
     # By default it fetches many chunks at once, and the first batch has to wait for all of them.
     downloads: int | None = None
-
-    @property
-    def name(self) -> str:
-        return f"litdata, {self.downloads} downloads at once" if self.downloads else "litdata"
 
     def load_modules(self) -> None:
         _litdata()
@@ -78,21 +100,18 @@ def _mosaic() -> Any:
     return importlib.import_module("streaming")
 
 
-def write_mosaic(folder: Path, tokens: Tokens) -> None:
-    columns = {"tokens": f"ndarray:uint16:{_ROW_TOKENS}"}
+def write_mosaic(data: Data) -> Path:
+    folder, columns = data.folder / "mosaic", {"tokens": f"ndarray:uint16:{_ROW_TOKENS}"}
     with _mosaic().MDSWriter(out=str(folder), columns=columns) as writer:
-        for row in tokens.reshape(-1, _ROW_TOKENS):
+        for row in data.mapped().reshape(-1, _ROW_TOKENS):
             writer.write({"tokens": row})
+    return folder
 
 
 @dataclass(frozen=True)
 class Mosaic:
     # By default it shuffles more rows than this corpus has, so the first batch needs most shards.
     shuffled_rows: int | None = None
-
-    @property
-    def name(self) -> str:
-        return f"MosaicML, shuffling {self.shuffled_rows:,}" if self.shuffled_rows else "MosaicML"
 
     def load_modules(self) -> None:
         _mosaic()

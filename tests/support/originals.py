@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
-_FOLDER = Path(__file__).resolve().parents[2] / "shared" / "reference"
+_FOLDER = Path(__file__).resolve().parents[3] / "shared" / "reference"
 ESM = _FOLDER / "esm_dataloading.py"
 GIGAGPT = _FOLDER / "gigagpt_data.py"
 

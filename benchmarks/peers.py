@@ -10,8 +10,16 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-import megatron_core
-from compare.data import EOS, ROWS, SEQ_LEN, VOCAB_SIZE, Data
+from benchmarks.harness.data import EOS, ROWS, SEQ_LEN, VOCAB_SIZE, Data
+from support import megatron_core
+
+MEGATRON = "megatron.core.datasets.gpt_dataset"
+
+
+def load(*modules: str) -> None:
+    """Imports them before a race, so that no first batch includes it."""
+    for module in modules:
+        importlib.import_module(module)
 
 
 def _shuffled_starts(data: Data) -> Any:
@@ -28,18 +36,18 @@ def vectorised_numpy(data: Data) -> Iterator[Any]:
             yield torch.from_numpy(inputs), torch.from_numpy(targets)
 
 
-class _Windows(Dataset[Any]):
-    def __init__(self, data: Data) -> None:
-        self._path, self._size = data.text, data.size
+class Windows(Dataset[Any]):
+    def __init__(self, data: Data, seq_len: int = SEQ_LEN) -> None:
+        self._path, self._size, self._seq_len = data.text, data.size, seq_len
         self._tokens: Any = None
 
     def __len__(self) -> int:
-        return (self._size - 1) // SEQ_LEN
+        return (self._size - 1) // self._seq_len
 
     def __getitem__(self, i: int) -> Any:
         if self._tokens is None:  # In each worker, so that it is never pickled.
             self._tokens = np.memmap(self._path, np.uint16, "r").view(np.ndarray)
-        window = self._tokens[i * SEQ_LEN : (i + 1) * SEQ_LEN + 1].astype(np.int64)
+        window = self._tokens[i * self._seq_len : (i + 1) * self._seq_len + 1].astype(np.int64)
         return window[:-1], window[1:]
 
 
@@ -48,18 +56,18 @@ def forever(batches: Iterable[Any]) -> Iterator[Any]:
         yield from batches
 
 
-def _dataloader(dataset: Any, workers: int, **options: Any) -> Iterator[Any]:
+def dataloader(dataset: Any, workers: int, rows: int = ROWS, **options: Any) -> Iterator[Any]:
     options |= {"num_workers": workers, "persistent_workers": workers > 0, "drop_last": True}
-    return forever(DataLoader(dataset, ROWS, **options))
+    return forever(DataLoader(dataset, rows, **options))
 
 
 def memmap_dataloader(data: Data, workers: int) -> Iterator[Any]:
-    return _dataloader(_Windows(data), workers, shuffle=True)
+    return dataloader(Windows(data), workers, shuffle=True)
 
 
 def grain(data: Data, workers: int) -> Iterator[Any]:
     library = importlib.import_module("grain")
-    rows = library.MapDataset.source(_Windows(data)).shuffle(seed=0).repeat().batch(ROWS)
+    rows = library.MapDataset.source(Windows(data)).shuffle(seed=0).repeat().batch(ROWS)
     batches = rows.to_iter_dataset(library.ReadOptions(num_threads=0, prefetch_buffer_size=0))
     if workers:
         importlib.import_module("absl.flags").FLAGS.mark_as_parsed()
@@ -126,7 +134,7 @@ def megatron_options(
 
 def megatron(options: dict[str, Any], cache: Path, workers: int) -> Iterator[Any]:
     dataset = megatron_core.build_datasets(**options, cache_dir=cache)[0]
-    return ((batch["tokens"], batch["labels"]) for batch in _dataloader(dataset, workers))
+    return ((batch["tokens"], batch["labels"]) for batch in dataloader(dataset, workers))
 
 
 def trl_packed(data: Data) -> Any:

@@ -1,4 +1,4 @@
-"""Starts SeaweedFS, an S3 server, on loopback. The tests in tests/peers use it too."""
+"""Starts SeaweedFS, an S3 server, on loopback. The benchmarks use it too."""
 
 import contextlib
 import importlib

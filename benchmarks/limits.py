@@ -3,13 +3,15 @@
 import ctypes
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from compare.data import HEADER_BYTES, ROWS, SEQ_LEN, Data
+from benchmarks.harness.data import BATCH, HEADER_BYTES, ROWS, SEQ_LEN, Data
+from benchmarks.harness.race import Contender
 
 
 def _pointer(array: Any) -> ctypes.c_void_p:
@@ -24,7 +26,7 @@ class Batch:
     """The `Batch` of limit.cpp."""
 
     def __init__(self) -> None:
-        self.fields = [_aligned(ROWS * SEQ_LEN, torch.int64).reshape(ROWS, -1) for _ in range(2)]
+        self.fields = [_aligned(BATCH, torch.int64).reshape(ROWS, -1) for _ in range(2)]
         self._struct = np.array([ROWS, SEQ_LEN, *(field.ctypes.data for field in self.fields)])
         self.pointer = _pointer(self._struct)
 
@@ -57,6 +59,11 @@ def of_rows(data: Data, paths: list[Path], io: str, batches_per_call: int) -> It
                     _pointer(starts[first:]), ctypes.c_int64(rows), batch.pointer
                 )
             yield batch.fields
+
+
+def contender(name: str, data: Data, paths: list[Path], io: str) -> Contender:
+    assert data.limit
+    return Contender(name, partial(of_rows, data, paths, io, 200), 200 * BATCH, is_loader=False)
 
 
 def of_proteins(data: Data, seq_len: int) -> Iterator[int]:

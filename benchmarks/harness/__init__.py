@@ -1,0 +1,1 @@
+"""What all benchmarks share: their data, sizes, clocks, processes, targets and reports."""

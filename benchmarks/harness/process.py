@@ -1,0 +1,112 @@
+"""Runs a trial in a process of its own, and reads from /proc what processes use."""
+
+import contextlib
+import itertools
+import logging
+import multiprocessing
+import os
+import re
+import signal
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TypeVar
+
+_Answer = TypeVar("_Answer")
+
+
+class TrialError(Exception):
+    """A child ended without an answer."""
+
+
+def silence_libraries() -> None:
+    os.environ.update(
+        DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", LITDATA_DISABLE_VERSION_CHECK="1"
+    )
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
+def _answer(trial: Callable[[], object], writer: Connection, fresh: bool) -> None:
+    os.setpgid(0, 0)
+    # A new interpreter would spawn its DataLoader's workers, and each would import torch again.
+    multiprocessing.set_start_method("fork", force=True)
+    silence_libraries()
+    try:
+        writer.send(trial())
+    except Exception:
+        traceback.print_exc()
+    finally:
+        if not fresh:
+            os.killpg(0, signal.SIGKILL)
+
+
+def isolated(trial: Callable[[], _Answer], *, fresh: bool = False) -> _Answer:
+    """Runs it in a fork, and then ends whatever that started.
+
+    With `fresh` it runs in a new interpreter, which shares no memory with this one, and which ends
+    as any program does. The trial is then pickled.
+    """
+    context = multiprocessing.get_context("spawn") if fresh else multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=_answer, args=(trial, writer, fresh))
+    child.start()
+    writer.close()
+    try:
+        answer: _Answer = reader.recv()
+        return answer
+    except EOFError:
+        raise TrialError from None
+    except KeyboardInterrupt:
+        assert child.pid
+        os.kill(child.pid, signal.SIGINT)  # The terminal's signal doesn't reach another group.
+        raise
+    finally:
+        child.join()
+
+
+def children(pid: int | str = "self") -> list[str]:
+    found = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            found += listing.read_text().split()
+    return found
+
+
+def counter(file: str, field: str, pids: list[str] | None = None) -> int:
+    """A field of /proc/PID/`file`, summed over `pids`. By default it is this process's."""
+    total = 0
+    for pid in ["self"] if pids is None else pids:
+        with contextlib.suppress(OSError):
+            found = re.search(rf"^{field}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text(), re.M)
+            total += int(found[1]) if found else 0
+    return total
+
+
+def megabytes(field: str, pids: list[str] | None = None, file: str = "status") -> float:
+    return counter(file, field, pids) * 1024 / 1e6
+
+
+def peaks_by_part(
+    batches: Iterable[object], count: int, field: str, *, parts: int, every: int
+) -> list[float]:
+    """Takes `count` batches. For each equal part of them, it gives the most megabytes held."""
+    peaks = [0.0] * parts
+    for step, _batch in enumerate(itertools.islice(batches, count)):
+        if step % every == 0:
+            part = parts * step // count
+            peaks[part] = max(peaks[part], megabytes(field))
+    return peaks
+
+
+def cpu_seconds() -> float:
+    """Of this process's threads, and of its workers."""
+    total = time.process_time()
+    for pid in children():
+        with contextlib.suppress(OSError):
+            ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+            total += sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    return total

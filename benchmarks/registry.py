@@ -1,0 +1,57 @@
+"""Every benchmark by name. Each is a function from `Data` to a `Result`.
+
+A function is imported only when it runs, so no benchmark needs the libraries of another.
+"""
+
+GROUPS = {
+    "peers": {
+        "concat": "speed:concat",
+        "proteins": "speed:proteins",
+        "best_fit": "speed:best_fit",
+        "blend": "speed:blend",
+        "start": "speed:start",
+    },
+    "alone": {
+        "gigagpt": "speed:giga",
+        "settings": "speed:settings",
+        "shards": "shards:speed",
+        "opening": "shards:opening",
+        "cold_shuffled": "cold:shuffled",
+        "cold_in_order": "cold:in_order",
+        "dense": "blocks:speed",
+        "block_reads": "blocks:reads",
+        "block_jumps": "blocks:jumps",
+        "block_memory": "blocks:memory",
+        "fill": "scale:fill",
+        "first_batch": "scale:first_batch",
+        "resume": "scale:resume",
+        "saving": "scale:saving",
+        "memory": "memory:growth",
+        "blend_memory": "memory:blend",
+        "page_tables": "memory:page_tables",
+        "progress": "changes:progress",
+        "set_weights": "changes:set_weights",
+        "without": "changes:without",
+        "state_size": "changes:state_size",
+        "balance": "long_context:balance",
+        "slices": "long_context:slices",
+        "attention": "long_context:attention",
+        "shuffle": "shuffle:losses",
+        "prepare": "prepare:speed",
+        "prepare_growth": "prepare:growth",
+        "prepare_checks": "prepare:checks",
+        "dpo": "packed_pairs:dpo",
+    },
+    "remote": {
+        "remote_race": "remote.race:race",
+        "remote_fetching": "remote.costs:fetching",
+        "remote_opening": "remote.costs:opening",
+        "remote_waiting": "remote.costs:waiting",
+    },
+    "gpu": {"gpu": "gpu:delivery"},
+}
+BENCHMARKS = {name: function for group in GROUPS.values() for name, function in group.items()}
+DEFAULT = ["peers", "alone", "remote"]
+# The Makefile's targets that install what a group needs besides the tests' own libraries.
+NEEDS = {"peers": ["rivals"], "remote": ["rivals", "seaweedfs"]}
+CHARTED = ["concat", "proteins", "best_fit", "blend"]

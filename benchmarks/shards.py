@@ -1,0 +1,65 @@
+"""A corpus of many shards: reading it, with two cores and with one, and opening it."""
+
+import ctypes
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks import limits
+from benchmarks.harness.data import EOS, Data
+from benchmarks.harness.race import ROUNDS, ours, race
+from benchmarks.harness.result import TIME, Figures, Result
+from benchmarks.harness.sizes import scaled
+from benchmarks.harness.timing import Stopwatch, in_turn
+from tokenfeed import Corpus
+
+MANY = scaled(150_000)
+
+
+def speed(data: Data) -> Result:
+    def on_one_core() -> Iterator[Any]:
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # Later threads inherit this.
+        return mapped.start()
+
+    shards = data.llmc("shards", np.array_split(data.mapped(), 1000))
+    corpus = partial(Corpus, shards[0].parent, eos_id=EOS)
+    packed: dict[str, Any] = {"packing": "best_fit", "fields": "transformers"}
+    contenders = [
+        limits.contender("limit, mapped", data, shards, "mmap"),
+        mapped := ours("mapped", corpus),
+        replace(mapped, name="mapped, one core", start=on_one_core),
+        limits.contender("limit, pread", data, shards, "pread"),
+        ours("pread", partial(corpus, io="pread")),
+        ours("best_fit", corpus, **packed),
+        ours("best_fit, one file", data.corpus, **packed),
+    ]
+    result = race(data, "tokenfeed on 1,000 shards: shuffled concat unless noted", contenders)
+    result.expect_ratio("mapped", "limit, mapped", "at least", 0.8)
+    result.expect_ratio("mapped, one core", "limit, mapped", "at least", 0.6)
+    result.expect_ratio("pread", "limit, pread", "at least", 0.8)
+    result.expect_ratio("best_fit", "best_fit, one file", "at least", 0.8)
+    return result
+
+
+def opening(data: Data) -> Result:
+    def timed(count_tokens: Callable[[], int]) -> Figures:
+        watch = Stopwatch()
+        assert count_tokens() == 100 * MANY
+        return {TIME: watch.ms()}
+
+    def by_glob() -> int:
+        kept.append(Corpus(f"{paths[0].parent}/train_*.bin", eos_id=EOS))  # Closing is not timed.
+        return kept[-1].num_tokens
+
+    kept: list[Corpus] = []
+    paths = data.llmc("many", [data.mapped()[:100]] * MANY)
+    names = (ctypes.c_char_p * MANY)(*map(bytes, paths))
+    bare = partial(data.limit.headers, names, ctypes.c_int64(MANY))
+    trials = {"limit": partial(timed, bare), "tokenfeed": partial(timed, by_glob)}
+    result = Result(f"Opening {MANY:,} shards by a glob", in_turn(trials, ROUNDS, fork=True))
+    result.expect_ratio("limit", "tokenfeed", "at least", 0.5, TIME)
+    return result
