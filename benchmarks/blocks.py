@@ -46,7 +46,7 @@ def reads(data: Data) -> Result:
     def trial(corpus: Corpus, packing: str) -> Figures:
         sizes: dict[str, Any] = dict(batch_size=4, rank=100, world_size=768)
         loader = loader_of(corpus, packing=packing, shuffle="blocks", isolate=True, **sizes)
-        calls, size = counter("io", "syscr"), counter("io", "rchar")
+        size, calls = counter("io", "rchar"), counter("io", "syscr")
         batches = sum(1 for _ in loader)
         calls, size = counter("io", "syscr") - calls, counter("io", "rchar") - size
         used = 2 * loader.stats()["tokens"]

@@ -117,7 +117,7 @@ def speed(data: Data) -> Result:
         result.figures |= in_turn(trials, 3)
         result.expect_ratio(f"{name}, prepare", f"{name}, bare", "at least", 0.85)
         result.expect_ratio(f"{name}, --fast", f"{name}, prepare", "at least", 5)
-        result.expect(f"{name}: different outputs among the runs", len(outputs), "exactly", 1)
+        result.expect(f"{name}: distinct outputs of all runs", len(outputs), "exactly", 1)
     return result
 
 
