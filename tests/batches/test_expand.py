@@ -19,8 +19,10 @@ from support.helpers import plain, take, written
 from tokenfeed import (
     Blend,
     ConfigError,
+    ContextParallel,
     Corpus,
     Loader,
+    MaskedLM,
     ShardError,
     _core,
 )

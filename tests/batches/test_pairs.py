@@ -114,3 +114,27 @@ def test_pairs_mix_only_with_their_like(tmp_path):
         loader_of(Blend({"a": (pairs, 1), "b": (text, 1)}))
     with pytest.raises(ShardError, match=r"holds documents, but .* holds preference pairs"):
         Corpus([tmp_path / "a", tmp_path / "b"])
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ([1, 2], "can't hold documents"),
+        (([1, 2], [1, 3], 1, (-1, -2)), "can't hold pairs with reference_logps"),
+        (([1, 2], [1], 1), "followed by a completion"),
+        (([1, 2], [1, 3], 1, (-1,)), "two finite numbers"),
+        (([1, 2], [1, 2**16], 1), "rejected: token 1"),
+    ],
+)
+def test_bad_pairs_are_refused(tmp_path, second, cause):
+    with pytest.raises(ConfigError, match=cause):
+        written(tmp_path, PAIRS[0], second)
+
+
+@pytest.mark.parametrize("at", [0, 8, 12, 16, 32, 40])
+def test_a_damaged_list_of_pairs_is_found(tmp_path, at):
+    written(tmp_path, *PAIRS)
+    [path] = tmp_path.glob("*.pairs")
+    path.write_bytes(path.read_bytes()[:at] + b"\x63" + path.read_bytes()[at + 1 :])
+    with pytest.raises(ShardError, match=r"\.pairs: .*damaged"):
+        next(loader_of(Corpus(tmp_path)))

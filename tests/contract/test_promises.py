@@ -17,6 +17,7 @@ from tokenfeed import Corpus, Loader
 from tokenfeed._cli import app
 
 PACKAGE = shards.ROOT / "python" / "tokenfeed"
+FOR_ACCELERATE = ("use_stateful_dataloader",)
 
 
 def signature(function):
@@ -45,7 +46,11 @@ def public_names():
             call = members.get("__init__") if bases else value
             yield path + (signature(call) if call else "")
             for key, member in sorted(members.items()):
-                if not key.startswith("_") and not isinstance(member, int):
+                if (
+                    not key.startswith("_")
+                    and not isinstance(member, int)
+                    and key not in FOR_ACCELERATE
+                ):
                     yield f"{path}.{key}" + (
                         signature(member) if inspect.isfunction(member) else ""
                     )
