@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV := .venv
-REQUIREMENTS := requirements-dev.txt
+GROUP := dev
 BIN := $(VENV)/bin
 CXX_FILES := $(shell find csrc tests benchmarks/remote -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 SYSTEM_PATH := $(PATH)
@@ -29,7 +29,7 @@ test: lint
 ## read from servers for S3, Azure and GCS. Then run the framework tests under the newest and the
 ## oldest transformers.
 test-peers: peers build build/oldest/.installed seaweedfs build/azurite/.installed
-	.venv-peers/bin/pip install --quiet --no-deps -r requirements-torchtitan.txt
+	.venv-peers/bin/pip install --quiet --no-deps --group torchtitan
 	.venv-peers/bin/pytest tests/peers tests/frameworks $(ARGS)
 	build/oldest/bin/python -m pytest -p no:huggingface_hub tests/frameworks $(ARGS)
 
@@ -80,10 +80,10 @@ bench: build
 	$(if $(NEEDS),.venv-peers,$(VENV))/bin/python -m benchmarks $(ARGS)
 
 peers:
-	$(MAKE) VENV=.venv-peers REQUIREMENTS=requirements-peers.txt build
+	$(MAKE) VENV=.venv-peers GROUP=peers build
 
 rivals: peers
-	.venv-peers/bin/pip install --quiet --no-deps -r requirements-rivals.txt
+	.venv-peers/bin/pip install --quiet --no-deps --group rivals
 
 # An S3 server: `weed` from PATH, or else from conda-forge.
 seaweedfs: $(if $(shell command -v weed),,build/seaweedfs/bin/weed)
@@ -108,28 +108,30 @@ wheel: $(VENV)/.tools
 clean:
 	rm -rf .venv .venv-peers build dist
 
-$(VENV)/.cmake: requirements-dev.txt
+# A new environment's pip may be too old to know --group.
+$(VENV)/.cmake: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint requirements-dev.txt cmake ninja
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --group cmake
 	touch $@
 
 # litdata asks for torchvision, which it needs only for images, and which breaks other builds of torch.
-$(VENV)/.tools: requirements-dev.txt $(REQUIREMENTS) | $(VENV)/.cmake
-	$(BIN)/pip install --quiet --no-compile -r $(REQUIREMENTS)
+$(VENV)/.tools: pyproject.toml | $(VENV)/.cmake
+	$(BIN)/pip install --quiet --no-compile --group $(GROUP)
 	$(BIN)/pip uninstall --quiet --quiet --yes torchvision
 	touch $@
 
 # An environment that takes whatever it lacks, such as torch, from $(VENV). That includes the entry
 # for the newer huggingface_hub's pytest plugin, which must be turned off.
-build/oldest/.installed: requirements-oldest.txt | $(VENV)/.cmake
-	$(BIN)/python -m venv --clear build/oldest
-	build/oldest/bin/pip install --quiet --no-deps -r requirements-oldest.txt
+build/oldest/.installed: pyproject.toml | $(VENV)/.cmake
+	$(BIN)/python -m venv --clear --without-pip build/oldest
+	$(BIN)/pip --python build/oldest install --quiet --no-deps --group oldest
 	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" \
 	  > "$$(build/oldest/bin/python -c '$(SITE)')/development.pth"
 	touch $@
 
 # The folders are listed so that adding or removing a file installs again.
-$(VENV)/.built: $(VENV)/.tools pyproject.toml CMakeLists.txt $(shell find csrc)
+$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(shell find csrc)
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
 	  --config-settings build-dir=build/dev$(VENV:.venv%=%) \
 	  --config-settings cmake.define.TOKENFEED_WERROR=$(if $(WERROR),ON,OFF)
