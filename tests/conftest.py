@@ -66,24 +66,22 @@ def io(request):
 
 
 @pytest.fixture
-def server(tmp_path):
-    """Serves `tmp_path`."""
+def server(tmp_path, monkeypatch):
+    """Serves `tmp_path`, also as a Hub, which the fetcher can't ask while it is offline."""
+    monkeypatch.delenv("HF_HUB_OFFLINE")
     yield (started := ObjectServer(tmp_path))
     started.close()
 
 
 @pytest.fixture(scope="session")
 def tokenizers(tmp_path_factory):
-    """Downloads a tokenizer once, and gives it with the folder that it is saved in."""
+    """Makes a small tokenizer once, and gives it with the folder that it is saved in."""
 
     @functools.cache
     def load(name):
-        import transformers
+        from support.vocabularies import MAKERS  # Importing transformers takes seconds.
 
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        except OSError:
-            pytest.skip(f"{name} can't be downloaded")
+        tokenizer = MAKERS[name]()
         tokenizer.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
         return tokenizer, folder
 

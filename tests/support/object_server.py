@@ -21,7 +21,8 @@ PAGE = 1000  # Names in one page of a listing.
 def use_no_cloud(environment):
     """Gives every store dummy keys and a closed loopback port, for tests that pass no others.
 
-    Without keys, obstore would ask a cloud's metadata address.
+    Without keys, obstore would ask a cloud's metadata address. The Hub's client is put offline,
+    so that no test downloads a tokenizer.
     """
     for name in [name for name in environment if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
         del environment[name]
@@ -37,6 +38,7 @@ def use_no_cloud(environment):
         GOOGLE_BASE_URL=nowhere,
         GOOGLE_SKIP_SIGNATURE="true",
         HF_HUB_DISABLE_TELEMETRY="1",
+        HF_HUB_OFFLINE="1",
     )
 
 

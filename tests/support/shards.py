@@ -15,8 +15,8 @@ FIXTURES = ROOT / "tests" / "fixtures"
 SHARED = ROOT.parent / "shared"
 needs_samples = pytest.mark.skipif(not SHARED.is_dir(), reason="no ../shared folder of samples")
 
-GPT2 = "openai-community/gpt2"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For the fixture `tokenizers`.
+GPT2, SMOL = "like GPT-2", "like SmolLM2"
 
 MEGATRON_CODES = dict(uint8=1, int8=2, int16=3, int32=4, int64=5, uint16=8, uint32=9, uint64=10)
 

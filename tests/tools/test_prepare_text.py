@@ -148,7 +148,7 @@ def test_what_a_tokenizer_normalises_on_purpose_is_not_lost(made):
 
 
 @pytest.mark.parametrize("fast", [False, True])
-def test_a_real_vocabulary_that_lacks_some_bytes(made, request, fast):
+def test_a_byte_level_vocabulary_that_lacks_some_bytes(made, request, fast):
     folder = request.getfixturevalue("tokenizers")(SMOL)[1]
     with pytest.raises(ShardError, match=r"no token for '\\x04'"):
         made({"text": "a\x04b"}, folder, fast=fast)

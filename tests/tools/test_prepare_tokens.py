@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import shutil
 
 import pytest
 import transformers
@@ -91,16 +92,29 @@ def test_a_token_that_spans_the_join_has_loss(prepared, tokenizers):
 
 
 def test_a_tokenizers_own_special_tokens_are_added_once(prepared, tokenizers, tmp_path):
-    _, folder = tokenizers(GPT2)
+    gpt2, folder = tokenizers(GPT2)
     with_bos = transformers.AutoTokenizer.from_pretrained(folder, add_bos_token=True, bos_token="!")
     with_bos.backend_tokenizer.enable_truncation(1)
     with_bos.save_pretrained(tmp_path / "bos")
     records = [{"text": "a b"}, {"prompt": "a", "completion": " b"}]
     corpus = prepared(records, tmp_path / "bos")
     assert (documents(corpus), weights(corpus)) == (
-        [[0, 64, 275, 50256]] * 2,
+        [gpt2.convert_tokens_to_ids(["!", "a", "Ġb", "<|endoftext|>"])] * 2,
         [[1, 1, 1], [0, 1, 1]],
     )
+
+
+def test_a_tokenizer_may_be_named_as_on_the_hub(prepared, tokenizers, tmp_path, monkeypatch):
+    gpt2, folder = tokenizers(GPT2)
+    cached, commit = tmp_path / "cache" / "models--org--tiny", "0" * 40
+    shutil.copytree(folder, cached / "snapshots" / commit)
+    transformers.GPT2Config().save_pretrained(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    # transformers 4 has a setting of its own.
+    monkeypatch.setattr(transformers.utils.hub, "TRANSFORMERS_CACHE", cached.parent, raising=False)
+    assert documents(prepared([{"text": "a b"}], "org/tiny")) == [gpt2.encode("a b<|endoftext|>")]
 
 
 def test_a_tokenizer_without_offsets(prepared, tmp_path):
@@ -188,8 +202,8 @@ def test_bad_chats_and_tokenizers(prepared, tokenizers, tmp_path):
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 class TestRealData:
     def test_text(self, prepared, tokenizers, name):
-        tokenizer, path = tokenizers(name)[0], DATA / "text" / "c4-sample.json.gz"
-        corpus = prepared(path, name)
+        (tokenizer, folder), path = tokenizers(name), DATA / "text" / "c4-sample.json.gz"
+        corpus = prepared(path, folder)
         expected = tokenizer([record["text"] for record in records_in(path)], verbose=False)
         assert corpus.dtype == "uint16"
         assert documents(corpus) == [
