@@ -43,6 +43,10 @@ def stock(name):
     return byte_tokenizer(template(name))
 
 
+def chat_ids(tokenizer, messages, tools=None):
+    return tokenizer.apply_chat_template(messages, tools, return_dict=False)
+
+
 def with_loss_marked(ids, flags, tokenizer):
     runs = itertools.groupby(zip(ids, flags, strict=True), lambda token: bool(token[1]))
     texts = ((has_loss, tokenizer.decode([id for id, _ in run])) for has_loss, run in runs)

@@ -15,7 +15,7 @@ import pytest
 import typer
 
 from support.helpers import cli, contents_of, documents
-from support.preparing import assistant, call, stock, user
+from support.preparing import assistant, call, chat_ids, stock, user
 from support.shards import GPT2, SMOL
 from tokenfeed import ConfigError, Corpus, ShardError, TokenfeedError, prepare
 from tokenfeed._cli import app
@@ -75,7 +75,7 @@ def test_a_datasets_calls_keep_only_their_own_arguments(tmp_path):
     calls = [call("f", {"a": 1}), call("g", {"b": "x"})]
     rows = [{"messages": [user("Go."), assistant("", tool_calls=[each])]} for each in calls]
     dataset, qwen = datasets.Dataset.from_list(rows), stock("qwen2_5")
-    expected = [qwen.apply_chat_template(row["messages"])["input_ids"] for row in rows]
+    expected = [chat_ids(qwen, row["messages"]) for row in rows]
     for _ in range(2):
         assert documents(prepare(dataset, tmp_path, tokenizer=qwen)) == expected
     for other in (dataset.select([1, 0]), rows):

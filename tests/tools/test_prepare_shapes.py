@@ -15,6 +15,7 @@ from support.preparing import (
     assistant,
     byte_tokenizer,
     call,
+    chat_ids,
     shown,
     stock,
     texts,
@@ -69,7 +70,7 @@ def sharegpt(*turns):
 )  # fmt: skip
 def test_chats(made, record, options, messages):
     [text] = shown(corpus := made(record, **options), QWEN)
-    assert documents(corpus) == [QWEN.apply_chat_template(messages)["input_ids"]]
+    assert documents(corpus) == [chat_ids(QWEN, messages)]
     assert trained(text) == ["Yes?<|im_end|>\n"]
 
 
@@ -85,7 +86,7 @@ def test_chats(made, record, options, messages):
 def test_tool_calls(made, calling):
     result = {"from": "observation", "value": {"total": 3}}
     corpus = made({"messages": [SUMMED[0], calling, result, SUMMED[3]], "tools": json.dumps(TOOLS)})
-    assert documents(corpus) == [QWEN.apply_chat_template(SUMMED, tools=TOOLS)["input_ids"]]
+    assert documents(corpus) == [chat_ids(QWEN, SUMMED, tools=TOOLS)]
     assert trained(shown(corpus, QWEN)[0]) == [
         '<tool_call>\n{"name": "sum", "arguments": {"x": 3}}\n</tool_call><|im_end|>\n',
         "3<|im_end|>\n",
@@ -370,7 +371,7 @@ def test_sides_that_part_before_the_answer_have_loss_only_on_that(made):
     ("prompt", "start"), [([RULE, HI[0]], [HI[0]]), ("Hi.", [RULE]), ("Hi.", [RULE, HI[0]])]
 )
 def test_only_what_a_reply_repeats_is_dropped_from_the_prompt(made, prompt, start):
-    whole = [QWEN.apply_chat_template([RULE, *HI])["input_ids"]]
+    whole = [chat_ids(QWEN, [RULE, *HI])]
     assert documents(made({"prompt": prompt, "completion": [*start, HI[1]]})) == whole
     pair = made(
         {"prompt": prompt, "chosen": [*start, HI[1]], "rejected": [*start, assistant("No.")]}

@@ -117,10 +117,15 @@ def undated(text):
 
 def servers_prompts(name, chat, turn):
     """What transformers gives before that message, with thinking as it comes, off and on."""
+    # Some templates read the reasoning from "thinking", where transformers 4 doesn't copy it.
+    before = [
+        m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m
+        for m in CHATS[chat][:turn]
+    ]
     for as_parts in (False, True):
         messages = [
             m | {"content": [{"type": "text", "text": m["content"]}]} if as_parts else m
-            for m in CHATS[chat][:turn]
+            for m in before
         ]
         for switches in ({}, *({"enable_thinking": on, "thinking": on} for on in (False, True))):
             with contextlib.suppress(Exception):
@@ -144,10 +149,9 @@ def trls(name, chat):
     source = marked.read_text() if marked.exists() else template(name)
     if "endgeneration" not in source:
         return None
+    options = dict(chat_template=source, return_dict=True, return_assistant_tokens_mask=True)
     try:
-        made = stock(name).apply_chat_template(
-            CHATS[chat], record(chat)["tools"], None, source, return_assistant_tokens_mask=True
-        )
+        made = stock(name).apply_chat_template(CHATS[chat], record(chat)["tools"], **options)
     except Exception:
         return None
     return with_loss_marked(made["input_ids"], made["assistant_masks"], stock(name))
@@ -186,11 +190,11 @@ def test_each_chat_is_right_or_refused(name, tmp_path):
         for run in runs:
             assert run.rstrip().endswith(tuple(STOPS)), documents
         for turn, head in zip(turns, with_each_loss_after(documents), strict=True):
-            prompts = list(servers_prompts(name, chat, turn))
-            rests = [head[len(prompt) :] for prompt in prompts if head.startswith(prompt)]
+            prompts = servers_prompts(name, chat, turn)
+            rests = (head[len(prompt) :] for prompt in prompts if head.startswith(prompt))
             assert any(re.fullmatch(r"(\s*(<think>\s*)?</think>\s*)?", rest) for rest in rests), (
                 head,
-                prompts,
+                list(servers_prompts(name, chat, turn)),
             )
         assert not re.search(r"\\\"city|'type'|(?<!GIVE)None", bare), (
             "JSON was quoted twice, or is Python's"

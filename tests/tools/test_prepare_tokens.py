@@ -9,7 +9,9 @@ import pytest
 import transformers
 
 from support.helpers import cli, documents, plain, weights
+from support.preparing import chat_ids
 from support.shards import GPT2, SHARED, SMOL, needs_samples
+from support.tiny_models import IS_OLD
 from tokenfeed import ConfigError, Corpus, Loader, ShardError
 
 DATA = SHARED / "data"
@@ -91,6 +93,7 @@ def test_a_token_that_spans_the_join_has_loss(prepared, tokenizers):
     ]
 
 
+@pytest.mark.skipif(IS_OLD, reason="its GPT2TokenizerFast ignores add_bos_token")
 def test_a_tokenizers_own_special_tokens_are_added_once(prepared, tokenizers, tmp_path):
     gpt2, folder = tokenizers(GPT2)
     with_bos = transformers.AutoTokenizer.from_pretrained(folder, add_bos_token=True, bos_token="!")
@@ -131,7 +134,7 @@ def test_only_the_assistants_turns_have_loss(prepared, tokenizers):
     corpus = prepared(
         [{"messages": CHAT, "text": "x"}, {"prompt": CHAT[:3], "completion": CHAT[3:]}], folder
     )
-    assert documents(corpus) == [smol.apply_chat_template(CHAT)["input_ids"]] * 2
+    assert documents(corpus) == [chat_ids(smol, CHAT)] * 2
     assert trained(corpus, smol) == ["Hello!<|im_end|>\nBye<|im_end|>\n", "Bye<|im_end|>\n"]
 
 
@@ -182,7 +185,7 @@ def test_pairs_of_messages_in_every_usual_shape(prepared, tokenizers):
                {"prompt": CHAT[:1], "chosen": "Hello!", "rejected": "No"}]  # fmt: skip
     corpus = prepared(records, folder)
     for side, reply in [("chosen", "Hello!"), ("rejected", "No")]:
-        expected = smol.apply_chat_template(whole[side])["input_ids"]
+        expected = chat_ids(smol, whole[side])
         assert [ids for ids, _ in examples(corpus, f"{side}_")] == [expected] * 5
         assert trained(corpus, smol, f"{side}_") == [f"{reply}<|im_end|>\n"] * 5
 
@@ -244,9 +247,9 @@ def test_real_chats(prepared, tokenizers):
         records_in(path), examples(prepared(path, folder)), strict=True
     ):
         messages = record["messages"]
-        assert ids == smol.apply_chat_template(messages)["input_ids"]
+        assert ids == chat_ids(smol, messages)
         masks = smol.apply_chat_template(
-            messages, chat_template=marked, return_assistant_tokens_mask=True
+            messages, chat_template=marked, return_dict=True, return_assistant_tokens_mask=True
         )
         assert [int(label >= 0) for label in labels] == masks["assistant_masks"]
 
@@ -264,7 +267,7 @@ def test_only_chosen_turns_of_a_longer_reply_have_loss(prepared, tokenizers, tmp
     assert trained(pairs, smol, "chosen_") == [both]
     unweighted = [CHAT[0], {**CHAT[1], "weight": 0}, *CHAT[2:]]
     corpus = prepared([{"prompt": "Hi", "completion": CHAT}, {"messages": unweighted}], folder)
-    assert documents(corpus) == [smol.apply_chat_template(CHAT)["input_ids"]] * 2
+    assert documents(corpus) == [chat_ids(smol, CHAT)] * 2
     assert trained(corpus, smol) == [both, "Bye<|im_end|>\n"]
     with (table := tmp_path / "a.csv").open("w") as file:
         csv.writer(file).writerows(

@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 from support.helpers import cli, contents_of, documents, weights
-from support.preparing import assistant, call, shown, stock, trained, user
+from support.preparing import assistant, call, chat_ids, shown, stock, trained, user
 from tokenfeed import Corpus, ShardError, prepare
 from tokenfeed._storage import disk
 
@@ -49,7 +49,7 @@ WEATHER = [ASK, PLANNED, *IN_ORDER, DONE]
 )  # fmt: skip
 def test_results_come_in_the_order_of_their_calls(made, results):
     corpus = made({"messages": [ASK, PLANNED, *results, DONE]}, QWEN3)
-    assert documents(corpus) == [QWEN3.apply_chat_template(WEATHER)["input_ids"]]
+    assert documents(corpus) == [chat_ids(QWEN3, WEATHER)]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def harmony(channel, text, **more):
 )  # fmt: skip
 def test_a_turn_is_one_turn_however_it_is_stored(made, turn):
     corpus = made({"messages": [ASK, *turn, *IN_ORDER, DONE]}, QWEN3)
-    assert documents(corpus) == [QWEN3.apply_chat_template(WEATHER)["input_ids"]]
+    assert documents(corpus) == [chat_ids(QWEN3, WEATHER)]
     assert [run.count("<|im_end|>") for run in trained(shown(corpus, QWEN3)[0])] == [1, 1]
 
 
@@ -128,7 +128,7 @@ def test_a_turn_that_the_template_would_rewrite_gets_its_own_document(made, caps
     assert "1 chat(s) became several documents" in capsys.readouterr().err
 
     whole = made({"messages": THOUGHTFUL}, QWEN3, whole_chats=True)
-    assert documents(whole) == [QWEN3.apply_chat_template(THOUGHTFUL)["input_ids"]]
+    assert documents(whole) == [chat_ids(QWEN3, THOUGHTFUL)]
     untrained = [THOUGHTFUL[0], THOUGHTFUL[1] | {"weight": 0}, *THOUGHTFUL[2:]]
     assert shown(made({"messages": untrained}, QWEN3), QWEN3) == shown(corpus, QWEN3)[1:]
 
