@@ -61,21 +61,20 @@ def stretches_of(num_tokens, grid):
         yield list(itertools.pairwise(min(edge * seq_len, num_tokens) for edge in edges))
 
 
+def has_all(counts, lengths):
+    return all(counts[length] >= lengths.count(length) for length in lengths)
+
+
 def closing_lengths(counts, room):
     """Of the one, two or three pieces that fill `room`; `counts` counts them by length."""
+    longest_first = sorted(counts, reverse=True)
 
-    def two(room, counts):
-        pairs = ([room - half, half] for half in sorted(counts, reverse=True) if 2 * half <= room)
-        return next((pair for pair in pairs if Counter(pair) <= counts), None)
+    def twos(room):
+        return ([room - half, half] for half in longest_first if 2 * half <= room)
 
-    if counts[room]:
-        return [room]
-    threes = (
-        [first, *rest]
-        for first in sorted(counts, reverse=True)
-        if (rest := two(room - first, counts - Counter([first])))
-    )
-    return two(room, counts) or next(threes, None)
+    threes = ([first, *rest] for first in longest_first for rest in twos(room - first))
+    choices = itertools.chain([[room]], twos(room), threes)
+    return next((lengths for lengths in choices if has_all(counts, lengths)), None)
 
 
 def pack_dense(pieces, seq_len):
@@ -95,7 +94,7 @@ def pack_dense(pieces, seq_len):
                 row.append(take(max(counts)))
             else:
                 pairs = ([room + seq_len - other, other] for other in sorted(counts, reverse=True))
-                start, stop = take(next((p[0] for p in pairs if Counter(p) <= counts), max(counts)))
+                start, stop = take(next((p[0] for p in pairs if has_all(counts, p)), max(counts)))
                 row.append((start, start + room))
                 pool.insert(0, (start + room, stop))
     return rows

@@ -93,16 +93,14 @@ def pack(pieces, seq_len, packing, multiple=1):
 
     rows = []
     if packing == "best_fit":
-        latest_first = []
+        room = {}  # By the row's number, with the row that last took a piece at the end.
         for piece in sorted(pieces, key=slots, reverse=True):
-            fitting = [row for row in latest_first if slots(*row, piece) <= seq_len]
-            if fitting:
-                row = max(fitting, key=lambda row: slots(*row))
-                latest_first.remove(row)
-            else:
-                rows.append(row := [])
-            row.append(piece)
-            latest_first.insert(0, row)
+            needed = slots(piece)
+            fitting = (number for number in reversed(room) if room[number] >= needed)
+            if (number := min(fitting, key=room.get, default=len(rows))) == len(rows):
+                rows.append([])
+            rows[number].append(piece)
+            room[number] = room.pop(number, seq_len) - needed
         return rows
     for piece in pieces:
         if packing == "single" or not rows or slots(*rows[-1], piece) > seq_len:
