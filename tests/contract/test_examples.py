@@ -1,6 +1,9 @@
+import contextlib
+import functools
+import io
 import re
 import runpy
-import sys
+from unittest import mock
 
 import pytest
 
@@ -12,14 +15,18 @@ def losses_in(printed):
     return [float(loss) for loss in re.findall(r"^step .* loss (.*)", printed, re.MULTILINE)]
 
 
-@pytest.fixture
-def losses(monkeypatch, capsys):
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+@functools.cache
+def printed_by(name, *arguments):
+    with (
+        mock.patch("sys.argv", [name, *map(str, arguments)]),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-        return losses_in(capsys.readouterr().out)
+    return printed.getvalue()
 
-    return run
+
+def losses(name, *arguments):
+    return losses_in(printed_by(name, *arguments))
 
 
 # The files named *_loader.py are no scripts. tests/peers runs them under their frameworks.
@@ -27,14 +34,13 @@ SCRIPTS = [path.name for path in (ROOT / "examples").glob("*.py") if "_loader" n
 
 
 @pytest.mark.parametrize("name", sorted(SCRIPTS))
-def test_each_example_learns(losses, name):
+def test_each_example_learns(name):
     first, *_, last = losses(name)
     assert last < first / 3
 
 
-def test_the_changing_run_tells_its_story(capsys):
-    runpy.run_path(str(ROOT / "examples" / "changing_run.py"), run_name="__main__")
-    printed = capsys.readouterr().out
+def test_the_changing_run_tells_its_story():
+    printed = printed_by("changing_run.py")
     assert "the spike at step 54 came from web/1249.txt\n" in printed
     assert "spikes without it: []\n" in printed
     found = dict(re.findall(r"^(\w+): (.*) epochs", printed, re.MULTILINE))
@@ -42,22 +48,20 @@ def test_the_changing_run_tells_its_story(capsys):
     assert found == {"web": "0.46", "code": "2.35", "crawl": "0.31"}
 
 
-def test_the_hardest_proteins_are_the_random_ones(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["protein_mlm.py"])
-    runpy.run_path(str(ROOT / "examples" / "protein_mlm.py"), run_name="__main__")
-    training, hardest = capsys.readouterr().out.split("The highest validation losses:")
+def test_the_hardest_proteins_are_the_random_ones():
+    training, hardest = printed_by("protein_mlm.py").split("The highest validation losses:")
     rates = list(map(float, re.findall(r"mask rate (\S+)", training)))
     assert rates == sorted(set(rates), reverse=True)
     assert set(hardest.split()[1:4:2]) == {"noise_900", "noise_1000"}
 
 
-def test_nanogpt_is_the_same_when_it_is_resumed(losses, tmp_path):
+def test_nanogpt_is_the_same_when_it_is_resumed(tmp_path):
     start = losses("nanogpt.py", "--steps", 20, "--checkpoint", tmp_path / "run.pt")
     rest = losses("nanogpt.py", "--checkpoint", tmp_path / "run.pt")
     assert start + rest[1:] == losses("nanogpt.py")
 
 
-def test_train_is_the_same_when_it_is_resumed_on_two_ranks(losses, tmp_path):
+def test_train_is_the_same_when_it_is_resumed_on_two_ranks(tmp_path):
     start = losses("train.py", "--steps", 30, "--checkpoint", tmp_path / "run.pt")
     done = torchrun(ROOT / "examples" / "train.py", "--checkpoint", tmp_path / "run.pt")
     assert done.returncode == 0, done.stderr

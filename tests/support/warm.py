@@ -3,6 +3,7 @@
 That saves seconds each time. The fork ends as any Python program does, so tests may watch it exit.
 """
 
+import gc
 import json
 import os
 import signal
@@ -66,4 +67,5 @@ def fork_for_a_request():
 if __name__ == "__main__":
     import torch  # noqa: F401
 
+    gc.freeze()  # Or each fork would visit and copy all of torch's objects as it exits.
     exec(fork_for_a_request())
