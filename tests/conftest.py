@@ -17,13 +17,13 @@ from tokenfeed._torch import delivery
 
 settings.register_profile(
     "quick",
-    max_examples=80,
+    max_examples=300,
     derandomize=True,
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("long", settings.get_profile("quick"), max_examples=3000)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=10_000)
 settings.load_profile("quick")
 
 # A shell's background jobs ignore Ctrl-C, and so would the children that the tests interrupt.

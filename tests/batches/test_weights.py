@@ -3,7 +3,7 @@
 import tempfile
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from support import model, shards
@@ -28,7 +28,6 @@ def test_weights_belong_to_the_token_that_is_predicted(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*is truncated")
-@settings(max_examples=150)
 @pytest.mark.filterwarnings("ignore:a row is full before")
 @given(
     st.lists(st.lists(st.sampled_from([0.0, 1.0, 1.0, 0.25]), min_size=1, max_size=9), min_size=1),

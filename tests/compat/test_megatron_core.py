@@ -32,7 +32,7 @@ def compare_random_case(seed, folder):
     compare(path, options)
 
 
-@pytest.mark.parametrize("seed", [*range(16), *range(220, 228)])
+@pytest.mark.parametrize("seed", [*range(32), *range(220, 228)])
 def test_random_configurations(tmp_path, seed):
     compare_random_case(seed, tmp_path)
 

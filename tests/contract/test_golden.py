@@ -7,7 +7,6 @@ import json
 import os
 
 import pytest
-from hypothesis import settings
 
 from support import model, shards
 from support.helpers import firsts, loaded, rows, rows_of, take
@@ -39,10 +38,8 @@ def as_released(batches, released):
 
 
 def assert_pinned(found, digest, modelled):
-    """`digest` is that of the rows which the plain Python model gives, `modelled()`. The model is
-    slow, so it runs only to show which rows are wrong, or under `--hypothesis-profile long`."""
-    if digest_of(found) != digest or settings.default is settings.get_profile("long"):
-        assert found == modelled()
+    """`modelled()` gives the rows of the plain Python model, which show where a digest differs."""
+    assert found == modelled()
     assert digest_of(found) == digest
 
 

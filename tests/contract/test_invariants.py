@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import model
-from support.cases import ALL_FIELDS, ROW_FIELDS, cases, clusters, storages
+from support.cases import ALL_FIELDS, ROW_FIELDS, cases, clusters, fewer_cases, storages
 from support.helpers import plain, take
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is (dropped|truncated)")
@@ -64,6 +64,7 @@ def test_an_epoch_holds_every_token_once_less_what_audit_reports(case, storage, 
     assert sum(loader.stats()["tokens"] for loader in loaders) == kept.total()
 
 
+@fewer_cases
 @given(cases(blends=True, masking=True), storages(), clusters, storages(), clusters, st.booleans())
 def test_rows_do_not_depend_on_files_or_machines(case, files, cluster, files2, cluster2, repeat):
     with files.open(case) as data, files2.open(case) as data2:
@@ -76,6 +77,7 @@ def test_rows_do_not_depend_on_files_or_machines(case, files, cluster, files2, c
         assert first_rows(two, 80)[:80] == rows
 
 
+@fewer_cases
 @given(
     cases(blends=True, masking=True),
     storages(),

@@ -14,7 +14,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import blocks_model, model, run_model
-from support.cases import ALL_FIELDS, ROW_FIELDS, Cluster, block_cases, clusters, storages
+from support.cases import (
+    ALL_FIELDS,
+    ROW_FIELDS,
+    Cluster,
+    block_cases,
+    clusters,
+    fewer_cases,
+    storages,
+)
 from support.helpers import plain
 from tokenfeed import Blend, StateError
 
@@ -96,6 +104,7 @@ def test_an_epochs_batches_are_the_models(case, storage, cluster, epoch, unwante
     assert not rows
 
 
+@fewer_cases
 @given(
     block_cases(blends=True, masking=True),
     storages(),
@@ -135,6 +144,7 @@ def load(loaders, state):
     return int(re.search(r"so ([\d,]+) tokens", texts[0])[1].replace(",", "")) if texts else 0
 
 
+@fewer_cases
 @given(
     block_cases(blends=True, shuffled=True),
     storages(),

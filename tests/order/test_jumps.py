@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import shards
-from support.cases import block_cases, cases, clusters, storages
+from support.cases import block_cases, cases, clusters, fewer_cases, storages
 from support.helpers import counts_reads, geometry, plain, reads_of, take
 from tokenfeed import Blend, Corpus, Loader
 
@@ -19,6 +19,7 @@ TOKENS = [token for document in DOCUMENTS for token in document]
 WINDOW = 512
 
 
+@fewer_cases
 @given(
     cases(blends=True, masking=True) | block_cases(blends=True, masking=True),
     storages(),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from hypothesis import settings
 from hypothesis import strategies as st
 
 from support import blocks_model, model, shards
@@ -34,6 +35,9 @@ ALL_FIELDS = [
     "cu_seqlens_unpadded",
 ]
 ROW_FIELDS = ["input_ids", "labels", "position_ids", "attention_mask", "source_ids"]
+
+# For a property that makes dozens of loaders for each case.
+fewer_cases = settings(max_examples=settings().max_examples * 2 // 5)
 
 
 def masked_lm(rate):

@@ -20,10 +20,10 @@ from tokenfeed._storage.storage import LOCAL
 from tokenfeed._tools.prepare import job
 
 
-@pytest.fixture
-def inputs(tmp_path):
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
     """Three files, with bad and empty records among the good."""
-    (folder := tmp_path / "inputs").mkdir()
+    folder = tmp_path_factory.mktemp("inputs")
     lengths = random.Random(0)
     for file in range(3):
         lines = [
@@ -41,12 +41,17 @@ def command(inputs, out, *options):
     return ["prepare", inputs, "--out", out, *fixed, *options]
 
 
+@pytest.fixture(scope="module")
+def reference(inputs, tmp_path_factory):
+    out = tmp_path_factory.mktemp("reference")
+    assert "39 bad records, 39 empty" in cli(*command(inputs, out, "--workers", 1))
+    return out
+
+
 @pytest.fixture
-def reference(inputs, tmp_path):
-    assert "39 bad records, 39 empty" in cli(
-        *command(inputs, tmp_path / "reference", "--workers", 1)
-    )
-    return tmp_path / "reference"
+def own_inputs(inputs, tmp_path):
+    """For a test that changes them."""
+    return shutil.copytree(inputs, tmp_path / "inputs")
 
 
 def opens_as(out, reference):
@@ -67,7 +72,8 @@ def test_the_output_does_not_depend_on_the_workers(inputs, reference, tmp_path):
     assert len(Corpus(reference).shards) == 10
 
 
-def test_repeating_the_command_changes_nothing_and_another_is_refused(inputs, reference):
+def test_repeating_the_command_changes_nothing_and_another_is_refused(inputs, reference, tmp_path):
+    reference = shutil.copytree(reference, tmp_path / "out")
     before = contents_of(reference)
     assert "10 shards, from an earlier run" in cli(*command(inputs, reference))
     with pytest.raises(ShardError, match="never overwrites"):
@@ -78,10 +84,10 @@ def test_repeating_the_command_changes_nothing_and_another_is_refused(inputs, re
         cli(*command(inputs, reference))
 
 
-def test_the_output_may_lie_among_the_inputs(inputs, reference):
-    for _ in range(2):
-        cli(*command(inputs, inputs / "out"))
-    assert contents_of(inputs / "out") == contents_of(reference)
+def test_the_output_may_lie_among_the_inputs(own_inputs, tmp_path):
+    for out in (tmp_path / "apart", own_inputs / "out", own_inputs / "out"):
+        cli(*command(own_inputs, out))
+    assert contents_of(own_inputs / "out") == contents_of(tmp_path / "apart")
 
 
 @pytest.mark.parametrize("operation", ["replace", "fsync"])
@@ -139,15 +145,16 @@ def test_killed_at_random_moments(inputs, reference, tmp_path, sent):
 
 
 @pytest.mark.parametrize(
-    ("names", "total"),
+    "names",
     [
-        (("RANK", "WORLD_SIZE"), 4),
-        (("SLURM_PROCID", "SLURM_NTASKS"), 2),
-        (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), 2),
-        (("PMI_RANK", "PMI_SIZE"), 2),
+        ("RANK", "WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_NTASKS"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK", "PMI_SIZE"),
     ],
     ids=["torchrun", "Slurm", "Open MPI", "MPICH"],
 )
+@pytest.mark.parametrize("total", [2, 4])
 def test_tasks_share_the_files(inputs, reference, tmp_path, monkeypatch, names, total):
     monkeypatch.setenv(names[1], str(total))
     out = tmp_path / "out"
@@ -177,15 +184,15 @@ def test_a_batch_script_is_one_task(inputs, reference, tmp_path, monkeypatch):
     assert opens_as(tmp_path / "out", reference)
 
 
-def test_a_changed_command_does_not_continue(inputs, tmp_path, monkeypatch):
+def test_a_changed_command_does_not_continue(own_inputs, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    cli(*command(inputs, out := tmp_path / "out"))
+    cli(*command(own_inputs, out := tmp_path / "out"))
     before = contents_of(out)
     monkeypatch.setenv("WORLD_SIZE", "1")
-    (inputs / "2.jsonl").write_text('"other"')
+    (own_inputs / "2.jsonl").write_text('"other"')
     with pytest.raises(ShardError, match="changed: the input files; the number of tasks, then 2"):
-        cli(*command(inputs, out))
+        cli(*command(own_inputs, out))
     assert contents_of(out) == before
 
 
@@ -234,8 +241,8 @@ def test_tasks_with_copies_of_another_age_end_in_an_error(inputs, tmp_path, monk
     assert others[0].returncode == 0
 
 
-def test_an_input_that_is_cut_during_the_run_is_an_error(inputs, tmp_path, monkeypatch):
-    path, real = inputs / "2.jsonl", job.Job.run
+def test_an_input_that_is_cut_during_the_run_is_an_error(own_inputs, tmp_path, monkeypatch):
+    path, real = own_inputs / "2.jsonl", job.Job.run
 
     def after_a_cut(*arguments):
         os.truncate(path, path.read_text().index("\n") + 1)
@@ -243,7 +250,7 @@ def test_an_input_that_is_cut_during_the_run_is_an_error(inputs, tmp_path, monke
 
     monkeypatch.setattr(job.Job, "run", after_a_cut)
     with pytest.raises(ShardError, match=r"2\.jsonl: it changed while it was read"):
-        cli(*command(inputs, tmp_path / "out"))
+        cli(*command(own_inputs, tmp_path / "out"))
     assert not (tmp_path / "out" / "tokenfeed.json").exists()
 
 
