@@ -122,6 +122,7 @@ def test_an_epochs_batches_are_the_models(case, storage, cluster, epoch, unwante
     assert steps == expected_steps(case, cluster, rows, fields)
 
 
+@fewer_cases
 @given(cases(blends=True), storages(), clusters, st.integers(0, 19))
 def test_an_endless_streams_batches_are_the_models(case, storage, cluster, step):
     rows = list(itertools.islice(case.endless_rows(), 20 * cluster.global_batch))

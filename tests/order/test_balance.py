@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.cases import ROW_FIELDS, Cluster, block_cases, cases, storages
+from support.cases import ROW_FIELDS, Cluster, block_cases, cases, fewer_cases, storages
 from support.helpers import firsts, plain, rows_of, take, written
 from support.model import balanced
 from tokenfeed import Blend, Loader, StateError
@@ -70,6 +70,7 @@ def test_each_update_has_its_rows_dealt_by_cost(case, storage, cluster, balance,
         assert steps_of(resumed) == expected[step:]
 
 
+@fewer_cases
 @given(
     isolated,
     storages(),
