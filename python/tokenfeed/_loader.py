@@ -247,7 +247,7 @@ class Loader(Deferring):
 
     def _to_pickle(self) -> tuple[Any, ...]:
         with (tracker := self._tracker).lock:
-            arguments = dict(vars(self._settings))
+            arguments = self._settings.arguments()
             if arguments["process_group"] is not None:  # A group can't be pickled.
                 arguments |= dict(process_group=None, rank=self.rank, world_size=self.world_size)
             rest = dict(is_restored=tracker.is_restored, is_settled=tracker.is_settled)

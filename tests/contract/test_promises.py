@@ -17,7 +17,6 @@ from tokenfeed import Corpus, Loader
 from tokenfeed._cli import app
 
 PACKAGE = shards.ROOT / "python" / "tokenfeed"
-FOR_ACCELERATE = ("use_stateful_dataloader",)
 
 
 def signature(function):
@@ -46,11 +45,7 @@ def public_names():
             call = members.get("__init__") if bases else value
             yield path + (signature(call) if call else "")
             for key, member in sorted(members.items()):
-                if (
-                    not key.startswith("_")
-                    and not isinstance(member, int)
-                    and key not in FOR_ACCELERATE
-                ):
+                if not key.startswith("_") and not isinstance(member, int):
                     yield f"{path}.{key}" + (
                         signature(member) if inspect.isfunction(member) else ""
                     )

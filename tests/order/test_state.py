@@ -154,6 +154,30 @@ def test_sources_may_come_and_go_under_torch_distributed_checkpoint(corpus, tmp_
         saver = loaded
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"rows": 0},
+        {"anchor_rows": 0},
+        {"origin_rows": 9},
+        {"origin_rows": None},
+        {"legs": [[3, 6]]},
+        {"step": 1},
+    ],
+    ids=str,
+)
+def test_a_sealed_state_whose_steps_and_rows_do_not_add_up(corpus, damage):
+    loader = make(Blend({"a": (corpus, 1), "b": (corpus, 1)}), packing="dense")
+    take(loader, 3)
+    loader.set_weights({"a": 3})
+    next(loader)
+    loader.set_batch_size(3)
+    next(loader)
+    content = {k: v for k, v in (unseal(loader.state_dict()) | damage).items() if v is not None}
+    with pytest.raises(StateError, match="damaged"):
+        loader.load_state_dict(seal(content))
+
+
 def test_a_sealed_state_whose_steps_have_no_rows_is_called_damaged(corpus):
     loader = make(corpus, packing="greedy", balance=2)
     next(loader)

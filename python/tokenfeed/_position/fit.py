@@ -54,8 +54,8 @@ def _check_arguments(state: Mapping[str, Any], settings: Settings) -> None:
     changes = (f"{key} was {saved[key]!r} and is now {ours[key]!r}" for key in changed)
     more = " Only a run with shuffle='blocks' can go on at another seq_len."
     raise StateError(
-        f"the state belongs to another order of rows: {'; '.join(changes)}. Use the saved "
-        f"settings, or start without the state.{more * (changed == ['seq_len'])}"
+        f"the state belongs to other settings: {'; '.join(changes)}. Use the saved "
+        f"ones, or start without the state.{more * (changed == ['seq_len'])}"
     )
 
 

@@ -18,8 +18,12 @@ class Reading(NamedTuple):
     skipped_tokens: int = 0  # By drop_last, or at a new seq_len.
     skipped_in_epoch: int = 0  # Those of them that a finite stream's current epoch has skipped.
 
-    def after(self, rows: int) -> "Reading":
-        return self if self.rows is None else self._replace(rows=self.rows + rows)
+    def after(self, rows: int, cursor: Cursor) -> "Reading":
+        """That many rows further on, where the cursor is `cursor`."""
+        return Reading(cursor, None if self.rows is None else self.rows + rows, *self[2:])
+
+
+UNREAD = Reading()
 
 
 def rows_before(cursor: Cursor, num_tokens: int, seq_len: int, settings: Settings) -> int | None:
@@ -34,12 +38,12 @@ class Place(NamedTuple):
     step: int  # The batches before it.
     rows: int  # The rows before it, on all ranks.
     # By name, with the sources that have left the blend, so that one that returns goes on where it
-    # was. Empty for the older changes of a loaded state, which has no room for them.
+    # was. Empty for a change between the first and the last, to keep a state small.
     sources: Mapping[str, Reading]
 
     def of(self, name: str) -> Reading:
         """A source that has joined the blend since is at its first row."""
-        return self.sources.get(name, Reading())
+        return self.sources.get(name, UNREAD)
 
 
 class Change(NamedTuple):

@@ -9,7 +9,7 @@ from tokenfeed._base import ConfigError, ShardError, StateError, check, logged_w
 from tokenfeed._corpus import Blend, Corpus
 from tokenfeed._position.choices import Masking
 from tokenfeed._position.mix import Mix
-from tokenfeed._position.place import Change, Place, Reading, rows_before
+from tokenfeed._position.place import UNREAD, Change, Place, Reading, rows_before
 from tokenfeed._position.stream import Stream
 
 MOST_CHANGES = 64
@@ -51,7 +51,7 @@ class Position:
         fingerprints = {name: corpus._identity() for name, corpus, _ in stream.sources}
         for name, corpus, _ in stream.sources if stream.settings.overflow == "crop" else ():
             fingerprints[name]["kept_ids"] = [corpus._native.first_id, corpus._native.last_id]
-        top = Place(0, 0, dict.fromkeys(fingerprints, Reading()))
+        top = Place(0, 0, dict.fromkeys(fingerprints, UNREAD))
         return Position(stream, top, (Change(top),), fingerprints)
 
     @property
@@ -61,7 +61,9 @@ class Position:
 
     @property
     def epoch(self) -> int:
-        """That of the slowest source in use."""
+        """That of the slowest source in use. In a finite stream, all have the same."""
+        if not self.stream.settings.repeat:
+            return self.here.of(next(iter(self.stream.mix.shares))).cursor[0]
         return min(self.here.of(name).cursor[0] for name in self.stream.mix.shares)
 
     def size_of(self, name: str) -> int:
@@ -139,8 +141,9 @@ class Position:
     def anchored_here(self) -> "Position":
         if self.here.step <= self.anchor.place.step:
             return self
-        # The first place stays, as the others can be computed from it.
+        # The first place stays whole, as the others can be computed from it.
         known = [change for change in self.changes if change.global_batch][-MOST_CHANGES:]
+        known = [each._replace(place=each.place._replace(sources={})) for each in known]
         first, last = Change(self.changes[0].place), self.anchor._replace(place=self.here)
         return replace(self, changes=(first, *known, last))
 

@@ -112,7 +112,9 @@ def _in_same_update(
         return position if ours is None else position.anchored_here()
     if position.stream.settings.repeat:  # An endless stream never had a batch to drop.
         saved = saved | {"drop_last": False}
-    if saved != ours or position.under(batch_size, world_size).anchor[:-1] != position.anchor[:-1]:
+    # A state that doesn't say how many ranks it had is taken to have had today's.
+    now = position.under(batch_size, world_size).anchor._replace(ranks=position.anchor.ranks)
+    if saved != ours or now != position.anchor:
         raise StateError(
             f"the state was saved at step {state['step']:,}, within an update that ends at step "
             f"{saved['end']:,}. So it resumes only as it was: with balance={state['balance']}, "

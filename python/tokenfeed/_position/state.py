@@ -1,7 +1,7 @@
 """Writes a position as a saved state, and parses one. docs/formats.md describes the format."""
 
+import itertools
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from tokenfeed._base import check
@@ -111,9 +111,7 @@ def parse(state: Mapping[str, Any], first: Position) -> tuple[Position, Mix]:
 
     def place(step: Any, rows: Any, key: str) -> Place:
         sources = {
-            name: oldest[name]
-            .after(turns)
-            ._replace(cursor=_cursor(entries[name][key], stream.settings))
+            name: oldest[name].after(turns, _cursor(entries[name][key], stream.settings))
             for name, turns in mix.turns(first_row, _count(rows)).items()
         }
         return Place(_count(step), rows, sources)
@@ -122,18 +120,23 @@ def parse(state: Mapping[str, Any], first: Position) -> tuple[Position, Mix]:
         Change(Place(_count(step), _count(rows), {}), *map(_count, pace))
         for step, rows, *pace in state.get("legs", ())[-MOST_CHANGES:]
     ]
-    if changes:
-        changes.insert(0, Change(Place(0, first_row, oldest)))
     pace = state["global_batch"], state.get("balance", 0), state.get("ranks", 0)
     anchor = Change(place(state["anchor_step"], state["anchor_rows"], "anchor"), *map(_count, pace))
+    here = place(state["step"] - _count(state["steps_behind"]), state["rows"], "cursor")
+    for earlier, later in itertools.pairwise([*changes, anchor, Change(here)]):
+        steps, rows = later.place.step - earlier.place.step, later.place.rows - earlier.place.rows
+        if (
+            steps < 0
+            or earlier.place.rows < first_row
+            or not 0 <= rows <= steps * earlier.global_batch
+        ):
+            raise ValueError("its steps and rows don't add up")
+    if changes:
+        changes.insert(0, Change(Place(0, _count(state["origin_rows"]), oldest)))
     absent = {name: e["data"] for name, e in entries.items() if name not in first.fingerprints}
-    return replace(
-        first,
-        here=place(state["step"] - _count(state["steps_behind"]), state["rows"], "cursor"),
-        changes=(*changes, anchor),
-        fingerprints={**first.fingerprints, **absent},
-        maskings=tuple((_count(step), masking) for step, masking in state.get("maskings", ())),
-    ), mix
+    maskings = tuple((_count(step), masking) for step, masking in state.get("maskings", ()))
+    fingerprints = {**first.fingerprints, **absent}
+    return Position(stream, here, (*changes, anchor), fingerprints, maskings), mix
 
 
 def _reading_in(entry: Mapping[str, Any], seq_len: int, settings: Settings) -> Reading:

@@ -8,7 +8,7 @@ from tokenfeed._base import ConfigError, check, logged_when_slow
 from tokenfeed._corpus import Blend, Corpus, sources_of
 from tokenfeed._corpus.blend import is_finite_blend
 from tokenfeed._position.mix import Mix
-from tokenfeed._position.place import Cursor, Place
+from tokenfeed._position.place import UNREAD, Cursor, Place
 from tokenfeed._settings import BLOCKS, Settings
 
 # Tests set this to shrink the chunks, windows and blocks, and so get several of each from little
@@ -78,7 +78,7 @@ class Stream:
 
     def _cursors(self, place: Place) -> tuple[int, list[Cursor]]:
         """The place as the core takes it."""
-        return place.rows, [place.of(name).cursor for name in self._corpora]
+        return place.rows, [place.sources.get(name, UNREAD).cursor for name in self._corpora]
 
     def _moved(self, place: Place, step: int, rows: int, cursors: list[Cursor]) -> Place:
         sources = dict(place.sources)
@@ -86,7 +86,7 @@ class Stream:
             self.mix.turns(place.rows, rows).items(), cursors, strict=True
         ):
             if turns:
-                sources[name] = place.of(name).after(turns)._replace(cursor=cursor)
+                sources[name] = place.of(name).after(turns, cursor)
         return Place(step, rows, sources)
 
     def rows_after(self, here: Place, wanted: int) -> int:

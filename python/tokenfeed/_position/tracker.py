@@ -68,9 +68,8 @@ class Tracker(Locked):
         # preset, and stays when a state is loaded that records no change.
         self._is_new = True
         self.jumps = 0  # How often the user has moved it.
-        self._first = self._position = Position.first_of(
-            stream
-        )  # The latter may lag behind `step`.
+        self._first = Position.first_of(stream)
+        self._position = self._first  # It may lag behind `step`.
         self._first_step = 0  # Where the loop began, or last jumped or changed.
         # The end of a finite loop, until the next move. A caller that fetches ahead meets that end
         # before it has used the last batches.

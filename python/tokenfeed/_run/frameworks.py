@@ -10,8 +10,8 @@ from tokenfeed._run.supply import Supply
 class Framework:
     """Each method is called at that point in any program, so it must be quick to do nothing."""
 
-    def adapt(self, view_class: Any) -> None:
-        """Called once, to give ShardedDataLoader the attributes that the framework looks for."""
+    def adapt(self, sharded: Any, view: Any) -> None:
+        """Called once, with the classes ShardedDataLoader and LoaderView, to add attributes."""
 
     def on_len(self, supply: Supply) -> None:
         """The user asks for the loader's length."""

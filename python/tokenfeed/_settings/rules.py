@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tokenfeed._base import ConfigError, check
 from tokenfeed._corpus import Source
+from tokenfeed._corpus.blend import weights_of
 from tokenfeed._settings.fields import IGNORE, LOSSES, NEXT_TOKEN, is_for_transformers
 from tokenfeed._settings.settings import BLOCKS, Settings
 
@@ -79,8 +80,7 @@ RULES = (
     Rule(
         "drop_last repeat",
         lambda s: s.drop_last and s.repeat,
-        "An endless loader, such as one over a blend with weights, has no short batch. Leave "
-        "drop_last out.",
+        "An endless loader has no short batch. Leave drop_last out.",
     ),
     Rule(
         "balance isolate",
@@ -264,6 +264,8 @@ def enforce(settings: Settings) -> Settings:
 def _named(name: str, settings: Settings, fault: object) -> str:
     if name == "data" and isinstance(fault, Source):
         return f"source {fault.name!r} ({fault.corpus._paths[0]})"
+    if name == "repeat" and weights_of(settings.data):
+        return "a blend with weights"
     value = repr(getattr(settings, name))
     return f"this {name}" if value.startswith("<") else f"{name}={value}"
 

@@ -1,7 +1,8 @@
 """All of a Loader's arguments. rules.py says which of them can't go together."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
 from tokenfeed import _core
@@ -129,25 +130,32 @@ class Settings:
     balance: Annotated[int | None, _whole(1, check.MAX_COUNTED_ROWS)] = None
     predict_bos: Annotated[bool | None, check.flag] = None
 
+    # These follow from the arguments. They are worked out once, as there may be many sources.
+    sources: list[Source] = field(init=False)
+    bos_targets: list[bool] = field(init=False)  # For each source, or empty if all are false.
+
     def __post_init__(self) -> None:
         """Checks each argument alone, and fills in the defaults that depend on others."""
         values = vars(self)
         for name, (checked, *_) in _NOTES.items():
-            if values[name] is not None or getattr(Settings, name, 0) is not None:
+            is_optional = getattr(Settings, name, MISSING) is None
+            if not (is_optional and values[name] is None):
                 values[name] = checked(name, values[name])
         values["overflow"] = self.overflow or "split"
         if self.isolate is None:
             values["isolate"] = self.packing != "concat"
         if self.shuffle and self.packing == "dense":
             values["shuffle"] = BLOCKS
-        values["repeat"] |= bool(weights_of(self.data))
+        values["repeat"] |= bool(weights_of(self.data))  # A blend with weights is always endless.
+        values["sources"] = [] if self.data is NO_DATA else sources_of(self.data)
+        values["bos_targets"] = self._bos_targets()
+
+    def arguments(self) -> dict[str, Any]:
+        """What makes equal settings."""
+        return {name: getattr(self, name) for name in inspect.signature(Settings).parameters}
 
     def saved(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name, notes in _NOTES.items() if SAVED in notes}
-
-    @property
-    def sources(self) -> list[Source]:
-        return [] if self.data is NO_DATA else sources_of(self.data)
 
     def source_with(self, trait: str, value: Any = True) -> Source | None:
         """The first source with tokens whose corpus in the core has that value for `trait`."""
@@ -187,12 +195,8 @@ class Settings:
     def has_field(self, *names: str) -> bool:
         return not set(names).isdisjoint(self.keys.values())
 
-    @property
-    def bos_targets(self) -> list[bool]:
-        """For each source, whether `predict_bos` is on; or empty, if it is off for all.
-
-        By default it is on where nothing but the next BOS ends a document.
-        """
+    def _bos_targets(self) -> list[bool]:
+        """By default, `predict_bos` is on where nothing but the next BOS ends a document."""
         if self.predict_bos is False or not self.isolate or self.transform:
             return []
         chosen = [

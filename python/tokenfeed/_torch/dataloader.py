@@ -1,4 +1,7 @@
-"""Real DataLoaders over batches that are already divided among the ranks."""
+"""Real DataLoaders over batches that are already divided among the ranks.
+
+The modules of integrations/ say which framework relies on each detail.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -39,10 +42,6 @@ class ShardedDataLoader(DataLoader[Any]):
         for framework in FRAMEWORKS:
             batches = framework.wrap(self, batches, is_last)
         return batches
-
-
-for _framework in FRAMEWORKS:
-    _framework.adapt(ShardedDataLoader)
 
 
 class Sampler:
@@ -117,3 +116,7 @@ class LoaderView(ShardedDataLoader):
         # torch's own iterator would draw from the global random generator, and so change the run.
         tracker = self._loader._tracker
         return self._wrapped(iter(self._loader), lambda _: tracker.is_at_end())
+
+
+for _framework in FRAMEWORKS:
+    _framework.adapt(ShardedDataLoader, LoaderView)

@@ -1,4 +1,7 @@
-"""Accelerate's habits. Nothing here imports it, or does anything unless the program uses it."""
+"""Accelerate's habits. Nothing here imports it, or does anything unless the program uses it.
+
+With DeepSpeed, it takes the "auto" batch size from the DataLoader's `batch_size`.
+"""
 
 import contextlib
 import gc
@@ -22,16 +25,15 @@ class Accelerate(Framework):
         # For each loader, whether its length was read before any scheduler was prepared.
         self._is_sized_early: weakref.WeakKeyDictionary[Supply, bool] = weakref.WeakKeyDictionary()
 
-    def adapt(self, view_class: Any) -> None:
+    def adapt(self, sharded: Any, view: Any) -> None:
         """Accelerator.prepare would wrap a DataLoader and divide its batches among the ranks again.
 
         So ours claims to be prepared already. It must then do that wrapper's other jobs itself:
         move batches to the device, and tell Accelerate when the last batch has come.
         """
-        view_class._is_accelerate_prepared = property(lambda view: True, self._on_prepare)
-        # So that Accelerator.save_state and load_state include it.
-        view_class.use_stateful_dataloader = property(lambda view: hasattr(view, "state_dict"))
-        view_class.end_of_dataloader, view_class.remainder = False, -1
+        sharded._is_accelerate_prepared = property(lambda _: True, self._on_prepare)
+        sharded.end_of_dataloader, sharded.remainder = False, -1
+        view.use_stateful_dataloader = True  # So Accelerator.save_state and load_state include it.
 
     def _on_prepare(self, view: Any, _: bool) -> None:
         """Accelerator.prepare sets that attribute, so the user expects batches on the device."""

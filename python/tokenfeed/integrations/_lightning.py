@@ -1,4 +1,9 @@
-"""Lightning's habits. It offers a loader no hooks, so its objects are found among the callers."""
+"""Lightning's habits. It offers a loader no hooks, so its objects are found among the callers.
+
+_torch/dataloader.py serves three more. Lightning expects a `batch_sampler` beside a `sampler`, and
+its DeepSpeed strategy reads `batch_size` there. To predict, it rebuilds a DataLoader with more
+arguments. And Fabric's wrapper copies only what is in a DataLoader's own dict.
+"""
 
 import functools
 import sys
