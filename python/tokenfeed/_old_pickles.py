@@ -1,7 +1,7 @@
 """Keeps the pickles of versions 1 and 2 loading.
 
-Those of version 1 name private modules that no longer exist. Importing this module registers it in
-sys.modules under their names. They also name tokenfeed._corpus and tokenfeed._loader, which exist.
+Some name private modules that no longer exist. Importing this module registers it in sys.modules
+under their names. They also name tokenfeed._corpus, _loader and _torch, which exist.
 """
 
 import importlib
@@ -10,6 +10,7 @@ from typing import Any
 
 from tokenfeed._corpus import Blend as Blend
 from tokenfeed._settings import Settings, rules
+from tokenfeed._settings.context_parallel import Slice as Slice
 from tokenfeed._settings.masked_lm import MaskedLM as MaskedLM
 
 
@@ -52,6 +53,10 @@ class Options:
         return vars(self)[name]
 
 
+class Contents:
+    """An old pickle of a drop-in's loader holds one, which is no longer used."""
+
+
 def __getattr__(name: str) -> Any:
     """The classes behind `as_dataloader()`. They need torch, so they are imported only if named."""
     if name not in ("Batches", "LoaderView", "Sampler"):
@@ -59,5 +64,5 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module("tokenfeed._torch.dataloader"), name)
 
 
-for _name in ("_blend", "_companions", "_dataloader", "_masked_lm"):
+for _name in ("_blend", "_companions", "_dataloader", "_masked_lm", "_batches.fields"):
     sys.modules[f"tokenfeed.{_name}"] = sys.modules[__name__]

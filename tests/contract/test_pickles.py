@@ -106,6 +106,11 @@ def test_context_parallel():
     assert repr(stored) == "ContextParallel(rank=1, size=4, layout='zigzag_segments')"
 
 
+def test_a_drop_ins_loader():
+    loader = pickle.loads((FIXTURES / "pickles_v2" / "gigagpt_loader.pickle").read_bytes())
+    assert next(iter(loader))[0].tolist() == [[42, 43, 44, 45], [26, 2, 28, 29]]
+
+
 def test_results_and_the_drop_ins_datasets():
     def stored(name):
         return pickle.loads((FIXTURES / "pickles_v1" / f"{name}.pickle").read_bytes())

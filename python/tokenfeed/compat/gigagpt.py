@@ -76,12 +76,10 @@ class _Loader(ShardedDataLoader):
         self._random = torch.Generator().manual_seed(seed)
         self._samples, self._rows, self._start = dataset, batch_size, start
         self._require_a_batch(1)
+        settings_for(dataset.sequence_length, batch_size)  # It raises if a batch is too large.
         sampler = RandomSampler(dataset, generator=self._random)
         self._sharder = Sharder(BatchSampler(sampler, batch_size, drop_last=True))
         super().__init__(dataset, batch_sampler=self._sharder)
-        sides = ({"inputs": "input_ids"}, {"labels": "input_ids"})
-        settings = settings_for(dataset.sequence_length, batch_size, dtype="int32")
-        self._contents = Contents(settings, sides, (0, 0))
 
     def __iter__(self) -> Any:
         world_size = self._sharder.num_tasks
@@ -111,8 +109,9 @@ class _Loader(ShardedDataLoader):
     def _run_from(self, samples: npt.NDArray[np.int64], batch: int) -> Run:
         length = self._samples.sequence_length
         starts = samples[batch * self._rows :, None] * length + (0, 1)
-        corpus = self._samples._corpus._native
-        return listed_run(corpus, starts, length, self._contents)
+        sides = ({"inputs": "input_ids"}, {"labels": "input_ids"})
+        contents = Contents(settings_for(length, self._rows, dtype="int32"), sides, (0, 0))
+        return listed_run(self._samples._corpus._native, starts, length, contents)
 
     def _epoch(self, start: Callable[[int], Run], first: int) -> Iterator[list[torch.Tensor]]:
         feed, count = Feed[Filled](), len(self)

@@ -40,6 +40,7 @@ __all__ = [
 
 _DEFAULT_TOKENIZER = "meta-llama/Llama-2-7b-hf"
 _DEFAULT_LENGTH = 2048
+_SIDES = ({"input_ids": "input_ids", "attention_mask": "attention_mask"}, {"labels": "input_ids"})
 _EXAMPLES_AT_ONCE = 64
 
 
@@ -124,13 +125,8 @@ class LlamaLoader(ShardedDataLoader):
             )
         self._tokenised: Tokenised = dataset
         self._order = HiggsfieldSampler(dataset, shuffle, seed, drop_last)
-        sides = (
-            {"input_ids": "input_ids", "attention_mask": "attention_mask"},
-            {"labels": "input_ids"},
-        )
         rows = batch_size_per_gpu if batch_size is None else batch_size
-        settings = settings_for(dataset.max_sequence_length, rows)
-        self._contents, self._rows = Contents(settings, sides, (0, IGNORE)), settings.batch_size
+        self._rows = settings_for(dataset.max_sequence_length, rows).batch_size
         super().__init__(
             dataset,
             batch_size=self._rows,
@@ -181,7 +177,7 @@ class LlamaLoader(ShardedDataLoader):
             in_memory("the examples", tokens),
             (np.cumsum(lengths) - lengths).reshape(-1, 2),
             lengths.reshape(-1, 2),
-            self._contents,
+            Contents(settings_for(dataset.max_sequence_length, self._rows), _SIDES, (0, IGNORE)),
         )
         return [
             {
