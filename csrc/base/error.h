@@ -9,7 +9,11 @@
 namespace tokenfeed {
 
 /// 1234567 as "1,234,567".
-std::string with_commas(std::uint64_t value);
+inline std::string with_commas(std::uint64_t value) {
+  std::string text = std::to_string(value);
+  for (std::size_t at = text.size(); at > 3; at -= 3) text.insert(at - 3, 1, ',');
+  return text;
+}
 
 /// Joins text and numbers. Unsigned numbers are counts and get commas; signed ones are ids.
 template <class... Parts>

@@ -46,10 +46,8 @@ struct Row {
 /// Planned rows: which pieces go in each, in order. The rest of a row is padding.
 class Rows {
  public:
-  void add_row(const Row& row) { entries_.push_back({row, pieces_.size(), nullptr}); }
-
   /// Adds a row that is read from `excerpt`, unless that is null, and keeps the excerpt alive.
-  void add_row(Row row, const std::shared_ptr<const Corpus>& excerpt) {
+  void add_row(Row row, const std::shared_ptr<const Corpus>& excerpt = nullptr) {
     row.excerpt = excerpt.get();
     entries_.push_back({row, pieces_.size(), excerpt});
   }

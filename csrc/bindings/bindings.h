@@ -9,6 +9,7 @@
 #include <span>
 #include <string_view>
 #include <type_traits>
+#include <unordered_map>
 
 #include "base/thread.h"
 #include "base/token_type.h"
@@ -18,6 +19,9 @@ namespace tokenfeed {
 
 namespace py = pybind11;
 
+template <class T>
+using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
+
 void bind_remote(py::module_& module);
 void bind_corpus(py::module_& module);
 void bind_rows(py::module_& module);
@@ -25,10 +29,20 @@ void bind_compat(py::module_& module);
 void bind_run(py::module_& module);
 
 /// Makes a Python string as os.fsdecode does, since text that holds a path need not be UTF-8.
-py::str decode(std::string_view text);
+inline py::str decode(std::string_view text) {
+  return py::reinterpret_steal<py::str>(
+      PyUnicode_DecodeFSDefaultAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
+}
 
 /// As `object.attr(name)`, but it makes the Python string of each literal `name` only once.
-py::object attribute(py::handle object, const char* name);
+inline py::object attribute(py::handle object, const char* name) {
+  static auto& strings = *new std::unordered_map<const char*, py::str>;  // The GIL guards it.
+  auto found = strings.find(name);
+  if (found == strings.end()) {
+    found = strings.emplace(name, py::module_::import("sys").attr("intern")(name)).first;
+  }
+  return object.attr(found->second);
+}
 
 /// Reads an attribute of a Python object. Settings reach the core as Python's own dataclasses, so a
 /// new setting needs only a field in its dataclass and a call to `get`.
@@ -79,6 +93,10 @@ py::capsule capsule_of(T value) {
 }
 
 /// A NumPy array that takes over `memory`.
-py::array array_of(std::unique_ptr<Memory> memory, const py::dtype& dtype);
+inline py::array array_of(std::unique_ptr<Memory> memory, const py::dtype& dtype) {
+  const Memory& owned = *memory;
+  const py::capsule owner = capsule_of(std::move(memory));
+  return {dtype, static_cast<py::ssize_t>(owned.size()) / dtype.itemsize(), owned.data(), owner};
+}
 
 }  // namespace tokenfeed

@@ -7,25 +7,13 @@
 namespace tokenfeed {
 namespace {
 
-template <class T>
-using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
-
 std::shared_ptr<RowSource> rows_of_arrays(const Corpus& corpus, const Array<u64>& starts,
                                           const Array<u32>& lengths, bool end_with_target) {
   if (starts.ndim() != 2 || starts.size() != lengths.size()) throw py::value_error("wrong shapes");
   std::vector<Piece> pieces(static_cast<u64>(starts.size()));
   for (u64 i = 0; i < pieces.size(); ++i) pieces[i] = {starts.data()[i], lengths.data()[i]};
-  return listed_rows(corpus, std::move(pieces), static_cast<u64>(starts.shape(1)), end_with_target);
-}
-
-void bind_esm(py::module_& module) {
-  py::class_<EsmShape>(module, "EsmShape").def(py::init<u64, u64, bool>());
-  module.def("esm_plain_rows", &esm_plain_rows);
-  py::class_<EsmPaddedRows, RowSource, std::shared_ptr<EsmPaddedRows>>(module, "EsmPaddedRows")
-      .def(py::init<Corpus, EsmShape, u64>())
-      .def("after_reset", [](std::shared_ptr<EsmPaddedRows> self, u64 batches) {
-        return read_without_gil(true, [=] { return self->after_reset(batches); });
-      });
+  return std::make_shared<ListedRows>(corpus, std::move(pieces), static_cast<u64>(starts.shape(1)),
+                                      end_with_target);
 }
 
 py::array sequence_lengths(const Corpus& given) {
@@ -38,7 +26,19 @@ py::array sequence_lengths(const Corpus& given) {
   return array_of(std::move(lengths), py::dtype::of<u32>());
 }
 
-void bind_megatron(py::module_& module) {
+}  // namespace
+
+void bind_compat(py::module_& module) {
+  module.def("listed_rows", &rows_of_arrays);
+
+  py::class_<EsmShape>(module, "EsmShape").def(py::init<u64, u64, bool>());
+  module.def("esm_plain_rows", &esm_plain_rows);
+  py::class_<EsmPaddedRows, RowSource, std::shared_ptr<EsmPaddedRows>>(module, "EsmPaddedRows")
+      .def(py::init<Corpus, EsmShape, u64>())
+      .def("after_reset", [](std::shared_ptr<EsmPaddedRows> self, u64 batches) {
+        return read_without_gil(true, [=] { return self->after_reset(batches); });
+      });
+
   module.def("sequence_lengths", &sequence_lengths);
   py::class_<MegatronShape>(module, "MegatronShape")
       .def(py::init([](u64 first, u64 stop, u64 seq_len, u64 epochs, u64 samples,
@@ -73,14 +73,6 @@ void bind_megatron(py::module_& module) {
     return megatron_rows({{sources.begin(), sources.end()}, std::move(weights), size, exhaustive},
                          first, end_with_target);
   });
-}
-
-}  // namespace
-
-void bind_compat(py::module_& module) {
-  module.def("listed_rows", &rows_of_arrays);
-  bind_esm(module);
-  bind_megatron(module);
 }
 
 }  // namespace tokenfeed

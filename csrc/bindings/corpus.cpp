@@ -3,7 +3,6 @@
 #include "base/interrupt.h"
 #include "bindings/bindings.h"
 #include "corpus/documents.h"
-#include "corpus/fingerprint.h"
 
 namespace tokenfeed {
 namespace {
@@ -107,19 +106,21 @@ py::array_t<Pair> read_pairs(const Corpus& self, u64 start, u64 stop) {
   return py::array_t<Pair>(std::ssize(pairs), pairs.data());
 }
 
-using Ranges = py::array_t<u64, py::array::c_style | py::array::forcecast>;
-
 /// An array with a line for each range.
-Ranges lines_of(std::span<const Range> ranges) {
-  return Ranges({std::ssize(ranges), py::ssize_t{2}}, reinterpret_cast<const u64*>(ranges.data()));
+Array<u64> lines_of(std::span<const Range> ranges) {
+  return Array<u64>({std::ssize(ranges), py::ssize_t{2}},
+                    reinterpret_cast<const u64*>(ranges.data()));
 }
 
-Corpus without(const Corpus& self, const Ranges& lines) {
+Corpus without(const Corpus& self, const Array<u64>& lines) {
   const auto* const first = reinterpret_cast<const Range*>(lines.data());
   return self.without({first, first + lines.size() / 2});
 }
 
-std::pair<u64, u64> as_pair(Range range) { return {range.begin, range.end}; }
+std::pair<u64, u64> document_at(const Corpus& self, u64 position) {
+  const py::array_t<i64> edges = edges_around(self, position, position + 1);
+  return {edges.at(0), edges.at(edges.size() - 1)};
+}
 
 }  // namespace
 
@@ -163,12 +164,7 @@ void bind_corpus(py::module_& module) {
                return true;
              });
            })
-      .def("document_at",
-           [](const Corpus& self, u64 at) {
-             return as_pair(read_corpus(self, [=](const Corpus& corpus) {
-               return DocumentFinder(corpus).document_at(at);
-             }));
-           })
+      .def("document_at", &document_at)
       .def("fingerprint", [](const Corpus& self, bool with_edges) {
         return read_corpus(self,
                            [=](const Corpus& corpus) { return fingerprint(corpus, with_edges); });

@@ -1,5 +1,3 @@
-#include <unordered_map>
-
 #include "base/error.h"
 #include "bindings/bindings.h"
 #include "simd/kernels.h"
@@ -29,26 +27,6 @@ void translate(std::exception_ptr thrown) {
 }
 
 }  // namespace
-
-py::object attribute(py::handle object, const char* name) {
-  static auto& strings = *new std::unordered_map<const char*, py::str>;  // The GIL guards it.
-  auto found = strings.find(name);
-  if (found == strings.end()) {
-    found = strings.emplace(name, py::module_::import("sys").attr("intern")(name)).first;
-  }
-  return object.attr(found->second);
-}
-
-py::str decode(std::string_view text) {
-  return py::reinterpret_steal<py::str>(
-      PyUnicode_DecodeFSDefaultAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
-}
-
-py::array array_of(std::unique_ptr<Memory> memory, const py::dtype& dtype) {
-  const Memory& owned = *memory;
-  const py::capsule owner = capsule_of(std::move(memory));
-  return {dtype, static_cast<py::ssize_t>(owned.size()) / dtype.itemsize(), owned.data(), owner};
-}
 
 }  // namespace tokenfeed
 

@@ -1,5 +1,5 @@
 #include "bindings/bindings.h"
-#include "formats/opening.h"
+#include "formats/shard.h"
 #include "io/fetcher.h"
 
 namespace tokenfeed {

@@ -64,13 +64,6 @@ std::shared_ptr<Dataset> make_dataset(
   return std::make_shared<Dataset>(std::move(sources), order, endless);
 }
 
-Schedule make_schedule(const std::vector<std::pair<std::string, u64>>& weights, const Order& order,
-                       bool is_periodic, u64 first_row, std::vector<i64> credits) {
-  std::vector<Schedule::Share> shares;
-  for (const auto& [name, weight] : weights) shares.push_back({name, weight});
-  return Schedule(shares, order, is_periodic, {first_row, std::move(credits)});
-}
-
 u64 tokens_before(const Order& order, u64 num_tokens, const std::string& name,
                   const std::vector<u64>& numbers) {
   const Cursor cursor = cursor_of(numbers);
@@ -153,7 +146,7 @@ void bind_rows(py::module_& module) {
   module.def("explain", &explain);
   module.attr("CREDIT_BITS") = Schedule::kCreditBits;
   py::class_<Schedule>(module, "Schedule")
-      .def(py::init(&make_schedule))
+      .def(py::init<std::vector<Schedule::Share>, Order, bool, u64, std::vector<i64>>())
       .def("counts", &Schedule::counts);
   py::class_<Dataset, std::shared_ptr<Dataset>>(module, "Dataset")
       .def(py::init(&make_dataset))

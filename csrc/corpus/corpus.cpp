@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "base/job.h"
-#include "formats/opening.h"
 
 namespace tokenfeed {
 namespace {

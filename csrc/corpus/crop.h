@@ -15,13 +15,27 @@ namespace tokenfeed {
 class Crop {
  public:
   /// Reads the document's first and last token.
-  Crop(const Corpus& corpus, Range document, Piece piece);
+  Crop(const Corpus& corpus, Range document, Piece piece) {
+    const u64 first = corpus.has_id_at(document.begin, corpus.vocabulary().first_id);
+    const u64 last =
+        piece.length > first && corpus.has_id_at(document.end - 1, corpus.vocabulary().last_id);
+    add({document.begin, document.begin + first});
+    add({piece.start + first, piece.end() - last});
+    add({document.end - last, document.end});
+    pieces_[size_ - 1].continues = pieces_[size_ - 1].end() < document.end;
+  }
 
   /// In order. Where one ends, the document's tokens don't go on in the next.
   std::span<const Piece> pieces() const { return {pieces_.data(), size_}; }
 
  private:
-  void add(Range tokens);
+  void add(Range tokens) {
+    if (tokens.size() == 0) return;
+    if (size_ == 0 || pieces_[size_ - 1].end() != tokens.begin) {
+      pieces_[size_++].start = tokens.begin;
+    }
+    pieces_[size_ - 1].length += static_cast<u32>(tokens.size());
+  }
 
   std::array<Piece, 3> pieces_;
   u64 size_ = 0;

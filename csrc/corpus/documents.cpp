@@ -47,11 +47,6 @@ void DocumentFinder::expect(Range tokens) const {
   will_find_edges(corpus_, with_margins(tokens));
 }
 
-Range DocumentFinder::document_at(u64 position) {
-  const std::vector<u64> edges = edges_around({position, position + 1});
-  return {edges.front(), edges.back()};
-}
-
 Range DocumentFinder::search(u64 position) {
   std::unique_lock lock(mutex_);
   const auto known = long_documents_.upper_bound(position);

@@ -23,8 +23,6 @@ class DocumentFinder {
   /// work on many ranges at once.
   void expect(Range tokens) const;
 
-  Range document_at(u64 position);
-
  private:
   Range search(u64 position);
   u64 search_edge(u64 position, bool forward);

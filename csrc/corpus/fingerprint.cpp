@@ -1,7 +1,6 @@
-#include "corpus/fingerprint.h"
-
 #include "base/hash.h"
 #include "corpus/boundaries.h"
+#include "corpus/corpus.h"
 
 namespace tokenfeed {
 namespace {

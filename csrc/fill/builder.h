@@ -1,10 +1,18 @@
 #pragma once
 
-#include "fill/hazards.h"
 #include "fill/tokens.h"
 #include "stream/batcher.h"
 
 namespace tokenfeed {
+
+/// Things in a batch that are allowed, but seldom meant. Each is one bit of a batch's `hazards`,
+/// and _run/hazards.py has a warning for each.
+enum Hazard : u32 {
+  kNegativeId = 1,
+  kCutBeforeLoss = 2,  ///< A row is full before it reaches any token that has loss.
+};
+/// The name of each bit, from the lowest up.
+inline constexpr std::string_view kHazards[]{"negative id", "cut before loss"};
 
 /// The fields that are plain numbers. A member's value means nothing unless its field was chosen.
 struct Scalars {

@@ -1,7 +1,7 @@
-#include "formats/excerpt.h"
-
 #include <algorithm>
 #include <mutex>
+
+#include "formats/shard.h"
 
 namespace tokenfeed {
 namespace {

@@ -1,5 +1,3 @@
-#include "formats/opening.h"
-
 #include <algorithm>
 #include <filesystem>
 #include <map>
@@ -7,45 +5,13 @@
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "base/job.h"
+#include "formats/shard.h"
 
 namespace tokenfeed {
 namespace {
 
 constexpr u64 kManyLocalShards = 256;
 constexpr u64 kOpeners = 4;
-
-class Assumed final : public Shard::Unopened {
- public:
-  Assumed(const ShardSource& source, const ShardOptions& options, const Shard& model)
-      : source_(source), options_(options), model_(model) {}
-  ~Assumed() override { delete opened_; }
-
-  const Shard& model() const override { return model_; }
-
-  // It takes no lock, so that a forked child can go on. Two threads may thus both open the shard.
-  const Shard& open(const Layout& assumed) const override {
-    if (const Shard* const known = opened_) return *known;
-    auto shard = std::make_unique<const Shard>(open_shard(source_, options_, false));
-    const Layout& found = shard->layout;
-    if (found.type != assumed.type || found.data_offset != assumed.data_offset ||
-        found.num_tokens != assumed.num_tokens || shard->contents() != model_.contents()) {
-      throw ShardError(
-          source_.tokens.path, "it holds ", shard->contents(), " in ", found.num_tokens, " ",
-          found.type.name(), " tokens from byte ", found.data_offset, ", but was taken to be like ",
-          model_.file->path(), ", as many shards behind URLs are not read at open. Check that the ",
-          "two belong together; if so, open each kind as a corpus of its own, and blend them.");
-    }
-    const Shard* none = nullptr;
-    if (opened_.compare_exchange_strong(none, shard.get())) return *shard.release();
-    return *opened_;
-  }
-
- private:
-  ShardSource source_;
-  ShardOptions options_;
-  const Shard& model_;
-  mutable std::atomic<const Shard*> opened_ = nullptr;
-};
 
 /// Text that is the same for shards which, by their names and companions, are alike.
 std::string kind_of(const ShardSource& source) {
@@ -61,6 +27,7 @@ std::string kind_of(const ShardSource& source) {
 /// The shard as its size and `model` suggest, or nothing if they are not enough to go by.
 std::optional<Shard> assume(const ShardSource& source, const ShardOptions& options,
                             const Shard& model) {
+  using Unopened = Shard::Unopened;
   const TokenType type = model.layout.type;
   const u64 size = source.tokens.remote->size;
   const u64 start = source.tokens.offset > 0 ? source.tokens.offset : model.layout.data_offset;
@@ -71,10 +38,28 @@ std::optional<Shard> assume(const ShardSource& source, const ShardOptions& optio
                .layout = {type, start, (size - start) / type.width},
                .may_stall = true,
                .is_distant = true,
-               .unopened = std::make_unique<Assumed>(source, options, model)};
+               .unopened = std::unique_ptr<Unopened>(new Unopened{source, options, model})};
 }
 
 }  // namespace
+
+// It takes no lock, so that a forked child can go on. Two threads may thus both open the shard.
+const Shard& Shard::Unopened::open(const Layout& assumed) const {
+  if (const Shard* const known = opened) return *known;
+  auto shard = std::make_unique<const Shard>(open_shard(source, options, false));
+  const Layout& found = shard->layout;
+  if (found.type != assumed.type || found.data_offset != assumed.data_offset ||
+      found.num_tokens != assumed.num_tokens || shard->contents() != model.contents()) {
+    throw ShardError(
+        source.tokens.path, "it holds ", shard->contents(), " in ", found.num_tokens, " ",
+        found.type.name(), " tokens from byte ", found.data_offset, ", but was taken to be like ",
+        model.file->path(), ", as many shards behind URLs are not read at open. Check that the ",
+        "two belong together; if so, open each kind as a corpus of its own, and blend them.");
+  }
+  const Shard* none = nullptr;
+  if (opened.compare_exchange_strong(none, shard.get())) return *shard.release();
+  return *opened;
+}
 
 std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
                                const ShardOptions& options) {

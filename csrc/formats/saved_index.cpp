@@ -1,6 +1,6 @@
 // docs/formats.md describes the header of an index.
 
-#include "formats/saved_index.h"
+#include "formats/parser.h"
 
 namespace tokenfeed {
 namespace {

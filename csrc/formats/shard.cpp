@@ -4,7 +4,6 @@
 #include <map>
 
 #include "base/error.h"
-#include "formats/saved_index.h"
 
 namespace tokenfeed {
 namespace {

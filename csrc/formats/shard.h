@@ -1,9 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "formats/columns.h"
 #include "formats/parser.h"
@@ -24,11 +26,14 @@ struct ShardOptions {
 struct Shard {
   /// What a shard needs if it is opened only at its first use; see `open_shards`.
   struct Unopened {
-    virtual ~Unopened() = default;
-    /// The shard that this one is taken to be like.
-    virtual const Shard& model() const = 0;
+    ~Unopened() { delete opened; }
     /// The validated shard. Throws unless it is as `assumed`.
-    virtual const Shard& open(const Layout& assumed) const = 0;
+    const Shard& open(const Layout& assumed) const;
+
+    ShardSource source;
+    ShardOptions options;
+    const Shard& model;  ///< The shard that this one is taken to be like.
+    mutable std::atomic<const Shard*> opened = nullptr;
   };
 
   std::shared_ptr<const File> file;
@@ -46,7 +51,7 @@ struct Shard {
 
   const Shard& opened() const { return unopened ? unopened->open(layout) : *this; }
   /// A shard that has the same kinds of boundaries and columns. Finding it takes no read.
-  const Shard& kind() const { return unopened ? unopened->model() : *this; }
+  const Shard& kind() const { return unopened ? unopened->model : *this; }
   /// Text such as "documents" or "preference pairs".
   std::string_view contents() const;
 
@@ -58,5 +63,24 @@ struct Shard {
 
 /// Opens and validates a shard. `is_suspect` is as in `Probe`.
 Shard open_shard(const ShardSource& source, const ShardOptions& options, bool is_suspect);
+
+/// Up to so many shards behind URLs are all opened at once.
+inline constexpr u64 kFewShards = 16;
+
+/// Opens and validates the shards. But every rank does that, so of many shards behind URLs, only
+/// the first of each kind is read. The others are taken to be like it, which gives their tokens
+/// from their sizes, and are validated at their first use.
+std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
+                               const ShardOptions& options);
+
+/// What will be read of some tokens, besides their loss weights and preference pairs.
+struct Reads {
+  bool ids = true;
+  bool boundaries = false;
+};
+
+/// A shard of which only `tokens` can be read. What `reads` names is copied into memory now, and so
+/// are their weights and pairs. The rest is read from `shard`, which must outlive the result.
+Shard excerpt_of(const Shard& shard, Range tokens, Reads reads);
 
 }  // namespace tokenfeed

@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "io/descriptor_cache.h"
-#include "io/recycling.h"
 
 namespace tokenfeed {
 namespace {

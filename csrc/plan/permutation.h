@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -34,6 +35,28 @@ class Permutation {
   /// The whole permutation, if the size is small. A Feistel network shuffles few items visibly
   /// unevenly.
   std::vector<u16> table_;
+};
+
+/// A new permutation of [0, size) in each epoch; or, without `shuffle`, the plain order.
+class EpochOrder {
+ public:
+  EpochOrder(u64 size, bool shuffle, Key key) : size_(size), shuffle_(shuffle), key_(key) {}
+
+  u64 operator()(u64 epoch, u64 index) {
+    if (!shuffle_) return index;
+    if (!latest_ || epoch_ != epoch) {
+      latest_.emplace(size_, key_.with(epoch));
+      epoch_ = epoch;
+    }
+    return (*latest_)(index);
+  }
+
+ private:
+  u64 size_;
+  bool shuffle_;
+  Key key_;
+  std::optional<Permutation> latest_;
+  u64 epoch_ = 0;  ///< That of `latest_`.
 };
 
 }  // namespace tokenfeed

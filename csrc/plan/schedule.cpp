@@ -7,16 +7,16 @@
 namespace tokenfeed {
 
 Schedule::Schedule(const std::vector<Share>& shares, const Order& order, bool is_periodic,
-                   const Carry& carry)
-    : num_sources_(shares.size()), first_row_(carry.first_row) {
+                   u64 first_row, const std::vector<i64>& credits)
+    : num_sources_(shares.size()), first_row_(first_row) {
   const Key key = first_row_ > 0 ? order.key("", "blend").with(first_row_) : order.key("", "blend");
   // Ties go by name, so that the order in which sources are listed plays no part.
   using Entry = std::tuple<u64, std::string_view, u64>;
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> lightest;
-  for (const Share& share : shares) {
-    if (share.weight > 0) lightest.emplace(share.weight, share.name, nodes_.size());
-    const i64 credit = carry.credits.empty() ? 0 : carry.credits.at(nodes_.size());
-    nodes_.push_back({.weight = share.weight, .key = key.with(share.name), .credit = credit});
+  for (const auto& [name, weight] : shares) {
+    if (weight > 0) lightest.emplace(weight, name, nodes_.size());
+    const i64 credit = credits.empty() ? 0 : credits.at(nodes_.size());
+    nodes_.push_back({.weight = weight, .key = key.with(name), .credit = credit});
   }
   while (lightest.size() > 1) {
     const auto [light_weight, name, light] = lightest.top();

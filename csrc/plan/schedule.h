@@ -20,17 +20,9 @@ namespace tokenfeed {
 /// half as long. So however often the weights change, each source gets what they add up to.
 class Schedule {
  public:
-  struct Share {
-    std::string name;
-    u64 weight;  ///< Some may be zero, but not all. The sum is below 2^62.
-  };
+  /// A source's name and weight. Some weights may be zero, but not all. Their sum is below 2^62.
+  using Share = std::pair<std::string, u64>;
 
-  /// What a schedule takes over from the one before it.
-  struct Carry {
-    u64 first_row;  ///< The rows before it. It deals the later ones, and counts only those.
-    /// For each source, the rows that it is owed, in units of 2^-kCreditBits. Empty if all are 0.
-    std::vector<i64> credits;
-  };
   static constexpr int kCreditBits = 32;
 
   struct Turn {
@@ -41,8 +33,12 @@ class Schedule {
   /// A finite blend has each source's number of rows as its weight. The strata of every node then
   /// end together with the epoch, which has each row once. `is_periodic` says that the blend is
   /// finite. Every later epoch then takes its turns in the same order as the first.
+  ///
+  /// A schedule that takes over from another deals the rows from `first_row` on, and counts only
+  /// those. `credits` has the rows that each source is owed, in units of 2^-kCreditBits, or is
+  /// empty if all are 0.
   Schedule(const std::vector<Share>& shares, const Order& order, bool is_periodic,
-           const Carry& carry = {});
+           u64 first_row = 0, const std::vector<i64>& credits = {});
 
   /// The rows after which the turns repeat, or kUnlimited.
   u64 period() const { return period_; }

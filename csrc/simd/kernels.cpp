@@ -44,12 +44,10 @@ const SimdPath& simd_path() {
   return path;
 }
 
-namespace {
-
-/// Counts by widening a table of the numbers from 0 with the SIMD kernel. That is
-/// quicker than a plain loop, which is compiled for the oldest CPUs.
+// It counts by widening a table of the numbers from 0 with the SIMD kernel. That is
+// quicker than a plain loop, which is compiled for the oldest CPUs.
 template <class Out>
-void widen_ramp(u64 first, Out* out, u64 count) {
+void count_from(u64 first, Out* out, u64 count) {
   static constexpr auto kRamp = [] {
     std::array<u16, 8192> ramp{};
     std::iota(ramp.begin(), ramp.end(), u16{0});
@@ -62,9 +60,7 @@ void widen_ramp(u64 first, Out* out, u64 count) {
   std::iota(out + tabled, out + count, static_cast<Out>(first + tabled));
 }
 
-}  // namespace
-
-void count_from(u64 first, i32* out, u64 count) { widen_ramp(first, out, count); }
-void count_from(u64 first, i64* out, u64 count) { widen_ramp(first, out, count); }
+template void count_from(u64, i32*, u64);
+template void count_from(u64, i64*, u64);
 
 }  // namespace tokenfeed

@@ -44,8 +44,8 @@ std::span<const SimdPath> available_simd_paths();
 const SimdPath& simd_path();
 
 /// Writes `first`, `first + 1` and so on.
-void count_from(u64 first, i32* out, u64 count);
-void count_from(u64 first, i64* out, u64 count);
+template <class Out>
+void count_from(u64 first, Out* out, u64 count);
 
 Kernels avx2_kernels(TokenType type);
 Kernels neon_kernels(TokenType type);

@@ -20,7 +20,7 @@ Batcher::Batcher(std::shared_ptr<RowSource> source, const Slicing& slicing, bool
     : source_(std::move(source)), slicing_(slicing), with_other_ranks_(with_other_ranks) {
   if (slicing.balance) {
     if (slicing.balance->ranks == 0) slicing_.balance->ranks = slicing.world_size;
-    balancer_.emplace(source_->corpora(), slicing.balance->order);
+    corpora_ = source_->corpora();
     source_->expect_boundaries();
   }
   if (slicing.max_batches <= (slicing.balance ? slicing.balance->steps : 1))
@@ -28,7 +28,7 @@ Batcher::Batcher(std::shared_ptr<RowSource> source, const Slicing& slicing, bool
 }
 
 std::optional<BatchPlan> Batcher::next() {
-  if (!balancer_) {
+  if (!slicing_.balance) {
     const u64 rows = begin_step();
     if (rows == 0) return std::nullopt;
     BatchPlan plan = empty_plan(rows);
@@ -79,11 +79,12 @@ void Batcher::plan_update() {
       source_->deal(rows, is_pooled ? Range{0, rows} : own_places(rows), update_, nullptr);
     }
   }
+  std::vector<u64> sorted = sorted_by_cost(update_, corpora_, balance.order);
   if (is_pooled) {
-    deal_in_laps(sizes, balancer_->sorted(update_));
+    deal_in_laps(sizes, sorted);
   } else {
     const Range own{slicing_.rank, slicing_.rank + 1};
-    deal_within_ranks(sizes, balancer_->sorted(update_), sees_all ? Range{0, balance.ranks} : own);
+    deal_within_ranks(sizes, std::move(sorted), sees_all ? Range{0, balance.ranks} : own);
   }
   for (; balance.skipped > 0 && !balanced_.empty(); --balance.skipped) balanced_.pop_front();
   if (!balanced_.empty()) balanced_.front().rows.count_fetched(update_.fetched_bytes());

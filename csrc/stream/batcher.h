@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "stream/balancer.h"
+#include "plan/order.h"
 #include "stream/row_source.h"
 
 namespace tokenfeed {
@@ -37,6 +37,14 @@ struct BatchPlan {
   Evidence evidence;      ///< The mapped files that were read to plan and fill the batch.
 };
 
+/// Sorts the rows of an optimiser update by what their attention costs, so that the rows of each
+/// step cost about the same. A state that was saved within an update depends on this order.
+///
+/// The result has the indices of the rows, from the costliest down. Rows of equal cost keep their
+/// order.
+std::vector<u64> sorted_by_cost(const Rows& rows, const std::vector<Corpus>& corpora,
+                                const Order& order);
+
 /// Cuts rows into global batches and keeps one rank's slice of each.
 class Batcher {
  public:
@@ -64,7 +72,7 @@ class Batcher {
   Slicing slicing_;
   bool with_other_ranks_;
   u64 planned_ = 0;
-  std::optional<Balancer> balancer_;
+  std::vector<Corpus> corpora_;     ///< The source's, if there is a balance.
   Rows update_;                     ///< Kept only so that its memory is used again.
   std::deque<BatchPlan> balanced_;  ///< The current update's remaining batches.
 };

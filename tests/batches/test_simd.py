@@ -25,8 +25,7 @@ def test_each_path_is_the_scalar_one_at_every_alignment_and_tail(
 ):
     if not all(shutil.which(program) for program in (compiler, *emulator)):
         pytest.skip(f"needs {' and '.join((compiler, *emulator))}")
-    sources = [ROOT / "tests/native/simd_check.cpp", ROOT / "csrc/base/error.cpp"]
-    sources += (ROOT / "csrc/simd").glob("*.cpp")
+    sources = [ROOT / "tests/native/simd_check.cpp", *(ROOT / "csrc/simd").glob("*.cpp")]
     flags = ["-std=c++20", "-O3", "-Wall", "-Wextra", "-Wconversion", *["-static"] * len(emulator)]
     built = run(compiler, *flags, "-I", ROOT / "csrc", *sources, "-o", tmp_path / "check")
     assert (built.returncode, built.stderr) == (0, "")

@@ -3,7 +3,6 @@
 
 #include "base/error.h"
 #include "compat/megatron_order.h"
-#include "corpus/fingerprint.h"
 #include "fill/builder.h"
 #include "stream/dataset.h"
 

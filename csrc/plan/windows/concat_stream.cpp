@@ -10,14 +10,14 @@ constexpr std::string_view kRowsKey = "rows";
 /// so to a cursor the whole corpus is one window.
 class ConcatStream final : public RowStream {
  public:
-  ConcatStream(u64 num_tokens, u64 seq_len, std::optional<Key> shuffle_key)
+  ConcatStream(u64 num_tokens, const Order& order, std::string_view name)
       : num_tokens_(num_tokens),
-        seq_len_(seq_len),
-        num_rows_(ceil_div(num_tokens, seq_len)),
-        shuffle_key_(shuffle_key) {}
+        seq_len_(order.seq_len),
+        num_rows_(ceil_div(num_tokens, seq_len_)),
+        rows_(num_rows_, order.shuffle, order.key(name, kRowsKey)) {}
 
   std::unique_ptr<RowStream> clone(u64) const override {
-    return std::make_unique<ConcatStream>(num_tokens_, seq_len_, shuffle_key_);
+    return std::make_unique<ConcatStream>(*this);
   }
 
   u64 skip(Cursor& cursor, u64 count) override {
@@ -27,7 +27,7 @@ class ConcatStream final : public RowStream {
   }
 
   void append_last(const Cursor& cursor, i32 source, Rows& out) override {
-    const u64 start = row_at(cursor.epoch, cursor.row - 1) * seq_len_;
+    const u64 start = rows_(cursor.epoch, cursor.row - 1) * seq_len_;
     const u64 length = std::min(seq_len_, num_tokens_ - start);
     out.add_row({source, cursor.epoch, cursor.row - 1});
     out.add_piece({start, static_cast<u32>(length), start + length < num_tokens_});
@@ -36,30 +36,17 @@ class ConcatStream final : public RowStream {
   Tally audit() override { return {.rows = num_rows_, .tokens = num_tokens_}; }
 
  private:
-  u64 row_at(u64 epoch, u64 index) {
-    if (!shuffle_key_) return index;
-    if (!permutation_ || permuted_epoch_ != epoch) {
-      permutation_.emplace(num_rows_, shuffle_key_->with(epoch));
-      permuted_epoch_ = epoch;
-    }
-    return (*permutation_)(index);
-  }
-
   u64 num_tokens_;
   u64 seq_len_;
   u64 num_rows_;
-  std::optional<Key> shuffle_key_;
-  std::optional<Permutation> permutation_;
-  u64 permuted_epoch_ = 0;
+  EpochOrder rows_;
 };
 
 }  // namespace
 
 std::unique_ptr<RowStream> concat_stream(const Corpus& corpus, const Order& order,
                                          std::string_view name) {
-  return std::make_unique<ConcatStream>(
-      corpus.size(), order.seq_len,
-      order.shuffle ? std::optional(order.key(name, kRowsKey)) : std::nullopt);
+  return std::make_unique<ConcatStream>(corpus.size(), order, name);
 }
 
 u64 concat_tokens_before(u64 num_tokens, const Order& order, std::string_view name,

@@ -14,7 +14,7 @@ struct Shared {
       : corpus(data),
         order(settings),
         name(source),
-        rows_plus_one(WindowPlanner(data, settings, source).num_windows()) {}
+        rows_plus_one(settings.count_windows(data.size())) {}
   ~Shared() { delete first_loss; }
 
   const Corpus corpus;
@@ -33,7 +33,9 @@ class PackedStream final : public RowStream {
   PackedStream(std::shared_ptr<Shared> shared, u64 piece_budget)
       : shared_(std::move(shared)),
         planner_(shared_->corpus, shared_->order, shared_->name),
-        piece_budget_(piece_budget) {}
+        piece_budget_(piece_budget),
+        windows_(planner_.num_windows(), shared_->order.shuffle,
+                 shared_->order.key(shared_->name, "windows")) {}
 
   std::unique_ptr<RowStream> clone(u64 piece_budget) const override {
     return std::make_unique<PackedStream>(shared_, piece_budget);
@@ -134,14 +136,7 @@ class PackedStream final : public RowStream {
     return shared_->order.key(shared_->name, use).with(epoch);
   }
 
-  u64 window_at(const Cursor& cursor) {
-    if (!shared_->order.shuffle) return cursor.group;
-    if (!window_order_ || ordered_epoch_ != cursor.epoch) {
-      window_order_.emplace(planner_.num_windows(), key("windows", cursor.epoch));
-      ordered_epoch_ = cursor.epoch;
-    }
-    return (*window_order_)(cursor.group);
-  }
+  u64 window_at(const Cursor& cursor) { return windows_(cursor.epoch, cursor.group); }
 
   Window plan(u64 window) {
     Window planned;
@@ -211,8 +206,7 @@ class PackedStream final : public RowStream {
   std::shared_ptr<Shared> shared_;
   WindowPlanner planner_;
   u64 piece_budget_;
-  std::optional<Permutation> window_order_;
-  u64 ordered_epoch_ = 0;
+  EpochOrder windows_;
   /// The last window that `rows_in` planned, with its number, so that `hold_from` needn't plan it
   /// again.
   std::optional<std::pair<u64, Window>> counted_;

@@ -3,8 +3,8 @@
 #include <string>
 
 #include "corpus/documents.h"
+#include "plan/packed.h"
 #include "plan/row_stream.h"
-#include "plan/windows/packers.h"
 
 namespace tokenfeed {
 
@@ -15,6 +15,10 @@ struct Window {
   /// The documents to crop, in order. Each has a row in `packed`, as if it were truncated.
   std::vector<Range> cropped;
 };
+
+/// Groups whole pieces into rows. No piece may be empty or longer than `seq_len`. Each takes room
+/// for its length rounded up to a `multiple`.
+Packed pack(Packing packing, std::vector<Piece> pieces, u64 seq_len, u64 multiple);
 
 /// Divides a corpus into windows, and packs any one window by itself, the same way in every epoch.
 ///

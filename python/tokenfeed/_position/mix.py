@@ -14,7 +14,7 @@ class Mix:
 
     Args:
         is_finite: Whether each weight is the source's rows in an epoch.
-        credits: As `Schedule::Carry` in csrc/plan/schedule.h, by name.
+        credits: As for `Schedule` in csrc/plan/schedule.h, by name.
     """
 
     def __init__(

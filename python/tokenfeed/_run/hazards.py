@@ -12,7 +12,7 @@ from tokenfeed._storage.paths import is_url
 
 # The overflows that lose tokens, and what each does to a document.
 _LOSSY: dict[str | None, str] = {"truncate": "truncated", "drop": "dropped"}
-# A warning for each of the hazards in csrc/fill/hazards.h.
+# A warning for each of the hazards in csrc/fill/builder.h.
 _WARNINGS = {
     "negative id": "a batch has a negative id among its tokens, as a file of labels has. Check "
     "that the corpus has only files of tokens, and its dtype; with vocab_size, the error names the "
