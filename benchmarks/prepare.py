@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import importlib.util
-import inspect
 import itertools
 import json
 import random
@@ -20,7 +19,6 @@ from typing import Any
 
 import transformers
 
-import tokenfeed
 from benchmarks import SAMPLES
 from benchmarks.harness.data import Data
 from benchmarks.harness.process import children, megabytes
@@ -146,8 +144,8 @@ def growth(data: Data) -> Result:
 def cost_of_proving(records: list[Record], template: str | None) -> float:
     """A worker's time for the chats, over the time to render each once and encode it."""
     tokenizer = tokenizers.load(CHAT_TOKENIZER, chat_template=template)
-    defaults = {p.name: p.default for p in inspect.signature(tokenfeed.prepare).parameters.values()}
-    encoder = Encoder(tokenizer, Options.among(defaults), Keys(), "uint16", "no preference pair")
+    options = Options(records, "unused", tokenizer=CHAT_TOKENIZER)
+    encoder = Encoder(tokenizer, options, Keys(), "uint16", "no preference pair")
     cpu = Stopwatch(time.process_time)
     assert not encoder(records).bad
     ours = cpu.ms()

@@ -8,19 +8,16 @@ import tempfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
-from tokenfeed._base import ShardError, TokenfeedError, check
+from tokenfeed._base import ShardError, TokenfeedError
 from tokenfeed._storage import disk, tables
 from tokenfeed._storage.compression import decompressed
-from tokenfeed._storage.storage import Storage
+from tokenfeed._storage.storage import LOCAL
 from tokenfeed._tools.prepare import cells, json_values, recognise, syntax
-from tokenfeed._tools.prepare.keys import Keys
+from tokenfeed._tools.prepare.options import Options
 from tokenfeed._tools.prepare.records import UNREAD, Record
 
-FORMATS = ("jsonl", "json", "csv", "tsv", "fasta", "text")
-TEXT_UNITS = {"line": syntax.lines, "paragraph": syntax.paragraphs, "file": syntax.whole}
 _HEAD_BYTES = 1 << 16
 MEMORY_ADVICE = (
     "Run the same command with more memory or fewer --workers; it continues from the last finished "
@@ -30,20 +27,6 @@ MEMORY_ADVICE = (
 
 class OutOfMemoryError(TokenfeedError, MemoryError):
     """Names the record."""
-
-
-@dataclass(frozen=True)
-class Reading:
-    """The user's options for reading inputs."""
-
-    keys: Keys
-    format: str | None = None
-    text_unit: str = "line"
-
-    def __post_init__(self) -> None:
-        check.choice("--text-unit", self.text_unit, TEXT_UNITS)
-        if self.format is not None:
-            check.choice("--from", self.format, FORMATS)
 
 
 class Source(ABC):
@@ -70,11 +53,11 @@ class Source(ABC):
 
 
 class File(Source):
-    def __init__(self, storage: Storage, path: str, reading: Reading) -> None:
+    def __init__(self, path: str, options: Options) -> None:
         self.name, self.format, self.unit = path, "table", "row"
-        self._storage, self._reading = storage, reading
+        self._options = options
         self._file: BinaryIO | None = None
-        with self._storage.open(path) as file:
+        with LOCAL.open(path) as file:
             self._stamp = _stamp_of(file)
             # It has no folder, so that the file may be moved.
             self.identity = (os.path.basename(path), *self._stamp, zlib.crc32(file.read(4096)))
@@ -97,12 +80,12 @@ class File(Source):
             raise OutOfMemoryError(f"{where}, memory ran out. {MEMORY_ADVICE}") from None
 
     def _records(self) -> Iterator[Record]:
-        with self._storage.open(self.name) as file:
+        with LOCAL.open(self.name) as file:
             self._file = file
             with decompressed(self.name, file) as content:
                 head = content.read(_HEAD_BYTES)
             with decompressed(self.name, file) as content:
-                is_table = head.startswith(tables.MAGICS) and self._reading.format is None
+                is_table = head.startswith(tables.MAGICS) and self._options.input_format is None
                 yield from self._rows(content, file) if is_table else self._text(content, head)
             if (stamp := _stamp_of(file)) != self._stamp:
                 raise ShardError(
@@ -114,7 +97,7 @@ class File(Source):
         with contextlib.ExitStack() as stack:
             if content is not file:
                 content = stack.enter_context(_unpacked(content))
-            keys, row = self._reading.keys, 0
+            keys, row = self._options.keys, 0
             names = tables.column_names(self.name, content)
             if names and keys.shape_for(names) is None:
                 raise ShardError(f"{self.name}: {keys.misfit(names)}.")
@@ -135,8 +118,8 @@ class File(Source):
         start = head.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
         if head[257:262] == b"ustar":
             raise ShardError(f"{self.name}: this is a tar archive. Unpack it, and name its folder.")
-        self.format = self._reading.format or recognise.format_of(
-            self.name, start, self._reading.keys
+        self.format = self._options.input_format or recognise.format_of(
+            self.name, start, self._options.keys
         )
         self.unit = "line"
         text = io.TextIOWrapper(content, encoding, errors)
@@ -157,12 +140,12 @@ class File(Source):
         if format == "jsonl":
             return syntax.lines(text, is_json=True)
         if format == "json":
-            return json_values.records(text, self._reading.keys)
+            return json_values.records(text, self._options.keys)
         if format in ("csv", "tsv"):
-            return cells.table(text, self._reading.keys, quoted=format == "csv")
-        return (
-            syntax.fasta(text) if format == "fasta" else TEXT_UNITS[self._reading.text_unit](text)
-        )
+            return cells.table(text, self._options.keys, quoted=format == "csv")
+        if format == "fasta":
+            return syntax.fasta(text)
+        return syntax.TEXT_UNITS[self._options.text_unit](text)
 
 
 def _stamp_of(file: BinaryIO) -> tuple[int, int]:

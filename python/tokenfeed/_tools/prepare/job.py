@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenfeed._base import ShardError, warn
 from tokenfeed._corpus import Corpus
@@ -46,12 +46,10 @@ class Job(contextlib.ExitStack):
     Without a `task` it does all of the work, and waits if another process is already at it.
     """
 
-    def __init__(
-        self, sources: list[Source], out: Any, options: Options, task: Task | None
-    ) -> None:
+    def __init__(self, sources: list[Source], options: Options, task: Task | None) -> None:
         super().__init__()
         self._sources, self._options = sources, options
-        self._out = absolute(as_path("--out", out))
+        self._out = absolute(as_path("--out", options.out))
         self._task, self._waits = task or Task(0, 1), task is None
         self._own = self._task.share([source.size for source in sources])
         if options.limit:  # Only a task that reads from the start can count the first records.
@@ -110,9 +108,6 @@ class Job(contextlib.ExitStack):
         if options.eos_token is not None:
             tokenizer.end_documents_with(options.eos_token)
         dtype = series.narrowest_dtype(tokenizer.vocab_size)
-        self._shard_tokens = series.checked_shard_tokens(
-            options.shard_tokens, options.format, dtype
-        )
         eos_id = tokenizer.tail[-1] if tokenizer.tail else None
         self._template = Manifest(
             options.format, dtype, eos_id, tokenizer.vocab_size, tokenizer=tokenizer.describe()
@@ -120,7 +115,7 @@ class Job(contextlib.ExitStack):
         self._keys = survey.keys_for(tokenizer)
         encoder = Encoder(tokenizer, options, self._keys, dtype, survey.storage)
         is_plain = survey.is_all_text and encoder.coverage.has_all_of_ascii and eos_id is not None
-        recipe = Recipe(self._sources, tokenizer, options, self._shard_tokens, is_plain=is_plain)
+        recipe = Recipe(self._sources, tokenizer, options, is_plain=is_plain)
         self._journal = Journal(self._out, self._task, recipe)
         self.manifest = self._journal.published()
         if self.manifest is None:
@@ -130,9 +125,8 @@ class Job(contextlib.ExitStack):
     def _write(
         self, progress: Progress, on_progress: Callable[[int], None], on_skip: Callable[[str], None]
     ) -> None:
-        shards = series.Series(
-            self._out, self._template, self._shard_tokens, self._task.number, self._journal.shards
-        )
+        size, task = self._options.shard_tokens, self._task.number
+        shards = series.Series(self._out, self._template, size, task, self._journal.shards)
         tally, counted = progress.tally, (0, 0)
 
         def count_up_to(bundle: _Bundle, encoded: Encoded, record: int, document: int) -> None:
@@ -153,9 +147,8 @@ class Job(contextlib.ExitStack):
             self._journal.save(progress, shards.finished)
 
         bundles = self._bundles(progress.file, progress.record, tally.records)
-        with contextlib.ExitStack() as stack:
-            stack.callback(shards.discard)
-            for bundle, encoded in stack.enter_context(self._encoding(bundles)):
+        try:
+            for bundle, encoded in self._pool.results(bundles, lambda bundle: bundle.records):
                 self._refuse_bad(bundle, encoded, has_others=bool(tally.tokens or encoded.origins))
                 self._refuse_mixed_splits(bundle, encoded)
                 counted = (0, 0)
@@ -168,32 +161,21 @@ class Job(contextlib.ExitStack):
             self._refuse_unknown(tally)
             progress.done = True
             self._journal.save(progress, shards.finish())
-
-    @contextlib.contextmanager
-    def _encoding(self, bundles: Iterator[_Bundle]) -> Iterator[Iterator[tuple[_Bundle, Encoded]]]:
-        """Gives the results in order. If memory runs out meanwhile, names the likeliest record."""
-        under_way: collections.deque[_Bundle] = collections.deque()
-
-        def records_of(bundle: _Bundle) -> list[Record]:
-            under_way.append(bundle)
-            return bundle.records
-
-        def results() -> Iterator[tuple[_Bundle, Encoded]]:
-            for result in self._pool.results(bundles, records_of):
-                yield result
-                under_way.popleft()
-
-        try:
-            yield results()
         except OutOfMemoryError:
             raise
         except (BrokenProcessPool, MemoryError):
-            sizes = ((r.size, -b.file, -r.line) for b in under_way for r in b.records)
-            size, file, line = max(sizes, default=(0, 0, -1))
-            raise OutOfMemoryError(
-                f"{self._sources[-file].place(-line)}: memory ran out, or a worker was killed. "
-                f"This was the longest record in hand, with {size:,} characters. {MEMORY_ADVICE}"
-            ) from None
+            raise self._out_of_memory() from None
+        finally:
+            shards.discard()
+
+    def _out_of_memory(self) -> OutOfMemoryError:
+        """Names the likeliest record."""
+        sizes = ((r.size, -b.file, -r.line) for b in self._pool.under_way for r in b.records)
+        size, file, line = max(sizes, default=(0, 0, -1))
+        return OutOfMemoryError(
+            f"{self._sources[-file].place(-line)}: memory ran out, or a worker was killed. "
+            f"This was the longest record in hand, with {size:,} characters. {MEMORY_ADVICE}"
+        )
 
     def _refuse_bad(self, bundle: _Bundle, encoded: Encoded, *, has_others: bool) -> None:
         if not encoded.bad or (self._options.skip_bad and not encoded.is_fatal):

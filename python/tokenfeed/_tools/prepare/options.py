@@ -1,57 +1,85 @@
 """The options of `prepare`, checked before anything slow is done."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, fields, replace
-from typing import Any
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Annotated, Any, NamedTuple
 
 from tokenfeed._base import ConfigError, check
 from tokenfeed._storage.paths import as_path
 from tokenfeed._storage.storage import LOCAL
-from tokenfeed._tools.prepare.inputs import Reading
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.proteins import GAPS
+from tokenfeed._tools.prepare.syntax import TEXT_UNITS
 from tokenfeed._write import series
 
-ALLOWANCES = ("dna", "lists", "promptless", "repeats", "roles", "unknown")
+_FORMATS = ("jsonl", "json", "csv", "tsv", "fasta", "text")
+_ALLOWANCES = ("dna", "lists", "promptless", "repeats", "roles", "unknown")
 
 
-@dataclass(frozen=True)
+class Flag(NamedTuple):
+    """How the command offers an option. By default the flag has the option's type and name."""
+
+    help: str
+    type: Any = None
+    name: str | None = None
+
+
+@dataclass
 class Options:
-    """Each field is the flag of that name, but `input_format` is --from."""
+    """These lines are the signature of both `tokenfeed.prepare` and `tokenfeed prepare`."""
 
-    tokenizer: Any
-    text_key: str | None
-    prompt_key: str | None
-    completion_key: str | None
-    messages_key: str | None
-    chosen_key: str | None
-    rejected_key: str | None
-    id_key: str | None
-    chat: bool
-    chat_template: Any
-    eos_token: str | None
-    split_special: bool | None
-    gaps: str | None
-    text_unit: str
-    input_format: str | None
-    limit: int | None
-    format: str
-    shard_tokens: int
-    skip_bad: bool
-    fast: bool
-    workers: int | None
-    whole_chats: bool
-    ignore: Any
-    allow: Any
-    quiet: bool
-
-    @staticmethod
-    def among(arguments: dict[str, Any]) -> "Options":
-        """The options among a function's `arguments`."""
-        return Options(**{field.name: arguments[field.name] for field in fields(Options)})
+    inputs: str | os.PathLike[str] | Iterable[Any]
+    out: str | os.PathLike[str]
+    _: KW_ONLY
+    tokenizer: Annotated[Any, Flag("A Hugging Face name or folder, bytes or esm2.", str)]
+    text_key: Annotated[str | None, Flag("The column of plain text.")] = None
+    prompt_key: Annotated[str | None, Flag("The column of prompts.")] = None
+    completion_key: Annotated[str | None, Flag("The column of completions.")] = None
+    messages_key: Annotated[str | None, Flag("The column of chats.")] = None
+    chosen_key: Annotated[str | None, Flag("The column of better replies.")] = None
+    rejected_key: Annotated[str | None, Flag("The column of worse replies.")] = None
+    id_key: Annotated[str | None, Flag("The column of ids to keep.")] = None
+    chat: Annotated[bool, Flag("Take string prompts and answers for turns of a chat.")] = False
+    whole_chats: Annotated[bool, Flag("Never make several documents of one chat.")] = False
+    ignore: Annotated[
+        str | Collection[str] | None,
+        Flag("A column, or a key of messages, to leave out.", list[str]),
+    ] = None
+    allow: Annotated[
+        str | Collection[str] | None,
+        Flag(f"What an error asks about: {', '.join(_ALLOWANCES)}.", list[str]),
+    ] = None
+    chat_template: Annotated[
+        str | os.PathLike[str] | None,
+        Flag("A Jinja file, in place of the tokenizer's template.", str),
+    ] = None
+    eos_token: Annotated[str | None, Flag("The token that ends plain documents.")] = None
+    split_special: Annotated[
+        bool | None,
+        Flag(
+            "Whether a special token that the data spells is text. Default: yes, unless the "
+            "record is rendered already."
+        ),
+    ] = None
+    gaps: Annotated[str | None, Flag("For alignments: keep or remove.")] = None
+    text_unit: Annotated[str, Flag("A document in a plain text file: line, paragraph or file.")] = (
+        "line"
+    )
+    input_format: Annotated[
+        str | None, Flag(f"{', '.join(_FORMATS)}. Default: by content.", name="--from")
+    ] = None
+    limit: Annotated[int | None, Flag("Read only this many records.")] = None
+    format: str = "megatron"
+    shard_tokens: int = series.DEFAULT_SHARD_TOKENS
+    skip_bad: Annotated[bool, Flag("Skip and count bad records.")] = False
+    fast: Annotated[bool, Flag("Encode plain text with a faster engine.")] = False
+    workers: Annotated[int | None, Flag("Processes. Default: all cores.")] = None
+    quiet: Annotated[bool, Flag("Show no progress or summary.")] = False
 
     def __post_init__(self) -> None:
-        series.checked_shard_tokens(self.shard_tokens, self.format, "uint16")
+        # The dtype is not known yet, but every format holds every tokenizer's.
+        self.shard_tokens = series.checked_shard_tokens(self.shard_tokens, self.format, "uint16")
         check.optional_integer("--workers", self.workers, 1, 4096)
         check.optional_integer("--limit", self.limit, 1, check.MAX_COUNT)
         if self.gaps is not None:
@@ -63,20 +91,22 @@ class Options:
                 check.flag(name, value)
             elif name.endswith(("_key", "_token")) and not isinstance(value, str | None):
                 raise ConfigError(f"{name} must be a string, not {value!r}.")
+        self.keys = self._checked_keys()
+        check.choice("--text-unit", self.text_unit, TEXT_UNITS)
+        if self.input_format is not None:
+            check.choice("--from", self.input_format, _FORMATS)
 
-    def reading(self) -> Reading:
+    def _checked_keys(self) -> Keys:
         columns = (self.text_key, self.prompt_key, self.completion_key, self.messages_key)
         keys = Keys(*columns, self.chosen_key, self.rejected_key, self.id_key, self.chat)
         ignored, allowed = _names("--ignore", self.ignore), _names("--allow", self.allow)
         for name in allowed:
-            check.choice("--allow", name, ALLOWANCES)
+            check.choice("--allow", name, _ALLOWANCES)
         if both := ignored & keys.named:
             raise ConfigError(
                 f"--ignore names {min(both)!r}, and so does another option. Drop one."
             )
-        return Reading(
-            replace(keys, ignored=ignored, allowed=allowed), self.input_format, self.text_unit
-        )
+        return replace(keys, ignored=ignored, allowed=allowed)
 
     def template_source(self) -> str | None:
         """The content of the --chat-template file."""

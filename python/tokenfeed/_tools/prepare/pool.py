@@ -1,5 +1,6 @@
 """Runs a function over items in worker processes, in order and in bounded memory."""
 
+import collections
 import contextlib
 import multiprocessing
 import os
@@ -7,7 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
 from tokenfeed._base import TokenfeedError
@@ -61,6 +62,8 @@ class Pool(ProcessPoolExecutor):
     def __init__(self, function: Callable[[Any], Any], workers: int) -> None:
         context = multiprocessing.get_context("fork")
         self._depth = _AHEAD * workers
+        # The items that `results` has taken, and that its caller has not finished with.
+        self.under_way: collections.deque[Any] = collections.deque()
         try:
             super().__init__(workers, context, _start_worker, (function, os.getpid()))
             self.submit(int)  # A dummy task, as an executor forks only when it gets its first.
@@ -75,7 +78,14 @@ class Pool(ProcessPoolExecutor):
         self, items: Iterable[_Item], argument: Callable[[_Item], Any]
     ) -> Iterator[tuple[_Item, Any]]:
         """Each item in turn, with `function(argument(item))`. Only the argument is pickled."""
-        return map_ahead(lambda item: self.submit(_call, argument(item)), items, self._depth)
+
+        def start(item: _Item) -> Future[Any]:
+            self.under_way.append(item)
+            return self.submit(_call, argument(item))
+
+        for result in map_ahead(start, items, self._depth):
+            yield result
+            self.under_way.popleft()
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if error_type is not None:

@@ -24,13 +24,7 @@ class Recipe:
     """
 
     def __init__(
-        self,
-        sources: list[Source],
-        tokenizer: Tokenizer,
-        options: Options,
-        shard_tokens: int,
-        *,
-        is_plain: bool,
+        self, sources: list[Source], tokenizer: Tokenizer, options: Options, *, is_plain: bool
     ) -> None:
         self._sources, self._tokenizer, self._is_plain = sources, tokenizer, is_plain
         template = str(tokenizer.template)
@@ -39,7 +33,7 @@ class Recipe:
             "the tokenizer": (tokenizer.fingerprint, tokenizer.settings),
             "the keys": (options.text_key, options.prompt_key, options.completion_key),
             "--from or --text-unit": (options.input_format, options.text_unit),
-            "--format or --shard-tokens": (options.format, shard_tokens),
+            "--format or --shard-tokens": (options.format, options.shard_tokens),
             _RULES_KEY: _RULES,
             _SPECIALS_KEY: (
                 sorted((k, str(v)) for k, v in tokenizer.variables.items() if k in template),
@@ -53,7 +47,7 @@ class Recipe:
         if options.split_special is not None:
             values["--split-special"] = options.split_special
         # These two only settle an error that may come late, so the job can go on with them.
-        keys = options.reading().keys
+        keys = options.keys
         lists = {"--ignore": keys.ignored - {"split"}, "--allow": keys.allowed - {"unknown"}}
         values |= {flag: sorted(given) for flag, given in lists.items() if given}
         self.hashes = _hashes(values)

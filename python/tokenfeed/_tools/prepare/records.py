@@ -46,16 +46,13 @@ def checked_text(key: str, value: Any) -> str:
     return value
 
 
-def mended(text: str) -> str:
-    r"""JSON with U+FFFD for each half of a character, as in "\ud83d" from a cut emoji."""
-    if not _HALF.search(text):
-        return text
-    return _ESCAPES.sub(lambda found: "\\ufffd" if found[1] else found[0], text)
-
-
-def from_json(text: str) -> Any:
+def from_json(text: str) -> tuple[Any, bool]:
+    r"""The value, and whether U+FFFD has replaced half of a character, as in a cut "\ud83d"."""
+    mended = text
+    if _HALF.search(text):
+        mended = _ESCAPES.sub(lambda found: "\\ufffd" if found[1] else found[0], text)
     try:
-        return json.loads(mended(text))
+        return json.loads(mended), mended != text
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise BadRecordError(f"this is not valid JSON ({cause})") from None

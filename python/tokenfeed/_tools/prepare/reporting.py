@@ -3,7 +3,6 @@
 import itertools
 import logging
 import time
-from typing import Any
 
 from tokenfeed import _display as display
 from tokenfeed._formats.trees import Found
@@ -15,13 +14,11 @@ from tokenfeed._tools.prepare.tasks import Task
 _SKIPS_SHOWN = 10
 
 
-def run(inputs: Found | Source, out: Any, options: Options, task: Task | None) -> None:
+def run(inputs: Found | Source, options: Options, task: Task | None) -> None:
     """Only the command has a `task`, and only its summary goes to standard output."""
-    strays, sources = [], [inputs] if isinstance(inputs, Source) else []
+    sources, strays = [inputs] if isinstance(inputs, Source) else [], []
     if isinstance(inputs, Found):
-        reading = options.reading()
-        strays = inputs.strays
-        sources = [File(inputs.storage, path, reading) for path in inputs.files]
+        sources, strays = [File(path, options) for path in inputs.files], inputs.strays
     skips = itertools.count()
 
     def on_skip(fault: str) -> None:
@@ -29,17 +26,18 @@ def run(inputs: Found | Source, out: Any, options: Options, task: Task | None) -
             display.complain("Skipped", fault)
 
     # The job's workers are forked first, because the progress bar starts a thread.
-    with Job(sources, out, options, task) as job:
+    with Job(sources, options, task) as job:
         started = time.perf_counter()
         with display.progress("Tokenising", job.total_bytes, is_shown=not options.quiet) as advance:
             job.run(advance, on_skip)
         seconds = time.perf_counter() - started
 
+    out = str(options.out)
     if task and job.manifest is None:
         facts = {"task": f"{task.number} of {task.total} is done; the last to end finishes {out}"}
     else:
         assert job.manifest
-        facts = display.dataset_facts(str(out), job.manifest)
+        facts = display.dataset_facts(out, job.manifest)
     facts |= job.facts() | display.facts_of_strays(strays)
     facts["time"] = f"{seconds:,.2f} s, {job.new_tokens / seconds:,.0f} tokens/s"
     for label, text in facts.items():

@@ -18,7 +18,6 @@ from tokenfeed._tools.prepare.records import (
     ShapeError,
     checked_text,
     from_json,
-    mended,
     to_json,
 )
 from tokenfeed._tools.prepare.values import Content, Values
@@ -67,7 +66,7 @@ def sample_of(record: Record, keys: Keys) -> Sample:
         return Sample("FASTA entry", checked_text("sequence", value[1]), id=value[0])
     is_mended = False
     if record.form == "json":
-        is_mended, value = mended(value) != value, from_json(value)
+        value, is_mended = from_json(value)
     if isinstance(value, list) and value and isinstance(value[0], dict) and not keys.named:
         value = {"messages": value}
     if isinstance(value, str) and not keys.id:

@@ -22,7 +22,7 @@ class Survey:
     """Raises if none of them can be used. So a wrong file is refused before a tokenizer loads."""
 
     def __init__(self, sources: list[Source], options: Options) -> None:
-        self._options, self._keys = options, options.reading().keys
+        self._options, self._keys = options, options.keys
         self._samples: list[Sample] = []
         self._places: list[str] = []
         records = ((source, record) for source in sources for record in source.peek())

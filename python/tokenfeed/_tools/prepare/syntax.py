@@ -84,3 +84,6 @@ def fasta(text: TextIO) -> Iterator[Record]:
                 yield record._replace(value=(id or None, record.value), form="fasta")
             elif record.value:
                 yield record._replace(value=BadRecordError("no '>' line comes before it"))
+
+
+TEXT_UNITS = {"line": lines, "paragraph": paragraphs, "file": whole}

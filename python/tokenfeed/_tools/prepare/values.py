@@ -13,13 +13,7 @@ from tokenfeed._tools.prepare.chat import turns
 from tokenfeed._tools.prepare.chat.entries import checked_weight, messages_in
 from tokenfeed._tools.prepare.chat.messages import Message
 from tokenfeed._tools.prepare.keys import Keys
-from tokenfeed._tools.prepare.records import (
-    BadRecordError,
-    Record,
-    checked_text,
-    from_json,
-    mended,
-)
+from tokenfeed._tools.prepare.records import BadRecordError, Record, checked_text, from_json
 
 Content: TypeAlias = str | list[Message]
 
@@ -94,14 +88,14 @@ class Values:
         if not isinstance(value, str):
             return value
         try:
-            found = from_json(value)
+            found, is_mended = from_json(value)
         except BadRecordError:
             with contextlib.suppress(
                 MemoryError, RecursionError, SyntaxError, TypeError, ValueError
             ):
                 return _python_value(value)
             raise
-        self.is_mended |= mended(value) != value
+        self.is_mended |= is_mended
         return found
 
     def parsed_or_same(self, value: Any) -> Any:

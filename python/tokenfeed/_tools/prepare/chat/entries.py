@@ -248,7 +248,7 @@ def _call(given: Any) -> Call:
 
 def _decoded(what: str, value: Any) -> Any:
     try:
-        return from_json(value) if isinstance(value, str) else value
+        return from_json(value)[0] if isinstance(value, str) else value
     except BadRecordError as error:
         raise BadRecordError(f"has {what} as a string, and {error}") from None
 
