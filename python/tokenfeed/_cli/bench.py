@@ -47,9 +47,7 @@ def bench(
     world_size: Annotated[int, typer.Option(help="Stream as rank 0 of so many.")] = 1,
 ) -> None:
     """Stream a corpus through the loader, and report tokens per second and row fill."""
-    reading = dict(
-        format=format, dtype=dtype, eos_id=eos_id, bos_id=bos_id, io=io, index_dir=index_dir
-    )
+    reading = options.of_corpus(locals())
     batches: dict[str, Any] = dict(packing=packing, seq_len=seq_len, batch_size=batch_size)
     blocks = blocks or lanes is not None
     if blocks and not shuffle:

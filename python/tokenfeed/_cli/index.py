@@ -21,7 +21,7 @@ def index(
     ] = None,
 ) -> None:
     """Store where documents end, so that no rank has to scan for them. Batches stay the same."""
-    chosen = Options(format, dtype, "pread", eos_id, bos_id, index_dir=index_dir)
+    chosen = Options(io="pread", **options.of_corpus(locals()))
     job = Indexing(paths, chosen)
     with display.progress("Indexing", len(job.shards)) as advance:
         job.run(advance)

@@ -36,15 +36,7 @@ def inspect(
     seq_len = check.optional_integer("--seq-len", seq_len, 1, check.MAX_SEQ_LEN)
     lanes = check.optional_integer("--lanes", lanes, 1, _core.MOST_LANES)
     show = check.integer("--show", show, 0, check.MAX_COUNT)
-    corpus = opened(
-        paths,
-        format=format,
-        dtype=dtype,
-        eos_id=eos_id,
-        bos_id=bos_id,
-        label_masks=label_masks,
-        index_dir=index_dir,
-    )
+    corpus = opened(paths, **options.of_corpus(locals()))
     report = report_on(corpus, seq_len, lanes, show, tokenizer)
     if as_json:
         print(json.dumps(report))

@@ -1,9 +1,11 @@
 """The options that several commands share."""
 
-from typing import Annotated
+from dataclasses import fields
+from typing import Annotated, Any
 
 import typer
 
+from tokenfeed._formats.opening import Options
 from tokenfeed._formats.registry import PARSERS
 
 Paths = Annotated[
@@ -26,3 +28,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Out = Annotated[str, typer.Option(help="The folder for the new dataset.")]
 OutFormat = Annotated[str, typer.Option(help="What to write: megatron, llmc or raw.")]
 ShardTokens = Annotated[int, typer.Option(help="The most tokens in a shard.")]
+
+
+def of_corpus(given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of Corpus among those that a command was `given`."""
+    return {each.name: given[each.name] for each in fields(Options) if each.name in given}

@@ -18,17 +18,7 @@ def verify(
     index_dir: options.IndexDir = None,
 ) -> None:
     """Read everything: check indexes, the range of ids and checksums. Exits with 1 on damage."""
-    job = Verification(
-        paths,
-        format=format,
-        dtype=dtype,
-        io="pread",
-        eos_id=eos_id,
-        bos_id=bos_id,
-        vocab_size=vocab_size,
-        label_masks=label_masks,
-        index_dir=index_dir,
-    )
+    job = Verification(paths, io="pread", **options.of_corpus(locals()))
     faults, shards = 0, f"{len(job.shards):,} shard(s)"
     with display.progress("Verifying", len(job.shards)) as advance:
         for fault in job.faults(advance):

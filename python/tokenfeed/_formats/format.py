@@ -133,9 +133,7 @@ class Format:
         return None
 
     @classmethod
-    def readers(
-        cls, storage: Storage, folder: str, columns: Columns, dtype: str | None
-    ) -> list[Reader]:
+    def readers(cls, storage: Storage, folder: str, columns: Columns) -> list[Reader]:
         """For `convert`: the readers of a folder that it `owns`. Empty if that is read in place."""
         return []
 

@@ -31,9 +31,7 @@ class HuggingFace(Format):
     }
 
     @classmethod
-    def readers(
-        cls, storage: Storage, folder: str, columns: Columns, dtype: str | None
-    ) -> list[Reader]:
+    def readers(cls, storage: Storage, folder: str, columns: Columns) -> list[Reader]:
         listed = cls.tables_in(storage, folder)
         return [functools.partial(_read, storage, table, columns) for table in listed]
 

@@ -90,9 +90,7 @@ class Litdata(Format):
         return Chunks(storage, folder).paths() if cls.owns(storage, folder) else None
 
     @classmethod
-    def readers(
-        cls, storage: Storage, folder: str, columns: Columns, dtype: str | None
-    ) -> list[Reader]:
+    def readers(cls, storage: Storage, folder: str, columns: Columns) -> list[Reader]:
         chunks = Chunks(storage, folder)
         return [functools.partial(_read, storage, chunks, columns)] if chunks.obstacle else []
 

@@ -36,10 +36,8 @@ class Mds(Format):
         )
 
     @classmethod
-    def readers(
-        cls, storage: Storage, folder: str, columns: Columns, dtype: str | None
-    ) -> list[Reader]:
-        return [functools.partial(_read, storage, folder, columns, dtype)]
+    def readers(cls, storage: Storage, folder: str, columns: Columns) -> list[Reader]:
+        return [functools.partial(_read, storage, folder, columns)]
 
 
 def _array(path: str, data: memoryview, encoding: str, dtype: str | None) -> npt.NDArray[Any]:
@@ -65,9 +63,7 @@ def _array(path: str, data: memoryview, encoding: str, dtype: str | None) -> npt
     return values
 
 
-def _read(
-    storage: Storage, folder: str, columns: Columns, dtype: str | None
-) -> Iterator[Documents]:
+def _read(storage: Storage, folder: str, columns: Columns) -> Iterator[Documents]:
     with storage.json_in(os.path.join(folder, "index.json")) as index:
         shards = [
             (
@@ -90,7 +86,7 @@ def _read(
         columns.token_key(path, [name for name, _ in encodings])
         rows = (
             {
-                name: _array(path, data, encoding, dtype)
+                name: _array(path, data, encoding, columns.dtype)
                 for (name, encoding), data in zip(encodings, fields_of(item, sizes), strict=True)
                 if columns.wants(name, is_array=encoding.startswith("ndarray"))
             }

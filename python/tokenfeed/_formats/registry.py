@@ -45,9 +45,9 @@ def shards_listed_in(storage: Storage, folder: str, names: list[str]) -> list[st
     return next((shards for shards in answers if shards is not None), None)
 
 
-def readers_of(storage: Storage, path: str, columns: Columns, dtype: str | None) -> list[Reader]:
+def readers_of(storage: Storage, path: str, columns: Columns) -> list[Reader]:
     """For `convert`: the readers of the data at `path`. There are none if it is read in place."""
     for format in FORMATS:
         if format.owns(storage, path):
-            return format.readers(storage, path, columns, dtype)
+            return format.readers(storage, path, columns)
     return loose_tables(storage, path, columns)

@@ -31,7 +31,8 @@ class Column(NamedTuple):
 class Columns:
     """Knows which columns hold tokens and masks. `key` names the tokens' column, if given."""
 
-    def __init__(self, key: str | None) -> None:
+    def __init__(self, key: str | None, dtype: str | None) -> None:
+        self.dtype = dtype  # The user's, for a column of bare bytes.
         self._keys = (key,) if key else _TOKEN_KEYS
         self._required = {*self._keys, *_MASK_KEYS, "labels", "attention_mask", "seq_lengths"}
         self.names = {*self._required, *_LENGTHS, *_STARTS, *_POSITIONS, *_NUMBERS}

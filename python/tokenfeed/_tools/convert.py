@@ -21,7 +21,7 @@ from tokenfeed._formats.joins import joins_between
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._formats.rows import Columns
 from tokenfeed._storage.paths import absolute, as_path, is_url
-from tokenfeed._storage.storage import LOCAL, Storage
+from tokenfeed._storage.storage import LOCAL
 from tokenfeed._write import series
 
 
@@ -64,15 +64,12 @@ def _from_corpus(corpus: Corpus) -> Input:
     )
 
 
-def _from_rows(
-    storage: Storage, paths: list[str], key: str | None, dtype: str | None
-) -> Input | None:
+def _from_rows(paths: list[str], columns: Columns) -> Input | None:
     """The input for tables, MDS and the like. None if the paths can be read in place instead."""
     entries = [as_path("each of paths", path) for path in paths]
-    matched = [matches_of(storage, entry) or [entry] for entry in entries]
+    matched = [matches_of(LOCAL, entry) or [entry] for entry in entries]
     matches = list(itertools.chain.from_iterable(matched))
-    columns = Columns(key)
-    found = [registry.readers_of(storage, match, columns, dtype) for match in matches]
+    found = [registry.readers_of(LOCAL, match, columns) for match in matches]
     if not (readers := list(itertools.chain.from_iterable(found))):
         return None
     for match, own in zip(matches, found, strict=True):
@@ -110,7 +107,7 @@ def open_input(
     eos_id, bos_id = template.eos_id, options["bos_id"]
     dtype = options["dtype"] and check.token_dtype(options["dtype"])
     is_in_place = options["format"] or options["label_masks"] or any(map(is_url, paths))
-    source = None if is_in_place else _from_rows(LOCAL, paths, key, dtype)
+    source = None if is_in_place else _from_rows(paths, Columns(key, dtype))
     if source is None:
         source = _from_corpus(_opened(paths, eos_id=eos_id, **options))
     if not recut:

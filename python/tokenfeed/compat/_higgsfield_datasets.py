@@ -9,12 +9,11 @@ import torch
 from torch.utils.data import Dataset
 
 from tokenfeed._base import check
+from tokenfeed._settings.fields import IGNORE
 from tokenfeed.compat._feeding import is_from_transformers
 
 Example: TypeAlias = tuple[list[int], list[int]]  # (ids, labels), truncated but not padded.
 Chat: TypeAlias = Sequence[Mapping[str, Any]]
-
-IGNORE = -100
 
 
 class CompletionDataset(Dataset[Mapping[str, str]]):

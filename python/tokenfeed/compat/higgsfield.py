@@ -12,10 +12,10 @@ from torch.utils.data import DistributedSampler, default_collate
 
 from tokenfeed._base import ConfigError, extras
 from tokenfeed._run import Batch, Contents
+from tokenfeed._settings.fields import IGNORE
 from tokenfeed._torch import Ranks, ShardedDataLoader
 from tokenfeed.compat._feeding import ahead, for_another_thread, in_memory, listed_run, settings_for
 from tokenfeed.compat._higgsfield_datasets import (
-    IGNORE,
     ChatCompletionDataset,
     CompletionDataset,
     LMDataset,

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -37,9 +38,7 @@ def check_isolation(
     and gradients, and the random generators, stay as they were.
     """
     fields = list(fields) if isinstance(fields, Iterator) else fields
-    if fault := isolation.fault_of(
-        model, sample.PACKED, fields=fields, first_position=first_position
-    ):
+    if fault := isolation.fault_of(model, sample.Trial(sample.PACKED, fields, first_position)):
         raise ConfigError(fault)
 
 
@@ -52,7 +51,7 @@ class TrainerMixin(StandIns):
     _before_search: dict[str, Any] | None = None  # The loader's state.
     _training: Training | None = None
     _evaluation: Evaluation | None = None
-    _tried: frozenset[checks.Trial] = frozenset()
+    _tried: frozenset[sample.Trial] = frozenset()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -115,18 +114,15 @@ class TrainerMixin(StandIns):
         if not isinstance(dataloader, Evaluation):
             return super().evaluation_loop(dataloader, *arguments, **options)
         args, gather = self.args, self.gather_function
-        before = args.per_device_eval_batch_size, args.average_tokens_across_devices
-        args.per_device_eval_batch_size = dataloader.loader.batch_size
-        # With this off, every model returns the mean loss of this rank's own tokens.
-        args.average_tokens_across_devices = False
-        self._evaluation = dataloader
-        self.gather_function: Any = lambda rows: dataloader.without_filler(gather(rows))
-        try:
-            with weights.in_batches(dataloader.loader):
-                output = super().evaluation_loop(dataloader, *arguments, **options)
-        finally:
-            args.per_device_eval_batch_size, args.average_tokens_across_devices = before
-            self.gather_function, self._evaluation = gather, None
+        with (
+            patch.object(args, "per_device_eval_batch_size", dataloader.loader.batch_size),
+            # With this off, every model returns the mean loss of this rank's own tokens.
+            patch.object(args, "average_tokens_across_devices", False),
+            patch.object(self, "_evaluation", dataloader),
+            patch.object(self, "gather_function", lambda x: dataloader.without_filler(gather(x))),
+            weights.in_batches(dataloader.loader),
+        ):
+            output = super().evaluation_loop(dataloader, *arguments, **options)
         loss, weight = self.accelerator.reduce(dataloader.totals.to(args.device)).tolist()
         if weight:
             output.metrics[f"{options.get('metric_key_prefix', 'eval')}_loss"] = loss / weight

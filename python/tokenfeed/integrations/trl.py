@@ -1,8 +1,8 @@
 """Makes TRL's DPOTrainer use, save and resume a Loader of preference pairs, packed or not."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import trl
@@ -40,8 +40,6 @@ class DPOMixin(TrainerMixin):
     chosen tokens.
     """
 
-    precompute_ref_logps: bool
-    loss_weights: list[float]
     _tokens_per_pair = 1.0  # The chosen ones, in the update or the evaluation under way.
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -107,7 +105,7 @@ class DPOMixin(TrainerMixin):
         terms = zip(self.loss_types, self.loss_weights, strict=True)
         weights = [weight * share if name == "sft" else weight for name, weight in terms]
         with (
-            self._using(precompute_ref_logps=True, loss_weights=weights),
+            patch.multiple(self, precompute_ref_logps=True, loss_weights=weights),
             stacking.uneven_gathers(self.accelerator, stack.num_pairs),
         ):
             loss = super().compute_loss(stack.through(model), stacked)
@@ -122,18 +120,8 @@ class DPOMixin(TrainerMixin):
     def evaluate(self, eval_dataset: Any = None, *arguments: Any, **options: Any) -> Any:
         # TRL would refuse new data once the reference model is gone. A Loader's pairs need none.
         is_precomputed = self.precompute_ref_logps and not all(are_loaders(eval_dataset))
-        with self._using(precompute_ref_logps=is_precomputed):
+        with patch.multiple(self, precompute_ref_logps=is_precomputed):
             return super().evaluate(eval_dataset, *arguments, **options)
-
-    @contextlib.contextmanager
-    def _using(self, **values: Any) -> Iterator[None]:
-        """Sets these attributes of TRL's for a while."""
-        before = {name: getattr(self, name) for name in values}
-        self.__dict__.update(values)
-        try:
-            yield
-        finally:
-            self.__dict__.update(before)
 
     def _precompute_ref_logps(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(loader := loader_behind(dataset), Loader):

@@ -1,5 +1,6 @@
 """Megatron's order of samples: how large it is, and where it is kept."""
 
+import functools
 import hashlib
 import os
 import re
@@ -105,12 +106,7 @@ class Builder:
         self.seq_len = seq_len
         self._seed = check.integer("seed", seed, 0, 2**32 - 1)
         self._cache = None if cache_dir is None else absolute(as_path("the cache", cache_dir))
-        self._sources: dict[str, Source] = {}
-
-    def source(self, prefix: str) -> Source:
-        if prefix not in self._sources:
-            self._sources[prefix] = Source(prefix)
-        return self._sources[prefix]
+        self.source = functools.cache(Source)
 
     def samples(
         self, split: str, shares: list[Share], weights: list[float] | None, size: int | None

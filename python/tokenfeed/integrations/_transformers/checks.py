@@ -2,7 +2,7 @@
 
 import logging
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenfeed._base import ConfigError
 from tokenfeed._loader import Loader
@@ -194,15 +194,7 @@ def check_pairs(contents: Contents, args: Any) -> None:
         )
 
 
-class Trial(NamedTuple):
-    """The kind of batch on which to try a model."""
-
-    layout: sample.Layout
-    fields: tuple[str, ...]
-    first_position: int
-
-
-def trial_for(loader: Loader) -> Trial | None:
+def trial_for(loader: Loader) -> sample.Trial | None:
     """Rows like the loader's, or None unless it is up to the model to find their segments."""
     settings, keys = loader._settings, loader._supply.contents.sides[0]
     # With segment_ids, the user's compute_loss makes its own attention mask.
@@ -212,19 +204,17 @@ def trial_for(loader: Loader) -> Trial | None:
     layout = sample.PACKED if settings.is_packed else sample.FULL if is_concat else sample.PADDED
     fields = ("transformers", *(key for key in _OPTIONAL_KEYS if key in keys))
     # Some kernels take packed documents only in a batch of one row.
-    return Trial(layout[: loader.batch_size], fields, settings.first_position)
+    return sample.Trial(layout[: loader.batch_size], fields, settings.first_position)
 
 
-def check_model(trainer: Any, trial: Trial) -> None:
+def check_model(trainer: Any, trial: sample.Trial) -> None:
     """Does what `check_isolation` does, if that can do no harm."""
     log = logging.getLogger("tokenfeed").info
     if _needs_other_processes(trainer):
         log("tokenfeed: check_isolation was not run, as this process can't run the model alone.")
         return
     try:
-        fault = isolation.fault_of(
-            trainer.model, trial.layout, fields=trial.fields, first_position=trial.first_position
-        )
+        fault = isolation.fault_of(trainer.model, trial)
     except Exception as error:
         # A model that can't take the made-up batch may still train well on the real ones.
         log("tokenfeed: check_isolation could not run the model: %s", error)

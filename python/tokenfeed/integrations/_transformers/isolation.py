@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tokenfeed.integrations._transformers.borrowing import Borrowed, borrowed
-from tokenfeed.integrations._transformers.sample import Layout, Sample, max_positions, sample_for
+from tokenfeed.integrations._transformers.sample import Sample, Trial, max_positions, sample_for
 
 # The relative change of logits that rounding may explain: in float32, in the TF32 that a GPU may
 # use for float32, and in 16 bits or fewer.
@@ -14,11 +14,10 @@ _ROUNDING_32, _ROUNDING_TF32, _ROUNDING_16 = 1e-3, 1e-2, 1e-1
 _LEAST_INFLUENCE = 1e-7
 
 
-def fault_of(module: Any, layout: Layout, **options: Any) -> str | None:
-    """What goes wrong and how to avoid it, or None. `options` are arguments for a Loader."""
+def fault_of(module: Any, trial: Trial) -> str | None:
+    """What goes wrong and how to avoid it, or None."""
     with borrowed(module) as model:
-        table = model.embeddings.weight
-        sample = sample_for(model.config, len(table), table.device, layout, options)
+        sample = sample_for(model, trial)
         faults = []
         if shift := _shift_of_positions(model, sample):
             given = int(sample.batch["position_ids"][0, 0])
@@ -28,7 +27,7 @@ def fault_of(module: Any, layout: Layout, **options: Any) -> str | None:
             )
             sample.batch["position_ids"] = sample.batch["position_ids"] + shift
         if _differs_from_alone(model, sample) or _influence(model, sample) > _LEAST_INFLUENCE:
-            is_packed = len(layout[0]) > 1
+            is_packed = len(trial.layout[0]) > 1
             others = "the other documents" if is_packed else "the padding"
             faults.append(
                 f"lets {others} in a row change a document's logits. Give the Loader "
@@ -37,7 +36,7 @@ def fault_of(module: Any, layout: Layout, **options: Any) -> str | None:
             )
     if not faults:
         return None
-    return f"with fields={options['fields']!r}, this {model.name} model " + " It also ".join(faults)
+    return f"with fields={trial.fields!r}, this {model.name} model " + " It also ".join(faults)
 
 
 def _shift_of_positions(model: Borrowed, sample: Sample) -> int:

@@ -12,12 +12,21 @@ from tokenfeed._corpus import Corpus
 from tokenfeed._loader import Loader
 from tokenfeed._settings.fields import NUM_ITEMS
 from tokenfeed._write.writer import Writer
+from tokenfeed.integrations._transformers.borrowing import Borrowed
 
 # For each row, the lengths of its documents in twelfths of the row. The rest is padding.
 Layout: TypeAlias = tuple[tuple[int, ...], ...]
 PACKED: Layout = ((2, 2, 7), (3, 2, 7))
 PADDED: Layout = ((7,), (6,))
 FULL: Layout = ((12,), (12,))
+
+
+class Trial(NamedTuple):
+    """The kind of batch on which to try a model. The last two are arguments for a Loader."""
+
+    layout: Layout
+    fields: Any
+    first_position: int
 
 
 class Sample(NamedTuple):
@@ -31,10 +40,8 @@ def max_positions(config: Any) -> int:
     return limit if isinstance(limit, int) and limit > 0 else 64
 
 
-def sample_for(
-    config: Any, vocab_size: int, device: torch.device, layout: Layout, options: dict[str, Any]
-) -> Sample:
-    """`options` are more arguments for the Loader, such as `fields`."""
+def sample_for(model: Borrowed, trial: Trial) -> Sample:
+    config, vocab_size = model.config, len(model.embeddings.weight)
     twelfth = min(4, max_positions(config) // 14)  # Some models leave the first positions unused.
     if not twelfth:
         raise ConfigError(
@@ -43,7 +50,7 @@ def sample_for(
         )
     documents = [
         (row, slice(twelfth * start, twelfth * stop))
-        for row, lengths in enumerate(layout)
+        for row, lengths in enumerate(trial.layout)
         for start, stop in itertools.pairwise(itertools.accumulate(lengths, initial=0))
     ]
     ordinary, generator = _ordinary_ids(config, vocab_size), random.Random(0)
@@ -56,15 +63,21 @@ def sample_for(
         with Writer(folder, dtype="int32") as writer:
             for ids in tokens:
                 writer.add(ids)
-        sizes: dict[str, Any] = dict(seq_len=12 * twelfth, batch_size=len(layout))
         with Loader(
-            Corpus(folder), packing="greedy", rank=0, world_size=1, **sizes, **options
+            Corpus(folder),
+            seq_len=12 * twelfth,
+            batch_size=len(trial.layout),
+            packing="greedy",
+            fields=trial.fields,
+            first_position=trial.first_position,
+            rank=0,
+            world_size=1,
         ) as loader:
             batch = loader.batch_at(0)
     if "input_ids" not in batch:
-        raise ConfigError(f"fields is {options['fields']!r}, without 'input_ids'. Add it.")
+        raise ConfigError(f"fields is {trial.fields!r}, without 'input_ids'. Add it.")
     inputs = {
-        key: value.to(device) if isinstance(value, torch.Tensor) else value
+        key: value.to(model.embeddings.weight.device) if isinstance(value, torch.Tensor) else value
         for key, value in batch.items()
         if key not in ("labels", NUM_ITEMS)
     }

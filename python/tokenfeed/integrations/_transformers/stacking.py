@@ -10,9 +10,10 @@ TRL wants one row for each side, with the chosen sides first, and no filler. Two
 The model still runs on the packed row. Only its outputs, a few numbers a token, are stacked.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.nn.functional import pad
@@ -85,9 +86,8 @@ class Stack:
         if "padding_mask" in batch:
             self._rows["attention_mask"] = batch["padding_mask"]
         sides = batch["pair_ids"].flatten()
-        taken = (sides >= 0).nonzero()[
-            :, 0
-        ]  # The slots of side 0, then those of side 1, and so on.
+        # The slots of side 0, then those of side 1, and so on.
+        taken = (sides >= 0).nonzero()[:, 0]
         lengths = sides[taken].bincount(minlength=2 * max(self.num_pairs, 1))
         starts = pad(taken, (0, 1))[lengths.cumsum(0) - lengths]
         lengths, starts = (values.view(-1, 2).T.reshape(-1, 1) for values in (lengths, starts))
@@ -123,8 +123,7 @@ class Stack:
         return run
 
 
-@contextlib.contextmanager
-def uneven_gathers(accelerator: Any, num_pairs: int) -> Iterator[None]:
+def uneven_gathers(accelerator: Any, num_pairs: int) -> AbstractContextManager[Any]:
     """TRL gathers a value for each pair for its logs, which needs as many pairs on every rank."""
     gather = accelerator.gather
     counts = gather(torch.tensor([num_pairs], device=accelerator.device))
@@ -137,8 +136,4 @@ def uneven_gathers(accelerator: Any, num_pairs: int) -> Iterator[None]:
         gathered = gather(pad(values, (0, most - len(values))))
         return gathered[is_pair] if is_pair.any() else gathered
 
-    accelerator.gather = gather_pairs
-    try:
-        yield
-    finally:
-        del accelerator.gather
+    return patch.object(accelerator, "gather", gather_pairs)

@@ -10,6 +10,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import transformers.trainer
 
@@ -184,23 +185,17 @@ class Training:
         state.global_step, state.init_training_references = epoch * updates + done, put_back
 
 
-@contextlib.contextmanager
-def no_replay() -> Iterator[None]:
+def no_replay() -> contextlib.AbstractContextManager[Any]:
     """Before transformers 5.25, Trainer has no `get_resumed_dataloader` to override.
 
     It calls accelerate's `skip_first_batches` instead, so that is replaced for the time being.
     """
     module: Any = transformers.trainer
     if hasattr(module.Trainer, "get_resumed_dataloader"):
-        yield
-        return
+        return contextlib.nullcontext()
     original = module.skip_first_batches
 
     def skip(batches: Any, count: int) -> Any:
         return batches.skip(count) if isinstance(batches, Training) else original(batches, count)
 
-    module.skip_first_batches = skip
-    try:
-        yield
-    finally:
-        module.skip_first_batches = original
+    return patch.object(module, "skip_first_batches", skip)
