@@ -38,7 +38,7 @@ def find_files(storage: Storage, name: str, paths: Paths) -> list[str]:
 
 
 def find_data(name: str, paths: Paths) -> Found:
-    """The same for local raw data: without strays, and only if each folder's files belong together."""
+    """The same for local raw data: without strays, and only if a folder's files belong together."""
     found = Found([], [])
     for entry in LOCAL.locations(name, paths):
         matches = _matches(LOCAL, name, entry)

@@ -40,14 +40,13 @@ class _Bundle(NamedTuple):
     bytes_done: int
 
 
-class Job(contextlib.ExitStack):
-    """Entering it loads the tokenizer and starts the workers. `run` then does the work.
+class Job:
+    """`started` loads the tokenizer and starts the workers. Within it, `run` does the work.
 
     Without a `task` it does all of the work, and waits if another process is already at it.
     """
 
     def __init__(self, sources: list[Source], options: Options, task: Task | None) -> None:
-        super().__init__()
         self._sources, self._options = sources, options
         self._out = absolute(as_path("--out", options.out))
         self._task, self._waits = task or Task(0, 1), task is None
@@ -61,13 +60,11 @@ class Job(contextlib.ExitStack):
         self._splits: dict[int, set[str]] = {}  # For each file, what its column "split" has said.
         self._formats: collections.Counter[str] = collections.Counter()
 
-    def __enter__(self) -> "Job":
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(without_tokenizer_threads())
-            workers = self._options.workers or default_workers(self._task)
-            self._pool = stack.enter_context(Pool(self._set_up(), workers))
-            self.push(stack.pop_all())
-        return self
+    @contextlib.contextmanager
+    def started(self) -> Iterator[None]:
+        workers = self._options.workers or default_workers(self._task)
+        with without_tokenizer_threads(), Pool(self._set_up(), workers) as self._pool:
+            yield
 
     def run(self, on_progress: Callable[[int], None], on_skip: Callable[[str], None]) -> None:
         if self.manifest:

@@ -25,8 +25,9 @@ def run(inputs: Found | Source, options: Options, task: Task | None) -> None:
         if next(skips) < _SKIPS_SHOWN and not options.quiet:
             display.complain("Skipped", fault)
 
+    job = Job(sources, options, task)
     # The job's workers are forked first, because the progress bar starts a thread.
-    with Job(sources, options, task) as job:
+    with job.started():
         started = time.perf_counter()
         with display.progress("Tokenising", job.total_bytes, is_shown=not options.quiet) as advance:
             job.run(advance, on_skip)
