@@ -1,16 +1,16 @@
 """The loader, which puts a stream of rows, a position, the fields and their delivery together."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec, get_type_hints
+from typing import Any, Concatenate, NamedTuple, NoReturn, ParamSpec
 
 import torch
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, check
 from tokenfeed._base.deferring import Deferring, later
+from tokenfeed._base.signatures import sign
 from tokenfeed._corpus.blend import is_deferred
 from tokenfeed._old_pickles import upgraded
 from tokenfeed._position.choices import BatchSize
@@ -41,17 +41,8 @@ class Piece(NamedTuple):
 def _with_signature_of(
     model: Callable[_Arguments, Settings],
 ) -> Callable[[Any], Callable[Concatenate["Loader", _Arguments], None]]:
-    """Shows type checkers, `help` and Python's own errors a constructor's arguments."""
-
-    def signed(constructor: Any) -> Any:
-        original, types = vars(model)["__init__"], get_type_hints(model)
-        original.__qualname__ = constructor.__qualname__
-        parameters = inspect.signature(original).parameters.items()
-        plain = [each.replace(annotation=types.get(name, each.empty)) for name, each in parameters]
-        constructor.__signature__ = inspect.Signature(plain)
-        return constructor
-
-    return signed
+    """Tells type checkers too."""
+    return lambda function: sign(function, model)
 
 
 class Loader(Deferring):

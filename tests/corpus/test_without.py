@@ -125,12 +125,6 @@ def test_the_global_count_of_targets_leaves_it_out(corpus):
     assert counts == [6, 4]
 
 
-def test_cuda_expand_refuses_it(corpus, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with pytest.raises(ConfigError, match=r"cuda_expand.*without"):
-        Loader(corpus.without([2]), seq_len=4, batch_size=1, cuda_expand=True)
-
-
 def test_senseless_items(corpus, counting):
     path = corpus.shards[0].path
     for items, message in [

@@ -140,11 +140,7 @@ class Tracker(Locked):
         if snapshot.jumps != self.jumps:
             return False
         self._move_to(snapshot.position, snapshot.is_restored)
-        self.step, self._first_step, self.is_settled = (
-            snapshot.step,
-            snapshot.first_step,
-            snapshot.is_settled,
-        )
+        _, self.step, self._first_step, _, self.is_settled, _ = snapshot
         return True
 
     def begin_loop(self, epoch: int | None = None) -> None:
@@ -205,9 +201,8 @@ class Tracker(Locked):
 
     def set_weights(self, changes: Mapping[str, float]) -> None:
         with self.lock:
-            position = self._now().reweighted(
-                reweighted(self.stream.data, changes), self.stream.mix
-            )
+            data = reweighted(self.stream.data, changes)
+            position = self._now().reweighted(data, self.stream.mix)
             if position.stream.mix.shares == self.stream.mix.shares:
                 self._position = position  # The batches made ahead are still the right ones.
             else:

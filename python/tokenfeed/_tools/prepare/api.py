@@ -1,12 +1,12 @@
 """`tokenfeed.prepare`: the command of that name, from Python."""
 
-import inspect
 import itertools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, get_type_hints
+from typing import Any, ParamSpec
 
 from tokenfeed._base import ConfigError
+from tokenfeed._base.signatures import sign
 from tokenfeed._corpus import Corpus
 from tokenfeed._formats.trees import Found, find_data
 from tokenfeed._tools.prepare.inputs import Source
@@ -19,16 +19,8 @@ _Arguments = ParamSpec("_Arguments")
 def _with_signature_of(
     model: Callable[_Arguments, Options],
 ) -> Callable[[Any], Callable[_Arguments, Corpus]]:
-    """Shows type checkers, `help` and Python's own errors the function's arguments."""
-
-    def signed(function: Any) -> Any:
-        vars(model)["__init__"].__qualname__, types = function.__qualname__, get_type_hints(model)
-        parameters = inspect.signature(model).parameters.items()
-        plain = [each.replace(annotation=types[name]) for name, each in parameters]
-        function.__signature__ = inspect.signature(function).replace(parameters=plain)
-        return function
-
-    return signed
+    """Tells type checkers too."""
+    return lambda function: sign(function, model)
 
 
 @_with_signature_of(Options)
