@@ -273,7 +273,10 @@ def test_the_recipe_for_a_spike_names_the_real_document_on_any_rank(tmp_path, ba
 def test_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
-        assert not heading or f"# {heading.replace('-', ' ')}\n" in re.sub("[',]", "", text.lower())
+        titles = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+        assert not heading or heading in [
+            re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles
+        ]
 
 
 @pytest.mark.parametrize("name", tokenfeed.__all__)
