@@ -1,16 +1,15 @@
 """Whether a saved state belongs to a loader's data and settings."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from tokenfeed._base import StateError
 from tokenfeed._corpus import LONE_SOURCE
 from tokenfeed._corpus.identity import BOTH_IDS, has_same_documents
 from tokenfeed._position.position import Position
-from tokenfeed._position.state import arguments_in
+from tokenfeed._position.state import Entries, arguments_in, entries_in
 from tokenfeed._settings import BLOCKS, Settings
 
-_Entries: TypeAlias = dict[str, dict[str, Any]]  # A state's "sources", by name.
 _DATA_TERMS = {
     "num_tokens": "token count",
     "range": "range in its files",
@@ -22,13 +21,13 @@ _DATA_TERMS = {
 
 def check_fit(state: Mapping[str, Any], first: Position) -> None:
     """For the loader that starts at `first`."""
-    saved = {entry["name"]: entry for entry in state["sources"]}
+    saved = entries_in(state)
     _check_kind(state, saved, first)
     _check_arguments(state, first.stream.settings)
     _check_data(saved, first)
 
 
-def _check_kind(state: Mapping[str, Any], saved: _Entries, first: Position) -> None:
+def _check_kind(state: Mapping[str, Any], saved: Entries, first: Position) -> None:
     """A finite blend's turns follow from its sources' rows, so none of those may change."""
     was = state.get("is_finite_blend", False), set(saved), state["order"]["seq_len"]
     now = first.stream.mix.is_finite, set(first.fingerprints), first.stream.settings.seq_len
@@ -59,7 +58,7 @@ def _check_arguments(state: Mapping[str, Any], settings: Settings) -> None:
     )
 
 
-def _check_data(saved: _Entries, first: Position) -> None:
+def _check_data(saved: Entries, first: Position) -> None:
     names = list(first.fingerprints)
     if names == [LONE_SOURCE] and LONE_SOURCE not in saved:
         raise StateError(

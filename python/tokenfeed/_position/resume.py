@@ -11,7 +11,7 @@ from tokenfeed._position.choices import Choices
 from tokenfeed._position.fit import check_fit
 from tokenfeed._position.position import Position
 from tokenfeed._position.seal import unseal
-from tokenfeed._position.state import parse, write
+from tokenfeed._position.state import entries_in, parse, write
 
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
@@ -83,7 +83,7 @@ def _moved_on(state: Mapping[str, Any], first: Position) -> Position:
 
 def _weighted_as_saved(state: Mapping[str, Any], data: Corpus | Blend) -> Corpus | Blend:
     """With the weights that set_weights gave the saved loader, if this one was made as that was."""
-    ours, saved = weights_of(data), {entry["name"]: entry for entry in state["sources"]}
+    ours, saved = weights_of(data), entries_in(state)
     theirs = {name: entry["made_with"] for name, entry in saved.items() if "made_with" in entry}
     used = {name for name, entry in saved.items() if entry["weight"]}
     if not theirs or shares_of(theirs) != shares_of(ours) or not used <= ours.keys():

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from tokenfeed._base import check
 from tokenfeed._corpus.blend import weights_of
@@ -16,6 +16,7 @@ from tokenfeed._settings import Settings
 # goes inside "position", unless it has its default.
 _IN_ORDER = ("seq_len", "packing", "overflow", "shuffle", "seed", "repeat")
 _MOST_CREDIT = 2**48
+Entries: TypeAlias = dict[str, dict[str, Any]]  # A state's "sources", by name.
 
 
 def write(position: Position, more: Mapping[str, Any], behind: int = 0) -> dict[str, Any]:
@@ -79,6 +80,10 @@ def _entries(position: Position) -> list[dict[str, Any]]:
     return entries
 
 
+def entries_in(state: Mapping[str, Any]) -> Entries:
+    return {entry["name"]: entry for entry in state["sources"]}
+
+
 def arguments_in(state: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     """What the saved loader's `settings.saved()` gave."""
     return {
@@ -94,7 +99,7 @@ def parse(state: Mapping[str, Any], first: Position) -> tuple[Position, Mix]:
 
     It is `steps_behind` steps before the state's own.
     """
-    stream, entries = first.stream, {entry["name"]: entry for entry in state["sources"]}
+    stream, entries = first.stream, entries_in(state)
     first_row = _count(state.get("origin_rows", state["anchor_rows"]))
     mix = Mix(
         stream.order,

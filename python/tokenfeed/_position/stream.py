@@ -120,8 +120,8 @@ class Stream:
     def rows_from(self, here: Place, world_size: int) -> _core.RowSource:
         place = self._cursors(here)
         # Where one round ends and the next begins, a rank may hold its blocks of both.
-        held = 2 * self.native.bytes_held(place, world_size)
-        if self.settings.shuffle == BLOCKS and held > check.MEMORY:
+        has_blocks = self.settings.shuffle == BLOCKS
+        if has_blocks and (held := 2 * self.native.bytes_held(place, world_size)) > check.MEMORY:
             raise ConfigError(
                 f"this rank would keep up to {held:,} bytes of blocks in memory, more than this "
                 f"machine has. Use more ranks, or lower lanes from {self.settings.num_lanes:,}; "

@@ -130,8 +130,9 @@ class Settings:
     balance: Annotated[int | None, _whole(1, check.MAX_COUNTED_ROWS)] = None
     predict_bos: Annotated[bool | None, check.flag] = None
 
-    # These follow from the arguments. They are worked out once, as there may be many sources.
+    # These follow from the arguments. They are worked out once, as each is read often.
     sources: list[Source] = field(init=False)
+    keys: dict[str, str] = field(init=False)  # Those that `fields` names, each with its field.
     bos_targets: list[bool] = field(init=False)  # For each source, or empty if all are false.
 
     def __post_init__(self) -> None:
@@ -148,6 +149,7 @@ class Settings:
             values["shuffle"] = BLOCKS
         values["repeat"] |= bool(weights_of(self.data))  # A blend with weights is always endless.
         values["sources"] = [] if self.data is NO_DATA else sources_of(self.data)
+        values["keys"] = field_names.keys_for(self.fields)
         values["bos_targets"] = self._bos_targets()
 
     def arguments(self) -> dict[str, Any]:
@@ -186,11 +188,6 @@ class Settings:
     @property
     def slice(self) -> Slice:
         return self.context_parallel._slice if self.context_parallel else Slice()
-
-    @property
-    def keys(self) -> dict[str, str]:
-        """The keys that `fields` names, each with the field that it holds."""
-        return field_names.keys_for(self.fields)
 
     def has_field(self, *names: str) -> bool:
         return not set(names).isdisjoint(self.keys.values())
