@@ -21,15 +21,11 @@ from benchmarks.harness.data import Data, loader_of
 from benchmarks.harness.result import TIME, Figures, Result
 from benchmarks.harness.sizes import scaled
 from benchmarks.harness.timing import in_turn, milliseconds
-from tokenfeed.integrations.trl import DPOMixin
+from tokenfeed.integrations.trl import DPOTrainer
 
 PAIRS = Path(os.environ.get("DPO_PAIRS", SAMPLES / "dpo" / "preferences.jsonl"))
 VOCAB_SIZE, BATCH_SIZE, ROUNDS = 8192, 2, 3
 FILLED = "Slots filled, %"
-
-
-class Trainer(DPOMixin, trl.DPOTrainer):
-    pass
 
 
 def tokenizer_for(records: list[dict[str, str]]) -> Any:
@@ -77,7 +73,7 @@ def dpo(data: Data) -> Result:
         return {TIME: took, "Updates": updates, "Tokens": tokens, FILLED: 100 * tokens / slots}
 
     def ours() -> Figures:
-        took = milliseconds(make(Trainer, loader).train)
+        took = milliseconds(make(DPOTrainer, loader).train)
         slots = len(loader) * BATCH_SIZE * loader.seq_len  # Those of filler rows count too.
         return figures(took, len(loader), corpus.num_tokens, slots)
 

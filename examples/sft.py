@@ -10,11 +10,7 @@ import tempfile
 import transformers
 
 import tokenfeed
-from tokenfeed.integrations.transformers import TrainerMixin
-
-
-class Trainer(TrainerMixin, transformers.Trainer):
-    pass
+from tokenfeed.integrations.transformers import Trainer
 
 
 def write_questions(folder: str) -> str:

@@ -16,7 +16,6 @@ from support.helpers import firsts, geometry, take, torchrun, written
 from support.shards import ROOT
 from support.tiny_models import IS_OLD
 from tokenfeed import Blend, ConfigError, Corpus, Loader, ShardError, StateError
-from tokenfeed.integrations import transformers as integration
 from tokenfeed.integrations.transformers import TrainerMixin
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -271,7 +270,7 @@ def test_floats_of_the_data_are_not_rounded_under_deepspeed(folder):
 def test_a_missing_private_method_names_the_tested_versions(monkeypatch):
     monkeypatch.delattr(transformers.Trainer, "_save_checkpoint")
     with pytest.raises(ConfigError, match=r"needs Trainer\._save_checkpoint.* 4\.57\.1 and 5"):
-        type("Mine", (TrainerMixin, transformers.Trainer), {})
+        runs.Trainer(runs.llama())
 
 
 def test_loss_weights_are_applied(folder):
@@ -297,6 +296,6 @@ def test_unsuitable_loaders_are_refused(folder, options, cause):
 def test_a_wrong_order_of_bases_or_an_old_transformers_is_refused(monkeypatch):
     with pytest.raises(ConfigError, match=r"Wrong\(TrainerMixin, Trainer\)"):
         type("Wrong", (transformers.Trainer, TrainerMixin), {})
-    monkeypatch.setattr(integration.transformers, "__version__", "4.56.2")
+    monkeypatch.setattr("transformers.__version__", "4.56.2")
     with pytest.raises(ConfigError, match=r"4\.57 or later, not 4\.56\.2"):
-        type("Right", (TrainerMixin, transformers.Trainer), {})
+        runs.Trainer(runs.llama())

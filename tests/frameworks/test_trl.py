@@ -174,7 +174,7 @@ def test_what_is_refused(folder):
         ("sft", unmasked, {}, "'labels', 'attention_mask'"),
         ("sft", text, dict(packing=True), "packing=True has no effect on a Loader"),
         ("sft", text, dict(assistant_only_loss=True), "assistant_only_loss=True has no effect"),
-        ("dpo", text, {}, "DPOMixin needs preference pairs"),
+        ("dpo", text, {}, "DPOTrainer needs preference pairs"),
         ("dpo", pairs, dict(trainer=Plain), "not DPOTrainer. For DPOTrainer, use"),
         ("dpo", runs.loader_in(folder, "dpo", fields="input_ids"), {}, "fields='transformers'"),
         ("dpo", bare, stored, "this corpus has none"),
@@ -182,7 +182,7 @@ def test_what_is_refused(folder):
     ]:
         with pytest.raises(ConfigError, match=cause):
             runs.trainer_of(folder, kind, data, **arguments).train()
-    with pytest.raises(ConfigError, match="DPOMixin gives no logits"):
+    with pytest.raises(ConfigError, match="DPOTrainer gives no logits"):
         (trainer := runs.trainer_of(folder, "dpo", pairs)).predict(pairs)
     trainer.compute_metrics = lambda _: {}
     with pytest.raises(ConfigError, match="Leave compute_metrics out"):

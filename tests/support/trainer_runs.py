@@ -19,15 +19,11 @@ from support.helpers import written
 from support.shards import ROOT
 from support.tiny_models import tiny_model
 from tokenfeed import ConfigError, Corpus, Loader, MaskedLM
-from tokenfeed.integrations.transformers import TrainerMixin, check_isolation
+from tokenfeed.integrations.transformers import Trainer, check_isolation
 
 IDS = list(range(3, 28))  # The last global batch has filler, and a rank may have only that.
 SIZES = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
 STOP = 4  # Updates; an epoch has at least 4 of them under accumulation, and 7 without.
-
-
-class Trainer(TrainerMixin, transformers.Trainer):
-    pass
 
 
 def write_data(folder):
@@ -40,9 +36,9 @@ def loader_in(folder, **options):
 
 
 def from_the_docs(name, **names):
-    """The class of that name in docs/trainers.md. `names` are those that its example needs."""
+    """The class of that name in docs/resuming.md. `names` are those that its example needs."""
     examples = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/trainers.md").read_text(), re.DOTALL
+        r"```python\n(.*?)```", (ROOT / "docs/resuming.md").read_text(), re.DOTALL
     )
     [example] = (example for example in examples if f"class {name}" in example)
     exec(example, names)

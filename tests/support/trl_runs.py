@@ -19,20 +19,11 @@ from support import model
 from support.helpers import written
 from support.tiny_models import tiny_model
 from tokenfeed import Corpus, Loader
-from tokenfeed.integrations.transformers import TrainerMixin
-from tokenfeed.integrations.trl import DPOMixin
+from tokenfeed.integrations.trl import DPOTrainer, SFTTrainer
 
 EOS = 2
 ROWS = 4  # In a global batch. The last one has filler, and for a rank only that.
 KINDS = ["sft", "dpo", "packed dpo"]
-
-
-class SFTTrainer(TrainerMixin, trl.SFTTrainer):
-    pass
-
-
-class DPOTrainer(DPOMixin, trl.DPOTrainer):
-    pass
 
 
 def some_ids(key, most):

@@ -18,9 +18,8 @@ from tokenfeed.integrations._transformers.evaluation import Evaluation
 from tokenfeed.integrations._transformers.stand_ins import StandIns
 from tokenfeed.integrations._transformers.training import Training, no_replay
 
-__all__ = ["TrainerMixin", "check_isolation"]
+__all__ = ["Trainer", "TrainerMixin", "check_isolation"]
 
-_OLDEST = (4, 57)
 _FLOAT32 = (
     weights.WEIGHTS,
     "reference_logps",
@@ -43,9 +42,9 @@ def check_isolation(
 
 
 class TrainerMixin(StandIns):
-    """Lets a `Loader` be any of Trainer's datasets. Write `class Mine(TrainerMixin, Trainer)`.
+    """Lets a `Loader` be any dataset of a class that derives from transformers' Trainer.
 
-    It serves TRL's SFTTrainer in the same way.
+    Write `class Mine(TrainerMixin, TheirTrainer)`.
     """
 
     _before_search: dict[str, Any] | None = None  # The loader's state.
@@ -53,9 +52,13 @@ class TrainerMixin(StandIns):
     _evaluation: Evaluation | None = None
     _tried: frozenset[sample.Trial] = frozenset()
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        checks.check_versions(type(self))
+        super().__init__(*arguments, **options)
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        checks.check_subclass(cls, TrainerMixin, transformers.Trainer, transformers, _OLDEST)
+        checks.check_bases(cls, TrainerMixin, transformers.Trainer)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         if not isinstance(loader := self.train_dataset, Loader):
@@ -195,3 +198,7 @@ class TrainerMixin(StandIns):
         if (trial := checks.trial_for(loader)) is not None and trial not in self._tried:
             checks.check_model(self, trial)
             self._tried |= {trial}
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """transformers' Trainer, which also takes a `Loader` as any of its datasets."""

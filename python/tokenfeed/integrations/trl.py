@@ -1,4 +1,4 @@
-"""Makes TRL's DPOTrainer use, save and resume a Loader of preference pairs, packed or not."""
+"""Makes TRL's SFTTrainer and DPOTrainer use, save and resume a Loader."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,12 +14,11 @@ from tokenfeed.integrations._transformers.evaluation import Evaluation
 from tokenfeed.integrations._transformers.stand_ins import are_loaders, loader_behind
 from tokenfeed.integrations.transformers import TrainerMixin
 
-__all__ = ["DPOMixin"]
+__all__ = ["DPOMixin", "DPOTrainer", "SFTTrainer"]
 
-_OLDEST = (1, 20)
 _NO_LOGITS = (
-    "DPOMixin gives no logits. Leave compute_metrics out, and call evaluate() in place of "
-    "predict(): it reports the loss and the rewards."
+    "with a Loader, DPOTrainer gives no logits. Leave compute_metrics out, and call evaluate() in "
+    "place of predict(): it reports the loss and the rewards."
 )
 # How the names of TRL's logs start, and what each is a mean over: its factors for the pairs, the
 # chosen tokens and the rejected tokens.
@@ -34,10 +33,10 @@ _MEANS = {
 
 
 class DPOMixin(TrainerMixin):
-    """Lets a `Loader` be any of DPOTrainer's datasets. Write `class Mine(DPOMixin, DPOTrainer)`.
+    """Lets a `Loader` of pairs be any dataset of a class that derives from TRL's DPOTrainer.
 
-    The loss is TRL's own, averaged over all the pairs of an update; its "sft" term, over their
-    chosen tokens.
+    Write `class Mine(DPOMixin, TheirTrainer)`. The loss is TRL's own, averaged over all the pairs
+    of an update; its "sft" term, over their chosen tokens.
     """
 
     _tokens_per_pair = 1.0  # The chosen ones, in the update or the evaluation under way.
@@ -48,7 +47,7 @@ class DPOMixin(TrainerMixin):
         super().__init__(*arguments, **options)
 
     def __init_subclass__(cls, **options: Any) -> None:
-        checks.check_subclass(cls, DPOMixin, trl.DPOTrainer, trl, _OLDEST)
+        checks.check_bases(cls, DPOMixin, trl.DPOTrainer)
         super().__init_subclass__(**options)
 
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
@@ -136,3 +135,11 @@ class DPOMixin(TrainerMixin):
 
     def _weight_of(self, batch: Any) -> Any:
         return stacking.count_pairs(batch)
+
+
+class DPOTrainer(DPOMixin, trl.DPOTrainer):
+    """TRL's DPOTrainer, which also takes a `Loader` of preference pairs as any of its datasets."""
+
+
+class SFTTrainer(TrainerMixin, trl.SFTTrainer):
+    """TRL's SFTTrainer, which also takes a `Loader` as any of its datasets."""

@@ -1,7 +1,7 @@
 """What Trainer would do wrongly with a Loader: each is an error."""
 
 import logging
-from types import ModuleType
+import sys
 from typing import Any
 
 from tokenfeed._base import ConfigError
@@ -14,6 +14,7 @@ from tokenfeed.integrations._transformers.tokenizer import check_tokenizer
 
 _OPTIONAL_KEYS = ("attention_mask", "seq_idx")  # Other fields that transformers' models take.
 _TESTED = "transformers 4.57.1 and 5.27.1, and TRL 1.20"
+_OLDEST = {"Trainer": (4, 57), "DPOTrainer": (1, 20)}  # Versions of the class's library.
 # The private methods that the mixins override or call, for each class that has them.
 _PRIVATE = {
     "Trainer": (
@@ -28,28 +29,30 @@ _PRIVATE = {
 }
 
 
-def check_subclass(
-    kind: type, mixin: type, trainer: type, library: ModuleType, oldest: tuple[int, int]
-) -> None:
-    """Of a class that has `mixin` as a base. `trainer` is the class of `library` that it serves."""
+def check_bases(kind: type, mixin: type, trainer: type) -> None:
+    """Of a class that has `mixin` as a base. `trainer` is the stock class that it serves."""
     order = kind.__mro__
-    if trainer not in order:
-        return
-    if order.index(trainer) < order.index(mixin):
+    if trainer in order and order.index(trainer) < order.index(mixin):
         raise ConfigError(
             f"{kind.__name__} lists {trainer.__name__} before {mixin.__name__}, which then has no "
             f"effect. Write class {kind.__name__}({mixin.__name__}, {trainer.__name__})."
         )
-    if tuple(map(int, library.__version__.split(".")[:2])) < oldest:
-        raise ConfigError(
-            f"{mixin.__name__} needs {library.__name__} {oldest[0]}.{oldest[1]} or later, not "
-            f"{library.__version__}. Upgrade {library.__name__}."
-        )
-    for base in filter(_is_stock, order):
+
+
+def check_versions(kind: type) -> None:
+    """Of the libraries whose trainers `kind` derives from."""
+    for base in filter(_is_stock, kind.__mro__):
+        library = base.__module__.partition(".")[0]
+        version, oldest = sys.modules[library].__version__, _OLDEST.get(base.__name__, (0, 0))
+        if tuple(map(int, version.split(".")[:2])) < oldest:
+            raise ConfigError(
+                f"tokenfeed's {base.__name__} needs {library} {oldest[0]}.{oldest[1]} or later, "
+                f"not {version}. Upgrade {library}."
+            )
         for name in _PRIVATE.get(base.__name__, ()):
             if not hasattr(base, name):
                 raise ConfigError(
-                    f"{mixin.__name__} needs {base.__name__}.{name}, which the installed version "
+                    f"tokenfeed needs {base.__name__}.{name}, which the installed version "
                     f"doesn't have. Install a version that it was tested with: {_TESTED}."
                 )
 
@@ -144,12 +147,12 @@ def check_fields(kind: Any, contents: Contents, *, needs_labels: bool) -> None:
     if owner not in ("Trainer", "SFTTrainer"):
         raise ConfigError(
             f"TrainerMixin serves Trainer and SFTTrainer, not {owner}. For DPOTrainer, use "
-            "tokenfeed.integrations.trl.DPOMixin; for others, override compute_loss."
+            "that of tokenfeed.integrations.trl, or its DPOMixin; for others, override compute_loss."
         )
     if contents.has_pairs:
         raise ConfigError(
-            f"the Loader holds preference pairs, for which {owner} has no loss. Use DPOTrainer "
-            "with tokenfeed.integrations.trl.DPOMixin, or override compute_loss."
+            f"the Loader holds preference pairs, for which {owner} has no loss. Use "
+            "tokenfeed.integrations.trl.DPOTrainer, or override compute_loss."
         )
     needed = {"input_ids", "labels"} if needs_labels else {"input_ids"}
     if contents.settings.is_packed:
@@ -169,15 +172,15 @@ def check_pairs(contents: Contents, args: Any) -> None:
     keys = contents.sides[0].keys()
     if not contents.has_pairs:
         raise ConfigError(
-            "DPOMixin needs preference pairs, but the Loader's corpus holds documents. Prepare "
+            "DPOTrainer needs preference pairs, but the Loader's corpus holds documents. Prepare "
             "records that have 'chosen' and 'rejected'."
         )
     if not keys >= (
         set(TRANSFORMERS) if contents.settings.is_packed else {"chosen_input_ids", "chosen_labels"}
     ):
         raise ConfigError(
-            f"the Loader's fields are {', '.join(sorted(keys))}, but DPOMixin needs the model's "
-            "inputs and labels. Use fields='transformers'."
+            f"the Loader's fields are {', '.join(sorted(keys))}, but DPOTrainer needs the "
+            "model's inputs and labels. Use fields='transformers'."
         )
     if not args.precompute_ref_log_probs:
         return
