@@ -16,7 +16,7 @@ REPEATS = 20
 
 
 def memory_bound_mb(lanes: int, block_rows: int, world_size: int, *, fetches: bool) -> float:
-    """As docs/guarantees.md has it: two rounds of blocks, and what is fetched and filled ahead."""
+    """As docs/internals/faults.md has it: two rounds of blocks, and what is made ahead."""
     tokens = SEQ_LEN * block_rows
     block = 16 * tokens / MEAN_LENGTH + 32 * block_rows + 2 * tokens * fetches
     return (2 * lanes / world_size * block + (32 + 128 * fetches) * 2**20) / 1e6

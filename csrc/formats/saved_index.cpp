@@ -1,4 +1,4 @@
-// docs/formats.md describes the header of an index.
+// docs/internals/stored-formats.md describes the header of an index.
 
 #include "formats/parser.h"
 

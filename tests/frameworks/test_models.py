@@ -125,7 +125,7 @@ def test_but_single_with_a_mask_works(corpus, name):
 
 @pytest.mark.skipif(IS_OLD, reason="the table is of the newest transformers")
 def test_the_docs_list_these_models():
-    lines = (ROOT / "docs" / "attention.md").read_text().splitlines()
+    lines = (ROOT / "docs" / "trainers.md").read_text().splitlines()
     for start, names in [("| kept apart |", KEPT_APART), ("| **not** kept apart |", MIXED)]:
         [row] = (line for line in lines if line.startswith(start))
         assert [name for name in names if name not in row] == []

@@ -166,13 +166,13 @@ def in_child(test):
     return forked
 
 
-def torchrun(*command):
+def torchrun(*command, env=None):
     """On two ranks, over loopback."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     launcher = [sys.executable, "-m", "torch.distributed.run", *options.split()]
-    return run(*launcher, *command, env={"PYTHONPATH": str(ROOT / "tests")})
+    return run(*launcher, *command, env={"PYTHONPATH": str(ROOT / "tests"), **(env or {})})
 
 
 def run_python(code, *arguments, **options):

@@ -1,4 +1,4 @@
-"""Tiny untrained models, by the names under which docs/attention.md lists them."""
+"""Tiny untrained models, by the names under which docs/trainers.md lists them."""
 
 import torch
 import transformers

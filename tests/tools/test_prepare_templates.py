@@ -158,7 +158,7 @@ def trls(name, chat):
 
 
 def without_known_differences(text):
-    """The differences from TRL's masks that docs/preparing.md lists."""
+    """The differences from TRL's masks that docs/internals/prepare.md lists."""
     text = re.sub(r"«(<assistant>\n?|<\|start\|>assistant)", r"\1«", text)
     text = re.sub(r"«(\s*(<think>)?\s*</think>)", r"\1«", text)
     return [run.strip().removeprefix("<think>").strip() for run in trained(text)]

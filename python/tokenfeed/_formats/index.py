@@ -1,4 +1,4 @@
-"""Boundary indexes: saved scans of a shard. docs/formats.md describes the format."""
+"""Boundary indexes: saved scans of a shard; see docs/internals/stored-formats.md."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""The manifest of a dataset that tokenfeed wrote. docs/formats.md describes the format."""
+"""The manifest of a dataset that tokenfeed wrote; see docs/internals/stored-formats.md."""
 
 import functools
 import operator

@@ -1,4 +1,4 @@
-"""Writes a position as a saved state, and parses one. docs/formats.md describes the format."""
+"""Writes a position as a saved state, and parses one; see docs/internals/stored-formats.md."""
 
 import itertools
 from collections.abc import Mapping

@@ -1,0 +1,153 @@
+"""Follows each page that is one worked path, given only the files that it asks for.
+
+A folder with the name of a Hub repository stands in for it, with a tiny model or dataset.
+"""
+
+import json
+import math
+import random
+import re
+import shutil
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+
+from support.helpers import documents, torchrun
+from support.pages import DOCS, edited, examples_in, run_examples
+from support.preparing import stock
+from support.shards import ROOT
+from support.tiny_models import tiny_model
+
+SENTENCES = re.findall(r"[A-Z][^.]+\.", " ".join((ROOT / "LICENSE").read_text().split()))
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def write_records(path, records):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def save_llama(name):
+    (tokenizer := stock("qwen2_5")).save_pretrained(name)
+    ids = dict(bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id)
+    sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
+    model = tiny_model("Llama", vocab_size=len(tokenizer), pad_token_id=None, **ids, **sizes)
+    model.save_pretrained(name)
+
+
+def are_equal(weights, others):
+    return all(torch.equal(weights[name], others[name]) for name in weights)
+
+
+def resumes_exactly(script, resume, last_step):
+    """Runs a script that ends in `trainer.train()`, and again from its last checkpoint but one."""
+    unbroken = run_examples([script])("train()").trainer
+    assert unbroken.state.global_step == last_step
+    shutil.rmtree(f"run/checkpoint-{last_step}")
+    resumed = run_examples(edited([script], {"trainer.train()": resume}))("train(").trainer
+    assert resumed.train_dataset.stats()["batches"] == 1
+    return are_equal(unbroken.model.state_dict(), resumed.model.state_dict())
+
+
+def test_readme():
+    Path("book.txt").write_text("\n".join(SENTENCES))
+    end = run_examples(examples_in(ROOT / "README.md"))("prepare")
+    assert documents(end.corpus) == [[*sentence.encode(), 255] for sentence in SENTENCES]
+    assert {key: value.shape for key, value in end.batch.items()} == {
+        "input_ids": (8, 256),
+        "targets": (8, 256),
+    }
+
+
+def test_quick_start(capsys):
+    Path("book.txt").write_text("\n\n".join(SENTENCES))
+    torch.manual_seed(0)
+    run_examples(examples_in(DOCS / "quick-start.md"))
+    losses = re.findall(r"^step \d+: loss (.*)", capsys.readouterr().out, re.MULTILINE)
+    assert [float(losses[0]), float(losses[-1])] == pytest.approx([5.6, 2.5], abs=0.3)
+
+
+def test_pre_training(capsys):
+    write_records("raw/web-0.jsonl", ({"text": text} for text in SENTENCES * 20))
+    write_records("raw/code-0.jsonl", ({"text": f"x = {i}"} for i in range(2000)))
+    save_llama("HuggingFaceTB/SmolLM2-135M")
+    smaller = {"10_000, 500": "5, 1", "seq_len=2048": "seq_len=128"}
+    commands, script, progress = edited(examples_in(DOCS / "pre-training.md"), smaller)
+    torch.manual_seed(0)
+    unbroken = run_examples([commands, script, progress])("STEPS, SAVE_EVERY")
+    assert [counts["rows"] for counts in unbroken.loader.progress().values()] == [32, 8]
+    assert re.search(r"step 5: validation loss 5\.\d+\nweb: 0\.02 epochs", capsys.readouterr().out)
+
+    Path("checkpoint.pt").unlink()
+    torch.manual_seed(0)
+    run_examples(edited([script], {"5, 1": "2, 1"}))
+    stopped = Path("checkpoint.pt").read_bytes()
+    resumed = run_examples([script])("STEPS")
+    assert resumed.loader.stats()["batches"] == 3
+    assert are_equal(unbroken.model.state_dict(), resumed.model.state_dict())
+
+    Path("checkpoint.pt").write_bytes(stopped)
+    Path("train.py").write_text(*edited([script], {"batch_size=8": "batch_size=4"}))
+    done = torchrun("train.py", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert re.findall(r"step (\d)", done.stdout) == ["3", "4", "5"], done.stderr
+    resumed.loader.load_state_dict(torch.load("checkpoint.pt")["loader"])
+    assert resumed.loader.progress() == unbroken.loader.progress()
+
+
+def chat(i, answer="Yes."):
+    turns = {"user": f"Is {i} a number?", "assistant": answer}
+    return [{"role": role, "content": text} for role, text in turns.items()]
+
+
+def test_fine_tuning():
+    for name, count in [("train", 24), ("test", 3)]:
+        chats = ({"messages": chat(i)} for i in range(count))
+        write_records(f"trl-lib/Capybara/{name}.jsonl", chats)
+    write_records("my_chats.jsonl", [{"messages": chat(99)}])
+    pairs = ({"chosen": chat(i), "rejected": chat(i, "No.")} for i in range(3))
+    write_records("trl-lib/ultrafeedback_binarized/train.jsonl", pairs)
+    save_llama("HuggingFaceTB/SmolLM2-135M-Instruct")
+    changes = {"seq_len=2048": "seq_len=512", "save_steps=500": "save_steps=1"}
+    changes["num_train_epochs=1"] = "num_train_epochs=1, use_cpu=True"
+    script, resume, *rest = edited(examples_in(DOCS / "fine-tuning.md"), changes)
+    assert resumes_exactly(script, resume, last_step=4)
+
+    after = run_examples([script, *rest])
+    evaluated = after("held_out")
+    assert evaluated.validation.stats()["tokens"] == evaluated.held_out.num_tokens
+    mixed = after("Blend")
+    tokens = sum(counts["tokens"] for counts in mixed.mixed.audit().values())
+    assert tokens == mixed.corpus.num_tokens + mixed.extra.num_tokens
+    end = after("DPOTrainer")
+    assert end.loader.stats()["tokens"] == end.pairs.num_tokens
+    assert end.trainer.state.log_history[-1]["train_loss"] == pytest.approx(math.log(2), abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:'pin_memory' argument")
+def test_proteins(capsys):
+    draw = random.Random(0)
+    for name, count in [("train", 20), ("validation", 3)]:
+        residues = ("".join(draw.choices("ACDEFGHIKLMNPQRSTVWY", k=10 + 4 * i)) for i in range(count))
+        Path(f"{name}.fasta").write_text("".join(f">P{i} a\n{r}\n" for i, r in enumerate(residues)))
+    ids = dict(vocab_size=33, pad_token_id=1, mask_token_id=32)
+    esm = tiny_model("ESM", token_dropout=True, hidden_dropout_prob=0, **ids)
+    esm.config.save_pretrained("facebook/esm2_t6_8M_UR50D")
+    smaller = {"seq_len=1024": "seq_len=64", "save_steps=500": "save_steps=1"}
+    commands, script, resume, packed, find = edited(examples_in(DOCS / "proteins.md"), smaller)
+    run_examples([commands])
+    assert resumes_exactly(script, resume, last_step=6)
+
+    setup, line, training = script.partition("arguments = ")
+    after = run_examples([setup, packed, line + training, find])
+    end = after("document_id")
+    assert end.trainer.train_dataset.audit()["data"]["rows"] < 20
+    assert end.trainer.state.epoch == 3
+    assert "P0 [ 0 " in capsys.readouterr().out
