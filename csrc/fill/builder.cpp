@@ -177,6 +177,11 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Constants constants, 
     out.merge<i64>(kTargets, row, row.target_weights, ignore_unweighted);
     out.merge<float>(kLossWeights, row, row.target_weights, replace);
     out.merge<i64>(kLabels, row, masked_labels_, replace);
+    // ESM divides by the sum of each row's mask, so a row without tokens would make its weights
+    // NaN.
+    if (spec_.transform && row.tokens == row.excluded + row.rounding) {
+      out.set(kAttentionMask, row.first, row.first + 1, true);
+    }
     const auto bos = [&] { return static_cast<i64>(*row.corpus->vocabulary().first_id); };
     for (const u32 slot : row.bos_labels) out.set(kLabels, slot, slot + 1, bos());
     for (const u32 slot : row.bos_targets) {

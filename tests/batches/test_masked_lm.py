@@ -125,3 +125,12 @@ def test_senseless_settings(make, name, value):
     settings = {"mask_id": 32, "replace_range": (4, 24), "special_ids": [], name: value}
     with pytest.raises(ConfigError, match=name):
         make(MaskedLM(**settings), dtype=torch.int32)
+
+
+def test_a_row_without_tokens_attends_to_its_first_slot(corpus_of):
+    corpus = corpus_of([5, 6, 2], [7, 2]).without([1])
+    options = dict(seq_len=4, batch_size=3, packing="single", fields=FIELDS)
+    batch = plain(next(Loader(corpus, transform=MaskedLM(9, (3, 8), [2]), **options)))
+    assert batch["attention_mask"] == [[1, 1, 1, 0], [1, 0, 0, 0], [1, 0, 0, 0]]
+    assert batch["labels"][1:] == [[-100] * 4] * 2
+    assert not next(Loader(corpus, **options))["attention_mask"][1:].any()
