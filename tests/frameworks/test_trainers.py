@@ -14,7 +14,7 @@ from support import planned_runs
 from support import trainer_runs as runs
 from support.helpers import firsts, geometry, take, torchrun, written
 from support.shards import ROOT
-from support.tiny_models import IS_OLD
+from support.tiny_models import IS_OLD, tiny_model
 from tokenfeed import Blend, ConfigError, Corpus, Loader, ShardError, StateError
 from tokenfeed.integrations.transformers import TrainerMixin
 
@@ -265,6 +265,22 @@ def test_floats_of_the_data_are_not_rounded_under_deepspeed(folder):
         "reference_logps": -301,
         "other": -300,
     }
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "GPT-NeoX"])
+def test_a_resume_restores_weights_that_have_other_names_on_the_hub(folder, name, caplog):
+    def weights_after(checkpoint):
+        options = dict(max_steps=2, save_steps=1)
+        trainer = runs.trainer_of(folder, tiny_model(name), runs.loader_in(folder), **options)
+        trainer.train(checkpoint)
+        assert trainer.args.per_device_train_batch_size == 8
+        return trainer.model.state_dict()
+
+    unbroken = weights_after(None)
+    torch.testing.assert_close(weights_after(str(folder / "trainer" / "checkpoint-1")), unbroken)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(folder / "trainer" / "checkpoint-2")
+    torch.testing.assert_close(opened.state_dict(), unbroken)
+    assert "do not match" not in caplog.text
 
 
 def test_a_missing_private_method_names_the_tested_versions(monkeypatch):

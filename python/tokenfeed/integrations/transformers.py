@@ -16,7 +16,7 @@ from tokenfeed._settings.fields import IGNORE
 from tokenfeed.integrations._transformers import checks, isolation, sample, weights
 from tokenfeed.integrations._transformers.evaluation import Evaluation
 from tokenfeed.integrations._transformers.stand_ins import StandIns
-from tokenfeed.integrations._transformers.training import Training, no_replay
+from tokenfeed.integrations._transformers.training import Training, no_replay, own_names
 
 __all__ = ["Trainer", "TrainerMixin", "check_isolation"]
 
@@ -78,7 +78,12 @@ class TrainerMixin(StandIns):
         if folder and not self.args.ignore_data_skip:
             self._training.restore(folder)
         checks.check_start(loader, self.args, is_resumed=bool(folder))
-        with no_replay(), weights.in_batches(loader):
+        with (
+            no_replay(),
+            weights.in_batches(loader),
+            # Or else Trainer would warn at a resume that its checkpoint has another batch size.
+            patch.object(self.args, "per_device_train_batch_size", loader.batch_size),
+        ):
             return super().train(resume_from_checkpoint, *arguments, **options)
 
     def get_train_dataloader(self) -> Any:
@@ -169,7 +174,8 @@ class TrainerMixin(StandIns):
             folder = os.path.join(self._get_output_dir(trial), name)
             training.save(folder, state, ends_epoch=self.control.should_epoch_stop)
         try:
-            return super()._save_checkpoint(model, trial, *arguments, **options)
+            with own_names():
+                return super()._save_checkpoint(model, trial, *arguments, **options)
         finally:
             state.epoch = epoch
 

@@ -147,7 +147,7 @@ def check_fields(kind: Any, contents: Contents, *, needs_labels: bool) -> None:
     if owner not in ("Trainer", "SFTTrainer"):
         raise ConfigError(
             f"TrainerMixin serves Trainer and SFTTrainer, not {owner}. For DPOTrainer, use "
-            "that of tokenfeed.integrations.trl, or its DPOMixin; for others, override compute_loss."
+            "tokenfeed.integrations.trl.DPOTrainer; for others, override compute_loss."
         )
     if contents.has_pairs:
         raise ConfigError(

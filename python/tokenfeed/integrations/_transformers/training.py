@@ -9,6 +9,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator
+from functools import partialmethod
 from typing import Any
 from unittest.mock import patch
 
@@ -199,3 +200,14 @@ def no_replay() -> contextlib.AbstractContextManager[Any]:
         return batches.skip(count) if isinstance(batches, Training) else original(batches, count)
 
     return patch.object(module, "skip_first_batches", skip)
+
+
+def own_names() -> contextlib.AbstractContextManager[Any]:
+    """Meanwhile, a model saves its weights under the names that they have in memory.
+
+    transformers 5 saves some, such as Mixtral's experts, under the names that they have on the Hub.
+    Trainer doesn't translate those back, and so would resume without these weights.
+    """
+    model = transformers.PreTrainedModel
+    save = partialmethod(model.save_pretrained, save_original_format=False)
+    return patch.object(model, "save_pretrained", save)
