@@ -33,6 +33,7 @@ def speed(data: Data) -> Result:
         best_fit("best_fit, rank 0 of 1,024", large, rank=0, world_size=1024),
         dense("dense, 250M tokens", small),
         best_fit("best_fit, 250M tokens", small),
+        # So small a corpus has only 128 lanes, so eight ranks each plan the same block.
         dense("dense, 250M tokens, rank 0 of 1,024", small, rank=0, world_size=1024),
     ]
     result = race(data, "Shuffled dense with the transformers fields: 5B tokens", contenders)

@@ -53,6 +53,7 @@ def excess(corpus: Corpus, **options: Any) -> float:
     """By how many per cent the slowest rank of a step exceeds the mean, over 20 updates."""
 
     def cost(batch: dict[str, Any]) -> float:
+        """One term is for the layers that work on each token, and one for attention."""
         lengths = np.diff(batch["cu_seqlens"].numpy())
         return float((lengths * (1 + lengths / 24_576)).sum())
 
@@ -105,6 +106,11 @@ def cpu_of_batch(corpus: Corpus, batch_size: int, **options: Any) -> Figures:
 
 
 def slices(data: Data) -> Result:
+    """A share of 1 means that the C slices together cost as much as the whole batch.
+
+    Two costs don't shrink with a slice: handing tensors over, which the rows of 64 slots show, and
+    the cache misses of `zigzag_segments`, which reads two short pieces of every document.
+    """
     corpus, result = Corpus(write_mix(data), eos_id=EOS), Result("A slice for one of C ranks")
     layouts: Any = "contiguous", "zigzag", "zigzag_segments"
     for rows in (1, 8):

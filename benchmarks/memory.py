@@ -1,4 +1,8 @@
-"""Memory over a long run, as the corpus grows, and in a large blend."""
+"""Memory over a long run, as the corpus grows, and in a large blend.
+
+Private memory is the peak of anonymous memory. The kernel's page tables come on top: they grow to
+0.2% of the mapped bytes that a process has touched, which is why the core limits what it maps.
+"""
 
 from functools import partial
 from pathlib import Path

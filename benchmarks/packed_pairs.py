@@ -61,6 +61,8 @@ def dpo(data: Data) -> Result:
     datasets.disable_progress_bars()
     lines = PAIRS.read_text().splitlines()
     records = [json.loads(line) for line in lines[: scaled(len(lines))]]
+    # prepare leaves out pairs with equal sides, so TRL must not get them either.
+    records = [record for record in records if record["chosen"] != record["rejected"]]
     tokenizer = tokenizer_for(records)
     corpus = tokenfeed.prepare(records, data.folder / "pairs", tokenizer=tokenizer, workers=1)
     longest = max(len(corpus.document(i)) for i in range(corpus.num_documents))

@@ -1,4 +1,8 @@
-"""A corpus of many shards: reading it, with two cores and with one, and opening it."""
+"""A corpus of many shards: reading it, with two cores and with one, and opening it.
+
+Unlike the limit, tokenfeed confirms that each mapped file behind a batch is unchanged. Raise
+`ulimit -n` well above 1,000: without descriptors to spare it checks by path, which is slower.
+"""
 
 import ctypes
 import os
@@ -46,6 +50,8 @@ def speed(data: Data) -> Result:
 
 
 def opening(data: Data) -> Result:
+    """The limit only opens each file and reads its header."""
+
     def timed(count_tokens: Callable[[], int]) -> Figures:
         watch = Stopwatch()
         assert count_tokens() == 100 * MANY

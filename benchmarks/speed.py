@@ -119,6 +119,8 @@ def concat(data: Data) -> Result:
 
 
 def proteins(data: Data) -> Result:
+    """tokenfeed reads the tokens twice: to find where the proteins end, and to copy them."""
+
     def speedrun(make: Any) -> Iterator[Any]:
         os.chdir(data.proteins.parent)  # It takes only relative patterns.
         return iter(make(data.proteins.name, PROTEIN_ROW, 0, 1, 0, EOS, 1, 10**6).next_batch, None)
@@ -203,6 +205,8 @@ def giga(data: Data) -> Result:
 
 
 def start(data: Data) -> Result:
+    """The resident size includes mapped pages of the files, which the kernel can drop."""
+
     def trial(make: Callable[[Path], Any]) -> Figures:
         data.warm(data.huge.with_suffix(".idx"))
         with tempfile.TemporaryDirectory(dir=data.folder) as cache:
@@ -232,6 +236,8 @@ def start(data: Data) -> Result:
 
 
 def settings(data: Data) -> Result:
+    """The defaults, one worker and 8 MiB of batches, hold while more gains only noise here."""
+
     def long_waits(packing: str) -> Figures:
         next(batches := ours("", data.corpus, packing=packing).start())
         return waits(batches, 5000)  # These cross two windows' edges.

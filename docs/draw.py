@@ -22,7 +22,9 @@ def box(x: float, y: float, width: float, colour: str, label: str) -> str:
 
 def picture(width: int, height: int, parts: list[str]) -> str:
     size = f'width="{width}" height="{height}"'
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    start = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    )
     return "\n".join([start, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
 
@@ -60,7 +62,9 @@ def ranks(corpus: Corpus) -> str:
                 for y, [id] in enumerate(batch["input_ids"].tolist()):
                     look = (COLOURS[step], f"row {id}") if id else (EMPTY, "filler")
                     parts.append(box(left + 60 + 100 * step, top + CELL * y, 90, *look))
-    parts.append(text(10, 190, "Each colour is a global batch. It has the same rows on both sides."))
+    parts.append(
+        text(10, 190, "Each colour is a global batch. It has the same rows on both sides.")
+    )
     return picture(790, 205, parts)
 
 

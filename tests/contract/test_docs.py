@@ -110,7 +110,9 @@ def check_migrating(after):
 
 def check_preparing(after):
     printed = after("tokenfeed verify").printed
-    [summary] = re.findall(r"```text\n(shape.*?)```", (DOCS / "preparing.md").read_text(), re.DOTALL)
+    [summary] = re.findall(
+        r"```text\n(shape.*?)```", (DOCS / "preparing.md").read_text(), re.DOTALL
+    )
     assert summary in printed
     assert "no damage" in printed
     assert (Corpus("code").shards[0].format, documents(Corpus("code"))) == ("llmc", CODE)

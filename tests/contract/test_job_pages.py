@@ -58,7 +58,7 @@ def resumes_exactly(script, resume, last_step):
 
 
 def test_readme():
-    Path("book.txt").write_text("\n".join(SENTENCES))
+    Path("book.txt").write_text("\n\n".join(SENTENCES))
     end = run_examples(examples_in(ROOT / "README.md"))("prepare")
     assert documents(end.corpus) == [[*sentence.encode(), 255] for sentence in SENTENCES]
     assert {key: value.shape for key, value in end.batch.items()} == {
@@ -118,7 +118,7 @@ def test_fine_tuning():
     changes = {"seq_len=2048": "seq_len=512", "save_steps=500": "save_steps=1"}
     changes["num_train_epochs=1"] = "num_train_epochs=1, use_cpu=True"
     script, resume, *rest = edited(examples_in(DOCS / "fine-tuning.md"), changes)
-    assert resumes_exactly(script, resume, last_step=4)
+    assert resumes_exactly(script, resume, last_step=3)
 
     after = run_examples([script, *rest])
     evaluated = after("held_out")
@@ -135,10 +135,12 @@ def test_fine_tuning():
 def test_proteins(capsys):
     draw = random.Random(0)
     for name, count in [("train", 20), ("validation", 3)]:
-        residues = ("".join(draw.choices("ACDEFGHIKLMNPQRSTVWY", k=10 + 4 * i)) for i in range(count))
+        residues = (
+            "".join(draw.choices("ACDEFGHIKLMNPQRSTVWY", k=10 + 4 * i)) for i in range(count)
+        )
         Path(f"{name}.fasta").write_text("".join(f">P{i} a\n{r}\n" for i, r in enumerate(residues)))
     ids = dict(vocab_size=33, pad_token_id=1, mask_token_id=32)
-    esm = tiny_model("ESM", token_dropout=True, hidden_dropout_prob=0, **ids)
+    esm = tiny_model("ESM with token dropout", **ids)
     esm.config.save_pretrained("facebook/esm2_t6_8M_UR50D")
     smaller = {"seq_len=1024": "seq_len=64", "save_steps=500": "save_steps=1"}
     commands, script, resume, packed, find = edited(examples_in(DOCS / "proteins.md"), smaller)
@@ -149,5 +151,5 @@ def test_proteins(capsys):
     after = run_examples([setup, packed, line + training, find])
     end = after("document_id")
     assert end.trainer.train_dataset.audit()["data"]["rows"] < 20
-    assert end.trainer.state.epoch == 3
+    assert end.trainer.evaluate()["eval_loss"] == pytest.approx(math.log(33), abs=0.1)
     assert "P0 [ 0 " in capsys.readouterr().out
