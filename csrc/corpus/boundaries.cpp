@@ -131,7 +131,8 @@ void throw_missing_delimiter(const Corpus& corpus, Range searched) {
   throw ShardError(place.shard.file->path(), delimiter_of(corpus).value().text(),
                    " does not occur in the ", searched.size(), " tokens from token ",
                    place.tokens.begin, " on. Check that it is the id of the tokenizer that made ",
-                   "the shards, or use packing=\"concat\", which needs no documents.");
+                   "the shards. If they have no delimiter, leave it out and use ",
+                   "packing=\"concat\", which needs no documents.");
 }
 
 void confirm_indexed_edge(const Corpus& corpus, const Corpus& copy, u64 edge) {

@@ -82,3 +82,9 @@ def test_a_state_knows_the_weights(tmp_path):
     )
     with pytest.raises(StateError, match="hash"):
         other.load_state_dict(one.state_dict())
+
+
+def test_the_warning_for_a_dropped_record_does_not_advise_splitting_it(tmp_path):
+    corpus = written(tmp_path / "a", ([5, 6, 2], [0, 1, 1]), ([7, 2], [0, 1]))
+    with pytest.warns(UserWarning, match="a larger seq_len keeps them"):
+        list(Loader(corpus, seq_len=2, batch_size=1, packing="best_fit", overflow="drop"))

@@ -49,7 +49,7 @@ class Hazards:
     def _of_loss(self, loss: str) -> str:
         settings = self._stream.settings
         fate, cure, more = _LOSSY[settings.overflow], "overflow='split'", ""
-        if self._has_pairs:
+        if self._has_pairs or settings.source_with("has_weights"):
             cure = "a larger seq_len"
         if self._has_pairs and settings.overflow == "truncate":
             fate = "truncated, or dropped if it can't be"

@@ -133,7 +133,8 @@ def check_loader(trainer: Any, loader: Loader) -> None:
     if (ranks := _data_parallel_ranks(trainer)) != loader.world_size:
         raise ConfigError(
             f"the Loader has world_size={loader.world_size}, but Trainer has {ranks} "
-            "data-parallel ranks. Leave its ranks out, or pass their process_group."
+            "data-parallel ranks. Leave its ranks out, or pass their process_group. Without GPUs, "
+            "Trainer joins other processes only if its arguments have use_cpu=True."
         )
     weights.check(trainer, loader, has_own_loss=stock_loss_of(type(trainer)) is None)
     check_tokenizer(trainer.processing_class, loader._tracker.stream.data)
