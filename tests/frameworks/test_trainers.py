@@ -239,6 +239,19 @@ def test_a_compute_loss_that_only_wraps_the_usual_one_gets_the_weights_applied(t
         loss(Wrapping, 0.5)
 
 
+def test_a_subclass_with_other_fields_is_evaluated_by_its_label_names(folder):
+    class Mine(runs.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            logits = model(inputs["input_ids"]).logits
+            loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), inputs["targets"])
+            return loss, {"logits": logits}
+
+    loader = runs.loader_in(folder, batch_size=32, fields=("input_ids", "targets"))
+    with mock.patch.object(runs, "Trainer", Mine):
+        trainer = runs.trainer_of(folder, runs.llama(), None, loader, label_names=["targets"])
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(runs.mean_loss_of_each_token(folder))
+
+
 def test_a_second_train_goes_on_with_an_endless_loader_but_a_trial_starts_again(folder):
     first, second = Corpus(folder / "data").split(1, 1)
     blend, log = Blend({"a": (first, 1), "b": (second, 1)}), []
