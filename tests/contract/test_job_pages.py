@@ -81,13 +81,11 @@ def test_pre_training(capsys):
     save_llama("HuggingFaceTB/SmolLM2-135M")
     smaller = {"10_000, 500": "5, 1", "seq_len=2048": "seq_len=128"}
     commands, script, progress = edited(examples_in(DOCS / "pre-training.md"), smaller)
-    torch.manual_seed(0)
     unbroken = run_examples([commands, script, progress])("STEPS, SAVE_EVERY")
     assert [counts["rows"] for counts in unbroken.loader.progress().values()] == [32, 8]
     assert re.search(r"step 5: validation loss 5\.\d+\nweb: 0\.02 epochs", capsys.readouterr().out)
 
     Path("checkpoint.pt").unlink()
-    torch.manual_seed(0)
     run_examples(edited([script], {"5, 1": "2, 1"}))
     stopped = Path("checkpoint.pt").read_bytes()
     resumed = run_examples([script])("STEPS")
