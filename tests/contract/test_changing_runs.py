@@ -48,6 +48,8 @@ def check_batches(case, batches, rows, names, data, seq_len):
             )
             ids[:] = [id if label == -100 else label for id, label in zip(ids, labels, strict=True)]
         del batch["labels"]
+    for mask in (mask for batch in expected for mask in batch["attention_mask"] if case.masked):
+        mask[0] = mask[0] or not any(mask)  # A row without tokens attends to its first slot.
     expected = [{key: batch[key] for key in found[0]} for batch in expected]
     if case.order["shuffle"] == "blocks":  # Which rank gets which row is not promised.
         found, expected = (
