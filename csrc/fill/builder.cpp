@@ -177,8 +177,7 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Constants constants, 
     out.merge<i64>(kTargets, row, row.target_weights, ignore_unweighted);
     out.merge<float>(kLossWeights, row, row.target_weights, replace);
     out.merge<i64>(kLabels, row, masked_labels_, replace);
-    // ESM divides by the sum of each row's mask, so a row without tokens would make its weights
-    // NaN.
+    // ESM divides by the sum of each row's mask, so an empty mask would make its weights NaN.
     if (spec_.transform && row.tokens == row.excluded + row.rounding) {
       out.set(kAttentionMask, row.first, row.first + 1, true);
     }
