@@ -16,7 +16,7 @@ import torch
 
 from support.helpers import documents, torchrun
 from support.pages import DOCS, edited, examples_in, run_examples
-from support.preparing import stock
+from support.preparing import assistant, stock, user
 from support.shards import ROOT
 from support.tiny_models import tiny_model
 
@@ -101,8 +101,7 @@ def test_pre_training(capsys):
 
 
 def chat(i, answer="Yes."):
-    turns = {"user": f"Is {i} a number?", "assistant": answer}
-    return [{"role": role, "content": text} for role, text in turns.items()]
+    return [user(f"Is {i} a number?"), assistant(answer)]
 
 
 def test_fine_tuning():

@@ -6,7 +6,6 @@ As a script it takes a folder and the frameworks' names, and leaves a JSON file 
 import gc
 import json
 import os
-import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -16,7 +15,7 @@ import torch.distributed as dist
 import transformers
 
 from support.helpers import written
-from support.shards import ROOT
+from support.pages import DOCS, examples_in
 from support.tiny_models import tiny_model
 from tokenfeed import ConfigError, Corpus, Loader, MaskedLM
 from tokenfeed.integrations.transformers import Trainer, check_isolation
@@ -37,9 +36,7 @@ def loader_in(folder, **options):
 
 def from_the_docs(name, **names):
     """The class of that name in docs/resuming.md. `names` are those that its example needs."""
-    examples = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/resuming.md").read_text(), re.DOTALL
-    )
+    examples = examples_in(DOCS / "resuming.md")
     [example] = (example for example in examples if f"class {name}" in example)
     exec(example, names)
     return names[name]
