@@ -83,6 +83,8 @@ def dataset_facts(folder: str, manifest: Manifest) -> dict[str, str]:
     }
     if manifest.has_documents:
         facts["pairs" if ".pairs" in suffixes else "documents"] = f"{counts['num_documents']:,}"
+    if names := dict.fromkeys(name for shard in manifest.shards for name in shard.columns):
+        facts["columns"] = ", ".join(names)
     return facts
 
 

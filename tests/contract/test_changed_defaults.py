@@ -14,6 +14,7 @@ import torch
 from support.helpers import documents, loaded, plain, rows, take
 from support.shards import FIXTURES
 from tokenfeed import Blend, Corpus, Loader, MaskedLM, TokenfeedError
+from tokenfeed._formats import columns
 
 FOLDER = FIXTURES / "changed_defaults_v2"
 pytestmark = pytest.mark.filterwarnings("ignore:a row is full before", "ignore:.*comes twice")
@@ -138,6 +139,18 @@ def test_a_dataset_of_version_3_with_joins():
     stored = Corpus(FIXTURES / "joins_v3")
     assert documents(stored) == [[97, 256], [98, 256, 99, 256], [98, 256, 99, 256, 100, 256]]
     assert [part.num_documents for part in stored.split(1, 1)] == [1, 2]
+
+
+def test_a_dataset_of_version_3_with_columns():
+    """Each document has a shard, and the score of the first is a whole number."""
+    stored = Corpus(FIXTURES / "columns_v3")
+    assert documents(stored) == [[97, 255], [98, 255], [99, 255]]
+    tables = [columns.table_of(stored._options.storage, files) for files in stored._files]
+    assert columns.joined(tables).to_pydict() == {
+        "good": [True, None, False],
+        "name": ["007", "22", None],
+        "score": [3.0, 3.5, None],
+    }
 
 
 def test_a_dataset_of_version_3():

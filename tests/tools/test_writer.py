@@ -6,6 +6,7 @@ import shutil
 import struct
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -215,3 +216,47 @@ def test_an_unknown_argument_gives_one_error(tmp_path):
     with pytest.raises(TypeError, match="dtyp"):
         Writer(tmp_path, dtyp="uint16")
     gc.collect()  # An error in __del__ would fail this test.
+
+
+def columns_in(folder):
+    return [pq.read_table(path).to_pydict() for path in sorted(folder.glob("*.parquet"))]
+
+
+def test_ids_and_columns_are_stored_for_each_document(tmp_path):
+    with Writer(tmp_path, dtype="uint16") as writer:
+        writer.add([1])
+        writer.add([2], id="b", columns={"n": np.int8(3), "flag": torch.tensor(True)})
+        writer.add([], id="left out", columns={"n": 0, "late": 1})
+        writer.add([3], id=np.int64(7), columns={"n": torch.tensor(0.5), "late": np.str_("x")})
+    assert [Corpus(tmp_path).document_id(i) for i in range(3)] == [None, "b", "7"]
+    assert columns_in(tmp_path) == [
+        {"n": [None, 3.0, 0.5], "flag": [None, True, None], "late": [None, None, "x"]}
+    ]
+
+
+def test_a_column_may_start_and_widen_late_in_a_shard(tmp_path):
+    with Writer(tmp_path, dtype="uint16") as writer:
+        for value in (values := [None] * 4096 + [3] * 4096 + [3.5]):
+            writer.add([1], columns=value and {"n": value})
+    assert columns_in(tmp_path) == [{"n": values}]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"columns": {"new": 1, "n": "1"}}, "'n' is text here, but was a whole number before"),
+        ({"columns": {"n": np.zeros(2)}}, r"'n' is \[0.0, 0.0\], but a column holds only"),
+        ({"columns": {"n": np.uint64(2**63)}}, "doesn't fit int64"),
+        ({"columns": {"new": "\udc80"}}, "not valid Unicode"),
+        ({"columns": {1: 1}}, "columns must be a dict of names"),
+        ({"columns": ["n"]}, "columns must be a dict of names"),
+        ({"id": 1.5}, "id must be a string or a whole number"),
+    ],
+)
+def test_a_bad_id_or_column_stores_nothing_of_its_pair(tmp_path, keywords, message):
+    with Writer(tmp_path, dtype="uint16") as writer:
+        writer.add_pair([1, 2], [1, 3], 1, id="a", columns={"n": 1})
+        with pytest.raises(ConfigError, match=message):
+            writer.add_pair([4, 5], [4, 6], 1, **keywords)
+    assert (Corpus(tmp_path).num_documents, Corpus(tmp_path).document_id(0)) == (1, "a")
+    assert columns_in(tmp_path) == [{"n": [1]}]

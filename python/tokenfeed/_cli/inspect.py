@@ -60,6 +60,8 @@ def _print(report: dict[str, Any]) -> None:
         facts["lengths"] = f"{report['shortest']:,} to {report['longest']:,}, mean {mean:,.1f}"
     for side, lengths in report.get("sides", {}).items():
         facts[side] = "{shortest:,} to {longest:,}, mean {mean:,.1f}".format(**lengths)
+    if "columns" in report:
+        facts["columns"] = ", ".join(report["columns"])
     if report["tokenizer"]:
         facts["tokenizer"] = str(report["tokenizer"])
     display.print_facts(facts)

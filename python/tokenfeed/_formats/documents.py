@@ -36,6 +36,7 @@ class Documents:
     ids: Sequence[str | None] | None = None
     # For each document, whether it comes from the same record as the one before it.
     joins: npt.NDArray[np.bool_] | None = None
+    columns: Any = None  # A pyarrow.Table with a row for each document, or None.
 
     @staticmethod
     def of(
@@ -75,4 +76,5 @@ class Documents:
             None if self.pairs is None else self.pairs[first:stop],
             None if self.ids is None else self.ids[first:stop],
             None if self.joins is None else self.joins[first:stop],
+            None if self.columns is None else self.columns.slice(first, stop - first),
         )

@@ -52,6 +52,7 @@ class ShardFiles:
     manifest: Manifest | None = None  # Its dataset's manifest, if tokenfeed wrote the shard.
     ids: str | None = None  # The file of its documents' ids.
     joins: str | None = None  # The file that says which documents are of one record.
+    columns: str | None = None  # The Parquet file of its documents' columns.
     num_documents: int = 0  # As the manifest says.
     table: str | None = None  # dolma's .csv.gz of boundaries, which is slow to read until indexed.
     # Among many shards behind URLs, the first of this one's series. What would take a request to

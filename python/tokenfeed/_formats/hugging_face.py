@@ -13,6 +13,7 @@ from tokenfeed._base import ShardError
 from tokenfeed._formats import names
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Format, Reader
+from tokenfeed._formats.manifest import OWN_FILE
 from tokenfeed._formats.rows import Column, Columns
 from tokenfeed._storage import tables
 from tokenfeed._storage.paths import in_natural_order
@@ -78,10 +79,12 @@ def _is_cached(storage: Storage, path: str) -> bool:
 
 
 def _is_table(storage: Storage, path: str) -> bool:
-    """Whether the file is an Arrow or Parquet table.
+    """Whether the file is an Arrow or Parquet table, other than the columns of one of our shards.
 
     The suffix alone is enough, so that a damaged table is an error and not a gap in the data.
     """
+    if OWN_FILE.fullmatch(os.path.basename(path)):
+        return False
     if path.endswith((".parquet", ".arrow")):
         return True
     return storage.is_file(path) and storage.read(path, 6).startswith(tables.MAGICS[:2])

@@ -25,7 +25,7 @@ SHARD_NAME = re.compile(r"tokenfeed-\d{5,}-\d{5,}")
 OWN_FILE = re.compile(
     r"tokenfeed(-\d{5,}-\d{5,}\..*|\.json|\.unfinished|\.task-\d+\.json|\.skipped-\d+\.jsonl)"
 )
-SUFFIXES = (".idx", ".ends", ".loss", ".weights", ".pairs", ".ids", ".joins", ".bin")
+SUFFIXES = (".idx", ".ends", ".loss", ".weights", ".pairs", ".ids", ".joins", ".parquet", ".bin")
 
 
 def shard_name(task: int, number: int) -> str:
@@ -38,6 +38,10 @@ class ShardEntry:
     num_tokens: int
     num_documents: int
     files: dict[str, dict[str, Any]]  # For each suffix, that file's "bytes" and "sha256".
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.files[".parquet"]["columns"]) if ".parquet" in self.files else []
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,7 @@ class Manifest:
             and all(
                 SHARD_NAME.fullmatch(shard.name)
                 and {".bin"} <= shard.files.keys() <= set(SUFFIXES)
+                and all(isinstance(name, str) for name in shard.columns)
                 and all(
                     0 <= operator.index(file["bytes"]) < 2**63 and "sha256" in file
                     for file in shard.files.values()

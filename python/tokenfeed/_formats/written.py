@@ -10,7 +10,7 @@ from tokenfeed._storage.storage import Storage
 
 class Written(Format):
     name = "tokenfeed"
-    companions = r".*\.(idx|ends|loss|weights|pairs)|tokenfeed-.*\.(ids|joins)"
+    companions = r".*\.(idx|ends|loss|weights|pairs)|tokenfeed-.*\.(ids|joins|parquet)"
 
     def claims(self, path: str) -> bool:
         """Whether the shard is named like ours, and the user has stated no other format for it.
@@ -48,6 +48,7 @@ class Written(Format):
         files.mask, files.weights = parts.get(".loss"), parts.get(".weights")
         files.ids = stem + ".ids" if ".ids" in parts else None
         files.joins = stem + ".joins" if ".joins" in parts else None
+        files.columns = stem + ".parquet" if ".parquet" in parts else None
         files.num_documents = entry.num_documents
 
     @classmethod

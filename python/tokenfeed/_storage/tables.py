@@ -1,5 +1,6 @@
 """Reads Parquet and Arrow files a batch at a time."""
 
+import contextlib
 import json
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO
@@ -25,7 +26,7 @@ def batches(path: str, file: BinaryIO, wanted: Collection[str]) -> Iterator[Any]
     def chosen(names: list[str]) -> list[str]:
         return [name for name in names if name in wanted] or names
 
-    try:
+    with reading(path):
         if head.startswith(b"PAR1"):
             parquet = extras.require("pyarrow.parquet", f"reading {path}")
             table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -49,6 +50,14 @@ def batches(path: str, file: BinaryIO, wanted: Collection[str]) -> Iterator[Any]
             rows = _rows_at_once(batch.num_rows, batch.nbytes)
             for first in range(0, batch.num_rows, rows):
                 yield batch.slice(first, rows)
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Reports pyarrow's errors in the `with` body as a damaged table."""
+    pyarrow = extras.require("pyarrow", f"reading {path}")
+    try:
+        yield
     except (OSError, pyarrow.ArrowException) as error:
         raise_if_out_of_memory(error)
         raise ShardError(

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed._formats import ids
+from tokenfeed._formats import columns, ids
 from tokenfeed._formats.documents import Documents, Weights
 from tokenfeed._formats.manifest import SUFFIXES, Manifest, ShardEntry
 from tokenfeed._storage import disk
@@ -22,7 +22,7 @@ _STEP = 1 << 20
 
 
 class ShardWriter:
-    """Writes one shard. Every array goes straight to a file, so memory doesn't grow with it."""
+    """Writes one shard. Every array goes straight to a file; only the columns stay in memory."""
 
     def __init__(self, folder: str, name: str, manifest: Manifest) -> None:
         self.num_tokens = 0
@@ -32,11 +32,13 @@ class ShardWriter:
         self._folder, self._name, self._manifest = folder, name, manifest
         self._dtype = np.dtype(manifest.dtype)
         self._drafts: dict[str, BinaryIO] = {}
+        self._tables: list[Any] = []
 
     def add(self, documents: Documents) -> None:
         with disk.writing(self._path(".bin")):
             self._add_boundaries(documents)
             self._add_ids(documents)
+            self._add_columns(documents)
             self._add_weights(documents.weights, len(documents.tokens))
             self._append(".bin", documents.tokens.astype(self._dtype, copy=False))
         self._highest = max(self._highest, int(documents.tokens.max(initial=0)))
@@ -44,18 +46,23 @@ class ShardWriter:
         self._num_documents += len(documents) * self._manifest.has_documents
 
     def finish(self) -> ShardEntry:
-        files = {}
+        files: dict[str, dict[str, Any]] = {}
         with disk.writing(self._path(".bin")):
             self._draft(".bin")
             if self._manifest.format == "megatron":
                 self._write_megatron_index()
             elif self._manifest.format == "llmc":
                 self._write_llmc_header()
+            if self._tables:
+                table = columns.joined(self._tables, [self._path(".parquet")] * len(self._tables))
+                columns.write(table, self._draft(".parquet"))
             for suffix in filter(self._drafts.__contains__, SUFFIXES):
                 (file := self._drafts[suffix]).flush()
                 os.fsync(file.fileno())
                 size = file.seek(0, os.SEEK_END)
                 files[suffix] = {"bytes": size, "sha256": LOCAL.sha256_of(file.name)}
+            if self._tables:
+                files[".parquet"]["columns"] = table.column_names
             for suffix in files:  # The .bin comes last, so it never lacks its companions.
                 os.replace(self._drafts[suffix].name, self._path(suffix))
         disk.sync_folder(self._folder)
@@ -114,6 +121,14 @@ class ShardWriter:
                 return
             self._draft(".ids").write(ids.lines_of([None]) * self._num_documents)
         self._draft(".ids").write(ids.lines_of(given))
+
+    def _add_columns(self, documents: Documents) -> None:
+        """They are written at the end, as a Parquet file can't change a column's type midway."""
+        if documents.columns is not None and documents.columns.num_columns:
+            self._tables = self._tables or [columns.blank(self._num_documents)]
+            self._tables.append(documents.columns)
+        elif self._tables:
+            self._tables.append(columns.blank(len(documents)))
 
     def _add_weights(self, weights: Weights | None, count: int) -> None:
         """Stores the weights of `count` more tokens, in the smallest form that holds all so far.

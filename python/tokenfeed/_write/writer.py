@@ -3,12 +3,15 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenfeed._base import ConfigError, ShardError, check
+from tokenfeed._formats import kinds
+from tokenfeed._formats.columns import arrow, table_from
 from tokenfeed._formats.documents import Documents, Tokens, Weights, pair_entry
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._storage.paths import absolute, as_path
@@ -16,6 +19,14 @@ from tokenfeed._write import series
 
 _BUFFERED_TOKENS = 1 << 18
 _BUFFERED_DOCUMENTS = 4096
+
+
+class _Labels(NamedTuple):
+    """What is stored beside a document's tokens."""
+
+    id: str | None
+    row: dict[str, kinds.Value]
+    held: kinds.Kinds  # Of the dataset's columns, once they have this row.
 
 
 class Writer:
@@ -60,17 +71,30 @@ class Writer:
         self._tokens: list[Tokens] = []
         self._weights: list[Weights | None] = []
         self._pairs: list[tuple[Any, ...]] = []
+        self._labels: list[_Labels] = []
+        self._held: kinds.Kinds = {}
         self._buffered = 0
         self._process = os.getpid()
         self._open, self._failed = True, False
 
-    def add(self, tokens: Any, loss_weights: Any = None) -> None:
-        """Stores one document. `loss_weights[i]` is the weight of predicting token i."""
+    def add(
+        self,
+        tokens: Any,
+        loss_weights: Any = None,
+        *,
+        id: str | int | None = None,
+        columns: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Stores one document. `loss_weights[i]` is the weight of predicting token i.
+
+        `columns` has the document's flag, number or text for each name.
+        """
+        labels = self._checked_labels(id, columns)
         ids = self._ids("tokens", tokens)
         weights = None if loss_weights is None else _checked_weights(loss_weights, len(ids))
         self._expect("documents")
         if len(ids):
-            self._buffer(ids, weights)
+            self._buffer(ids, weights, labels)
 
     def add_pair(
         self,
@@ -78,8 +102,12 @@ class Writer:
         rejected: Any,
         prompt_length: int,
         reference_logps: Sequence[float] | None = None,
+        *,
+        id: str | int | None = None,
+        columns: Mapping[str, Any] | None = None,
     ) -> None:
         """Stores a preference pair. `chosen` and `rejected` each start with the prompt."""
+        labels = self._checked_labels(id, columns)
         sides = self._ids("chosen", chosen), self._ids("rejected", rejected)
         lengths = len(sides[0]), len(sides[1])
         prompt_length = check.integer("prompt_length", prompt_length, 0, check.MAX_COUNT)
@@ -95,7 +123,7 @@ class Writer:
             entry = pair_entry(*lengths, prompt_length, _checked_logps(reference_logps))
             self._expect("pairs with reference_logps")
         self._pairs.append(entry)
-        self._buffer(np.concatenate(sides), None)
+        self._buffer(np.concatenate(sides), None, labels)
 
     def close(self) -> None:
         """Finishes the last shard, then writes the manifest."""
@@ -157,17 +185,39 @@ class Writer:
             raise ConfigError(f"{name}: {cause}. Nothing of it was stored.")
         return ids.astype(self._manifest.dtype)
 
-    def _buffer(self, ids: Tokens, weights: Weights | None) -> None:
+    def _checked_labels(self, id: Any, columns: Any) -> _Labels:
+        id = id.tolist() if hasattr(id, "tolist") else id
+        if isinstance(id, bool) or not isinstance(id, str | int | None):
+            raise ConfigError(f"id must be a string or a whole number, not {id!r}.")
+        id = None if id is None else str(id)
+        if columns is None:
+            return _Labels(id, {}, self._held)
+        if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in columns):
+            raise ConfigError(f"columns must be a dict of names to values, not {columns!r:.80}.")
+        arrow()  # If pyarrow is missing, say so now, while the dataset can still be finished.
+        try:
+            row = {
+                str(kinds.plain(name, name)): kinds.plain(name, v) for name, v in columns.items()
+            }
+            return _Labels(id, row, kinds.merged(self._held, kinds.kinds_of(row)))
+        except kinds.KindError as error:
+            raise ConfigError(f"columns: {error}. Nothing of this document was stored.") from None
+
+    def _buffer(self, ids: Tokens, weights: Weights | None, labels: _Labels) -> None:
         with self._abandoned_on_error():
             self._tokens.append(ids)
             self._weights.append(weights)
+            self._labels.append(labels)
+            self._held = labels.held
             self._buffered += len(ids)
             if self._buffered >= _BUFFERED_TOKENS or len(self._tokens) >= _BUFFERED_DOCUMENTS:
                 self._flush()
 
     def _flush(self) -> None:
-        self._dataset.add(Documents.of(self._tokens, self._weights, self._pairs))
-        self._tokens, self._weights, self._pairs, self._buffered = [], [], [], 0
+        documents = Documents.of(self._tokens, self._weights, self._pairs)
+        table = table_from([each.row for each in self._labels], self._held) if self._held else None
+        self._dataset.add(replace(documents, ids=[each.id for each in self._labels], columns=table))
+        self._tokens, self._weights, self._pairs, self._labels, self._buffered = [], [], [], [], 0
 
     @contextlib.contextmanager
     def _abandoned_on_error(self) -> Iterator[None]:

@@ -95,7 +95,7 @@ def table(text: TextIO, keys: Keys, *, quoted: bool) -> Iterator[Record]:
     if not line:
         return
     separator, names = header_of(line, keys)
-    if twice := [name for name in keys.names if names.count(name) > 1]:
+    if twice := [name for name in (*keys.names, *keys.kept) if names.count(name) > 1]:
         raise LostTrackError(number, f"two columns are named {twice[0]!r}; rename one")
     header, size = number, 0
     header_words = [name.lower() for name in names]

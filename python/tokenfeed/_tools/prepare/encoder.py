@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tokenfeed._base import ConfigError
+from tokenfeed._formats import kinds
 from tokenfeed._formats.documents import Documents, Tokens, Weights, pair_entry
 from tokenfeed._formats.names import split_named
 from tokenfeed._tools.prepare import proteins
@@ -44,6 +45,7 @@ class Encoded:
     documents: Documents
     origins: list[int]  # For each document, the record that it came from.
     notes: list[tuple[Note, ...]]  # For each record, what the summary counts it as.
+    kept: list[dict[str, kinds.Value]]  # With --keep, each document's values.
     bad: dict[int, str]
     # The last of the bad ones ends the job, even with --skip-bad. Later records were not tried.
     is_fatal: bool = False
@@ -71,21 +73,25 @@ class Encoder:
         examples: list[Example] = []
         origins: list[int] = []
         ids: list[str | None] = []
+        kept: list[dict[str, kinds.Value]] = []
         notes, bad, self._texts, is_fatal = [], {}, [], False
         for i, record in enumerate(records):
             try:
                 sample = sample_of(record, self._keys)
                 made = self._examples(sample, record.form == "fasta")
+                if self._keys.kept:
+                    given = sample.columns or {}
+                    kept += [{k: kinds.plain(k, given.get(k)) for k in self._keys.kept}] * len(made)
                 examples += made
                 origins += [i] * len(made)
                 ids += [sample.id] * len(made)
             except EmptyRecordError as error:
                 self._notes = [("left out", str(error))]
-            except (BadRecordError, OptionError, RecursionError) as error:
+            except (BadRecordError, OptionError, kinds.KindError, RecursionError) as error:
                 is_deep = isinstance(error, RecursionError)
                 bad[i] = "its values are nested too deeply" if is_deep else str(error)
                 self._notes = [("left out", "bad")]
-                if is_fatal := isinstance(error, OptionError):
+                if is_fatal := isinstance(error, OptionError | kinds.KindError):
                     break
             notes.append(tuple(dict.fromkeys(self._notes)))
         if self._fast:
@@ -96,7 +102,7 @@ class Encoder:
             documents = replace(documents, ids=ids)
         if len(set(origins)) < len(origins):
             documents = replace(documents, joins=np.diff(origins, prepend=-1) == 0)
-        return Encoded(documents, origins, notes, bad, is_fatal)
+        return Encoded(documents, origins, notes, kept, bad, is_fatal)
 
     def _examples(self, sample: Sample, is_fasta: bool) -> list[Example]:
         if sample.storage != self._storage:

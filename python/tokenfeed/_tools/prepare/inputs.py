@@ -102,14 +102,20 @@ class File(Source):
             if names and keys.shape_for(names) is None:
                 raise ShardError(f"{self.name}: {keys.misfit(names)}.")
             unread = dict.fromkeys(names, UNREAD)
-            for batch in tables.batches(self.name, content, keys.wanted_among(names)):
+            wanted = keys.wanted_among(names)
+            kept = [name for name in keys.kept if name in names]
+            for batch in tables.batches(self.name, content, wanted.union(kept)):
                 restore = tables.row_restorer(batch.schema, has_json_text=True)
                 try:
                     values = list(map(restore, batch.to_pylist()))
                 except (RecursionError, ValueError) as error:
                     raise ShardError(f"{self.place(row + 1)} or soon after: {error}.") from None
                 for value in values:
-                    yield Record(row := row + 1, batch.nbytes // len(values), unread | value)
+                    own = {
+                        name: value[name] if name in wanted else value.pop(name) for name in kept
+                    }
+                    size = batch.nbytes // len(values)
+                    yield Record(row := row + 1, size, unread | value, kept=own or None)
 
     def _text(self, content: BinaryIO, head: bytes) -> Iterator[Record]:
         # Bytes that aren't UTF-8 are kept in the text, so that the error can name their record.

@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from tokenfeed._base import ShardError
+from tokenfeed._formats import kinds
 from tokenfeed._storage import tables
 from tokenfeed._tools.prepare import columns
 from tokenfeed._tools.prepare.inputs import Source
@@ -21,6 +23,7 @@ class Records(Source):
         schema = getattr(getattr(given, "features", None), "arrow_schema", None)
         self._restore = tables.row_restorer(schema, has_json_text=False) if schema else None
         self._wanted_among = functools.lru_cache(64)(keys.wanted_among)
+        self._kept = keys.kept
         self._rest = map(self._record, enumerate(items, 1))
         self._held: list[Record] = []
         self.identity = getattr(given, "_fingerprint", None) or self._digest(given)
@@ -45,14 +48,19 @@ class Records(Source):
             return None
         digest = hashlib.sha256()
         for record in map(self._record, enumerate(given, 1)):
-            digest.update(f"{record.value}\n".encode())
+            digest.update(f"{record.value}{record.kept or ''}\n".encode())
         return digest.hexdigest()
 
     def _record(self, numbered: tuple[int, Any]) -> Record:
         number, item = numbered
+        kept = {}
         if hasattr(item, "keys"):
             item = self._restore(item) if self._restore else item
             names = {str(key): key for key in item.keys()}  # noqa: SIM118
+            try:
+                kept = {k: kinds.plain(k, item[names[k]]) for k in self._kept if k in names}
+            except kinds.KindError as error:
+                raise ShardError(f"{self.place(number)}: {error}.") from None
             wanted = self._wanted_among(tuple(names))
             item = {
                 name: _value(name, item[key]) if name in wanted else UNREAD
@@ -66,7 +74,8 @@ class Records(Source):
             text = text.encode(errors="backslashreplace").decode()
         except BadRecordError as error:
             return Record(number, 0, error)
-        return Record(number, len(text), text, "json")
+        size = len(text) + sum(len(str(value)) for value in kept.values())
+        return Record(number, size, text, "json", kept or None)
 
 
 def _value(name: str, value: Any) -> Any:

@@ -17,6 +17,7 @@ from tokenfeed._tools import inspect, tokenizers
 from tokenfeed._tools.prepare.encoder import Encoded, Encoder
 from tokenfeed._tools.prepare.inputs import MEMORY_ADVICE, OutOfMemoryError, Source
 from tokenfeed._tools.prepare.journal import Journal, Progress
+from tokenfeed._tools.prepare.keeping import Keeper
 from tokenfeed._tools.prepare.options import Options
 from tokenfeed._tools.prepare.pool import Pool, without_tokenizer_threads
 from tokenfeed._tools.prepare.recipe import Recipe
@@ -48,6 +49,7 @@ class Job:
 
     def __init__(self, sources: list[Source], options: Options, task: Task | None) -> None:
         self._sources, self._options = sources, options
+        self._keeper = Keeper(sources, options)
         self._out = absolute(as_path("--out", options.out))
         self._task, self._waits = task or Task(0, 1), task is None
         self._own = self._task.share([source.size for source in sources])
@@ -138,8 +140,8 @@ class Job:
                 on_skip(f"{source.place(bundle.records[i].line)}: {encoded.bad[i]}.")
             counted = (record, document)
 
-        def save(bundle: _Bundle, encoded: Encoded, document: int) -> None:
-            count_up_to(bundle, encoded, record := encoded.origins[document], document)
+        def save(bundle: _Bundle, encoded: Encoded, first: int, cut: int) -> None:
+            count_up_to(bundle, encoded, record := encoded.origins[first + cut], first + cut)
             progress.file, progress.record = bundle.file, bundle.first + record
             self._journal.save(progress, shards.finished)
 
@@ -149,7 +151,11 @@ class Job:
                 self._refuse_bad(bundle, encoded, has_others=bool(tally.tokens or encoded.origins))
                 self._refuse_mixed_splits(bundle, encoded)
                 counted = (0, 0)
-                shards.add(encoded.documents, functools.partial(save, bundle, encoded))
+                source = self._sources[bundle.file]
+                parts = self._keeper.parts(source, bundle.records, encoded, progress.kinds)
+                for first, documents, kinds in parts:
+                    progress.kinds = kinds
+                    shards.add(documents, functools.partial(save, bundle, encoded, first))
                 count_up_to(bundle, encoded, len(bundle.records), len(encoded.documents))
                 self.new_tokens += len(encoded.documents.tokens)
                 on_progress(bundle.bytes_done if self.total_bytes else tally.records)

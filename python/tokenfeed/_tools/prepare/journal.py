@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, BinaryIO
 
 from tokenfeed._base import ShardError
+from tokenfeed._formats.kinds import KindError, Kinds, merged
 from tokenfeed._formats.manifest import Manifest, ShardEntry
 from tokenfeed._storage import disk
 from tokenfeed._storage.storage import LOCAL, parsing
@@ -40,6 +41,7 @@ class Progress:
     record: int = 0
     tally: Tally = field(default_factory=Tally)
     done: bool = False
+    kinds: Kinds = field(default_factory=dict)  # Of the kept columns so far.
 
 
 class Journal:
@@ -158,8 +160,16 @@ class Journal:
 
     def _write_manifest(self, template: Manifest, pages: list[Progress]) -> None:
         tally = Tally()
-        for page in pages:
+        kinds: Kinds = {}
+        for number, page in enumerate(pages):
             tally.add(page.tally)
+            try:
+                kinds = merged(kinds, page.kinds)
+            except KindError as error:
+                raise ShardError(
+                    f"{self._folder}: in the inputs of task {number}, {error}. Then start again in "
+                    "an empty folder."
+                ) from None
         shards = [shard for n, page in enumerate(pages) for shard in self._shards_of(n, page)]
         if not shards:
             self._remove_journal()

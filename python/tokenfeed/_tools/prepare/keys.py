@@ -36,6 +36,7 @@ class Keys:
     chat: bool = False  # Whether strings are turns of a chat.
     ignored: frozenset[str] = frozenset()
     allowed: frozenset[str] = frozenset()
+    kept: tuple[str, ...] = ()  # The columns to store. They have no bearing on the tokens.
     labels_are_flags: bool = False  # Whether a "label" of 0 or -1 means false.
 
     def __post_init__(self) -> None:

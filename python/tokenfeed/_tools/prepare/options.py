@@ -40,6 +40,10 @@ class Options:
     chosen_key: Annotated[str | None, Flag("The column of better replies.")] = None
     rejected_key: Annotated[str | None, Flag("The column of worse replies.")] = None
     id_key: Annotated[str | None, Flag("The column of ids to keep.")] = None
+    keep: Annotated[
+        str | Collection[str] | None,
+        Flag("A column to store for each document, as Parquet.", list[str]),
+    ] = None
     chat: Annotated[bool, Flag("Take string prompts and answers for turns of a chat.")] = False
     whole_chats: Annotated[bool, Flag("Never make several documents of one chat.")] = False
     ignore: Annotated[
@@ -106,7 +110,8 @@ class Options:
             raise ConfigError(
                 f"--ignore names {min(both)!r}, and so does another option. Drop one."
             )
-        return replace(keys, ignored=ignored, allowed=allowed)
+        kept = tuple(sorted(_names("--keep", self.keep)))
+        return replace(keys, ignored=ignored, allowed=allowed, kept=kept)
 
     def template_source(self) -> str | None:
         """The content of the --chat-template file."""

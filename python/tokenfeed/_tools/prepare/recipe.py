@@ -46,6 +46,8 @@ class Recipe:
                 values["--" + name.replace("_", "-")] = value
         if options.split_special is not None:
             values["--split-special"] = options.split_special
+        if options.keys.kept:
+            values["--keep"] = options.keys.kept
         # These two only settle an error that may come late, so the job can go on with them.
         keys = options.keys
         lists = {"--ignore": keys.ignored - {"split"}, "--allow": keys.allowed - {"unknown"}}

@@ -85,3 +85,5 @@ class Record(NamedTuple):
     size: int  # Roughly, in characters.
     value: Any
     form: Literal["plain", "json", "cells", "fasta"] = "plain"
+    # The columns of --keep, from a source whose `value` has only those that the shapes need.
+    kept: dict[str, Any] | None = None

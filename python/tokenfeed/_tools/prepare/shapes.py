@@ -49,6 +49,7 @@ class Sample:
     split: str | None = None  # What its column "split" says.
     is_mended: bool = False  # Whether U+FFFD has replaced half of a character.
     unused: tuple[str, ...] = ()
+    columns: dict[str, Any] | None = None  # With --keep, all that the record has.
 
     @property
     def storage(self) -> str:
@@ -78,6 +79,9 @@ def sample_of(record: Record, keys: Keys) -> Sample:
         raise ShapeError("this is a whole table by columns; save it with to_json(orient='records')")
     sample = _Reader(values := Values(record, value, keys), keys).sample()
     sample.is_mended = is_mended or values.is_mended
+    if keys.kept:
+        sample.columns = value | (record.kept or {})
+        sample.unused = tuple(key for key in sample.unused if key not in keys.kept)
     return sample
 
 

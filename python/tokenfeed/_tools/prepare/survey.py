@@ -53,6 +53,7 @@ class Survey:
         self.storage = self._samples[0].storage
         self.is_all_text = not any(sample.replies for sample in self._samples)
         self._require_prompts()
+        self._require_kept()
 
     def keys_for(self, tokenizer: Tokenizer) -> Keys:
         """The user's keys, with what the records say of how to read them."""
@@ -86,6 +87,16 @@ class Survey:
                 encoder.speller.refuse_dna(letters, _LEAST_DNA)
             except BadRecordError as error:
                 raise ShardError(f"{self._places[0]}: {error}.") from None
+
+    def _require_kept(self) -> None:
+        found = dict.fromkeys(name for sample in self._samples for name in sample.columns or ())
+        if missing := [name for name in self._keys.kept if name not in found]:
+            names = ", ".join(repr(name)[:40] for name in list(found)[:30]) or "none"
+            raise ShardError(
+                f"{self._places[0]}: --keep names {missing[0]!r}, but none of the first "
+                f"{len(self._samples):,} record(s) has that. The columns found are {names}. Give "
+                "each name as it is spelled there, with a --keep of its own."
+            )
 
     def _require_prompts(self) -> None:
         if any(sample.has_prompt for sample in self._samples) or "promptless" in self._keys.allowed:
