@@ -18,8 +18,8 @@ struct Piece {
   /// Whether the target of the piece's last token is the next token of the corpus, as it is where a
   /// document is cut in two.
   bool continues = false;
-  /// Whether a packer took the piece from the middle or the end of a document, so that it doesn't
-  /// follow from the piece before it in its row.
+  /// Whether the piece doesn't follow from the one before it in its row: a packer took it from the
+  /// middle or the end of a document, or a `Rotation` has come back to the corpus's start.
   bool is_tail = false;
 
   u64 end() const { return start + length; }

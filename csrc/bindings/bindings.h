@@ -24,6 +24,7 @@ using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
 
 void bind_remote(py::module_& module);
 void bind_corpus(py::module_& module);
+void bind_documents(py::module_& module);
 void bind_rows(py::module_& module);
 void bind_compat(py::module_& module);
 void bind_run(py::module_& module);

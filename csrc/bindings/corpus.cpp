@@ -3,6 +3,7 @@
 #include "base/interrupt.h"
 #include "bindings/bindings.h"
 #include "corpus/documents.h"
+#include "corpus/excerpt.h"
 
 namespace tokenfeed {
 namespace {
@@ -66,6 +67,13 @@ py::list list_shards(const Corpus& corpus) {
   return shards;
 }
 
+/// A corpus from which to read these tokens. From afar, a selection's many parts are read at once.
+Corpus at_hand(const Corpus& corpus, Range tokens, Reads reads) {
+  if (corpus.selection() == nullptr || !corpus.is_distant()) return corpus;
+  const std::shared_ptr<const Corpus> copy = Excerpt(corpus, {tokens}, reads).take();
+  return copy ? *copy : corpus;
+}
+
 py::array read_tokens(const Corpus& self, u64 start, u64 stop) {
   auto tokens = read_corpus(self, [=](const Corpus& corpus) {
     constexpr u64 kStep = 1 << 24;
@@ -73,7 +81,8 @@ py::array read_tokens(const Corpus& self, u64 start, u64 stop) {
     auto out = std::make_unique<Memory>((stop - start) * width);
     for (u64 at = start; at < stop; at += kStep) {
       check_interrupt();
-      corpus.read({at, std::min(at + kStep, stop)}, out->data() + (at - start) * width);
+      const Range part{at, std::min(at + kStep, stop)};
+      at_hand(corpus, part, {}).read(part, out->data() + (at - start) * width);
     }
     return out;
   });
@@ -84,7 +93,8 @@ py::array read_weights(const Corpus& self, u64 start, u64 stop) {
   auto weights = read_corpus(self, [=](const Corpus& corpus) {
     auto out = std::make_unique<Memory>((stop - start) * sizeof(float));
     Scratch scratch;
-    corpus.read_weights({start, stop}, scratch, reinterpret_cast<float*>(out->data()));
+    at_hand(corpus, {start, stop}, {.ids = false})
+        .read_weights({start, stop}, scratch, reinterpret_cast<float*>(out->data()));
     return out;
   });
   return array_of(std::move(weights), py::dtype::of<float>());
@@ -117,6 +127,31 @@ Corpus without(const Corpus& self, const Array<u64>& lines) {
   return self.without({first, first + lines.size() / 2});
 }
 
+Corpus select(const Corpus& self, const Array<i64>& lines) {
+  static_assert(sizeof(Extract) == 3 * sizeof(u64));
+  return self.select(
+      {reinterpret_cast<const Extract*>(lines.data()), static_cast<u64>(lines.size()) / 3});
+}
+
+Array<i64> list_extracts(const Corpus& self) {
+  const Selection* const selection = self.selection();
+  Array<i64> lines({selection ? selection->size() : 1, u64{3}});
+  auto* const out = reinterpret_cast<Extract*>(lines.mutable_data());
+  if (selection == nullptr) *out = {{0, self.size()}};
+  for (u64 i = 0; selection != nullptr && i < selection->size(); ++i) out[i] = (*selection)[i];
+  return lines;
+}
+
+Array<i64> in_files(const Corpus& self, const Array<i64>& positions) {
+  Array<i64> found(positions.size());
+  std::transform(positions.data(), positions.data() + positions.size(), found.mutable_data(),
+                 [&](u64 position) {
+                   if (position >= self.size()) throw py::index_error();
+                   return self.range().begin + self.in_base(position).begin;
+                 });
+  return found;
+}
+
 std::pair<u64, u64> document_at(const Corpus& self, u64 position) {
   const py::array_t<i64> edges = edges_around(self, position, position + 1);
   return {edges.at(0), edges.at(edges.size() - 1)};
@@ -144,12 +179,25 @@ void bind_corpus(py::module_& module) {
       .def_property_readonly("has_logps", &Corpus::has_logps)
       .def_property_readonly("has_exclusions",
                              [](const Corpus& self) { return self.exclusions() != nullptr; })
-      .def("exclusions",
-           [](const Corpus& self) {
-             return lines_of(self.exclusions() ? self.exclusions()->ranges()
-                                               : std::span<const Range>());
-           })
+      .def(
+          "exclusions",
+          [](const Corpus& self) {
+            return lines_of(self.exclusions() ? self.exclusions()->ranges() : std::vector<Range>());
+          })
       .def("without", &without)
+      .def_property_readonly(
+          "range",
+          [](const Corpus& self) { return std::pair(self.range().begin, self.range().end); })
+      .def_property_readonly("is_selection",
+                             [](const Corpus& self) { return self.selection() != nullptr; })
+      .def_property_readonly(
+          "is_in_order",
+          [](const Corpus& self) { return !self.selection() || self.selection()->is_in_order(); })
+      .def("select", &select)
+      .def("extracts", &list_extracts)
+      .def("selection_hash",
+           [](const Corpus& self) { return self.selection() ? self.selection()->hash() : 0; })
+      .def("in_files", &in_files)
       .def("weights", &read_weights)
       .def("pairs", &read_pairs)
       .def("edges_around", &edges_around)
@@ -168,21 +216,6 @@ void bind_corpus(py::module_& module) {
       .def("fingerprint", [](const Corpus& self, bool with_edges) {
         return read_corpus(self,
                            [=](const Corpus& corpus) { return fingerprint(corpus, with_edges); });
-      });
-
-  py::class_<DocumentTable, std::shared_ptr<DocumentTable>>(module, "DocumentTable")
-      .def(py::init([](const Corpus& given) {
-        return read_corpus(given, [](const Corpus& corpus) { return DocumentTable(corpus); });
-      }))
-      .def("__len__", &DocumentTable::size)
-      .def("documents",
-           [](std::shared_ptr<DocumentTable> self, const std::vector<u64>& numbers) {
-             const bool may_stall = self->corpus().may_stall();
-             return lines_of(read_without_gil(may_stall, [=] { return self->documents(numbers); }));
-           })
-      .def("number_at", [](std::shared_ptr<DocumentTable> self, u64 position) {
-        const bool may_stall = self->corpus().may_stall();
-        return read_without_gil(may_stall, [=] { return self->number_at(position); });
       });
 }
 

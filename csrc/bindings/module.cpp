@@ -36,6 +36,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("simd_path", [] { return simd_path().name; });
   bind_remote(module);
   bind_corpus(module);
+  bind_documents(module);
   bind_rows(module);
   bind_compat(module);
   bind_run(module);

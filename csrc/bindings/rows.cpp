@@ -52,7 +52,8 @@ Order make_order(py::handle given, const Sizes& sizes) {
           get<u64>(given, "seed"),
           get<u64>(given, "num_lanes"),
           sizes ? std::bit_cast<Geometry>(*sizes) : Geometry{},
-          get<u64>(given, "pad_segments_to")};
+          get<u64>(given, "pad_segments_to"),
+          get<bool>(given, "random_offset")};
 }
 
 /// `named` has each source's name, corpus and weight.
@@ -139,8 +140,9 @@ void bind_rows(py::module_& module) {
       });
   py::class_<Slicing>(module, "Slicing")
       .def(py::init<u64, u64, u64, bool, u64>())
-      .def("balance", [](Slicing& self, u64 steps, u64 skipped, const Order& order,
-                         u64 ranks) { self.balance = {steps, skipped, order, ranks}; })
+      .def("balance",
+           [](Slicing& self, u64 steps, u64 skipped, const Order& order, u64 ranks,
+              bool by_length) { self.balance = {steps, skipped, order, ranks, by_length}; })
       .def_readwrite("max_rows", &Slicing::max_rows)
       .def_readonly("batch_size", &Slicing::batch_size);
   module.def("explain", &explain);

@@ -42,7 +42,7 @@ class Run {
   /// module. The stub in _core.pyi says what happens if it is None.
   Run(std::shared_ptr<RowSource> source, const Slicing& slicing, const FillSpec& spec,
       const Keys& keys, u64 num_threads, u64 depth, bool lent, py::handle torch)
-      : layout_(spec.layout), buffer_bytes_(spec.buffer_bytes()) {
+      : layout_(spec.layout), is_trimmed_(spec.trim > 0), buffer_bytes_(spec.buffer_bytes()) {
     if (!torch.is_none()) tensors_.emplace(torch);
     for (const auto& [key, side, name] : keys) {
       const auto field = Field(std::ranges::find(kFields, name, &FieldInfo::name) - kFields);
@@ -73,6 +73,7 @@ class Run {
     std::optional<Batch> batch = prefetcher().take();
     if (!batch) throw py::stop_iteration();
     const Counts& counts = batch->counts;
+    if (is_trimmed_) layout_.set_seq_len(counts.width / layout_.shape().sides);
     const auto buffer = std::make_shared<BufferPool::Buffer>(std::move(batch->buffer));
     py::dict fields;
     if (!tensors_) {
@@ -143,19 +144,20 @@ class Run {
     if (entry.field == kNumLabels) return py::int_(side.num_labels);
     if (entry.field == kNumPairs) return py::int_(side.num_pairs);
     if (entry.field == kNumItems) return py::float_(side.num_items);
-    const std::vector<u64>& most = layout_.region(entry.field).shape;
-    i64 sizes[]{static_cast<i64>(most.front()), static_cast<i64>(most.back())};
-    const std::span<i64> shape(sizes, most.size());
+    const Region& region = layout_.region(entry.field);
+    i64 sizes[]{static_cast<i64>(region.rows), static_cast<i64>(region.columns)};
+    const std::span<i64> shape(sizes, region.columns > 0 ? 2 : 1);
     if (kFields[entry.field].per == Per::kSegmentEdge)
       shape[0] = static_cast<i64>(side.segments + 1);
     if (kFields[entry.field].per == Per::kPair) shape[0] = static_cast<i64>(side.own_pairs);
     const u64 offset = entry.side * layout_.side_bytes() + layout_.offsets().bytes[entry.field];
     if (tensors_) return tensors_->make(buffer->get() + offset, entry.dtype, shape, buffer);
     const py::tuple listed = py::cast(std::vector(shape.begin(), shape.end()));
-    return py::make_tuple(layout_.region(entry.field).dtype, offset) + listed;
+    return py::make_tuple(region.dtype, offset) + listed;
   }
 
-  BufferLayout layout_;
+  BufferLayout layout_;  ///< That of the latest batch.
+  bool is_trimmed_;
   u64 buffer_bytes_;
   std::optional<TensorMaker> tensors_;
   std::vector<Entry> entries_;
@@ -187,7 +189,9 @@ FillSpec make_spec(py::handle contents, const std::vector<std::string>& fields, 
           get<i64>(settings, "first_position"),
           get<i64>(settings, "ignore_index"),
           get<std::vector<bool>>(settings, "bos_targets"),
-          get<bool>(contents, "has_losses_by_id")};
+          get<bool>(contents, "has_losses_by_id"),
+          get<std::optional<u64>>(settings, "trim").value_or(0),
+          get<std::vector<std::shared_ptr<Ends>>>(contents, "documents")};
 }
 
 /// `given` is a tokenfeed.MaskedLM, and `names` are those of the sources.

@@ -8,6 +8,7 @@ namespace {
 
 constexpr u64 kScanStep = 8192;
 constexpr u64 kDistantStep = 1 << 22;  ///< The most tokens that one read takes from a distant file.
+constexpr u64 kLongestGap = 1 << 16;
 
 /// Where one id is both BOS and EOS, its copies in a row end and start documents by turns. After so
 /// many they are padding, and each ends one, so that no search has to go further back.
@@ -94,6 +95,50 @@ void require_delimiter(const Corpus& corpus) {
   if (edges.empty()) throw_missing_delimiter(corpus, searched);
 }
 
+/// Calls `fn(start, inner, shift)` for each extract of a selection that has some of `range`.
+/// `inner` is where in the base it may have further edges in `range`. Adding `shift` leads back
+/// from there.
+template <class Fn>
+void for_each_extract(const Selection& selection, Range range, Fn&& fn) {
+  for (u64 i = selection.index_at(range.begin); i < selection.size(); ++i) {
+    const Range own = selection.positions(i);
+    if (own.begin >= range.end) return;
+    const Extract extract = selection[i];
+    const u64 shift = own.begin - extract.tokens.begin;
+    const u64 begin = std::max(own.begin + 1, range.begin);
+    const u64 end = extract.is_one_document ? begin : std::min(own.end, range.end);
+    fn(own.begin, Range{begin - shift, end - shift}, shift);
+  }
+}
+
+/// An edge is at the start of each extract, and within it wherever the base has one.
+void find_selected_edges(const Corpus& corpus, Range range, Scratch& scratch,
+                         std::vector<u64>& edges) {
+  std::vector<std::pair<Range, u64>> parts;
+  for_each_extract(*corpus.selection(), range, [&](u64 start, Range inner, u64 shift) {
+    if (start >= range.begin) edges.push_back(start);
+    if (inner.size() > 0) parts.emplace_back(inner, shift);
+  });
+  const i64 num_starts = std::ssize(edges);
+  // One search serves extracts that lie close together, unless it would scan what lies between them
+  // or leave the copies.
+  const bool is_dear = corpus.all_boundaries_stored() || corpus.is_distant();
+  const u64 longest_gap = is_dear && !corpus.has_copies() ? kLongestGap : 0;
+  const Corpus base = corpus.base();
+  std::vector<u64> found;
+  for (auto part = parts.begin(), last = part; part != parts.end(); last = part) {
+    while (last + 1 != parts.end() && last[1].first.begin - last->first.end <= longest_gap) ++last;
+    find_edges(base, {part->first.begin, last->first.end}, scratch, found);
+    for (auto edge = found.begin(); part <= last; ++part) {
+      for (; edge != found.end() && *edge < part->first.end; ++edge) {
+        if (*edge >= part->first.begin) edges.push_back(*edge + part->second);
+      }
+    }
+  }
+  std::ranges::inplace_merge(edges, edges.begin() + num_starts);
+  if (range.contains(corpus.size())) edges.push_back(corpus.size());
+}
+
 }  // namespace
 
 std::string boundary_rule(const Corpus& corpus) {
@@ -137,6 +182,9 @@ void throw_missing_delimiter(const Corpus& corpus, Range searched) {
 
 void confirm_indexed_edge(const Corpus& corpus, const Corpus& copy, u64 edge) {
   if (!corpus.is_remote() || edge == 0 || edge >= corpus.size()) return;
+  if (corpus.selection() != nullptr) {
+    return confirm_indexed_edge(corpus.base(), copy.base(), corpus.in_base(edge - 1).begin + 1);
+  }
   const Extent place = corpus.locate(edge - 1);
   if (place.shard.delimiters == nullptr) return;
   Scratch scratch;
@@ -149,7 +197,12 @@ void confirm_indexed_edge(const Corpus& corpus, const Corpus& copy, u64 edge) {
 }
 
 void will_find_edges(const Corpus& corpus, Range range) {
-  if (corpus.is_distant()) return;
+  if (corpus.is_distant() || corpus.all_boundaries_stored()) return;
+  if (const Selection* const selection = corpus.selection()) {
+    const Corpus base = corpus.base();
+    const auto expect = [&](u64, Range inner, u64) { will_find_edges(base, inner); };
+    return for_each_extract(*selection, range, expect);
+  }
   corpus.for_each_extent({range.begin, std::min(range.end, corpus.size())}, [](const Extent& part) {
     const Shard& shard = part.shard;
     if (!shard.layout.boundaries && !shard.delimiters) {
@@ -160,6 +213,7 @@ void will_find_edges(const Corpus& corpus, Range range) {
 
 void find_edges(const Corpus& corpus, Range range, Scratch& scratch, std::vector<u64>& edges) {
   edges.clear();
+  if (corpus.selection() != nullptr) return find_selected_edges(corpus, range, scratch, edges);
   if (range.begin == 0) edges.push_back(0);
   // The search starts one token early, as an EOS just before `range` makes an edge at its start.
   const u64 back = look_back(corpus);

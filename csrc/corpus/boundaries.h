@@ -11,6 +11,8 @@
 //
 // If one id is both BOS and EOS, a document that starts with it doesn't end there: `9 5 9 9 7 9` is
 // `9 5 9` and `9 7 9`.
+//
+// A selection has the documents that were chosen, even one that lacks its delimiter.
 namespace tokenfeed {
 
 /// No scan goes further than this in search of a delimiter.

@@ -36,21 +36,6 @@ void require_storable(std::string_view name, std::optional<u64> id, TokenType ty
   }
 }
 
-/// As `std::upper_bound`. Shards are mostly of one size, so it first tries where that would put
-/// `at`.
-auto first_above(const std::vector<u64>& ends, u64 at) {
-  if (ends.size() > 8 && at < ends.back()) {
-    const double share = static_cast<double>(at) / static_cast<double>(ends.back());
-    const auto guess =
-        ends.begin() + static_cast<i64>(share * static_cast<double>(ends.size() - 1));
-    if (guess == ends.begin() || guess[-1] <= at) {
-      if (at < guess[0]) return guess;
-      if (at < guess[1]) return guess + 1;
-    }
-  }
-  return std::ranges::upper_bound(ends, at);
-}
-
 }  // namespace
 
 Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& options) {
@@ -58,10 +43,11 @@ Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& opti
   if (sources.empty()) throw ConfigError("paths is empty. Name at least one shard.");
   auto files = std::make_shared<Files>();
   files->shards = open_shards(sources, options);
+  std::vector<u64> ends;
   for (const Shard& shard : files->shards) {
     const Layout& layout = shard.layout;
     range_.end += layout.num_tokens;
-    files->ends.push_back(range_.end);
+    ends.push_back(range_.end);
     if (layout.num_tokens > 0) {
       files->all_stored &= shard.kind().layout.boundaries != nullptr;
       files->any_stored |= shard.kind().layout.boundaries != nullptr;
@@ -72,6 +58,7 @@ Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& opti
       files->any_weights |= shard.kind().weights != nullptr;
     }
   }
+  files->ends = Ends(std::move(ends));
   const Shard& typical = typical_shard(files->shards);
   files->type = typical.layout.type;
   files->pairs = typical.pairs != nullptr;
@@ -86,19 +73,58 @@ Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& opti
 }
 
 Corpus Corpus::slice(Range tokens) const {
+  const Extract only[]{{tokens}};
+  if (selection_ != nullptr) return select(only);
   Corpus part = *this;
   part.range_ = {range_.begin + tokens.begin, range_.begin + tokens.end};
+  part.exclusions_ = exclusions_in(only);
   return part;
 }
 
+Corpus Corpus::select(std::span<const Extract> extracts) const {
+  Corpus chosen = *this;
+  chosen.selection_ = std::make_shared<Selection>([&](const auto& add) {
+    for (const auto& [tokens, is_one_document] : extracts) {
+      if (tokens.begin > tokens.end || tokens.end > size()) {
+        throw ConfigError("the selection lies beyond its corpus. Select the documents again.");
+      }
+      for_each_in_base(tokens, [&](Range part) { add({part, is_one_document}); });
+    }
+  });
+  chosen.exclusions_ = exclusions_in(extracts);
+  return chosen;
+}
+
+std::shared_ptr<const Exclusions> Corpus::exclusions_in(std::span<const Extract> parts) const {
+  if (exclusions_ == nullptr) return nullptr;
+  std::vector<Range> ranges;
+  u64 position = 0;
+  for (const Extract& part : parts) {
+    const u64 shift = position - part.tokens.begin;
+    for (Range left = part.tokens; left.size() > 0;) {
+      const Range excluded = first_excluded(left);
+      if (excluded.size() > 0) ranges.push_back({excluded.begin + shift, excluded.end + shift});
+      left.begin = excluded.end;
+    }
+    position += part.tokens.size();
+  }
+  return std::make_shared<Exclusions>(std::move(ranges));
+}
+
+Corpus Corpus::base() const {
+  Corpus plain = *this;
+  plain.selection_ = nullptr;
+  plain.exclusions_ = nullptr;
+  return plain;
+}
+
 Corpus Corpus::whole() const {
-  Corpus all = *this;
-  all.range_ = {0, files_->ends.back()};
+  Corpus all = base();
+  all.range_ = {0, files_->ends.last()};
   return all;
 }
 
 Corpus Corpus::without(std::vector<Range> tokens) const {
-  for (Range& each : tokens) each = {range_.begin + each.begin, range_.begin + each.end};
   if (exclusions_ != nullptr) std::ranges::copy(exclusions_->ranges(), std::back_inserter(tokens));
   Corpus rest = *this;
   rest.exclusions_ = std::make_shared<Exclusions>(std::move(tokens));
@@ -119,7 +145,7 @@ Corpus Corpus::with_copies(std::vector<Shard> copies, std::vector<u64> ends) con
   for (u64& end : ends) end += range_.begin;
   Corpus twin = *this;
   twin.files_ = std::make_shared<Files>(
-      Files{static_cast<const Traits&>(*files_), std::move(copies), std::move(ends), files_});
+      Files{static_cast<const Traits&>(*files_), std::move(copies), Ends(std::move(ends)), files_});
   return twin;
 }
 
@@ -130,15 +156,17 @@ void Corpus::read_each(u64 count, const std::function<void(u64)>& read) const {
 
 Extent Corpus::locate(u64 position, Look look) const {
   if (position >= size()) throw std::logic_error("a position lies beyond the corpus");
-  const u64 at = range_.begin + position;
+  const Range run = in_base(position);
+  const u64 at = range_.begin + run.begin;
   for (const Files* files = files_.get();; files = files->original.get()) {
-    const auto end = first_above(files->ends, at);
-    if (end == files->ends.end()) continue;
-    const Shard& shard = files->shards[static_cast<u64>(end - files->ends.begin())];
-    const Range readable = shard.readable;
-    if (*end - at > readable.size()) continue;
+    const u64 i = files->ends.first_above(at);
+    if (i == files->ends.size()) continue;
+    const Shard& shard = files->shards[i];
+    const u64 left = files->ends[i] - at;
+    if (left > shard.readable.size()) continue;
+    const u64 first = shard.readable.end - left;
     return {look == Look::kOpened ? shard.opened() : shard,
-            {readable.end - (*end - at), readable.end},
+            {first, first + std::min(left, run.size())},
             position};
   }
 }

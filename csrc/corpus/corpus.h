@@ -4,16 +4,18 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/numbers.h"
 #include "corpus/exclusions.h"
+#include "corpus/selection.h"
 #include "formats/shard.h"
 #include "simd/kernels.h"
 
 namespace tokenfeed {
 
-/// The part of a range of a corpus that lies in one shard.
+/// Tokens that are consecutive both in a corpus and in one shard.
 struct Extent {
   const Shard& shard;
   Range tokens;  ///< Counted from the start of the shard.
@@ -28,37 +30,60 @@ struct Extent {
 /// tells only its path and its size.
 enum class Look { kOpened, kAsListed };
 
-/// Shards as one stream of tokens, or a slice of that. It never changes, so any thread may read it,
-/// and copies share the files.
+/// Shards as one stream of tokens, or a slice of that, or a selection from such a slice. It never
+/// changes, so any thread may read it, and copies share the files.
 class Corpus {
  public:
   Corpus(const std::vector<ShardSource>& sources, const ShardOptions& options);
 
   Corpus slice(Range tokens) const;
-  /// All of the shards, even if this is a slice.
+  /// These extracts of this corpus, one after the other.
+  Corpus select(std::span<const Extract> extracts) const;
+  /// Null unless this was made by `select`.
+  const Selection* selection() const { return selection_.get(); }
+  /// The slice from which this was selected, or else this itself; without exclusions.
+  Corpus base() const;
+  /// Where `base()` lies in `whole()`.
+  Range range() const { return range_; }
+  /// All of the shards, even if this is a slice or a selection.
   Corpus whole() const;
 
+  /// In `base()`, the tokens that follow one another as they do here, from `position` on.
+  Range in_base(u64 position) const {
+    return selection_ ? selection_->rest_from(position) : Range{position, size()};
+  }
+
+  /// Calls `fn(Range)` for each stretch of `base()` that `tokens` is made of, in order.
+  template <class Fn>
+  void for_each_in_base(Range tokens, Fn&& fn) const {
+    while (tokens.size() > 0) {
+      Range part = in_base(tokens.begin);
+      part.end = std::min(part.end, part.begin + tokens.size());
+      fn(part);
+      tokens.begin += part.size();
+    }
+  }
+
   /// The same corpus, but it reads from these results of `excerpt_of` where it can. They are in
-  /// order, and `ends` has the position after each.
+  /// order, and `ends` has the position after each, in `base()`.
   Corpus with_copies(std::vector<Shard> copies, std::vector<u64> ends) const;
+  bool has_copies() const { return files_->original != nullptr; }
 
   /// This corpus, with those tokens excluded too. They can still be read; see `RowCutter`.
   Corpus without(std::vector<Range> tokens) const;
-  /// Null unless this was made by `without`. Its positions are those of `whole()`.
+  /// Null unless this, or a corpus that it is a part of, was made by `without`.
   const Exclusions* exclusions() const { return exclusions_.get(); }
 
   /// The first run of excluded tokens among `tokens`; or an empty range at their end.
   Range first_excluded(Range tokens) const {
     if (exclusions_ == nullptr) return {tokens.end, tokens.end};
-    const Range next = exclusions_->next(range_.begin + tokens.begin);
-    const auto inside = [&](u64 at) {
-      return std::clamp(at, range_.begin + tokens.begin, range_.begin + tokens.end) - range_.begin;
-    };
+    const Range next = exclusions_->next(tokens.begin);
+    const auto inside = [&](u64 at) { return std::clamp(at, tokens.begin, tokens.end); };
     return {inside(next.begin), inside(next.end)};
   }
   u64 count_excluded(Range tokens) const;
 
-  u64 size() const { return range_.size(); }
+  u64 size() const { return selection_ ? selection_->num_tokens() : range_.size(); }
   TokenType type() const { return files_->type; }
   const Kernels& kernels() const { return files_->kernels; }
   const Vocabulary& vocabulary() const { return files_->vocabulary; }
@@ -83,10 +108,10 @@ class Corpus {
   bool has_pairs() const { return files_->pairs; }
   bool has_logps() const { return files_->logps; }
 
-  /// The rest of the shard that holds a token, from that token on.
+  /// From a token on, those that follow it both in this corpus and in its shard.
   Extent locate(u64 position, Look look = Look::kOpened) const;
 
-  /// Calls `fn(const Extent&)` for each shard that holds some of `tokens`.
+  /// Calls `fn(const Extent&)` for each stretch of a shard that `tokens` is made of.
   template <Look look = Look::kOpened, class Fn>
   void for_each_extent(Range tokens, Fn&& fn) const {
     while (tokens.size() > 0) {
@@ -98,7 +123,7 @@ class Corpus {
   }
 
   /// Calls `fn(const std::byte*)` once, with all the tokens. They are copied to `scratch` only if
-  /// they span shards or their file is not mapped.
+  /// they are not one extent, or their file is not mapped.
   template <class Fn>
   void visit(Range tokens, Scratch& scratch, Fn&& fn) const {
     const Extent first = locate(tokens.begin);
@@ -151,12 +176,16 @@ class Corpus {
 
   struct Files : Traits {
     std::vector<Shard> shards = {};
-    std::vector<u64> ends = {};                       ///< The position after each shard.
+    Ends ends{};                                      ///< The position after each shard.
     std::shared_ptr<const Files> original = nullptr;  ///< Set if `shards` are copies of parts.
   };
 
+  /// The exclusions of a corpus that is made of these parts of this one.
+  std::shared_ptr<const Exclusions> exclusions_in(std::span<const Extract> parts) const;
+
   std::shared_ptr<const Files> files_;
   Range range_;
+  std::shared_ptr<const Selection> selection_;
   std::shared_ptr<const Exclusions> exclusions_;
 };
 

@@ -15,9 +15,14 @@ constexpr u64 kLargestStep = 1 << 20;
 constexpr u64 kLongDocument = 1 << 17;
 constexpr u64 kMostLongDocuments = 4096;
 constexpr u64 kSpanTokens = 1 << 16;
+constexpr u64 kSpansInRead = 8;
 
 Range with_margins(Range tokens) {
   return {tokens.begin - std::min(tokens.begin, kMargin), tokens.end + kMargin};
+}
+
+Range spans_of_read(u64 read, u64 num_spans) {
+  return {read * kSpansInRead, std::min((read + 1) * kSpansInRead, num_spans)};
 }
 
 /// How many documents start in `tokens`, given the edges around them.
@@ -87,47 +92,77 @@ u64 DocumentFinder::search_edge(u64 position, bool forward) {
 }
 
 DocumentTable::DocumentTable(Corpus corpus) : corpus_(std::move(corpus)) {
-  constexpr u64 kSpansInRead = 8;
-  const u64 spans = ceil_div(corpus_.size(), kSpanTokens);
-  started_before_.resize(spans + 1);
+  std::vector<u64> counts(ceil_div(corpus_.size(), kSpanTokens));
   DocumentFinder finder(corpus_);
-  corpus_.read_each(ceil_div(spans, kSpansInRead), [&](u64 read) {
-    const u64 first = read * kSpansInRead;
-    const u64 end = std::min(first + kSpansInRead, spans);
-    const std::vector<u64> edges = finder.edges_around({span(first).begin, span(end - 1).end});
-    for (u64 i = first; i < end; ++i) started_before_[i + 1] = count_starts(edges, span(i));
-  });
-  std::partial_sum(started_before_.begin(), started_before_.end(), started_before_.begin());
-}
-
-Range DocumentTable::span(u64 index) const {
-  return {index * kSpanTokens, std::min((index + 1) * kSpanTokens, corpus_.size())};
-}
-
-std::vector<Range> DocumentTable::documents(const std::vector<u64>& numbers) const {
-  DocumentFinder finder(corpus_);
-  std::vector<Range> found;
-  std::vector<u64> edges;
-  Range searched;
-  for (const u64 number : numbers) {
-    const auto after = std::ranges::upper_bound(started_before_, number);
-    const Range tokens = span(static_cast<u64>(after - started_before_.begin()) - 1);
-    if (tokens.end != searched.end) edges = finder.edges_around(searched = tokens);
-    const u64 at = number - after[-1] + (edges.front() < tokens.begin);
-    if (at + 1 >= edges.size()) {
-      throw ShardError(corpus_.locate(tokens.begin).shard.file->path(), "the file has changed ",
-                       "since its documents were counted. Open the corpus again.");
+  corpus_.read_each(ceil_div(counts.size(), kSpansInRead), [&](u64 read) {
+    const Range spans = spans_of_read(read, counts.size());
+    const std::vector<u64> edges = finder.edges_around(tokens_of(spans));
+    for (u64 i = spans.begin; i < spans.end; ++i) {
+      counts[i] = count_starts(edges, tokens_of({i, i + 1}));
     }
-    found.push_back({edges[at], edges[at + 1]});
+  });
+  std::partial_sum(counts.begin(), counts.end(), counts.begin());
+  started_ = Ends(std::move(counts));
+}
+
+Range DocumentTable::tokens_of(Range spans) const {
+  return {spans.begin * kSpanTokens, std::min(spans.end * kSpanTokens, corpus_.size())};
+}
+
+std::vector<u64> DocumentTable::edges_in(Range spans, DocumentFinder& finder) const {
+  const Range tokens = tokens_of(spans);
+  std::vector<u64> edges = finder.edges_around(tokens);
+  if (edges.front() < tokens.begin) edges.erase(edges.begin());
+  if (edges.size() != started_.before(spans.end) - started_.before(spans.begin) + 1) {
+    throw ShardError(corpus_.locate(tokens.begin).shard.file->path(), "the file has changed ",
+                     "since its documents were counted. Open the corpus again.");
   }
+  return edges;
+}
+
+std::vector<u64> DocumentTable::starts(const std::vector<u64>& numbers) const {
+  std::vector<u64> found(numbers.size());
+  if (numbers.empty() || size() == 0) return found;
+  const auto [lowest, highest] = std::ranges::minmax(numbers);
+  if (highest > size()) throw std::logic_error("a document lies beyond the corpus");
+  // A counting sort puts the numbers' indices into `order`, grouped by the read that finds them.
+  const u64 first_read = span_of(lowest) / kSpansInRead;
+  const auto read_of = [&](u64 number) { return span_of(number) / kSpansInRead - first_read; };
+  std::vector<u64> group_ends(read_of(highest) + 1), order(numbers.size());
+  for (const u64 number : numbers) ++group_ends[read_of(number)];
+  std::exclusive_scan(group_ends.begin(), group_ends.end(), group_ends.begin(), u64{0});
+  for (u64 i = 0; i < numbers.size(); ++i) order[group_ends[read_of(numbers[i])]++] = i;
+  group_ends.erase(std::ranges::unique(group_ends).begin(), group_ends.end());
+
+  DocumentFinder finder(corpus_);
+  corpus_.read_each(group_ends.size(), [&](u64 group) {
+    const std::span<const u64> indices(order.data() + (group > 0 ? group_ends[group - 1] : 0),
+                                       order.data() + group_ends[group]);
+    const auto [low, high] = std::ranges::minmax(indices, {}, [&](u64 i) { return numbers[i]; });
+    const Range spans{span_of(numbers[low]), span_of(numbers[high]) + 1};
+    const std::vector<u64> edges = edges_in(spans, finder);
+    const u64 before = started_.before(spans.begin);
+    for (const u64 i : indices) found[i] = edges[numbers[i] - before];
+  });
+  return found;
+}
+
+std::vector<u64> DocumentTable::ends() const {
+  std::vector<u64> found(size());
+  DocumentFinder finder(corpus_);
+  corpus_.read_each(ceil_div(started_.size(), kSpansInRead), [&](u64 read) {
+    const Range spans = spans_of_read(read, started_.size());
+    const std::vector<u64> edges = edges_in(spans, finder);
+    std::copy(edges.begin() + 1, edges.end(), found.data() + started_.before(spans.begin));
+  });
   return found;
 }
 
 u64 DocumentTable::number_at(u64 position) const {
-  const u64 index = position / kSpanTokens;
-  const Range tokens{span(index).begin, position + 1};
+  const u64 span = position / kSpanTokens;
+  const Range tokens{span * kSpanTokens, position + 1};
   DocumentFinder finder(corpus_);
-  return started_before_.at(index) + count_starts(finder.edges_around(tokens), tokens) - 1;
+  return started_.before(span) + count_starts(finder.edges_around(tokens), tokens) - 1;
 }
 
 }  // namespace tokenfeed

@@ -35,24 +35,31 @@ class DocumentFinder {
 };
 
 /// Finds a document by its number. The constructor makes one pass over the corpus, and keeps only
-/// how many documents start before each span of `kSpanTokens` tokens. A look-up then searches one
+/// how many documents start in each span of `kSpanTokens` tokens. A look-up then searches one
 /// span.
 class DocumentTable {
  public:
   explicit DocumentTable(Corpus corpus);
 
   const Corpus& corpus() const { return corpus_; }
-  u64 size() const { return started_before_.back(); }
-  /// The tokens of each of these documents. Numbers in rising order take at most one pass.
-  std::vector<Range> documents(const std::vector<u64>& numbers) const;
+  u64 size() const { return started_.last(); }
+  /// Where each of these documents starts; the number `size()` gives the corpus's end. It takes at
+  /// most one pass, whatever their order.
+  std::vector<u64> starts(const std::vector<u64>& numbers) const;
+  /// Where each document ends.
+  std::vector<u64> ends() const;
   /// The number of the document that holds a token.
   u64 number_at(u64 position) const;
 
  private:
-  Range span(u64 index) const;
+  /// The tokens of these spans.
+  Range tokens_of(Range spans) const;
+  u64 span_of(u64 number) const { return started_.first_above(std::min(number, size() - 1)); }
+  /// Where the documents that start in these spans do so, and then where the last of them ends.
+  std::vector<u64> edges_in(Range spans, DocumentFinder& finder) const;
 
   Corpus corpus_;
-  std::vector<u64> started_before_;
+  Ends started_;  ///< For each span, how many documents start before its end.
 };
 
 }  // namespace tokenfeed

@@ -17,17 +17,38 @@ namespace tokenfeed {
 /// copied; the kernel is told that it will be needed.
 class Excerpt {
  public:
-  Excerpt(const Corpus& corpus, std::vector<Range> tokens, Reads reads) : corpus_(corpus) {
-    std::ranges::sort(tokens, {}, &Range::begin);
-    for (u64 i = 0; i < tokens.size();) {
-      Range merged = tokens[i];
-      while (++i < tokens.size() && tokens[i].begin <= merged.end + kLongestGap) {
-        merged.end = std::max(merged.end, tokens[i].end);
+  Excerpt(const Corpus& corpus, const std::vector<Range>& tokens, Reads reads) : corpus_(corpus) {
+    const Corpus base = corpus.base();
+    const bool is_selection = corpus.selection() != nullptr;
+    std::vector<Range> parts;
+    for (const Range& each : tokens) {
+      // The token after a part is the target of its last.
+      corpus.for_each_in_base({each.begin, std::min(each.end + 1, corpus.size())},
+                              [&](Range part) { parts.push_back(part); });
+    }
+    std::ranges::sort(parts, {}, &Range::begin);
+    for (u64 i = 0; i < parts.size();) {
+      Range merged = parts[i];
+      for (u64 wanted = merged.size(); ++i < parts.size();) {
+        const Range more{merged.begin, std::max(merged.end, parts[i].end)};
+        wanted += more.end - std::max(merged.end, parts[i].begin);
+        const bool is_worth_it = is_selection && more.size() <= kMostWaste * wanted;
+        if (parts[i].begin > merged.end + (is_worth_it ? kLongestSelectedGap : kLongestGap)) break;
+        merged = more;
       }
       if (reads.boundaries) merged.begin -= std::min(merged.begin, look_back(corpus));
-      // The token after a part is the target of its last.
-      fetch({merged.begin, std::min(merged.end + 1, corpus.size())}, reads);
+      // `confirm_indexed_edge` reads the token after an extract.
+      fetch(base, {merged.begin, std::min(merged.end + is_selection, base.size())}, reads);
     }
+  }
+
+  /// About how many tokens an excerpt of so many consecutive ones holds, at most.
+  static u64 tokens_held(const Corpus& corpus, u64 tokens) {
+    const Selection* const selection = corpus.selection();
+    if (selection == nullptr) return tokens;
+    const u128 gaps = u128{tokens} * selection->size() / corpus.size() * kLongestGap;
+    const u128 spread = u128{tokens} * corpus.range().size() / corpus.size();
+    return static_cast<u64>(std::max<u128>(tokens, std::min(spread, kMostWaste * tokens + gaps)));
   }
 
   /// The bytes of its tokens, but at least 64 KiB for each read. So a limit on the bytes that are
@@ -52,21 +73,25 @@ class Excerpt {
  private:
   /// So many needless tokens cost less than another read.
   static constexpr u64 kLongestGap = 2048;
+  /// A selection would take a read for every few documents. So it reads across longer gaps, while
+  /// that takes at most `kMostWaste` times the tokens that are wanted.
+  static constexpr u64 kLongestSelectedGap = 1 << 16;
+  static constexpr u64 kMostWaste = 4;
   static constexpr u64 kFewestBytes = 64 << 10;
 
   struct Part {
-    u64 end;  ///< In the corpus.
+    u64 end;  ///< In the corpus's base.
     std::shared_ptr<Shard> copy;
     Job job;
   };
 
-  void fetch(Range tokens, Reads reads) {
-    corpus_.for_each_extent<Look::kAsListed>(tokens, [&](const Extent& extent) {
+  void fetch(const Corpus& base, Range tokens, Reads reads) {
+    base.for_each_extent<Look::kAsListed>(tokens, [&](const Extent& extent) {
       const Range part{extent.position, extent.position + extent.tokens.size()};
-      if (!extent.shard.may_stall) return corpus_.will_need(part);
+      if (!extent.shard.may_stall) return base.will_need(part);
       const auto copy = std::make_shared<Shard>();
-      Job job([corpus = corpus_, copy, first = part.begin, own = extent.tokens, reads] {
-        verified([&] { *copy = excerpt_of(corpus.locate(first).shard, own, reads); });
+      Job job([base, copy, first = part.begin, own = extent.tokens, reads] {
+        verified([&] { *copy = excerpt_of(base.locate(first).shard, own, reads); });
       });
       parts_.push_back({part.end, copy, std::move(job)});
       bytes_ += std::max(part.size() * corpus_.type().width, kFewestBytes);

@@ -1,5 +1,7 @@
 #include "fill/builder.h"
 
+#include <numeric>
+
 #include "base/error.h"
 #include "base/interrupt.h"
 
@@ -69,6 +71,7 @@ bool is_cut_before_loss(const CutRow& row) {
 }  // namespace
 
 Counts BatchBuilder::fill(const BatchPlan& plan, std::byte* buffer) {
+  if (spec_.trim > 0) spec_.layout.set_seq_len(trimmed_length(plan));
   const BatchShape& shape = layout_.shape();
   Counts counts{.rows = plan.rows.size(), .width = shape.seq_len * shape.sides};
   for (u64 side = 0; side < shape.sides; ++side) {
@@ -77,6 +80,18 @@ Counts BatchBuilder::fill(const BatchPlan& plan, std::byte* buffer) {
   if (copier_.take_negative_id()) counts.hazards |= kNegativeId;
   counts.used_bytes = spec_.bytes_with(segments_.size(), spans_.size());
   return counts;
+}
+
+/// With `trim`, each piece is a row, or a side of one.
+u64 BatchBuilder::trimmed_length(const BatchPlan& plan) const {
+  u64 longest = 1;
+  for (const Rows* rows : {&plan.rows, &plan.other_ranks}) {
+    for (u64 i = 0; i < rows->size(); ++i) {
+      for (const Piece& piece : rows->pieces(i)) longest = std::max<u64>(longest, piece.length);
+    }
+  }
+  const u64 multiple = std::lcm(spec_.trim, layout_.shape().pad_segments_to);
+  return std::min(round_up(longest, multiple), seq_len_);
 }
 
 void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer, Counts& counts) {
@@ -103,6 +118,7 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
     } else {
       write_row<i32>(row, index, spec_.constants(side), buffer);
     }
+    if (layout_.has(kDocumentNumbers)) write_document_numbers(row, buffer);
     if (!spec_.compact) write_pairs(row, index, buffer, scalars);
     if (is_cut_before_loss(row)) counts.hazards |= kCutBeforeLoss;
     counts.tokens += row.tokens - row.excluded - row.rounding;
@@ -197,6 +213,27 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Constants constants, 
 }
 
 /// Call it after `write_row`, which finds the row's parts.
+void BatchBuilder::write_document_numbers(const CutRow& row, std::byte* buffer) {
+  numbers_.assign(layout_.shape().seq_len, -1);
+  i64* slot = numbers_.data();
+  for (const Piece& piece : row.pieces) {
+    if (piece.start != kBlank) {
+      const Ends& ends = *spec_.documents.at(static_cast<u64>(row.row.source));
+      for (u64 at = piece.start, number = ends.first_above(at); at < piece.end(); ++number) {
+        const u64 end = std::min(ends[number], piece.end());
+        std::fill_n(slot + (at - piece.start), end - at, number);
+        at = end;
+      }
+    }
+    slot += piece.length;
+  }
+  for (const Part& part : parts_) {
+    const PartSlots out{layout_.offsets(), buffer, part};
+    out.merge<i64>(kDocumentNumbers, row, numbers_, [](i64, i64 number) { return number; });
+  }
+}
+
+/// Call it after `write_row` too.
 void BatchBuilder::write_pairs(const CutRow& row, u64 index, std::byte* buffer,
                                Scalars& counts) const {
   const Offsets& fields = layout_.offsets();

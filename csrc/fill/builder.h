@@ -29,7 +29,7 @@ struct Scalars {
 struct Counts {
   u64 rows = 0;
   u64 tokens = 0;
-  /// The slots in a row: seq_len times the number of sides. For a ragged row, its number of tokens.
+  /// The slots in a row, on all its sides together. For a ragged row, its number of tokens.
   u64 width = 0;
   u64 used_bytes = 0;
   u32 hazards = 0;  ///< A bit for each `Hazard` that the batch has.
@@ -42,25 +42,30 @@ class BatchBuilder {
  public:
   BatchBuilder(const FillSpec& spec, const std::vector<Corpus>& corpora)
       : spec_(spec),
+        seq_len_(spec.layout.shape().seq_len),
         corpora_(corpora),
-        layout_(spec.layout),
-        cutter_(spec, corpora),
-        copier_(spec, corpora) {}
+        layout_(spec_.layout),
+        cutter_(spec_, corpora),
+        copier_(spec_, corpora) {}
+  BatchBuilder(const BatchBuilder&) = delete;
 
   Counts fill(const BatchPlan& plan, std::byte* buffer);
 
  private:
+  u64 trimmed_length(const BatchPlan& plan) const;
   void fill_side(const BatchPlan& plan, u64 side, std::byte* buffer, Counts& counts);
   void list_segments(const CutRow& row, Scalars& counts);
   template <class Id>
   void write_row(const CutRow& row, u64 index, Constants constants, std::byte* buffer);
+  void write_document_numbers(const CutRow& row, std::byte* buffer);
   void write_pairs(const CutRow& row, u64 index, std::byte* buffer, Scalars& counts) const;
   u64 count_pairs(const Rows& rows) const;
   void write_compact_row(const CutRow& row, u64 index, std::byte* buffer);
   u64 mask(const CutRow& row);
   void finish_segments(std::byte* buffer, Scalars& counts) const;
 
-  const FillSpec& spec_;
+  FillSpec spec_;  ///< A copy, whose layout is that of the latest batch.
+  u64 seq_len_;    ///< Before any trimming.
   const std::vector<Corpus>& corpora_;
   const BufferLayout& layout_;
   RowCutter cutter_;
@@ -73,6 +78,7 @@ class BatchBuilder {
   std::vector<Part> parts_;         ///< Of the latest row.
   /// The latest row's ids and labels, as `MaskedLM` made them.
   std::vector<i64> masked_ids_, masked_labels_;
+  std::vector<i64> numbers_;  ///< The latest row's document_numbers.
 };
 
 }  // namespace tokenfeed

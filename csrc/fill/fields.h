@@ -37,6 +37,7 @@ inline constexpr FieldInfo kFields[kNumFields] = {
     {"seq_idx", Per::kSlot, Needs::kSegments, "int32", 4},
     {"attention_mask", Per::kSlot, Needs::kTokens, "bool", 1},
     {"pair_ids", Per::kSlot, Needs::kWeights, "int32", 4},
+    {"document_numbers", Per::kSlot, Needs::kTokens, "int64", 8},
     {"source_ids", Per::kRow, Needs::kTokens, "int32", 4},
     {"side_logps", Per::kRow, Needs::kWeights, "float32", 4},
     {"reference_logps", Per::kPair, Needs::kWeights, "float32", 4},
@@ -71,34 +72,44 @@ struct BatchShape {
 /// The type and shape of one field's tensor.
 struct Region {
   std::string_view dtype;
-  std::vector<u64> shape;  ///< For a list of edges or pairs, the largest shape that it can have.
+  /// For a list of edges or pairs, the largest shape that it can have. `columns` is 0 if it has one
+  /// dimension.
+  u64 rows, columns;
 };
 
 /// The chosen fields of a batch, laid out one after the other in a single buffer.
 class BufferLayout {
  public:
   BufferLayout(const std::vector<std::string>& fields, const BatchShape& shape) : shape_(shape) {
+    for (u64 i = 0; i < kNumFields; ++i) {
+      const bool is_chosen = std::ranges::count(fields, kFields[i].name) > 0;
+      offsets_.bytes[i] = is_chosen ? 0 : Offsets::kAbsent;
+      if (is_chosen) needs_ = std::max(needs_, kFields[i].needs);
+    }
+    set_seq_len(shape.seq_len);
+  }
+
+  /// Lays the fields out for rows of that many slots. `trim` gives each batch its own number.
+  void set_seq_len(u64 seq_len) {
     // Each tensor starts at a multiple of this many bytes, as GPU kernels use their faster,
     // vectorised code only on aligned tensors.
     constexpr u64 kAlignment = 256;
-    const u64 row_slots = shape.seq_len / shape.slice.size;
-    const u64 most_segments = shape.batch_size * shape.seq_len / shape.pad_segments_to;
+    shape_.seq_len = seq_len;
+    side_bytes_ = 0;
+    const u64 most_segments = shape_.batch_size * seq_len / shape_.pad_segments_to;
     for (u64 i = 0; i < kNumFields; ++i) {
+      if (!has(Field(i))) continue;
       auto [name, per, needs, dtype, width] = kFields[i];
-      offsets_.bytes[i] = Offsets::kAbsent;
-      if (std::ranges::count(fields, name) == 0) continue;
       offsets_.bytes[i] = side_bytes_;
-      needs_ = std::max(needs_, needs);
       if (per == Per::kBatch) continue;  // A plain number, which takes no room in the buffer.
 
-      if (dtype.empty()) dtype = shape.wide_ids ? "int64" : "int32";
-      if (width == 0) width = shape.wide_ids ? 8 : 4;
-      std::vector<u64> sizes{per == Per::kRow ? shape.batch_size
-                                              : shape.max_segments.value_or(most_segments) + 1};
-      if (per == Per::kSlot) sizes = {shape.batch_size, row_slots};
-      if (per == Per::kPair) sizes = {most_segments / 2, 2};
-      regions_[i] = {dtype, sizes};
-      side_bytes_ += round_up(width * sizes[0] * (sizes.size() > 1 ? sizes[1] : 1), kAlignment);
+      if (dtype.empty()) dtype = shape_.wide_ids ? "int64" : "int32";
+      if (width == 0) width = shape_.wide_ids ? 8 : 4;
+      Region& region = regions_[i] = {dtype, shape_.batch_size, 0};
+      if (per == Per::kSlot) region.columns = seq_len / shape_.slice.size;
+      if (per == Per::kPair) region = {dtype, most_segments / 2, 2};
+      if (per == Per::kSegmentEdge) region.rows = shape_.max_segments.value_or(most_segments) + 1;
+      side_bytes_ += round_up(width * region.rows * std::max<u64>(region.columns, 1), kAlignment);
     }
   }
 
@@ -118,7 +129,7 @@ class BufferLayout {
   BatchShape shape_;
   Offsets offsets_;
   Needs needs_ = Needs::kTokens;
-  Region regions_[kNumFields];
+  Region regions_[kNumFields] = {};
   u64 side_bytes_ = 0;
 };
 

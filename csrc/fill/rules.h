@@ -24,6 +24,7 @@ enum Field {
   kSeqIdx,
   kAttentionMask,
   kPairIds,
+  kDocumentNumbers,
   kSourceIds,
   kSideLogps,
   kReferenceLogps,

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <memory>
+
+#include "base/ends.h"
 #include "base/token_type.h"
 #include "fill/end_of_document.h"
 #include "fill/expand.h"
@@ -31,6 +34,11 @@ struct FillSpec {
   std::vector<bool> predict_bos = {};  ///< For each source; or empty, if it is off for all.
   /// Whether the ids of a row, and not only its plan, decide how many of its tokens have loss.
   bool counts_from_ids = false;
+  /// Unless this is 0, a batch is only as wide as the longest row of its global batch, rounded up
+  /// to a multiple of this.
+  u64 trim = 0;
+  /// For document_numbers: where each source's documents end.
+  std::vector<std::shared_ptr<Ends>> documents = {};
 
   Constants constants(u64 side) const { return {pad_ids[side], first_position, ignore_index}; }
 
@@ -68,8 +76,8 @@ struct FillSpec {
     return is_cut ? segmentation : Segmentation::kWholeRow;
   }
 
-  /// Whether a chosen field counts over the global batch, and so needs the other ranks' rows too.
-  bool counts_global_batch() const { return counts_losses() || layout.has(kNumPairs); }
+  /// Whether a batch depends on the other ranks' rows too.
+  bool needs_other_ranks() const { return counts_losses() || layout.has(kNumPairs) || trim > 0; }
   bool counts_losses() const { return layout.has(kNumTargets) || layout.has(kNumLabels); }
 };
 

@@ -44,6 +44,7 @@ struct Order {
   u64 lanes = 0;  ///< Above zero in order 2, and 0 in order 1.
   Geometry geometry;
   u64 pad_segments_to = 1;  ///< Each piece takes a multiple of this many slots.
+  bool random_offset = false;
 
   bool has_blocks() const { return lanes > 0; }
   /// Whether rows are packed a window at a time, so that counting them means reading the data.

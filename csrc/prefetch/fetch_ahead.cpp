@@ -21,9 +21,8 @@ FetchAhead::FetchAhead(const std::vector<Corpus>& corpora, const Rows& rows, Rea
       wanted[row.source].insert(wanted[row.source].end(), {{begin, begin + 1}, {end - 1, end}});
     }
   }
-  for (auto& [source, tokens] : wanted) {
-    excerpts_.emplace_back(source,
-                           Excerpt(corpora[static_cast<u64>(source)], std::move(tokens), reads));
+  for (const auto& [source, tokens] : wanted) {
+    excerpts_.emplace_back(source, Excerpt(corpora[static_cast<u64>(source)], tokens, reads));
   }
 }
 

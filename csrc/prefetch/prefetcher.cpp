@@ -38,7 +38,7 @@ u64 plans_ahead(const BatchShape& shape) {
 /// Whether batches are quick enough to fill on the caller's thread, where Ctrl-C is not noticed
 /// until a batch is finished. They must be small, and come from files that can't stall.
 bool is_brief(const FillSpec& spec, const Slicing& slicing, const std::vector<Corpus>& corpora) {
-  const u64 ranks = spec.counts_global_batch() ? slicing.world_size : 1;
+  const u64 ranks = spec.needs_other_ranks() ? slicing.world_size : 1;
   const BatchShape& shape = spec.layout.shape();
   return ranks * shape.batch_size * shape.seq_len <= kMostTokensForCallers &&
          std::ranges::none_of(corpora, &Corpus::may_stall);
@@ -71,7 +71,7 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
       most_plans_(plans_ahead(spec_.layout.shape())),
       most_unverified_(group_size(options.depth, spec_.buffer_bytes())),
       pool_(std::make_shared<BufferPool>(spec_.buffer_bytes(), 2 * options.depth + 2)),
-      batcher_(std::move(source), slicing, spec_.counts_global_batch()),
+      batcher_(std::move(source), slicing, spec_.needs_other_ranks()),
       slots_(options.depth),
       callers_fill_(is_brief(spec_, slicing, corpora_)),
       has_deputy_(!callers_fill_ && !is_distant_ && options.depth > 1),

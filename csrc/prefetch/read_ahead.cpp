@@ -16,6 +16,13 @@ long blocks_read_by_thread() {
   return usage.ru_inblock;
 }
 
+/// Whether reading a corpus from start to end reads most of its files in that way.
+bool is_like_its_files(const Corpus& corpus) {
+  const Selection* const selection = corpus.selection();
+  return selection == nullptr ||
+         (selection->is_in_order() && 2 * corpus.size() >= corpus.range().size());
+}
+
 }  // namespace
 
 // Hints are left out only if `all_local_`. Some network file systems don't count their reads in
@@ -42,6 +49,7 @@ void ReadAhead::announce(const Rows& rows) {
 bool ReadAhead::follows_on(const Rows& rows) {
   bool follows = true;
   for (u64 i = 0; i < rows.size(); ++i) {
+    follows &= is_like_its_files(corpora_[static_cast<u64>(rows.row(i).source)]);
     for (const Piece& piece : rows.pieces(i)) {
       follows &= rows.row(i).source == last_source_ && piece.start == last_end_;
       last_source_ = rows.row(i).source;

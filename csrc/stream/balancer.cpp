@@ -32,17 +32,21 @@ u64 cost_of(const Corpus& corpus, std::span<const Piece> pieces, const Order& or
 }  // namespace
 
 std::vector<u64> sorted_by_cost(const Rows& rows, const std::vector<Corpus>& corpora,
-                                const Order& order) {
+                                const Balance& balance) {
+  const Order& order = balance.order;
   std::vector<u64> costs(rows.size()), indices(rows.size());
   const auto weigh = [&](u64 i) {
     check_interrupt();
     const Corpus& corpus = corpus_of(rows.row(i), corpora);
     const std::span<const Piece> pieces = rows.pieces(i);
-    // Unless pairs are packed, each side has `seq_len` slots of its own.
-    costs[i] =
-        corpus.has_pairs() && order.packing == Packing::kSingle
-            ? cost_of(corpus, pieces.first(1), order) + cost_of(corpus, pieces.last(1), order)
-            : cost_of(corpus, pieces, order);
+    if (balance.by_length) {
+      costs[i] = std::ranges::max(pieces, {}, &Piece::length).length;
+    } else if (corpus.has_pairs() && order.packing == Packing::kSingle) {
+      // Unless pairs are packed, each side has `seq_len` slots of its own.
+      costs[i] = cost_of(corpus, pieces.first(1), order) + cost_of(corpus, pieces.last(1), order);
+    } else {
+      costs[i] = cost_of(corpus, pieces, order);
+    }
   };
   // Only then does weighing a row read files; see `cost_of`. In order 2, rows have an excerpt.
   const bool reads = order.packing == Packing::kConcat && !order.has_blocks();

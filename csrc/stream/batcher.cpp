@@ -79,7 +79,7 @@ void Batcher::plan_update() {
       source_->deal(rows, is_pooled ? Range{0, rows} : own_places(rows), update_, nullptr);
     }
   }
-  std::vector<u64> sorted = sorted_by_cost(update_, corpora_, balance.order);
+  std::vector<u64> sorted = sorted_by_cost(update_, corpora_, balance);
   if (is_pooled) {
     deal_in_laps(sizes, sorted);
   } else {

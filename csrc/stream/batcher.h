@@ -17,6 +17,7 @@ struct Balance {
   /// In order 2, among how many ranks the update is dealt, if not among today's. Each of its steps
   /// has the rows that it has on that many.
   u64 ranks = 0;
+  bool by_length = false;  ///< With `trim`, a row costs as much as it is long.
 };
 
 /// How rows are grouped into global batches, and which rank's share of each is wanted.
@@ -43,7 +44,7 @@ struct BatchPlan {
 /// The result has the indices of the rows, from the costliest down. Rows of equal cost keep their
 /// order.
 std::vector<u64> sorted_by_cost(const Rows& rows, const std::vector<Corpus>& corpora,
-                                const Order& order);
+                                const Balance& balance);
 
 /// Cuts rows into global batches and keeps one rank's slice of each.
 class Batcher {

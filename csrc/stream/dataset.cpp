@@ -236,7 +236,7 @@ u64 Dataset::bytes_held(const Place& place, u64 ranks) const {
     const Grid& kept = place.cursors.at(i).grid;
     const Grid grid = kept.lanes > 0 ? kept : grid_for(corpus.size(), order_, lanes_[i]);
     const u64 tokens = ceil_div(grid.lanes, ranks) * grid.block_rows * grid.seq_len;
-    bytes += std::min(tokens, corpus.size()) * corpus.type().width;
+    bytes += Excerpt::tokens_held(corpus, std::min(tokens, corpus.size())) * corpus.type().width;
   }
   return bytes;
 }

@@ -9,6 +9,7 @@ from tokenfeed._base import ConfigError, ShardError, StateError, TokenfeedError
 from tokenfeed._corpus import Blend, Corpus
 from tokenfeed._settings.context_parallel import ContextParallel
 from tokenfeed._settings.masked_lm import MaskedLM
+from tokenfeed._tools.convert.api import convert
 from tokenfeed._tools.prepare.api import prepare
 from tokenfeed._write.writer import Writer
 
@@ -39,5 +40,6 @@ __all__ = [
     "StateError",
     "TokenfeedError",
     "Writer",
+    "convert",
     "prepare",
 ]

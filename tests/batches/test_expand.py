@@ -62,7 +62,7 @@ def described(batches):
     st.fixed_dictionaries(
         {
             "batch_size": st.integers(1, 4),
-            "fields": st.lists(st.sampled_from([*ALL_FIELDS, "cu_seqlens"]), min_size=1),
+            "fields": st.lists(st.sampled_from([*ALL_FIELDS[:-1], "cu_seqlens"]), min_size=1),
             "dtype": st.sampled_from([torch.int64, torch.int32]),
             "max_segments": st.sampled_from([None, 60]),
             "pad_id": st.sampled_from([0, -7]),

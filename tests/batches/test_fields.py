@@ -38,6 +38,7 @@ def test_every_field_of_an_isolated_row(two_documents, packing):
         "num_items_in_batch": 5,
         "seq_idx": [[0, 0, 0, 1, 1, 1, 1, 2]],
         "cu_seqlens_unpadded": [0, 3, 7, 8],
+        "document_numbers": [[0, 0, 0, 1, 1, 1, 1, -1]],
     }
 
 

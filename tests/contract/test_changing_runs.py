@@ -210,8 +210,7 @@ class ChangingRun(RuleBasedStateMachine):
         name = list(self.run.weights)[loader.batch_at(step)["source_ids"][0]]
         path, offset, length = data.draw(st.sampled_from(loader.explain(step)[0]))
         corpus, known = self.corpora[name], self.data[name]
-        earlier = itertools.takewhile(lambda shard: shard.path != path, corpus.shards)
-        start = offset + sum(shard.num_tokens for shard in earlier)
+        [(start, _)] = corpus._view.pieces.spans_of((path, offset, length))
         number = corpus.find((path, offset, length))
         assert start in (tokens := range(*known.documents[number]))
         if not by_number:

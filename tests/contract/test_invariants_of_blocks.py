@@ -88,14 +88,11 @@ def test_an_epochs_batches_are_the_models(case, storage, cluster, epoch, unwante
         loaders = cluster.loaders(case, corpus, fields=fields)
         for loader in loaders:
             loader.set_epoch(epoch)
-        starts, total = {}, 0
-        for shard in corpus.shards:
-            starts[shard.path], total = total, total + shard.num_tokens
         for step, batches in enumerate(zip(*loaders, strict=True)):
             due, rows = rows[: cluster.global_batch], rows[cluster.global_batch :]
             by_start = {row[0][0]: row for row in due}
             explained = [row[0] for loader in loaders for row in loader.explain(step) if row]
-            dealt = [by_start.pop(starts[path] + offset) for path, offset, _ in explained]
+            dealt = [by_start.pop(corpus._view.pieces.spans_of(each)[0][0]) for each in explained]
             assert not by_start
             assert case.order["shuffle"] or dealt == due
             sizes = cluster.batch_size, cluster.world_size

@@ -7,7 +7,7 @@ from collections import Counter
 from fractions import Fraction
 from typing import NamedTuple
 
-from support.model import below, derive, permutation, shuffled, size
+from support.model import below, derive, permutation, rotated, shuffled, size
 
 
 class Sizes(NamedTuple):
@@ -118,7 +118,21 @@ def block_rows(data, block, seq_len, packing):
 class Source:
     """One source's rows, epoch after epoch. Change `seq_len` by `lengthen`, and `share` freely."""
 
-    def __init__(self, data, *, seq_len, packing, shuffle, seed, name, share, sizes, epoch=0):
+    def __init__(
+        self,
+        data,
+        *,
+        seq_len,
+        packing,
+        shuffle,
+        seed,
+        name,
+        share,
+        sizes,
+        epoch=0,
+        random_offset=False,
+    ):
+        self.random_offset = random_offset
         self.data, self.seq_len, self.packing, self.shuffle = data, seq_len, packing, shuffle
         self.key = functools.partial(derive, 0, seed, name)
         self.share, self.sizes, self.epoch = share, sizes, epoch
@@ -141,6 +155,10 @@ class Source:
         lanes = []
         for s in shuffled(range(len(blocks)), self.key("lanes", self.epoch, number)):
             rows = block_rows(self.data, blocks[s], self.seq_len, self.packing)
+            if self.random_offset:
+                count = len(self.data.tokens)
+                offset = below(self.key("offset"), self.epoch, min(self.grid.seq_len, count))
+                rows = [rotated(row, offset, count) for row in rows]
             if rows:
                 key = (
                     self.key("passes", self.epoch, number, s) if self.shuffle else derive(0, number)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,6 +34,7 @@ ALL_FIELDS = [
     "num_items_in_batch",
     "seq_idx",
     "cu_seqlens_unpadded",
+    "document_numbers",
 ]
 ROW_FIELDS = ["input_ids", "labels", "position_ids", "attention_mask", "source_ids"]
 
@@ -103,7 +105,8 @@ class Case:
         return blocks_model.lane_shares(weights, lanes or self.order.get("lanes") or 1024)
 
     def block_source(self, name, epoch=0):
-        order = {key: self.order[key] for key in ("seq_len", "packing", "shuffle", "seed")}
+        names = ("seq_len", "packing", "shuffle", "seed", "random_offset")
+        order = {key: value for key, value in self.order.items() if key in names}
         share, sizes = self.shares()[name], self.blocks
         return blocks_model.Source(
             self.data(name), name=name, share=share, sizes=sizes, epoch=epoch, **order
@@ -134,7 +137,7 @@ def cases(draw, blends=False, masking=False, padded=True):
         "seed": draw(st.integers(0, 2**64 - 1)),
     }
     if order["packing"] == "concat":
-        order["overflow"] = "split"
+        order |= dict(overflow="split", random_offset=draw(st.booleans()))
     sizes = (draw(st.integers(1, 16)), draw(st.integers(1, 100)))
     isolate = draw(st.booleans())
     if padded and isolate and order["packing"] != "concat":
@@ -153,6 +156,7 @@ def block_cases(draw, blends=False, masking=False, shuffled=False):
         )
     )
     order = case.order | dict(packing=packing, shuffle=shuffle, overflow="split")
+    order["random_offset"] = packing == "concat" and draw(st.booleans())
     if shuffle:
         order["lanes"] = draw(st.sampled_from([None, 1, 2, 3, 4, 8, 20]))
     sizes = draw(st.tuples(st.integers(1, 40), st.integers(1, 4), st.integers(1, 4)))
@@ -167,8 +171,27 @@ class Storage:
     dtype: str
     cuts: list  # Shares of the data at which a new file starts.
     io: str
+    # If set, the documents are stored among others, in an order from this seed, and then selected.
+    hiding: int | None = None
 
     def write(self, folder, documents, delimiter):
+        if self.hiding is None:
+            return self._write(folder, documents, delimiter)
+        chance, wanted = random.Random(self.hiding), list(filter(None, documents))
+        other = [9, 9, EOS] if delimiter == "eos_id" else [EOS, 9, 9]
+        stored = list(enumerate(wanted))
+        for _ in range(chance.randrange(6)):
+            stored.insert(chance.randint(0, len(stored)), (None, other))
+        for _ in range(chance.randrange(3)):
+            cut = chance.randrange(len(stored))
+            stored = stored[cut:] + stored[:cut][:: chance.choice([1, -1])]
+        # A document that lacks its delimiter can only be at one end of the files.
+        stored.sort(key=lambda each: EOS not in each[1], reverse=delimiter == "bos_id")
+        corpus = self._write(folder, [document for _, document in stored], delimiter)
+        numbers = [number for number, _ in stored]
+        return corpus.select([numbers.index(i) for i in range(len(wanted))])
+
+    def _write(self, folder, documents, delimiter):
         # Megatron files hold whole documents; the others are cut anywhere.
         stored = self.format == "megatron"
         items = documents if stored else [token for document in documents for token in document]
@@ -202,7 +225,9 @@ def storages(draw):
     dtypes = ["uint16", "uint32"] + ([] if format == "llmc" else ["int16", "int32", "int64"])
     cuts = draw(st.lists(st.floats(0, 1), max_size=4))
     io = draw(st.sampled_from(["mmap", "pread"]))
-    return Storage(format, draw(st.sampled_from(dtypes)), cuts, io)
+    return Storage(
+        format, draw(st.sampled_from(dtypes)), cuts, io, draw(st.none() | st.integers(0, 99))
+    )
 
 
 @dataclass

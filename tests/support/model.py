@@ -109,6 +109,14 @@ def pack(pieces, seq_len, packing, multiple=1):
     return rows
 
 
+def rotated(row, offset, count):
+    """A row of one piece, in a stream of `count` tokens that is read from `offset` on."""
+    [(start, stop)] = row
+    places = [(at + offset) % count for at in range(start, stop)]
+    parts = [at for at in places if at >= places[0]], [at for at in places if at < places[0]]
+    return [(part[0], part[-1] + 1) for part in parts if part]
+
+
 def epoch_rows(
     data,
     epoch=0,
@@ -121,6 +129,7 @@ def epoch_rows(
     name="data",
     geometry=None,
     pad_segments_to=1,
+    random_offset=False,
 ):
     """Each row as its list of pieces."""
 
@@ -130,6 +139,8 @@ def epoch_rows(
     count = len(data.tokens)
     if packing == "concat":
         rows = [[(at, min(at + seq_len, count))] for at in range(0, count, seq_len)]
+        offset = below(key("offset"), epoch, min(seq_len, count)) * random_offset
+        rows = [rotated(row, offset, count) for row in rows]
         return [rows[i] for i in permutation(len(rows), key("rows", epoch))] if shuffle else rows
 
     chunk_tokens, window_tokens = geometry or (2**15, max(2**25, 1024 * seq_len))
@@ -205,7 +216,7 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id, multiple=1):
     edges = set(data.edges)
     starts = {start for start, _ in pieces} | edges
     names = ("input_ids", "targets", "labels", "loss_weights", "position_ids", "segment_ids")
-    fields = {name: [] for name in (*names, "attention_mask")}
+    fields = {name: [] for name in (*names, "attention_mask", "document_numbers")}
 
     def weight(at):
         if at is None or at == len(data.tokens) or at in data.excluded:
@@ -215,7 +226,7 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id, multiple=1):
     def is_cut(slot):
         """Whether the token in that slot, or the one before, is parted from its document here."""
         before, at = places[slot - 1 : slot + 1]
-        return not isolate and at != before + 1 and not {before + 1, at} <= edges
+        return not isolate and at != before + 1 and (concat or not {before + 1, at} <= edges)
 
     segments, unpadded = [], []
     for slot in range(seq_len):
@@ -240,6 +251,8 @@ def row_fields(data, pieces, *, seq_len, isolate, concat, pad_id, multiple=1):
         target = None if gone else target
         label = places[slot] if real and not (first or follows_gone or is_cut(slot)) else None
         fields["attention_mask"].append(real and not gone)
+        number = sum(edge <= places[slot] for edge in edges) - 1 if real and not gone else -1
+        fields["document_numbers"].append(number)
         fields["input_ids"].append(data.tokens[places[slot]] if real and not gone else pad_id)
         fields["targets"].append(data.tokens[target] if weight(target) else IGNORE)
         fields["loss_weights"].append(weight(target))

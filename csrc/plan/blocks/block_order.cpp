@@ -15,7 +15,8 @@ BlockOrder::BlockOrder(u64 num_tokens, const Order& order, std::string_view name
       fresh_grid_(grid_for(num_tokens, order, most_lanes)),
       blocks_key_(order.key(name, "blocks")),
       lanes_key_(order.key(name, "lanes")),
-      passes_key_(order.key(name, "passes")) {}
+      passes_key_(order.key(name, "passes")),
+      rotation_(num_tokens, order, name) {}
 
 Rounds BlockOrder::rounds_at(const Cursor& cursor) const {
   const Rounds rounds(num_tokens_, cursor.grid.lanes > 0 ? cursor.grid : fresh_grid_, seq_len_);

@@ -5,6 +5,7 @@
 
 #include "plan/blocks/rounds.h"
 #include "plan/permutation.h"
+#include "plan/rotation.h"
 
 namespace tokenfeed {
 
@@ -60,6 +61,13 @@ class BlockOrder {
   Range block_at(const Cursor& cursor, u64 stretch) const;
   PassOrder passes_at(const Cursor& cursor, u64 stretch) const;
 
+  /// Calls `fn(piece)` for the pieces of the source that some tokens of a block stand for. The
+  /// cursor has moved past a row of that block's epoch.
+  template <class Fn>
+  void for_each_piece(const Cursor& cursor, Range tokens, Fn&& fn) const {
+    rotation_.for_each_piece(tokens, cursor.epoch, cursor.grid.seq_len, fn);
+  }
+
   /// How many tokens of its epoch lie before the cursor, with those that were passed over.
   u64 tokens_before(const Cursor& cursor) const;
 
@@ -74,6 +82,7 @@ class BlockOrder {
   Key blocks_key_;
   Key lanes_key_;
   Key passes_key_;
+  Rotation rotation_;
 };
 
 /// What becomes of a source when a run goes on at another seq_len.

@@ -44,10 +44,10 @@ std::pair<BlockStream::Block&, u64> BlockStream::find(const Cursor& cursor) {
 
 u64 BlockStream::expect(const Cursor& cursor, bool is_in_use) {
   if (!corpus_.may_stall() || !(is_in_use || is_dense_)) return 0;
-  return fetch(find(cursor).first, is_in_use);
+  return fetch(cursor, find(cursor).first, is_in_use);
 }
 
-u64 BlockStream::fetch(Block& block, bool is_in_use) const {
+u64 BlockStream::fetch(const Cursor& cursor, Block& block, bool is_in_use) const {
   // A block that is not in use is read only to pack it.
   const bool is_due =
       is_in_use ? !block.is_in_use : is_dense_ && !block.coming && block.packed.pieces.empty();
@@ -58,12 +58,15 @@ u64 BlockStream::fetch(Block& block, bool is_in_use) const {
   Range tokens = block.tokens;
   // The token before a block tells whether a document starts with it.
   if (is_dense_ && tokens.begin > 0) --tokens.begin;
-  return block.coming.emplace(corpus_, std::vector{tokens}, reads).bytes() - replaced;
+  std::vector<Range> parts;
+  order_.for_each_piece(cursor, tokens,
+                        [&](Piece part) { parts.push_back({part.start, part.end()}); });
+  return block.coming.emplace(corpus_, parts, reads).bytes() - replaced;
 }
 
 void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
   const auto [block, pass] = find(cursor);
-  fetch(block, is_in_use);
+  fetch(cursor, block, is_in_use);
   if (block.coming) {
     block.excerpt = block.coming->take();
     out.count_fetched(block.coming->bytes());
@@ -80,8 +83,8 @@ void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in
   out.add_row({source, cursor.epoch, cursor.row - 1}, block.excerpt);
   if (is_dense_) return out.add_pieces(block.packed.row(pass));
   const u64 start = block.tokens.begin + block.passes(pass) * seq_len_;
-  const u64 length = std::min(seq_len_, block.tokens.end - start);
-  out.add_piece({start, static_cast<u32>(length), start + length < corpus_.size()});
+  order_.for_each_piece(cursor, {start, std::min(start + seq_len_, block.tokens.end)},
+                        [&](const Piece& piece) { out.add_piece(piece); });
 }
 
 Packed BlockStream::pack_block(const Corpus& corpus, Range block) {

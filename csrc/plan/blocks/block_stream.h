@@ -62,7 +62,7 @@ class BlockStream final : public RowStream {
   OpenRound& round_at(const Cursor& cursor);
   /// The block of the row that the cursor has just moved past, and that row's pass.
   std::pair<Block&, u64> find(const Cursor& cursor);
-  u64 fetch(Block& block, bool is_in_use) const;
+  u64 fetch(const Cursor& cursor, Block& block, bool is_in_use) const;
   Packed pack_block(const Corpus& corpus, Range block);
 
   Corpus corpus_;

@@ -1,4 +1,5 @@
 #include "plan/permutation.h"
+#include "plan/rotation.h"
 #include "plan/windows/window.h"
 
 namespace tokenfeed {
@@ -14,7 +15,8 @@ class ConcatStream final : public RowStream {
       : num_tokens_(num_tokens),
         seq_len_(order.seq_len),
         num_rows_(ceil_div(num_tokens, seq_len_)),
-        rows_(num_rows_, order.shuffle, order.key(name, kRowsKey)) {}
+        rows_(num_rows_, order.shuffle, order.key(name, kRowsKey)),
+        rotation_(num_tokens, order, name) {}
 
   std::unique_ptr<RowStream> clone(u64) const override {
     return std::make_unique<ConcatStream>(*this);
@@ -28,9 +30,9 @@ class ConcatStream final : public RowStream {
 
   void append_last(const Cursor& cursor, i32 source, Rows& out) override {
     const u64 start = rows_(cursor.epoch, cursor.row - 1) * seq_len_;
-    const u64 length = std::min(seq_len_, num_tokens_ - start);
     out.add_row({source, cursor.epoch, cursor.row - 1});
-    out.add_piece({start, static_cast<u32>(length), start + length < num_tokens_});
+    rotation_.for_each_piece({start, std::min(start + seq_len_, num_tokens_)}, cursor.epoch,
+                             seq_len_, [&](const Piece& piece) { out.add_piece(piece); });
   }
 
   Tally audit() override { return {.rows = num_rows_, .tokens = num_tokens_}; }
@@ -40,6 +42,7 @@ class ConcatStream final : public RowStream {
   u64 seq_len_;
   u64 num_rows_;
   EpochOrder rows_;
+  Rotation rotation_;
 };
 
 }  // namespace

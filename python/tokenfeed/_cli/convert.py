@@ -1,12 +1,11 @@
 """`tokenfeed convert`: from other tools' tokens to a dataset."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from tokenfeed import _display as display
 from tokenfeed._cli import options
-from tokenfeed._tools import convert as tool
+from tokenfeed._tools.convert import api
 from tokenfeed._write.series import DEFAULT_SHARD_TOKENS
 
 
@@ -27,13 +26,8 @@ def convert(
     recut: Annotated[
         bool, typer.Option("--recut", help="Join the stored rows, and cut at the delimiter.")
     ] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress or summary.")] = False,
 ) -> None:
     """Rewrite tokens from any format that is read in place, or Arrow, Parquet or MDS."""
-    template = tool.checked_template(format, shard_tokens, eos_id, bos_id, vocab_size)
-    masks = () if label_masks == "" else label_masks
-    reading = dict(format=input_format, dtype=dtype, bos_id=bos_id, label_masks=masks)
-    source = tool.open_input(paths, template, tokens_key, recut, **reading)
-    strays = display.facts_of_strays(tool.strays_in(paths))
-    with display.progress("Converting", source.num_tokens) as advance:
-        manifest = tool.convert(source, out, template, shard_tokens, advance)
-    display.print_facts(display.dataset_facts(out, manifest) | strays)
+    given: dict[str, Any] = locals() | {"label_masks": () if label_masks == "" else label_masks}
+    api.run(given.pop("paths"), is_command=True, **given)

@@ -2,10 +2,8 @@
 
 import copy
 import copyreg
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from fractions import Fraction
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +12,18 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError, ShardError, check, logged_when_slow, warn
+from tokenfeed._base import ConfigError, ShardError, check, warn
 from tokenfeed._base.deferring import Deferring, later
-from tokenfeed._corpus import delimiters, tokenizers
-from tokenfeed._corpus.document_ids import DocumentIds
-from tokenfeed._corpus.identity import BOTH_IDS, sample_hash
-from tokenfeed._corpus.pieces import PieceFinder, is_piece
+from tokenfeed._corpus import splitting, tokenizers
+from tokenfeed._corpus.choosing import runs_chosen_by
+from tokenfeed._corpus.delimiters import DelimiterCheck
+from tokenfeed._corpus.identity import BOTH_IDS
+from tokenfeed._corpus.metadata import Metadata
+from tokenfeed._corpus.pieces import is_piece
+from tokenfeed._corpus.view import View
 from tokenfeed._formats import masks, neox
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._formats.format import ShardFiles
-from tokenfeed._formats.joins import joins_between
 from tokenfeed._formats.opening import Describer, Options, doubts_about_headers, open_native
 from tokenfeed._storage import keys
 from tokenfeed._storage.paths import Paths, for_users, is_url
@@ -59,14 +59,7 @@ class Corpus(Deferring):
     _options: Options = later()
     _paths: list[str] = later()
     _files: list[ShardFiles] = later()
-    _whole: _core.Corpus = later()  # All the files, of which a split has only a part.
-    _range: tuple[int, int] = later()
-    _native: _core.Corpus = later()
-    _ids: DocumentIds = later()
-    _unchecked: list[_core.Corpus] = later()
-    _table: _core.DocumentTable | None = later()
-    _finder: PieceFinder | None = later()
-    _sample_hash: str | None = later()
+    _view: View = later()
 
     def __init__(
         self,
@@ -91,7 +84,6 @@ class Corpus(Deferring):
         with self._options.storage.keeping_listings():
             self._paths = self._options.shards_in(paths, self._object, may_mix=self._may_mix)
             unindexed = self._open()
-            self._narrow(0, self._whole.num_tokens)
             for fault in filter(None, self._faults()):
                 self._object(fault)
             for doubt in self._doubts(unindexed):
@@ -108,7 +100,7 @@ class Corpus(Deferring):
     @property
     def num_documents(self) -> int:
         """Counted by one pass over the boundaries, on first use."""
-        return len(self._documents())
+        return len(self._view.documents)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -118,16 +110,15 @@ class Corpus(Deferring):
     def shards(self) -> list[Shard]:
         """The files in order.
 
-        A corpus made by `split` lists only the files that it overlaps, and counts only its own
-        tokens in each.
+        A corpus made by `split` or `select` lists only the files that it overlaps, and counts only
+        its own tokens in each.
         """
-        start, stop = self._range
-        shards = []
-        for files in self._files:
-            share = min(files.start + files.num_tokens, stop) - max(files.start, start)
-            if share > 0 or self.num_tokens == self._whole.num_tokens:
-                shards.append(Shard(for_users(files.path), files.format, share))
-        return shards
+        is_whole = self.num_tokens == self._total_tokens() and not self._native.is_selection
+        return [
+            Shard(for_users(files.path), files.format, share)
+            for files, share in zip(self._files, self._view.tokens_by_shard(), strict=True)
+            if share or is_whole
+        ]
 
     def tokens(self, start: int, stop: int) -> Tokens:
         """A copy of the tokens from `start` up to `stop`."""
@@ -140,12 +131,30 @@ class Corpus(Deferring):
 
     def document_id(self, i: int) -> str | None:
         """The id that `prepare` kept for document `i`, such as a FASTA entry's name; or None."""
-        return self._ids.at(self._range[0] + self._span_of(i)[0])
+        place = self._native.in_files(self._span_of(i)[:1])
+        id: str | None = self._view.metadata.ids(place)[0]
+        return id
+
+    def lengths(self) -> npt.NDArray[np.int64]:
+        """Each document's length in tokens."""
+        return np.diff(self._view.edges())
+
+    def column(self, name: str) -> npt.NDArray[Any]:
+        """For each document, its value in a column that was kept. "id" gives the kept ids."""
+        self._view.metadata.require_column(name)
+        return self._view.metadata.column(name, self._view.places())
 
     def find(self, piece: Sequence[Any]) -> int:
         """The number of the document in which a piece from `Loader.explain` starts."""
-        start, _ = self._pieces().spans_of(piece)[0]
-        return self._documents().number_at(start)
+        start, _ = self._view.pieces.spans_of(piece)[0]
+        return self._view.documents.number_at(start)
+
+    def select(self, which: Any) -> "Corpus":
+        """A corpus of those documents, in that order. Nothing is copied.
+
+        `which` has True or False for each document, or is documents' numbers, which may repeat.
+        """
+        return self._with(self._view.select(runs_chosen_by(which, self.num_documents)))
 
     def without(self, items: Iterable[int | Sequence[Any]]) -> "Corpus":
         """A corpus with the same rows, in which these items are padding.
@@ -159,7 +168,7 @@ class Corpus(Deferring):
         numbers, spans = [], []
         for item in items:
             if is_piece(item):
-                spans += self._pieces().spans_of(item)
+                spans += self._view.pieces.spans_of(item)
             elif isinstance(item, list | tuple):
                 raise ConfigError(
                     f"items has {item!r}, which is neither a number nor a piece. explain gives a "
@@ -169,37 +178,26 @@ class Corpus(Deferring):
                 numbers.append(self._number("a document's number in items", item))
         if self._native.has_pairs:
             spans = [tuple(self._native.edges_around(*span)[[0, -1]]) for span in spans]
-        rest = copy.copy(self)
-        if spans:
-            rest._exclude(np.array(spans, np.uint64))
-        if numbers:
-            rest._exclude(self._documents().documents(sorted(numbers)))
-        return rest
+        chosen = np.array(numbers, np.int64)[:, None] + (0, 1)
+        starts = self._view.documents.starts(chosen) if numbers else chosen
+        lines = np.concatenate([np.array(spans, np.int64).ravel(), starts.ravel()]).reshape(-1, 2)
+        return self._with(self._view.without(lines) if len(lines) else self._view)
 
-    def split(self, *shares: float) -> tuple["Corpus", ...]:
-        """Cuts the corpus into consecutive parts, as `split(98, 1, 1)` does into 98%, 1% and 1%.
+    def split(
+        self, *shares: float, seed: int | None = None, groups: Any = None
+    ) -> tuple["Corpus", ...]:
+        """Divides the corpus, as `split(98, 1, 1, seed=0)` does into a random 98%, 1% and 1%.
 
-        Each cut moves to the nearest edge of a document, if the corpus has documents. The
-        documents that `prepare` made of one chat stay in one part.
+        Each part keeps the corpus's order. The documents that `prepare` made of one record stay
+        in one part.
+
+        Args:
+            seed: Makes the split random, and its shares count records. Without `seed` or `groups`,
+                the parts are consecutive, and the shares count tokens.
+            groups: A label for each document. A group stays in one part, and the shares count
+                groups. Without a seed, they are taken as they first come.
         """
-        parts = [Fraction(check.amount("each share", share)) for share in shares]
-        if not any(parts):
-            raise ConfigError(f"split needs a share above zero, as in split(98, 1, 1): {shares}.")
-        total = sum(parts)
-        cuts = [
-            self._nearest_edge(round(self.num_tokens * reached / total))
-            for reached in itertools.accumulate(parts, initial=Fraction(0))
-        ]
-        corpora = []
-        for i, (start, stop) in enumerate(itertools.pairwise(cuts)):
-            if parts[i] and start == stop:
-                raise ConfigError(
-                    f"share {i} of split{shares} comes out empty: {self.num_tokens:,} tokens in "
-                    "whole documents can't be cut that finely. Make it larger, or zero."
-                )
-            corpora.append(copy.copy(self))
-            corpora[-1]._narrow(self._range[0] + start, self._range[0] + stop)
-        return tuple(corpora)
+        return tuple(map(self._with, splitting.split(self._view, shares, seed, groups)))
 
     def __repr__(self) -> str:
         if self._is_deferred:
@@ -225,9 +223,11 @@ class Corpus(Deferring):
 
     def _to_pickle(self) -> tuple[Any, ...]:
         options = self._options.arguments()
-        state = self._paths, options, self._range, self._whole.num_tokens, self._identity()
-        # A list, as an array that one version of NumPy pickles may not load under another.
-        return *state, self._native.exclusions().tolist()
+        native = self._native
+        state = self._paths, options, native.range, self._total_tokens(), self._identity()
+        # No arrays, as one that one version of NumPy pickles may not load under another.
+        extracts = [native.extracts().tobytes()] if native.is_selection else []
+        return *state, (native.exclusions().astype(np.int64) + native.range[0]).tolist(), *extracts
 
     def _needs_server(self, state: tuple[Any, ...]) -> bool:
         paths, options = state[0], dict(state[1])
@@ -235,7 +235,7 @@ class Corpus(Deferring):
         return any(map(is_url, [*paths, *others]))
 
     def _unpickle(self, state: tuple[Any, ...]) -> None:
-        self._paths, options, (start, stop), num_tokens, identity, *exclusions = state
+        self._paths, options, (start, stop), num_tokens, identity, *more = state
         try:
             self._options = Options(**options)
             self._options.joins_bos = BOTH_IDS in identity["boundaries"]
@@ -249,23 +249,28 @@ class Corpus(Deferring):
                 f"{error} This corpus comes from a pickle, which holds no keys. If it needs some, "
                 "set them in the environment, or open it again from its URLs."
             ) from None
-        if exclusions and len(exclusions[0]):  # An older pickle may lack the list.
-            self._whole = self._whole.without(np.array(exclusions[0], np.uint64))
-        if same_size := self._whole.num_tokens == num_tokens:
-            self._narrow(start, stop)
+        if same_size := self._total_tokens() == num_tokens:
+            native = self._native.slice(start, stop)
+            if len(more) > 1:
+                native = native.select(np.frombuffer(more[1], np.int64))
+            if more and len(more[0]):  # An older pickle may lack the list of exclusions.
+                excluded = np.array(more[0], np.int64) - start
+                native = native.without(excluded.clip(0, native.num_tokens))
+            self._view = self._view.of(native)
         if not same_size or self._identity() != identity:
             raise ShardError(
                 f"{self._paths[0]}: the corpus had {num_tokens:,} tokens when it was pickled, but "
-                f"has {self._whole.num_tokens:,} other ones now. Open it again from its paths."
+                f"has {self._total_tokens():,} other ones now. Open it again from its paths."
             )
 
     def _open(self) -> set[str]:
         """Opens the files. Returns the shards whose index is unusable, or not in `index_dir`."""
         describer = Describer(self._options)
         self._files = describer.describe_all(self._paths)
-        self._whole = open_native(self._files, self._options)
-        self._unchecked = [self._whole]  # Shared with its splits, so that they warn only once.
-        self._ids = DocumentIds(self._whole, self._files, self._options.storage)
+        whole = open_native(self._files, self._options)
+        metadata = Metadata(whole, self._files, self._options.storage)
+        check_delimiter = DelimiterCheck(whole, self._files, self._options)
+        self._view = View(whole, self._files, metadata, check_delimiter)
         return set(describer.indexes.unfit)
 
     def _object(self, fault: str) -> None:
@@ -302,35 +307,18 @@ class Corpus(Deferring):
                 "date, so their boundaries are found without it. Run `tokenfeed index` again."
             )
 
-    def _narrow(self, start: int, stop: int) -> None:
-        """Limits this corpus to the tokens from `start` up to `stop` of all its files."""
-        self._range = (start, stop)
-        self._native = self._whole.slice(start, stop)
-        self._table = self._finder = self._sample_hash = None
+    @property
+    def _native(self) -> _core.Corpus:
+        return self._view.native
 
-    def _exclude(self, spans: npt.NDArray[np.uint64]) -> None:
-        """`spans` has a line for each range of this corpus's tokens."""
-        self._whole = self._whole.without(spans + np.uint64(self._range[0]))
-        self._native = self._whole.slice(*self._range)
+    def _total_tokens(self) -> int:
+        """Those of all the files, of which this corpus may have only a part."""
+        return self._files[-1].start + self._files[-1].num_tokens
 
-    def _require_documents(self, purpose: str) -> None:
-        """Raises unless documents can be found, which `purpose` needs. Warns if they look wrong."""
-        self._native.require_documents(purpose)
-        if self._unchecked and not any(files.stores_boundaries for files in self._files):
-            ids = self._options.eos_id, self._options.bos_id
-            if doubt := delimiters.doubt_about(self._unchecked.pop(), *ids):
-                warn(f"{self._paths[0]}: {doubt}")
-
-    def _documents(self) -> _core.DocumentTable:
-        if self._table is None:
-            self._require_documents("counting or reading documents")
-            with logged_when_slow("counting documents"):
-                self._table = _core.DocumentTable(self._native)
-        return self._table
-
-    def _pieces(self) -> PieceFinder:
-        self._finder = self._finder or PieceFinder(self._files, *self._range)
-        return self._finder
+    def _with(self, view: View) -> "Corpus":
+        other = copy.copy(self)
+        other._view = view
+        return other
 
     def _number(self, name: str, i: Any) -> int:
         """`i` as the number of a document, from 0."""
@@ -340,31 +328,19 @@ class Corpus(Deferring):
         return check.integer(name, i, -count, count - 1) % count
 
     def _span_of(self, i: int) -> tuple[int, int]:
-        [[start, stop]] = self._documents().documents([self._number("i", i)]).tolist()
+        number = self._number("i", i)
+        start, stop = self._view.documents.starts([number, number + 1]).tolist()
         return start, stop
 
-    def _nearest_edge(self, position: int) -> int:
-        if position in (0, self.num_tokens) or not self._native.has_documents:
-            return position
-        self._require_documents("split")
-        start, stop = self._native.document_at(position)
-        at = self._range[0] + position
-        inner = joins_between(self._options.storage, self._files, at, at + 1) - self._range[0]
-        while start and start in inner:
-            start = self._native.document_at(start - 1)[0]
-        while stop < self.num_tokens and stop in inner:
-            stop = self._native.document_at(stop)[1]
-        return start if position - start <= stop - position else stop
-
     def _identity(self) -> dict[str, Any]:
-        """What a checkpoint or a pickle stores to recognise this data. Its hash is cached."""
-        if self._sample_hash is None:
-            self._sample_hash = sample_hash(self._native, self._native.boundary_rule)
+        """What a checkpoint or a pickle stores to recognise this data."""
+        native = self._native
         return {
             "num_tokens": self.num_tokens,
-            "range": list(self._range),
-            "boundaries": self._native.boundary_rule,
-            "sample_hash": self._sample_hash,
+            "range": list(native.range),
+            "boundaries": native.boundary_rule,
+            "sample_hash": self._view.sample_hash,
+            **({"selection": f"{native.selection_hash():016x}"} if native.is_selection else {}),
         }
 
 

@@ -3,11 +3,26 @@
 import numpy as np
 
 from tokenfeed import _core
+from tokenfeed._base import warn
+from tokenfeed._formats.format import ShardFiles
+from tokenfeed._formats.opening import Options
 
 _ENOUGH_DELIMITERS = 16
 _MOST_TOKENS = 1 << 22
 # Documents with a greater mean length are rarer than a wrong id. Novels have about 100,000 tokens.
 _LONGEST_MEAN = 1 << 17
+
+
+class DelimiterCheck:
+    """Its first call warns if the delimiters look wrong. `whole` is the corpus of all `shards`."""
+
+    def __init__(self, whole: _core.Corpus, shards: list[ShardFiles], options: Options) -> None:
+        self._unchecked = [] if any(files.stores_boundaries for files in shards) else [whole]
+        self._path, self._ids = shards[0].path, (options.eos_id, options.bos_id)
+
+    def __call__(self) -> None:
+        if self._unchecked and (doubt := doubt_about(self._unchecked.pop(), *self._ids)):
+            warn(f"{self._path}: {doubt}")
 
 
 def doubt_about(corpus: _core.Corpus, eos_id: int | None, bos_id: int | None) -> str | None:

@@ -4,6 +4,9 @@ import functools
 import os
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 from tokenfeed._base import ConfigError, check
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._storage.paths import as_path, is_url, real_path
@@ -16,10 +19,15 @@ def is_piece(item: Any) -> bool:
 
 
 class PieceFinder:
-    """For the corpus that has the tokens from `start` up to `stop` of all the `shards`."""
+    """For the corpus that is made of these `ranges` of all the `shards`' tokens, in that order."""
 
-    def __init__(self, shards: list[ShardFiles], start: int, stop: int) -> None:
-        self._start, self._stop = start, stop
+    def __init__(self, shards: list[ShardFiles], ranges: npt.NDArray[np.int64]) -> None:
+        lengths = ranges[:, 1] - ranges[:, 0]
+        lines = np.column_stack([ranges, np.cumsum(lengths) - lengths])
+        # Each range's start, stop and position in the corpus. Ranges may overlap.
+        self._lines = lines[np.argsort(ranges[:, 0], kind="stable")]
+        self._starts = self._lines[:, 0].copy()
+        self._furthest_stops = np.maximum.accumulate(self._lines[:, 1])
         self._real_path = functools.cache(real_path)
         # A corpus may list a file several times.
         self._by_path: dict[str, list[ShardFiles]] = {}
@@ -27,7 +35,10 @@ class PieceFinder:
             self._by_path.setdefault(self._real_path(files.path), []).append(files)
 
     def spans_of(self, piece: Any) -> list[tuple[int, int]]:
-        """The start and stop of each place at which the corpus has that piece, or a part of it."""
+        """The start and stop of each place at which the corpus has that piece, or a part of it.
+
+        The first is where the corpus first has the earliest token that it has of the piece.
+        """
         if not is_piece(piece):
             raise ConfigError(
                 f"piece must be a path, an offset and a length, as explain gives, not {piece!r}."
@@ -38,12 +49,18 @@ class PieceFinder:
             first, size = files.start, files.num_tokens
             offset = check.integer(f"{path}: a piece's offset", piece[1], 0, size - 1)
             length = check.integer(f"{path}: a piece's length", piece[2], 1, size - offset)
-            start, stop = max(first + offset, self._start), min(first + offset + length, self._stop)
-            if start < stop:
-                spans.append((start - self._start, stop - self._start))
+            spans += self._overlaps(first + offset, first + offset + length)
         if not spans:
             raise ConfigError(
                 f"{path}: its tokens from {piece[1]} on are not in this corpus. Use the corpus "
                 "that the piece's row came from; in a blend, the field source_ids says which."
             )
         return spans
+
+    def _overlaps(self, start: int, stop: int) -> list[tuple[int, int]]:
+        near = slice(self._furthest_stops.searchsorted(start + 1), self._starts.searchsorted(stop))
+        found = []
+        for first, last, position in self._lines[near].tolist():
+            if (begin := max(start, first)) < (end := min(stop, last)):
+                found.append((begin, position + begin - first, position + end - first))
+        return [each[1:] for each in sorted(found)]

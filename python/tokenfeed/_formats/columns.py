@@ -24,7 +24,7 @@ def arrow(module: str = "pyarrow") -> Any:
     return extras.require(module, "storing or reading columns")
 
 
-def names_in(storage: Storage, files: ShardFiles) -> list[str]:
+def names_in(files: ShardFiles) -> list[str]:
     """The manifest lists them, so this reads no file and needs no pyarrow."""
     name = os.path.basename(files.path).removesuffix(".bin")
     return files.manifest.by_name[name].columns if files.manifest else []
@@ -32,7 +32,7 @@ def names_in(storage: Storage, files: ShardFiles) -> list[str]:
 
 def table_of(storage: Storage, files: ShardFiles, names: Collection[str] | None = None) -> Any:
     """A row for each document of a shard that tokenfeed wrote, with those `names` that it has."""
-    wanted = [name for name in names_in(storage, files) if names is None or name in names]
+    wanted = [name for name in names_in(files) if names is None or name in names]
     if files.columns is None or not wanted:
         return blank(files.num_documents)
     parquet = arrow("pyarrow.parquet")

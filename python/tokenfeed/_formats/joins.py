@@ -10,13 +10,9 @@ from tokenfeed._formats.format import ShardFiles
 from tokenfeed._storage.storage import Storage, parsing
 
 
-def joins_between(
-    storage: Storage, shards: list[ShardFiles], start: int, stop: int
-) -> npt.NDArray[np.int64]:
-    """The joins of those shards that overlap start:stop, counted over all the shards' tokens."""
-    found = [np.zeros(0, np.int64)]
-    for files in shards:
-        if files.joins and files.start < stop and start < files.start + files.num_tokens:
-            with parsing(files.joins):
-                found.append(files.start + np.frombuffer(storage.read(files.joins), "<i8"))
-    return np.concatenate(found)
+def joins_of(storage: Storage, files: ShardFiles) -> npt.NDArray[np.int64]:
+    """For a shard that has such a file. They are counted over the tokens of all the shards."""
+    assert files.joins
+    with parsing(files.joins):
+        own: npt.NDArray[np.int64] = np.frombuffer(storage.read(files.joins), "<i8")
+    return own + files.start

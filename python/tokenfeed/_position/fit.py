@@ -15,6 +15,7 @@ _DATA_TERMS = {
     "range": "range in its files",
     "boundaries": "boundary rule",
     "sample_hash": "hash of sampled tokens",
+    "selection": "hash of the selected documents",
     "kept_ids": "[bos_id, eos_id] for crops",
 }
 
@@ -83,13 +84,17 @@ def _check_data(saved: Entries, first: Position) -> None:
                 )
             continue
         old = _as_it_acted(saved[name]["data"])
-        changed = [key for key in data if old[key] != data[key]]
+        # "selection" is compared even if only the state has it.
+        changed = [key for key in {**data, "selection": None} if old.get(key) != data.get(key)]
         if changed[:1] == ["boundaries"] and has_same_documents(corpus._native, old):
-            changed = ["kept_ids"] * ("kept_ids" in changed)
+            changed = [key for key in changed if key not in ("boundaries", "sample_hash")]
         if changes := [
-            f"its {_DATA_TERMS[key]} was {old[key]} and is now {data[key]}" for key in changed
+            f"its {_DATA_TERMS[key]} was {old.get(key)} and is now {data.get(key)}"
+            for key in changed
         ]:
             way_out = "Use the saved run's files and options, or start without the state."
+            if "selection" in changed:
+                way_out = "Select and split as the saved run did, or start without the state."
             if (
                 old["boundaries"]
                 == data["boundaries"].replace(BOTH_IDS, "eos_id")

@@ -97,9 +97,9 @@ def _update_of(position: Position, step: int, batch_size: int) -> dict[str, Any]
     """What the rest of the update under way depends on, besides `balance` and the global batch."""
     if (update := position.update_around(step)) is None:
         return None
-    return dict(
-        end=update.stop, batch_size=batch_size, drop_last=position.stream.settings.drop_last
-    )
+    settings = position.stream.settings
+    by_length = {"trim": True} if settings.trim else {}
+    return dict(end=update.stop, batch_size=batch_size, drop_last=settings.drop_last, **by_length)
 
 
 def _in_same_update(
@@ -120,6 +120,7 @@ def _in_same_update(
             f"{saved['end']:,}. So it resumes only as it was: with balance={state['balance']}, "
             f"batch_size={saved['batch_size']}, world_size="
             f"{state['global_batch'] // saved['batch_size']}, and the same weights, seq_len, "
-            "lanes, drop_last and num_batches. To change those, load a state from between updates."
+            "lanes, trim, drop_last and num_batches. To change those, load a state from between "
+            "updates."
         )
     return position

@@ -284,7 +284,8 @@ class Tracker(Locked):
         slicing = _core.Slicing(batch_size, rank, world_size, self.settings.drop_last, steps)
         slicing.max_rows = global_batch
         if balance:
-            slicing.balance(balance, start.step - first, self.stream.order, ranks)
+            by_length = self.settings.trim is not None
+            slicing.balance(balance, start.step - first, self.stream.order, ranks, by_length)
         return self.stream.rows_from(start.place, world_size), slicing
 
     def _jump_to(self, position: Position, is_restored: bool = True) -> None:

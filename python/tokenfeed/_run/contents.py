@@ -21,6 +21,7 @@ class Contents:
     transform: _core.MaskedLM | None = None
     end_of_document: _core.EndOfDocument | None = None
     compact: str | None = None  # With cuda_expand, the type in which tokens are sent to the GPU.
+    documents: tuple[_core.Ends, ...] = ()  # For document_numbers: those of each source.
 
     @staticmethod
     def of(settings: Settings) -> "Contents":
@@ -28,10 +29,11 @@ class Contents:
             is_concat = settings.packing == "concat"
             purpose = "isolate=True" if is_concat else f"packing={settings.packing!r}"
             for source in settings.sources:
-                source.corpus._require_documents(purpose)
+                source.corpus._view.require_documents(purpose)
         sides = _sides_of(settings)
         pad_ids = (settings.pad_id,) * len(sides)
-        contents = Contents(settings, sides, pad_ids, compact=_compact_dtype(settings))
+        compact, documents = _compact_dtype(settings), _documents_of(settings)
+        contents = Contents(settings, sides, pad_ids, compact=compact, documents=documents)
         return contents.masked_by(settings.transform) if settings.transform else contents
 
     def masked_by(self, transform: MaskedLM) -> "Contents":
@@ -80,6 +82,13 @@ def _sides_of(settings: Settings) -> tuple[dict[str, str], ...]:
     )
 
 
+def _documents_of(settings: Settings) -> tuple[_core.Ends, ...]:
+    sources = settings.sources if settings.has_field("document_numbers") else ()
+    for source in sources:
+        source.corpus._view.require_documents("the field 'document_numbers'")
+    return tuple(source.corpus._view.searchable_ends for source in sources)
+
+
 def _compact_dtype(settings: Settings) -> str | None:
     """None unless cuda_expand's kernel can write these batches. The host then writes the same."""
     if not settings.cuda_expand:
@@ -92,6 +101,8 @@ def _compact_dtype(settings: Settings) -> str | None:
         settings.overflow == "crop",
         settings.bos_targets,
         settings.slice.size > 1,
+        settings.trim,
+        settings.has_field("document_numbers"),
         *map(settings.source_with, ("has_weights", "has_exclusions", "has_pairs")),
     )
     return None if any(obstacles) else dtype

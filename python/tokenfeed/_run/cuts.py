@@ -36,7 +36,7 @@ def _fault_of(stream: Stream, number: int) -> str | None:
     if corpus.has_pairs:
         stream.native.count_rows(number)  # The planner raises at a pair that is too long.
         return None
-    if corpus.num_tokens <= settings.seq_len:
+    if corpus.num_tokens <= settings.seq_len and not settings.random_offset:
         return None
     if not corpus.has_documents:
         return (
@@ -80,6 +80,8 @@ def _count(corpus: _core.Corpus, settings: Settings, *, only_cut: bool) -> _Foun
     for edges in scan.document_edges(corpus):
         starts, lengths = edges[:-1], np.diff(edges)
         first_slots = starts % settings.seq_len if settings.packing == "concat" else 0
+        if settings.random_offset:  # In some epoch, a document starts in a row's last slot.
+            first_slots = settings.seq_len - 1
         counts = first_slots + lengths > settings.seq_len * only_cut
         if counts.any() and settings.packing != "single":
             is_weighted = corpus.weights(int(edges[0]), int(edges[-1])) != 1

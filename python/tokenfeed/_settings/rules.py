@@ -78,6 +78,11 @@ RULES = (
         "'concat' and 'dense' keep every token. Leave overflow out, or use another packing.",
     ),
     Rule(
+        "random_offset packing",
+        lambda s: s.random_offset and s.packing != "concat",
+        "Other packings start their rows at documents. Leave one of the two out.",
+    ),
+    Rule(
         "drop_last repeat",
         lambda s: s.drop_last and s.repeat,
         "An endless loader has no short batch. Leave drop_last out.",
@@ -115,6 +120,22 @@ RULES = (
         "That id doesn't fit the type. Leave dtype out.",
     ),
     *map(_without_effect, ACTED_ON),
+    # Trimmed batches
+    Rule(
+        "trim packing",
+        lambda s: s.trim and s.packing != "single",
+        "Other packings fill their rows. Pass packing='single', or leave trim out.",
+    ),
+    Rule(
+        "trim context_parallel",
+        lambda s: s.trim and s.context_parallel,
+        "Slices need rows of a fixed width. Leave trim out.",
+    ),
+    Rule(
+        "trim max_segments",
+        lambda s: s.trim and s.max_segments,
+        "One varies a batch's shape, and the other fixes it. Leave one of them out.",
+    ),
     # Padded segments
     Rule(
         "pad_segments_to packing",
@@ -283,6 +304,7 @@ def check_size(settings: Settings, batch_size: int, world_size: int = 0) -> None
     # With each of these, a rank goes through the rows of all ranks.
     causes = {
         "balance": settings.balance,
+        "trim": settings.trim,
         "shuffle='blocks'": settings.shuffle == BLOCKS,
         "num_targets or num_labels": settings.has_field("num_targets", "num_labels"),
         "num_pairs": settings.is_packed and _pairs(settings),

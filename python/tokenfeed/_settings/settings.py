@@ -86,6 +86,9 @@ class Settings:
             takes about equally long at each step.
         predict_bos: Whether an isolated document's last token has `bos_id` as its target. On by
             default for documents that have a `bos_id` and no `eos_id`.
+        random_offset: For "concat": each epoch cuts its rows at other places.
+        trim: For "single": a batch is only as wide as the global batch's longest row, rounded up
+            to a multiple of this.
         rank: Give it together with `world_size`. By default both come from `process_group`,
             torch.distributed, or the environment's RANK and WORLD_SIZE.
         device: Where batches are delivered.
@@ -129,6 +132,8 @@ class Settings:
     context_parallel: Annotated[ContextParallel | None, _instance(ContextParallel)] = None
     balance: Annotated[int | None, _whole(1, check.MAX_COUNTED_ROWS)] = None
     predict_bos: Annotated[bool | None, check.flag] = None
+    random_offset: Annotated[bool, check.flag, SAVED] = False
+    trim: Annotated[int | None, _whole(1, check.MAX_SEQ_LEN)] = None
 
     # These follow from the arguments. They are worked out once, as each is read often.
     sources: list[Source] = field(init=False)

@@ -44,6 +44,19 @@ def as_path(name: str, entry: Any) -> str:
     return os.path.expanduser(text)
 
 
+def entries_of(name: str, paths: Paths) -> list[tuple[str, Any]]:
+    """One path or several, unchecked, each after what an error calls it."""
+    if isinstance(paths, str | bytes | os.PathLike):
+        return [(name, paths)]
+    if not isinstance(paths, Iterable) or isinstance(paths, set | frozenset | dict):
+        raise ConfigError(
+            f"{name} must be a path or a list of paths, not a {type(paths).__name__}."
+        )
+    if not (entries := [(f"each of {name}", entry) for entry in paths]):
+        raise ConfigError(f"{name} is empty. Name a file, a folder or a glob.")
+    return entries
+
+
 def _natural_order(path: str) -> tuple[list[int | str], str]:
     """A key for sorting that puts "shard_2" before "shard_10"."""
     parts: list[Any] = _NUMBER.split(path)

@@ -10,12 +10,12 @@ import re
 import stat
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from tokenfeed._base import ConfigError, ShardError
+from tokenfeed._base import ShardError
 from tokenfeed._fetcher.urls import SCHEMES, is_url
-from tokenfeed._storage.paths import Paths, absolute, as_path, require_searchable
+from tokenfeed._storage.paths import Paths, absolute, as_path, entries_of, require_searchable
 from tokenfeed._storage.remote import Remote
 
 _SCHEMES = ", ".join(f"{scheme}://" for scheme in SCHEMES[:-1]) + f" or {SCHEMES[-1]}://"
@@ -41,15 +41,7 @@ class Storage:
 
     def locations(self, name: str, paths: Paths) -> list[str]:
         """`paths`, which is one path or several, as a list. Errors call the argument `name`."""
-        if isinstance(paths, str | bytes | os.PathLike):
-            return [self.location(name, paths)]
-        if not isinstance(paths, Iterable) or isinstance(paths, set | frozenset | dict):
-            raise ConfigError(
-                f"{name} must be a path or a list of paths, not a {type(paths).__name__}."
-            )
-        if not (entries := [self.location(f"each of {name}", entry) for entry in paths]):
-            raise ConfigError(f"{name} is empty. Name a file, a folder or a glob.")
-        return entries
+        return [self.location(*named) for named in entries_of(name, paths)]
 
     def location(self, name: str, entry: Any) -> str:
         if isinstance(entry, str) and is_url(entry) and self._takes_urls:
