@@ -9,6 +9,7 @@ from moto.server import ThreadedMotoServer
 from support import shards
 from support.helpers import cli, contents_of, documents, rows, written
 from tokenfeed import ConfigError, Corpus, ShardError, prepare
+from tokenfeed._formats import columns
 
 DOCUMENTS = shards.counting_documents([3, 9, 1, 5, 4, 7] * 10)
 
@@ -37,6 +38,15 @@ def upload(moto, tmp_path, monkeypatch):
         return f"s3://bucket/{prefix}"
 
     return upload
+
+
+def test_columns_are_read_and_never_taken_for_shards(upload, tmp_path):
+    prepare([{"text": "a", "x": 3}], tmp_path / "a", tokenizer="bytes", keep="x", workers=1)
+    url = upload(tmp_path / "a")
+    for corpus in (Corpus(url), Corpus(url + "/*")):
+        [files] = corpus._files
+        assert columns.table_of(corpus._options.storage, files).to_pydict() == {"x": [3]}
+    assert cli("verify", url) == cli("verify", tmp_path / "a")
 
 
 def test_a_dataset_is_loaded_inspected_verified_and_converted(upload, tmp_path):
