@@ -230,7 +230,7 @@ def test_the_parquet_files_are_never_taken_for_data(folder, tmp_path):
 
 def test_only_the_named_columns_are_read(folder):
     files = Corpus(folder)._files[1]
-    assert columns.names_in(LOCAL, files) == ["good", "name", "score"]
+    assert columns.names_in(files) == ["good", "name", "score"]
     assert columns.table_of(LOCAL, files, ["name", "other"]).to_pydict() == {"name": ["22"]}
     assert columns.table_of(LOCAL, files, ["other"]).shape == (1, 0)
 

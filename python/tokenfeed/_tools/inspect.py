@@ -52,7 +52,7 @@ def report_on(
         "tokenizer": own,
         **(_lengths(native) if native.has_documents else {"documents": None}),
     }
-    kept = (columns.names_in(corpus._options.storage, files) for files in corpus._files)
+    kept = (columns.names_in(files) for files in corpus._files)
     if found := list(dict.fromkeys(itertools.chain.from_iterable(kept))):
         report["columns"] = found
     if native.has_pairs:
