@@ -251,3 +251,13 @@ def test_joining_tables_fills_gaps_and_names_a_clash():
     assert columns.joined(tables).to_pydict() == {"x": [1.0, None, 0.5], "y": [None, None, "a"]}
     with pytest.raises(ShardError, match="b: 'x' is a float here, but was a whole number with"):
         columns.joined([pa.table({"x": [-(2**60)]}), tables[2]], ["a", "b"])
+
+
+@pytest.mark.parametrize("cell", ["3,5", "1,200", "1.200,5", "1,200.5"])
+def test_a_comma_in_a_column_of_numbers_is_not_guessed_at(tmp_path, cell):
+    (path := tmp_path / "a.csv").write_text(f"text;score;name\na;1;{cell}\nb;{cell};Bo\n")
+    options = dict(tokenizer="bytes", quiet=True)
+    with pytest.raises(ShardError, match=f"line 3: 'score' is '{cell}', in which the comma"):
+        prepare(path, tmp_path / "a", keep="score", **options)
+    names = prepare(path, tmp_path / "b", keep="name", **options).column("name")
+    assert names.tolist() == [cell, "Bo"]

@@ -19,6 +19,8 @@ from tokenfeed._tools.prepare.records import BadRecordError, Record
 
 # As JSON spells a number, and so not 007 or +49.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(?P<rest>(\.[0-9]+)?(e[-+]?[0-9]+)?)")
+# Such as 3,5 or 1,200, and 1.200,5 or 1,200.5.
+_WITH_COMMA = re.compile(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+|-?\d{1,3}(,\d{3})+(\.\d+)?")
 _WORDS: dict[str, Value] = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 _WORDS |= dict.fromkeys(("", "na", "n/a", "nan", "null"))
 
@@ -65,10 +67,14 @@ class Keeper:
     def _typed(self) -> set[str]:
         """The columns in which all the CSV inputs spell only numbers, or only flags."""
         held = dict.fromkeys(self._names, kinds.NULL)
-        for record in itertools.islice(self._rows(), self._limit):
+        doubts: dict[str, str] = {}
+        for source, record in itertools.islice(self._rows(), self._limit):
             for name in list(held):
+                if _WITH_COMMA.fullmatch(cell := record.value.get(name, "").strip()):
+                    doubts.setdefault(name, f"{source.place(record.line)}: {name!r} is {cell!r}")
+                    continue
                 try:
-                    value = kinds.plain(name, _spelled(record.value.get(name, "")))
+                    value = kinds.plain(name, _spelled(cell))
                     held = kinds.merged(held, {name: kinds.kind_of(value)})
                 except KindError:
                     held[name] = kinds.TEXT
@@ -76,13 +82,19 @@ class Keeper:
                     del held[name]
             if not held:
                 break
+        for name in filter(held.__contains__, doubts):
+            raise ShardError(
+                f"{doubts[name]}, in which the comma may mark decimals or thousands. Save numbers "
+                "with a decimal point and no commas; or if this is text, use JSON Lines."
+            )
         return {name for name, kind in held.items() if kind != kinds.NULL}
 
-    def _rows(self) -> Iterator[Record]:
+    def _rows(self) -> Iterator[tuple[Source, Record]]:
         # A file knows how far it has been read, and the job is in the middle of one.
         for source in map(copy.copy, self._sources):
             good = (record for record in source if not isinstance(record.value, BadRecordError))
-            yield from itertools.takewhile(lambda record: record.form == "cells", good)
+            for record in itertools.takewhile(lambda record: record.form == "cells", good):
+                yield source, record
 
 
 def _spelled(cell: str) -> Value:
