@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import shards
-from support.cases import ALL_FIELDS, block_cases, cases
+from support.cases import KERNEL_FIELDS, block_cases, cases
 from support.helpers import plain, take, written
 from tokenfeed import (
     Blend,
@@ -62,7 +62,7 @@ def described(batches):
     st.fixed_dictionaries(
         {
             "batch_size": st.integers(1, 4),
-            "fields": st.lists(st.sampled_from([*ALL_FIELDS[:-1], "cu_seqlens"]), min_size=1),
+            "fields": st.lists(st.sampled_from([*KERNEL_FIELDS, "cu_seqlens"]), min_size=1),
             "dtype": st.sampled_from([torch.int64, torch.int32]),
             "max_segments": st.sampled_from([None, 60]),
             "pad_id": st.sampled_from([0, -7]),
@@ -110,6 +110,8 @@ def test_the_host_writes_what_the_kernel_cannot(tmp_path):
         (narrow, {"packing": "single", "pad_segments_to": 2}),
         (narrow, {"packing": "single", "overflow": "crop"}),
         (narrow, {"context_parallel": half, "rank": 0, "world_size": 1}),
+        (narrow, {"packing": "single", "trim": 1}),
+        (narrow, {"fields": "document_numbers"}),
         (narrow.without([0]), {}),
         (wide, {}),
         (Blend({"a": (narrow, 1), "b": (wide, 0)}), {}),  # set_weights may bring it in.

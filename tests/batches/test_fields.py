@@ -115,7 +115,7 @@ def test_types_and_layout(two_documents, dtype):
     kinds = [getattr(value, "dtype", type(value)) for value in batch.values()]
     long, int32 = torch.int64, torch.int32
     assert kinds[:7] == [dtype, long, long, torch.float32, dtype, int32, torch.bool]
-    assert kinds[7:] == [int32, int, int32, int, int, float, int32, int32]
+    assert kinds[7:] == [int32, int, int32, int, int, float, int32, int32, long]
     assert all(value.is_contiguous() for value in batch.values() if torch.is_tensor(value))
 
 

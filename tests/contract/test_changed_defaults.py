@@ -14,7 +14,6 @@ import torch
 from support.helpers import documents, loaded, plain, rows, take
 from support.shards import FIXTURES
 from tokenfeed import Blend, Corpus, Loader, MaskedLM, TokenfeedError
-from tokenfeed._formats import columns
 
 FOLDER = FIXTURES / "changed_defaults_v2"
 pytestmark = pytest.mark.filterwarnings("ignore:a row is full before", "ignore:.*comes twice")
@@ -145,11 +144,10 @@ def test_a_dataset_of_version_3_with_columns():
     """Each document has a shard, and the score of the first is a whole number."""
     stored = Corpus(FIXTURES / "columns_v3")
     assert documents(stored) == [[97, 255], [98, 255], [99, 255]]
-    tables = [columns.table_of(stored._options.storage, files) for files in stored._files]
-    assert columns.joined(tables).to_pydict() == {
+    assert {name: stored.column(name).tolist() for name in ("good", "name", "score")} == {
         "good": [True, None, False],
         "name": ["007", "22", None],
-        "score": [3.0, 3.5, None],
+        "score": pytest.approx([3.0, 3.5, float("nan")], nan_ok=True),
     }
 
 

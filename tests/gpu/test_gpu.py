@@ -28,7 +28,8 @@ EXPAND = pytest.param(
 )
 two_gpus = pytest.mark.skipif(GPUS == 1, reason="needs two GPUs")
 OF_PAIRS = ("reference_logps", "side_logps", "pair_ids", "num_pairs")
-FIELDS = [field for field in _core.FIELDS if field not in OF_PAIRS]
+# With document_numbers, the host would write the batches that are meant for the kernel.
+FIELDS = [field for field in _core.FIELDS if field not in (*OF_PAIRS, "document_numbers")]
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +73,7 @@ def assert_same(found, expected):
         {"packing": "concat", "dtype": torch.int32},
         {"packing": "dense", "isolate": False},
         {"max_segments": 9000, "pad_id": -1},
+        {"packing": "single", "overflow": "split", "batch_size": 40, "trim": 8},
     ],
 )
 @pytest.mark.parametrize(

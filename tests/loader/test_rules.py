@@ -32,6 +32,14 @@ CASES = [
     ),
     ("drop_last repeat", dict(drop_last=True, repeat=True), dict(drop_last=OUT)),
     ("drop_last repeat", dict(drop_last=True, data="text text"), dict(drop_last=OUT)),
+    ("random_offset packing", dict(random_offset=True), dict(packing="concat")),
+    ("trim packing", dict(trim=8), dict(packing="single")),
+    ("trim context_parallel", sliced("zigzag", trim=8, packing="single"), dict(trim=OUT)),
+    (
+        "trim max_segments",
+        dict(trim=8, packing="single", max_segments=9, fields="cu_seqlens"),
+        dict(max_segments=OUT),
+    ),
     ("balance isolate", dict(balance=2, packing="concat"), dict(isolate=True)),
     ("fields packing", dict(fields=["transformers", "attention_mask"]), dict(packing="single")),
     *(
@@ -124,6 +132,7 @@ def test_the_error_starts_with_the_values_or_the_source(make):
         ("balance", dict(balance=2)),
         ("shuffle='blocks'", dict(packing="dense", shuffle=True)),
         ("num_targets or num_labels", dict(fields="num_labels")),
+        ("trim", dict(packing="single", trim=8)),
         ("num_pairs", dict(data="pairs")),
     ],
 )

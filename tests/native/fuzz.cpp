@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "compat/megatron_order.h"
+#include "corpus/documents.h"
 #include "fill/builder.h"
 #include "stream/dataset.h"
 
@@ -51,8 +52,9 @@ void read_all(const Corpus& corpus, Packing packing) {
   const u64 sides = corpus.has_pairs() && packing == Packing::kSingle ? 2 : 1;
   std::vector<std::string> fields = field_names();
   if (sides == 1) std::erase(fields, "side_logps");
-  const FillSpec spec{BufferLayout(fields, {4, 7, true, {}, sides}), std::vector<i64>(sides),
-                      Segmentation::kPieces};
+  FillSpec spec{BufferLayout(fields, {4, 7, true, {}, sides}), std::vector<i64>(sides),
+                Segmentation::kPieces};
+  spec.documents = {std::make_shared<Ends>(DocumentTable(corpus).ends())};
   const std::vector<Corpus> corpora{corpus};
   BatchBuilder builder(spec, corpora);
   Batcher batcher(dataset->rows_from({0, {{}}}), {4}, false);

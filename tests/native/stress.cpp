@@ -14,6 +14,7 @@
 #include "base/thread.h"
 #include "compat/esm_padded.h"
 #include "compat/megatron_rows.h"
+#include "corpus/documents.h"
 #include "file_fetcher.h"
 #include "prefetch/prefetcher.h"
 #include "stream/dataset.h"
@@ -67,6 +68,18 @@ Maker megatron_maker(const Corpus& corpus, u64 seq_len) {
   return [=] { return megatron_rows({{order, order}, {0.3, 0.7}, 99, false}, 5, true); };
 }
 
+Corpus some_documents_of(const Corpus& corpus) {
+  const DocumentTable table(corpus);
+  std::vector<Extract> extracts;
+  for (u64 left = 1 + up_to(30); left > 0; --left) {
+    const u64 first = up_to(table.size() - 1);
+    const u64 end = std::min(first + 1 + up_to(4), table.size());
+    const std::vector<u64> edges = table.starts({end, first});
+    extracts.push_back({{edges[1], edges[0]}, end == first + 1});
+  }
+  return corpus.select(extracts);
+}
+
 Maker dataset_maker(const Corpus& corpus, const Order& order) {
   std::vector<Source> sources{{"a", corpus, kWeightScale / 4 * 3}};
   const bool endless = up_to(1);
@@ -103,8 +116,9 @@ u64 run_case(const std::string& folder) {
     make_remote(*shards.back().index);
     if (weighted) make_remote(*shards.back().mask);
   }
-  const Corpus corpus(
+  const Corpus whole(
       shards, {{}, TokenType{}, {2, {}, 65000, 2, 2}, up_to(1) ? IoMode::kMmap : IoMode::kPread});
+  const Corpus corpus = kind > 1 && up_to(2) == 0 ? some_documents_of(whole) : whole;
   const u64 lanes = up_to(1) ? 0 : 1 + up_to(20);
   const Packing of_blocks = up_to(1) ? Packing::kDense : Packing::kConcat;
   const u32 slices = kind > 3 ? 1 + static_cast<u32>(up_to(2)) : 1;
@@ -116,12 +130,14 @@ u64 run_case(const std::string& folder) {
               lanes,
               {1 + up_to(200), 1 + up_to(3000), 1, 1 + up_to(500), 1 + up_to(4), 1 + up_to(4)}};
   if (kind > 2 && order.has_windows() && up_to(3) == 0) order.overflow = Overflow::kCrop;
+  order.random_offset = order.packing == Packing::kConcat && up_to(1);
+  const bool trims = kind > 2 && order.packing == Packing::kSingle && slices == 1 && up_to(1);
   const bool is_padded = kind > 3 && order.has_windows() && up_to(1);
   if (is_padded) order.pad_segments_to = 2 * slices;
   const Slice slice{static_cast<u32>(up_to(slices - 1)), slices,
                     static_cast<SliceLayout>(kind > 3 ? up_to(1 + is_padded) : 0)};
   Slicing slicing{kind == 1 ? 1 : 1 + up_to(4), up_to(1), 2, false, up_to(200)};
-  if (kind > 1 && up_to(2) == 0) slicing.balance = {3, up_to(2), order, up_to(3)};
+  if (kind > 1 && up_to(2) == 0) slicing.balance = {3, up_to(2), order, up_to(3), trims};
   const Maker rows =
       kind == 0   ? megatron_maker(corpus, order.seq_len)
       : kind == 1 ? Maker([&] {
@@ -129,16 +145,20 @@ u64 run_case(const std::string& folder) {
         })
                   : dataset_maker(corpus, order);
 
+  const bool is_compact = kind == 2 && !weighted;
+  std::vector<std::string> fields = field_names();
+  if (is_compact) std::erase(fields, "document_numbers");
   FillSpec spec{
       BufferLayout(
-          field_names(),
+          fields,
           {slicing.batch_size, order.seq_len, up_to(1) == 0, {}, 1, order.pad_segments_to, slice}),
       {0},
       static_cast<Segmentation>(is_padded  ? 1
                                 : kind > 1 ? up_to(2)
                                            : 0)};
   if (kind == 0) spec.end_of_document = {2, true, true};
-  if (kind == 2 && !weighted) spec.compact = corpus.type();
+  if (is_compact) spec.compact = corpus.type();
+  if (trims) spec.trim = 1 + up_to(8);
   if (kind == 3 || kind == 4)
     spec.transform.emplace(MaskedLM::Settings{1, {3, 9}, {2}, 0.3, 0.8, 0.1}, 0,
                            std::vector<std::string>{"a", "b"});
@@ -147,6 +167,9 @@ u64 run_case(const std::string& folder) {
   std::deque<std::vector<std::byte>> expected, lent;
   Batcher batcher(rows(), slicing, true);
   const std::vector<Corpus> corpora = rows()->corpora();
+  for (const Corpus& each : corpora) {
+    spec.documents.push_back(std::make_shared<Ends>(DocumentTable(each).ends()));
+  }
   BatchBuilder builder(spec, corpora);
   while (const std::optional<BatchPlan> plan = batcher.next()) {
     std::byte* const buffer = expected.emplace_back(spec.buffer_bytes()).data();
@@ -181,7 +204,7 @@ u64 run_case(const std::string& folder) {
     }
     if (!batch && (stops || taken == expected.size())) return taken;
     // The pool's buffers don't start as zeros, so of those only the first row's ids are compared.
-    const u64 ids_bytes = spec.compact ? 0 : 4 * order.seq_len / slices;
+    const u64 ids_bytes = spec.compact ? 0 : trims ? 4 : 4 * order.seq_len / slices;
     const u64 compared = options.lent ? spec.buffer_bytes() : ids_bytes;
     if (!batch || std::memcmp(batch->buffer.get(), expected.at(taken).data(), compared) != 0) {
       throw std::logic_error("a batch made ahead is missing or different");

@@ -9,7 +9,7 @@ import pytest
 
 from support import shards
 from support.helpers import cli, documents, for_a_child, geometry, plain, written
-from tokenfeed import Blend, Corpus, Loader, MaskedLM, Writer
+from tokenfeed import Blend, Corpus, Loader, MaskedLM, Writer, convert
 
 FEW, MANY = 3, 19  # Of more than 16 shards, only the first is read at open.
 FIELDS = ("input_ids", "targets", "position_ids", "loss_weights")
@@ -22,6 +22,7 @@ ORDERS = [
     dict(packing="concat", shuffle="blocks", lanes=4, isolate=True),
     dict(packing="dense", shuffle="blocks", lanes=4),
     dict(packing="dense"),
+    dict(packing="concat", shuffle="blocks", lanes=4, random_offset=True),
 ]
 pytestmark = pytest.mark.filterwarnings("ignore:.*(truncat|before any of its)")
 
@@ -117,6 +118,31 @@ def test_every_format_order_and_packing(server, tmp_path, format, count, recwarn
     assert ours.audit() == theirs.audit()
     assert remote.num_documents == local.num_documents
     assert remote.document(-1).tolist() == local.document(-1).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*the index of")
+@pytest.mark.parametrize("format", ["raw", "indexed", "megatron", "written llmc"])
+def test_a_selection(server, tmp_path, format):
+    (folder := tmp_path / "data").mkdir()
+    paths, options = write(format, folder, MANY)
+    numbers = [*range(40, 60), *range(0, 30, 2), 70, 3, 3, 69]
+    remote = server.corpus(paths, **options).select(numbers)
+    local = convert(Corpus(paths, **options).select(numbers), tmp_path / "copy", quiet=True)
+    assert documents(convert(remote, tmp_path / "fetched", quiet=True)) == documents(local)
+    for order in ORDERS:
+        order = dict(seq_len=16, batch_size=6, fields=FIELDS, overflow="split") | order
+        with geometry(256, 512, (128, 4, 2)):
+            ours, theirs = Loader(remote, **order), Loader(local, **order)
+        assert list(map(plain, ours)) == list(map(plain, theirs))
+
+
+def test_a_random_half_takes_few_requests(server, tmp_path):
+    shards.megatron(tmp_path / "a", [[7] * 3000] * 600)
+    half = server.corpus(tmp_path / "a.bin").split(1, 1, seed=0)[0]
+    loader = Loader(half, seq_len=4096, batch_size=16, packing="dense")
+    before = len(server.requests)
+    assert sum(int((batch["input_ids"] == 7).sum()) for batch in loader) == 900_000
+    assert len(server.requests) - before < 20  # It has about 150 runs of documents.
 
 
 @pytest.mark.parametrize("scheme", ["gs", "http", "hf"])

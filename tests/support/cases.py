@@ -36,6 +36,7 @@ ALL_FIELDS = [
     "cu_seqlens_unpadded",
     "document_numbers",
 ]
+KERNEL_FIELDS = [name for name in ALL_FIELDS if name != "document_numbers"]  # See cuda_expand.
 ROW_FIELDS = ["input_ids", "labels", "position_ids", "attention_mask", "source_ids"]
 
 # For a property that makes dozens of loaders for each case.

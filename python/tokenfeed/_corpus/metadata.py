@@ -38,7 +38,9 @@ class Metadata:
     def require_column(self, name: Any) -> None:
         known = self.column_names() + ["id"] * self.has_ids
         if not isinstance(name, str) or name not in known:
-            found = f"only {', '.join(map(repr, dict.fromkeys(known)))}" if known else "nor any"
+            found = (
+                f"only {', '.join(map(repr, dict.fromkeys(known)))}" if known else "nor any other"
+            )
             raise ConfigError(
                 f"{self._shards[0].path}: the dataset has no column {name!r}, {found}. To store "
                 "one, pass keep to prepare, or columns to Writer.add."
@@ -48,7 +50,9 @@ class Metadata:
         if name not in self.column_names():
             return self.ids(places)
         table = self.table(places, (name,))
-        return _as_array(table[name]) if table.num_columns else np.full(len(places), None)
+        if not table.num_columns or table[name].type == "null":
+            return np.full(len(places), np.nan)
+        return _as_array(table[name])
 
     def table(self, places: Numbers, names: tuple[str, ...]) -> Any:
         """A pyarrow.Table with a row for each place, and those `names` that their shards have."""

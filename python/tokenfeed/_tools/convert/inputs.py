@@ -74,7 +74,7 @@ def from_corpus(corpus: Corpus) -> Input:
 
 
 def _described(metadata: Metadata, places: Numbers, before: int | None) -> dict[str, Any]:
-    """Members of `Documents`. `before` is the place of the document before these, if there is one."""
+    """Members of `Documents`. `before` is the place of the document before these, if any."""
     found: dict[str, Any] = {}
     if metadata.has_ids:
         found["ids"] = metadata.ids(places).tolist()
