@@ -21,21 +21,27 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 class Data:
-    """Replaces `get_batch`. Make it after `init_process_group`."""
+    """Replaces `get_batch`. Make it after `init_process_group`, with one seed on all ranks."""
 
     def __init__(
-        self, folder: str | Path, block_size: int, batch_size: int, device: str = "cpu"
+        self,
+        folder: str | Path,
+        block_size: int,
+        batch_size: int,
+        device: str = "cpu",
+        seed: int = 0,
     ) -> None:
         options: dict[str, Any] = dict(seq_len=block_size, batch_size=batch_size, device=device)
-        options |= dict(shuffle=True, repeat=True, ignore_index=-1)
+        # With the same rows in every epoch, a model would overfit sooner than under `get_batch`.
+        options |= dict(shuffle=True, random_offset=True, repeat=True, ignore_index=-1)
         corpora = {
             s: tokenfeed.Corpus(Path(folder, f"{s}.bin"), dtype="uint16") for s in ("train", "val")
         }
-        self.loader = tokenfeed.Loader(corpora["train"], **options)
+        self.loader = tokenfeed.Loader(corpora["train"], seed=seed, **options)
         # Only rank 0 evaluates. If it took batches from `self.loader`, those would not be trained
         # on, and it would run ahead of the other ranks.
         self.samples = {
-            split: tokenfeed.Loader(corpus, rank=0, world_size=1, seed=1, **options)
+            split: tokenfeed.Loader(corpus, rank=0, world_size=1, seed=seed + 1, **options)
             for split, corpus in corpora.items()
         }
 

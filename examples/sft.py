@@ -42,7 +42,7 @@ def main() -> None:
                 shuffle=True,
                 fields="transformers",
             )
-            for part in corpus.split(95, 5)
+            for part in corpus.split(95, 5, seed=0)
         )
         trainer = Trainer(
             transformers.AutoModelForCausalLM.from_config(config),  # type: ignore[no-untyped-call]

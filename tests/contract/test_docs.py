@@ -204,6 +204,6 @@ def test_the_reference_has_every_public_name(name):
     reference = (DOCS / "reference.md").read_text()
     public = getattr(tokenfeed, name)
     words = [name, *(member for member in vars(public) if not member.startswith("_"))]
-    if name in ("ContextParallel", "Corpus", "Loader", "MaskedLM", "Writer"):
+    if name in ("ContextParallel", "Corpus", "Loader", "MaskedLM", "Writer", "convert", "prepare"):
         words += inspect.signature(public).parameters
     assert [word for word in words if not re.search(rf"[`( ]{word}[`(,=)]", reference)] == []

@@ -48,11 +48,13 @@ def test_the_changing_run_tells_its_story():
     assert found == {"web": "0.46", "code": "2.35", "crawl": "0.31"}
 
 
-def test_the_hardest_proteins_are_the_random_ones():
-    training, hardest = printed_by("protein_mlm.py").split("The highest validation losses:")
-    rates = list(map(float, re.findall(r"mask rate (\S+)", training)))
+def test_every_protein_is_embedded_under_its_own_id():
+    printed = printed_by("protein_mlm.py")
+    rates = list(map(float, re.findall(r"mask rate (\S+)", printed)))
     assert rates == sorted(set(rates), reverse=True)
-    assert set(hardest.split()[1:4:2]) == {"noise_900", "noise_1000"}
+    assert re.search(r"Embedded (\S+) of \1 proteins", printed)
+    residues = re.findall(r"([A-Z])_\d", printed.partition("Most like")[2])  # As the ids say.
+    assert residues == residues[:1] * 6
 
 
 def test_nanogpt_is_the_same_when_it_is_resumed(tmp_path):

@@ -11,6 +11,7 @@ import shutil
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 import torch
 
@@ -76,14 +77,24 @@ def test_quick_start(capsys):
 
 
 def test_pre_training(capsys):
-    write_records("raw/web-0.jsonl", ({"text": text} for text in SENTENCES * 20))
+    texts = enumerate(SENTENCES * 20)
+    web = [{"text": text, "score": i % 10, "language": ["en", "fr"][i % 2]} for i, text in texts]
+    write_records("raw/web-0.jsonl", web)
     write_records("raw/code-0.jsonl", ({"text": f"x = {i}"} for i in range(2000)))
     save_llama("HuggingFaceTB/SmolLM2-135M")
-    smaller = {"10_000, 500": "5, 1", "seq_len=2048": "seq_len=128"}
-    commands, script, progress = edited(examples_in(DOCS / "pre-training.md"), smaller)
+    smaller = {"10_000, 500": "5, 1", "seq_len=2048": "seq_len=128", "100e6": "9e3"}
+    commands, script, progress, *choices = edited(examples_in(DOCS / "pre-training.md"), smaller)
     unbroken = run_examples([commands, script, progress])("STEPS, SAVE_EVERY")
     assert [counts["rows"] for counts in unbroken.loader.progress().values()] == [32, 8]
     assert re.search(r"step 5: validation loss 5\.\d+\nweb: 0\.02 epochs", capsys.readouterr().out)
+
+    chosen = run_examples(choices, **vars(unbroken))("top_tenth")
+    assert chosen.held_out.column("score").min() > 3
+    assert chosen.train.lengths().min() > 50
+    assert chosen.top_tenth.column("score").tolist() == [9] * (len(web) // 10)
+    assert chosen.sample.num_tokens == pytest.approx(9e3, rel=0.25)
+    assert documents(chosen.repeated) == documents(chosen.sample) * 4
+    assert re.fullmatch(r"en 5\.\d+\nfr 5\.\d+\n", capsys.readouterr().out)
 
     Path("checkpoint.pt").unlink()
     run_examples(edited([script], {"5, 1": "2, 1"}))
@@ -105,9 +116,7 @@ def chat(i, answer="Yes."):
 
 
 def test_fine_tuning():
-    for name, count in [("train", 24), ("test", 3)]:
-        chats = ({"messages": chat(i)} for i in range(count))
-        write_records(f"trl-lib/Capybara/{name}.jsonl", chats)
+    write_records("trl-lib/Capybara/train.jsonl", ({"messages": chat(i)} for i in range(24)))
     write_records("my_chats.jsonl", [{"messages": chat(99)}])
     pairs = ({"chosen": chat(i), "rejected": chat(i, "No.")} for i in range(3))
     write_records("trl-lib/ultrafeedback_binarized/train.jsonl", pairs)
@@ -122,31 +131,41 @@ def test_fine_tuning():
     assert evaluated.validation.stats()["tokens"] == evaluated.held_out.num_tokens
     mixed = after("Blend")
     tokens = sum(counts["tokens"] for counts in mixed.mixed.audit().values())
-    assert tokens == mixed.corpus.num_tokens + mixed.extra.num_tokens
+    assert tokens == mixed.train.num_tokens + 3 * mixed.extra.num_tokens
     end = after("DPOTrainer")
     assert end.loader.stats()["tokens"] == end.pairs.num_tokens
     assert end.trainer.state.log_history[-1]["train_loss"] == pytest.approx(math.log(2), abs=0.01)
 
 
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument")
-def test_proteins(capsys):
+def test_proteins():
     draw = random.Random(0)
-    for name, count in [("train", 20), ("validation", 3)]:
-        residues = (
-            "".join(draw.choices("ACDEFGHIKLMNPQRSTVWY", k=10 + 4 * i)) for i in range(count)
-        )
-        Path(f"{name}.fasta").write_text("".join(f">P{i} a\n{r}\n" for i, r in enumerate(residues)))
+    residues = ("".join(draw.choices("ACDEFGHIKLMNPQRSTVWY", k=10 + 3 * i)) for i in range(24))
+    Path("proteins.fasta").write_text("".join(f">P{i} a\n{r}\n" for i, r in enumerate(residues)))
+    Path("clusters.tsv").write_text("".join(f"C{i % 12}\tP{i}\n" for i in range(24)))
     ids = dict(vocab_size=33, pad_token_id=1, mask_token_id=32)
     esm = tiny_model("ESM with token dropout", **ids)
     esm.config.save_pretrained("facebook/esm2_t6_8M_UR50D")
     smaller = {"seq_len=1024": "seq_len=64", "save_steps=500": "save_steps=1"}
-    commands, script, resume, packed, find = edited(examples_in(DOCS / "proteins.md"), smaller)
+    examples = edited(examples_in(DOCS / "proteins.md"), smaller)
+    commands, script, resume, drawn, packed, embed = examples
     run_examples([commands])
     assert resumes_exactly(script, resume, last_step=6)
 
     setup, line, training = script.partition("arguments = ")
-    after = run_examples([setup, packed, line + training, find])
-    end = after("document_id")
-    assert end.trainer.train_dataset.audit()["data"]["rows"] < 20
-    assert end.trainer.evaluate()["eval_loss"] == pytest.approx(math.log(33), abs=0.1)
-    assert "P0 [ 0 " in capsys.readouterr().out
+    end = run_examples([setup, drawn, embed])("embeddings")
+    held_out = {end.cluster_of[id] for id in end.held_out.column("id")}
+    ids = end.train.column("id")[np.concatenate(end.epochs)].reshape(3, 11)
+    assert all(len({end.cluster_of[id] for id in epoch} | held_out) == 12 for epoch in ids)
+    assert (end.loader.audit()["data"]["rows"], len(set(ids.ravel())) > 11) == (33, True)
+    assert set(end.embeddings) == {f"P{i}" for i in range(24)}
+    alone = end.model.esm(torch.tensor(end.proteins.document(5))[None].long())
+    torch.testing.assert_close(end.embeddings["P5"], alone.last_hidden_state[0].mean(0))
+
+    balanced = {"shuffle=True": "shuffle=True, balance=2", "batch_size=16": "batch_size=2"}
+    balanced['"epoch")'] = '"epoch", gradient_accumulation_steps=2)'
+    for examples in edited([script], balanced), [setup, packed, line + training]:
+        trainer = run_examples(examples)("train()").trainer
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(33), abs=0.1)
+        assert len(trainer.predict(trainer.eval_dataset).predictions) == 2
+    assert trainer.train_dataset.audit()["data"]["rows"] < 22
