@@ -20,7 +20,10 @@ import numpy.typing as npt
 from benchmarks import ROOT
 from benchmarks.harness.sizes import scaled
 from tokenfeed import Blend, Corpus, Loader
+from tokenfeed._formats.documents import Documents
+from tokenfeed._formats.manifest import Manifest
 from tokenfeed._tools import synthetic
+from tokenfeed._write.series import DEFAULT_SHARD_TOKENS, NewDataset
 
 SEQ_LEN, ROWS, VOCAB_SIZE = 2048, 8, 50257
 BATCH = ROWS * SEQ_LEN
@@ -29,6 +32,7 @@ TEXT_TOKENS, SHARD_TOKENS = 250_000_000, 50_000_000
 EOS = synthetic.EOS_ID
 HEADER_BYTES = 1024  # Of an llm.c shard.
 LITDATA_CHUNK_ROWS = 8012  # What its docs advise for pre-training.
+_WRITTEN_AT_ONCE = 10_000  # Documents. See `synthetic.write_in_parts` for why they are few.
 
 
 def loader_of(source: Corpus | Blend, state: Any = None, **options: Any) -> Loader:
@@ -105,6 +109,17 @@ class Data:
     def large_shards(self, count: int = 5) -> list[Path]:
         """Writes shards that each have a text of their own."""
         return self.llmc("large", (_text(scaled(SHARD_TOKENS), seed) for seed in range(count)))
+
+    def short_documents(self, count: int, longest: int) -> Path:
+        """Writes a dataset of uint8 with stored boundaries, in bulk, which `Writer` can't."""
+        folder, random = self.folder / f"short{count}", np.random.default_rng(0)
+        manifest = Manifest("raw", "uint8", None, None)
+        dataset = NewDataset(str(folder), manifest, DEFAULT_SHARD_TOKENS)
+        for first in range(0, count, _WRITTEN_AT_ONCE):
+            lengths = random.integers(1, longest + 1, min(_WRITTEN_AT_ONCE, count - first))
+            dataset.add(Documents(random.integers(256, size=lengths.sum(), dtype="u1"), lengths))
+        dataset.publish()
+        return folder
 
     def sparse(self, name: str, tokens: int) -> Path:
         """Writes a file that is one hole."""

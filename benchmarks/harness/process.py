@@ -1,6 +1,7 @@
 """Runs a trial in a process of its own, and reads from /proc what processes use."""
 
 import contextlib
+import ctypes
 import itertools
 import logging
 import multiprocessing
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import TypeVar
 
 _Answer = TypeVar("_Answer")
+_PR_SET_THP_DISABLE = 41
 
 
 class TrialError(Exception):
@@ -88,6 +90,28 @@ def counter(file: str, field: str, pids: list[str] | None = None) -> int:
 
 def megabytes(field: str, pids: list[str] | None = None, file: str = "status") -> float:
     return counter(file, field, pids) * 1024 / 1e6
+
+
+def kept_and_peak(make: Callable[[], object]) -> tuple[float, float]:
+    """The anonymous megabytes that it adds to a fork: while its result lives, and at most.
+
+    The kernel's peak counts the pages of mapped files too, so `make` must map none.
+    """
+    libc = ctypes.CDLL(None)
+
+    def held() -> float:
+        libc.malloc_trim(0)  # Or else freed memory counts, and its reuse doesn't.
+        return megabytes("RssAnon")
+
+    def trial() -> tuple[float, float]:
+        libc.prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)  # Huge pages would add megabytes by chance.
+        before = held()
+        Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
+        _result = make()
+        libraries = megabytes("RssFile")
+        return held() - before, megabytes("VmHWM") - libraries - before
+
+    return isolated(trial)
 
 
 def peaks_by_part(
