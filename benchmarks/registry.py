@@ -40,10 +40,12 @@ GROUPS = {
         "slices": "long_context:slices",
         "attention": "long_context:attention",
         "shuffle": "shuffle:losses",
+        "fresh_rows": "fresh_rows:losses",
         "prepare": "prepare:speed",
         "prepare_growth": "prepare:growth",
         "prepare_checks": "prepare:checks",
         "dpo": "packed_pairs:dpo",
+        "embedding": "embedding:proteins",
     },
     "remote": {
         "remote_race": "remote.race:race",
