@@ -77,6 +77,14 @@ def _select_in_datasets(path: Path, numbers: Numbers) -> Any:
     return chosen[:ROWS]["input_ids"]
 
 
+def _memory(folder: Path, numbers: Numbers) -> Figures:
+    runs = 1 + int(np.count_nonzero(np.diff(numbers) != 1))
+    kept, _ = kept_and_peak(partial(_select, folder, numbers))
+    unmapped, peak = kept_and_peak(partial(_select, folder, numbers, io="pread"))
+    per_run = {PER_RUN: 1e6 * kept / runs, "The same with pread": 1e6 * unmapped / runs}
+    return {"Runs": runs, **per_run, PEAK: peak}
+
+
 def selecting(data: Data) -> Result:
     def trial(select: Callable[[Path, Numbers], object], path: Path, numbers: Numbers) -> Figures:
         data.warm(*(path.iterdir() if path.is_dir() else [path]))
@@ -101,9 +109,7 @@ def selecting(data: Data) -> Result:
             }
             result.figures |= in_turn(trials, ROUNDS, fork=True)
             if size == "10M":
-                kept, peak = kept_and_peak(partial(_select, folder, numbers, io="pread"))
-                runs = 1 + int(np.count_nonzero(np.diff(numbers) != 1))
-                result.figures[mine] |= {"Runs": runs, PER_RUN: 1e6 * kept / runs, PEAK: peak}
+                result.figures[mine] |= _memory(folder, numbers)
                 result.expect_ratio(theirs, mine, "over", 1, FIRST_BATCH)
                 result.expect_ratio(mine, f"1M, {order}, tokenfeed", "at most", 12, FIRST_BATCH)
     result.expect_all(PER_RUN, "at most", 32)

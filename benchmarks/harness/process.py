@@ -95,7 +95,7 @@ def megabytes(field: str, pids: list[str] | None = None, file: str = "status") -
 def kept_and_peak(make: Callable[[], object]) -> tuple[float, float]:
     """The anonymous megabytes that it adds to a fork: while its result lives, and at most.
 
-    The kernel's peak counts the pages of mapped files too, so `make` must map none.
+    The kernel's peak counts the pages of mapped files too, so it is right only if `make` maps none.
     """
     libc = ctypes.CDLL(None)
 
