@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import TypeVar
 
 _Answer = TypeVar("_Answer")
-_PR_SET_THP_DISABLE = 41
 
 
 class TrialError(Exception):
@@ -97,14 +96,12 @@ def kept_and_peak(make: Callable[[], object]) -> tuple[float, float]:
 
     The kernel's peak counts the pages of mapped files too, so it is right only if `make` maps none.
     """
-    libc = ctypes.CDLL(None)
 
     def held() -> float:
-        libc.malloc_trim(0)  # Or else freed memory counts, and its reuse doesn't.
+        ctypes.CDLL(None).malloc_trim(0)  # Or else freed memory counts, and its reuse doesn't.
         return megabytes("RssAnon")
 
     def trial() -> tuple[float, float]:
-        libc.prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)  # Huge pages would add megabytes by chance.
         before = held()
         Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
         _result = make()
