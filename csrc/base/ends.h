@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/numbers.h"
+#include "base/tables.h"
 
 namespace tokenfeed {
 
@@ -19,10 +19,11 @@ class Ends {
   explicit Ends(std::vector<u64> ends = {})
       : ends_(std::move(ends)),
         bucket_bits_(static_cast<u64>(std::bit_width(last() / (size() + 1)))) {
-    firsts_.resize((last() >> bucket_bits_) + 2);
-    for (u64 bucket = 0, first = 0; bucket < firsts_.size(); ++bucket) {
+    const u64 buckets = (last() >> bucket_bits_) + 2;
+    firsts_ = table_for(buckets);
+    for (u64 bucket = 0, first = 0; bucket < buckets; ++bucket) {
       while (first < size() && ends_[first] >> bucket_bits_ < bucket) ++first;
-      firsts_[bucket] = first;
+      firsts_.push_back(first);
     }
   }
 

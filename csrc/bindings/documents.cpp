@@ -17,9 +17,10 @@ py::array array_of(std::vector<u64> values) {
 }
 
 py::array starts(Table self, const Array<i64>& given) {
-  std::vector<u64> numbers(given.data(), given.data() + given.size());
+  std::vector<u64> numbers = table_for(static_cast<u64>(given.size()));
+  numbers.assign(given.data(), given.data() + given.size());
   const auto work = [self, numbers = std::make_shared<std::vector<u64>>(std::move(numbers))] {
-    return self->starts(*numbers);
+    return self->starts(std::move(*numbers));
   };
   return array_of(read_without_gil(self->corpus().may_stall(), work));
 }

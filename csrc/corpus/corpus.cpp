@@ -83,7 +83,7 @@ Corpus Corpus::slice(Range tokens) const {
 
 Corpus Corpus::select(std::span<const Extract> extracts) const {
   Corpus chosen = *this;
-  chosen.selection_ = std::make_shared<Selection>([&](const auto& add) {
+  chosen.selection_ = std::make_shared<Selection>(extracts.size(), [&](const auto& add) {
     for (const auto& [tokens, is_one_document] : extracts) {
       if (tokens.begin > tokens.end || tokens.end > size()) {
         throw ConfigError("the selection lies beyond its corpus. Select the documents again.");

@@ -120,11 +120,15 @@ std::vector<u64> DocumentTable::edges_in(Range spans, DocumentFinder& finder) co
   return edges;
 }
 
-std::vector<u64> DocumentTable::starts(const std::vector<u64>& numbers) const {
-  std::vector<u64> found(numbers.size());
-  if (numbers.empty() || size() == 0) return found;
+std::vector<u64> DocumentTable::starts(std::vector<u64> numbers) const {
+  if (numbers.empty()) return numbers;
   const auto [lowest, highest] = std::ranges::minmax(numbers);
   if (highest > size()) throw std::logic_error("a document lies beyond the corpus");
+  if (numbers.size() >= size() / 4) {  // Then listing all is quicker than sorting these.
+    const std::vector<u64> all = ends();
+    for (u64& number : numbers) number = number == 0 ? 0 : all[number - 1];
+    return numbers;
+  }
   // A counting sort puts the numbers' indices into `order`, grouped by the read that finds them.
   const u64 first_read = span_of(lowest) / kSpansInRead;
   const auto read_of = [&](u64 number) { return span_of(number) / kSpansInRead - first_read; };
@@ -142,13 +146,14 @@ std::vector<u64> DocumentTable::starts(const std::vector<u64>& numbers) const {
     const Range spans{span_of(numbers[low]), span_of(numbers[high]) + 1};
     const std::vector<u64> edges = edges_in(spans, finder);
     const u64 before = started_.before(spans.begin);
-    for (const u64 i : indices) found[i] = edges[numbers[i] - before];
+    for (const u64 i : indices) numbers[i] = edges[numbers[i] - before];
   });
-  return found;
+  return numbers;
 }
 
 std::vector<u64> DocumentTable::ends() const {
-  std::vector<u64> found(size());
+  std::vector<u64> found = table_for(size());
+  found.resize(size());
   DocumentFinder finder(corpus_);
   corpus_.read_each(ceil_div(started_.size(), kSpansInRead), [&](u64 read) {
     const Range spans = spans_of_read(read, started_.size());

@@ -45,7 +45,7 @@ class DocumentTable {
   u64 size() const { return started_.last(); }
   /// Where each of these documents starts; the number `size()` gives the corpus's end. It takes at
   /// most one pass, whatever their order.
-  std::vector<u64> starts(const std::vector<u64>& numbers) const;
+  std::vector<u64> starts(std::vector<u64> numbers) const;
   /// Where each document ends.
   std::vector<u64> ends() const;
   /// The number of the document that holds a token.

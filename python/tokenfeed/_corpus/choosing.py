@@ -62,8 +62,10 @@ def runs_of(numbers: Numbers) -> Numbers:
     if not len(numbers):
         return np.zeros((0, 2), np.int64)
     is_break = np.diff(numbers) != 1
-    firsts, lasts = numbers[np.append(True, is_break)], numbers[np.append(is_break, True)]
-    return np.column_stack([firsts, lasts + 1])
+    runs = np.empty((np.count_nonzero(is_break) + 1, 2), np.int64)
+    runs[:, 0] = numbers.compress(np.append(True, is_break))
+    runs[:, 1] = numbers.compress(np.append(is_break, True)) + 1
+    return runs
 
 
 def runs_around(numbers: Numbers, count: int) -> Numbers:
