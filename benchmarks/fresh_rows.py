@@ -1,5 +1,6 @@
-"""Trains a tiny model for many epochs on a short text, with and without new rows in each."""
+"""Trains tiny models for many epochs on a short text, with and without new rows in each."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import transformers
 
 from benchmarks import SAMPLES
 from benchmarks.harness.data import Data
-from benchmarks.harness.model import Batch, curve, shifted
+from benchmarks.harness.model import Batch, Recurrent, Transformer, curve, shifted
 from benchmarks.harness.result import Result
 from benchmarks.harness.sizes import scaled
 from benchmarks.prepare import TOKENIZER
@@ -58,8 +59,8 @@ def losses(data: Data) -> Result:
     }
     epochs = [f"{step * BATCH_SIZE * SEQ_LEN / CHARACTERS:.1f}" for step in STEPS]
     result = Result("The validation loss on 50,000 characters, after so many epochs", decimals=3)
-    for name, order in orders.items():
-        for seed in range(SEEDS):
-            found = curve(order(path, seed), held_out, STEPS, seed)
-            result.figures[f"{name} (seed {seed})"] = dict(zip(epochs, found, strict=True))
+    models: dict[str, Any] = {"transformer": partial(Transformer, SEQ_LEN), "GRU": Recurrent}
+    for model, name, seed in itertools.product(models, orders, range(SEEDS)):
+        found = curve(models[model], orders[name](path, seed), held_out, STEPS, seed)
+        result.figures[f"{model}, {name} (seed {seed})"] = dict(zip(epochs, found, strict=True))
     return result

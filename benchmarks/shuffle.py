@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness.data import Data
-from benchmarks.harness.model import VOCAB_SIZE, curve, shifted
+from benchmarks.harness.model import VOCAB_SIZE, Recurrent, curve, shifted
 from benchmarks.harness.result import Result
 from benchmarks.harness.sizes import scaled
 from tokenfeed import Corpus, Loader
@@ -32,7 +32,9 @@ def curve_of(corpus: Corpus, shuffle: Any, seed: int) -> list[float]:
     options: dict[str, Any] = dict(shuffle=shuffle, seed=seed, repeat=True, num_batches=STEPS[-1])
     loader = Loader(corpus, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, **options)
     held_out = shifted(torch.from_numpy(text(1000, seed=2)).long())
-    return curve((shifted(batch["input_ids"]) for batch in loader), held_out, STEPS, seed)
+    return curve(
+        Recurrent, (shifted(batch["input_ids"]) for batch in loader), held_out, STEPS, seed
+    )
 
 
 def losses(data: Data) -> Result:
