@@ -156,8 +156,8 @@ void Corpus::read_each(u64 count, const std::function<void(u64)>& read) const {
 
 Extent Corpus::locate(u64 position, Look look) const {
   if (position >= size()) throw std::logic_error("a position lies beyond the corpus");
-  const Range run = in_base(position);
-  const u64 at = range_.begin + run.begin;
+  const Range ahead = in_base(position);
+  const u64 at = range_.begin + ahead.begin;
   for (const Files* files = files_.get();; files = files->original.get()) {
     const u64 i = files->ends.first_above(at);
     if (i == files->ends.size()) continue;
@@ -166,7 +166,7 @@ Extent Corpus::locate(u64 position, Look look) const {
     if (left > shard.readable.size()) continue;
     const u64 first = shard.readable.end - left;
     return {look == Look::kOpened ? shard.opened() : shard,
-            {first, first + std::min(left, run.size())},
+            {first, first + std::min(left, ahead.size())},
             position};
   }
 }

@@ -233,7 +233,7 @@ void BatchBuilder::write_document_numbers(const CutRow& row, std::byte* buffer) 
   }
 }
 
-/// Call it after `write_row` too.
+/// Call it after `write_row`, which finds the row's parts.
 void BatchBuilder::write_pairs(const CutRow& row, u64 index, std::byte* buffer,
                                Scalars& counts) const {
   const Offsets& fields = layout_.offsets();

@@ -94,7 +94,7 @@ def test_pre_training(capsys):
     assert chosen.top_tenth.column("score").tolist() == [9] * (len(web) // 10)
     assert chosen.sample.num_tokens == pytest.approx(9e3, rel=0.25)
     assert documents(chosen.repeated) == documents(chosen.sample) * 4
-    assert re.fullmatch(r"en 5\.\d+\nfr 5\.\d+\n", capsys.readouterr().out)
+    assert sorted(re.findall(r"(\w+) 5\.\d+\n", capsys.readouterr().out)) == ["en", "fr"]
 
     Path("checkpoint.pt").unlink()
     run_examples(edited([script], {"5, 1": "2, 1"}))

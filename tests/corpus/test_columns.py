@@ -4,7 +4,9 @@ import json
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 
 import tokenfeed
 from support import shards
@@ -75,7 +77,25 @@ def test_missing_values_and_datasets_without_the_column(tmp_path):
         assert corpus.column("name").tolist() == ["a", None, None, None]
         assert corpus.column("id").tolist() == ["first", None, None, None]
         assert (corpus.select([2]).column("x") > 0).tolist() == [False]
+        assert corpus.select([2]).column("name").tolist() == [None]
         assert corpus.split(1, 0)[1].column("x").tolist() == []
+
+
+def test_float32_and_pandas_missing_value(tmp_path):
+    frame = pd.DataFrame(dict(text=["a", "b"], score=np.float32(0.7), n=pd.array([1, None])))
+    frame.to_parquet(path := tmp_path / "raw.parquet")
+    records = [
+        dict(text="a", score=np.float32(0.7), n=1),
+        dict(text="b", score=torch.tensor(0.7), n=pd.NA),
+    ]
+    options = dict(tokenizer="bytes", keep=frame.columns[1:], quiet=True)
+    for corpus in (
+        tokenfeed.prepare(path, tmp_path / "a", **options),
+        tokenfeed.prepare(records, tmp_path / "b", **options),
+        with_columns(tmp_path / "c", records),
+    ):
+        assert corpus.column("score").tolist() == [0.7, 0.7]
+        np.testing.assert_equal(corpus.column("n"), [1, np.nan])
 
 
 def test_a_column_named_id_wins_over_the_ids(tmp_path):
@@ -123,6 +143,7 @@ def test_what_convert_refuses(tmp_path):
     for source, options, cause in [
         (corpus.without([0]), {}, "Leave their documents out with `select`"),
         (corpus, dict(dtype="uint8"), "dtype says how to read paths"),
+        (with_columns(tmp_path / "c", ROWS), dict(recut=True, eos_id=1), "from their columns"),
         (5, {}, "source must be a path or a list"),
     ]:
         with pytest.raises(ConfigError, match=cause):

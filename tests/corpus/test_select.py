@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -90,7 +91,8 @@ def test_weights_pairs_and_blends(tmp_path, packing, io):
 
 def test_masks_and_numbers_of_any_kind(four):
     mask = [True, False, True, True]
-    for which in mask, np.array(mask), torch.tensor(mask), [0, 2, 3], np.array([0, 2, 3], "uint8"):
+    masks = mask, np.array(mask), np.array(mask, object), torch.tensor(mask), pd.Series(mask)
+    for which in *masks, pd.Series([0, 2, 3], [2, 1, 0]), [0, 2, 3], np.array([0, 2, 3], "uint8"):
         assert documents(four.select(which)) == [A, C, D]
     assert documents(four.select(range(3, 0, -1))) == [D, C, B]
     assert documents(four.select(four.lengths() > 2)) == [A, C]
@@ -108,10 +110,13 @@ def test_masks_and_numbers_of_any_kind(four):
         (np.array([2**63], "uint64"), "the number 9,223,372,036,854,775,808"),
         ([0.5], "not float64"),
         (["a"], "documents' numbers, not <U1"),
-        ([True, None, False, True], "not object"),
-        (np.where([True] * 4), r"of shape \(1, 4\)"),
-        ([[0], [1, 2]], "it is a list"),
-        *((wrong, f"it is a {type(wrong).__name__}") for wrong in (1, None, {0}, slice(2), len)),
+        ([True, None, False, True], "None for document 1.*== True"),
+        (np.ma.array([True] * 4, mask=[0, 1, 0, 0]), "has masked values"),
+        (pd.Series([True, False, True, True])[::-1], r"reordered.*sort_index"),
+        (pd.Series([True, None, True, True], dtype="boolean"), "<NA> for document 1"),
+        (np.where([True] * 4), r"the shape \(1, 4\)"),
+        ([[0], [1, 2]], "the type list"),
+        *((wrong, f"the type {type(wrong).__name__}") for wrong in (1, None, {0}, slice(2), len)),
     ],
 )
 def test_a_bad_choice_is_refused(four, which, cause):

@@ -1,12 +1,15 @@
 """`split` with `seed` and `groups`."""
 
+import datetime
 import itertools
 import tempfile
 from fractions import Fraction
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,7 +47,7 @@ def owners(count, shares, seed):
 @fewer_cases
 @given(
     st.lists(st.integers(2, 30), min_size=1, max_size=40),
-    st.lists(st.integers(0, 5), min_size=1, max_size=4).filter(any),
+    st.lists(st.integers(0, 5), min_size=2, max_size=4).filter(any),
     st.none() | st.integers(0, 2**64 - 1),
     st.sampled_from([None, int, str, float]),
     st.booleans(),
@@ -105,6 +108,38 @@ def test_a_records_documents_count_as_one_and_stay_together(tmp_path):
         assert front.isdisjoint(back)
     with pytest.raises(ConfigError, match="documents 1 and 2, which come from one record"):
         corpus.split(1, 1, groups=range(50))
+    with pytest.raises(ConfigError, match=r"would share a record.*Pass a seed"):
+        mixed.split(1, 1)
+    with pytest.raises(ConfigError, match="Split before you write it"):
+        convert(mixed, tmp_path / "d", quiet=True).split(1, 1, seed=0)
+
+
+def test_copies_stay_together_or_the_split_is_refused(tmp_path):
+    corpus = numbered(tmp_path / "a", 20)
+    tiled, twice = corpus.select([*range(20)] * 2), Corpus([tmp_path / "a"] * 2)
+    doubled = convert(corpus.select(np.repeat(range(20), 2)), tmp_path / "b", quiet=True)
+    [wanted] = numbers_in(corpus.split(3, 1, seed=0)[1:])
+    for each in tiled, twice, doubled:
+        assert sorted(numbers_in(each.split(3, 1, seed=0))[1]) == sorted(wanted * 2)
+    with pytest.raises(ConfigError, match="would share a record"):
+        tiled.split(8, 2)
+    for name, each in dict(c=tiled, d=twice).items():
+        copy = convert(each, tmp_path / name, quiet=True)
+        copy = convert(copy, tmp_path / f"{name}2", quiet=True)
+        for options in {}, dict(seed=0):
+            with pytest.raises(ConfigError, match="Split before you write it; or pass groups"):
+                copy.split(3, 1, **options)
+        assert numbers_in(copy.split(3, 1, seed=0, groups=[*range(20)] * 2))[1] == wanted * 2
+    shuffled = convert(corpus.select(range(19, -1, -1)), tmp_path / "e", quiet=True)
+    assert shuffled.split(3, 1, seed=0)[1].num_documents == 5
+
+
+def test_other_kinds_of_label_and_a_lone_share(tmp_path):
+    corpus, labels = numbered(tmp_path, 4), [1, 2, 1, 2]
+    for groups in list(torch.tensor(labels)), [datetime.date(2000, 1, day) for day in labels]:
+        assert numbers_in(corpus.split(1, 1, groups=groups)) == [[0, 2], [1, 3]]
+    with pytest.raises(ConfigError, match="a share for each part"):
+        corpus.split(0.1, seed=0)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +148,13 @@ def test_a_records_documents_count_as_one_and_stay_together(tmp_path):
         (dict(seed=-1), "seed must be a whole number"),
         (dict(seed=True), "seed must be a whole number"),
         (dict(groups=[1, 2]), "groups has 2 labels, but the corpus has 3 documents"),
-        (dict(groups="abc"), "groups must be a label for each document"),
+        (dict(groups="abc"), r"Pass corpus.column\('abc'\)"),
+        (dict(groups=7), "groups must be a label for each document"),
+        (
+            dict(groups=pd.Series([1, 2, 3])[::-1]),
+            "groups is a Series whose rows have been reordered",
+        ),
+        (dict(groups=pd.Series(["a", None, "b"], dtype="string")), "<NA> for document 1"),
         (dict(groups=["a", None, "b"]), "groups has None for document 1"),
         (dict(groups=["a", "b", float("nan")]), "groups has nan for document 2"),
         (dict(groups=np.array([np.nan, 1, 2])), "nan.* for document 0"),

@@ -2,7 +2,10 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, get_type_hints
+from typing import Any, ParamSpec, TypeVar, get_type_hints
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def sign(function: Any, model: Callable[..., Any]) -> Any:
@@ -14,3 +17,10 @@ def sign(function: Any, model: Callable[..., Any]) -> Any:
     plain = [p.replace(annotation=types.get(name, p.empty)) for name, p in parameters.items()]
     function.__signature__ = own.replace(parameters=plain)
     return function
+
+
+def with_signature_of(
+    model: Callable[_Arguments, Any],
+) -> Callable[[Callable[..., _Result]], Callable[_Arguments, _Result]]:
+    """`sign` as a decorator for a function, which tells type checkers too."""
+    return lambda function: sign(function, model)

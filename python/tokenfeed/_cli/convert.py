@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from tokenfeed._cli import options
-from tokenfeed._tools.convert import api
+from tokenfeed._tools.convert.api import Conversion
 from tokenfeed._write.series import DEFAULT_SHARD_TOKENS
 
 
@@ -30,4 +30,4 @@ def convert(
 ) -> None:
     """Rewrite tokens from any format that is read in place, or Arrow, Parquet or MDS."""
     given: dict[str, Any] = locals() | {"label_masks": () if label_masks == "" else label_masks}
-    api.run(given.pop("paths"), is_command=True, **given)
+    Conversion(given.pop("paths"), **given).run(is_command=True)

@@ -15,7 +15,7 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, check, warn
 from tokenfeed._base.deferring import Deferring, later
 from tokenfeed._corpus import splitting, tokenizers
-from tokenfeed._corpus.choosing import runs_chosen_by
+from tokenfeed._corpus.choosing import extracts_chosen_by
 from tokenfeed._corpus.delimiters import DelimiterCheck
 from tokenfeed._corpus.identity import BOTH_IDS
 from tokenfeed._corpus.metadata import Metadata
@@ -154,7 +154,7 @@ class Corpus(Deferring):
 
         `which` has True or False for each document, or is documents' numbers, which may repeat.
         """
-        return self._with(self._view.select(runs_chosen_by(which, self.num_documents)))
+        return self._with(self._view.select(extracts_chosen_by(which, self.num_documents)))
 
     def without(self, items: Iterable[int | Sequence[Any]]) -> "Corpus":
         """A corpus with the same rows, in which these items are padding.
@@ -236,6 +236,8 @@ class Corpus(Deferring):
 
     def _unpickle(self, state: tuple[Any, ...]) -> None:
         self._paths, options, (start, stop), num_tokens, identity, *more = state
+        # An older pickle may lack the list of exclusions, and only a selection's has extracts.
+        exclusions, extracts = (*more, (), ())[:2]
         try:
             self._options = Options(**options)
             self._options.joins_bos = BOTH_IDS in identity["boundaries"]
@@ -251,10 +253,10 @@ class Corpus(Deferring):
             ) from None
         if same_size := self._total_tokens() == num_tokens:
             native = self._native.slice(start, stop)
-            if len(more) > 1:
-                native = native.select(np.frombuffer(more[1], np.int64))
-            if more and len(more[0]):  # An older pickle may lack the list of exclusions.
-                excluded = np.array(more[0], np.int64) - start
+            if isinstance(extracts, bytes):
+                native = native.select(np.frombuffer(extracts, np.int64))
+            if len(exclusions):
+                excluded = np.array(exclusions, np.int64) - start
                 native = native.without(excluded.clip(0, native.num_tokens))
             self._view = self._view.of(native)
         if not same_size or self._identity() != identity:

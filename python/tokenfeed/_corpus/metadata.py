@@ -30,6 +30,13 @@ class Metadata:
         self._latest: dict[object, tuple[ShardFiles, Any]] = {}
         self.has_ids = any(files.ids for files in shards)
         self.has_joins = any(files.joins for files in shards)
+        # A corpus may list a file several times.
+        self._first_starts = {files.path: files.start for files in reversed(shards)}
+        self.has_repeats = len(self._first_starts) < len(shards)
+        # A shard whose manifest has `scatters_records`, if there is one.
+        self.scattering = next(
+            (f for f in shards if f.manifest and f.manifest.scatters_records), None
+        )
 
     def column_names(self) -> list[str]:
         names = (name for files in self._shards for name in columns.names_in(files))
@@ -43,16 +50,20 @@ class Metadata:
             )
             raise ConfigError(
                 f"{self._shards[0].path}: the dataset has no column {name!r}, {found}. To store "
-                "one, pass keep to prepare, or columns to Writer.add."
+                "one, pass keep or id_key to prepare, or columns or id to Writer.add."
             )
 
     def column(self, name: str, places: Numbers) -> npt.NDArray[Any]:
         if name not in self.column_names():
             return self.ids(places)
         table = self.table(places, (name,))
-        if not table.num_columns or table[name].type == "null":
-            return np.full(len(places), np.nan)
-        return _as_array(table[name])
+        if table.num_columns and table[name].type != "null":
+            return _as_array(table[name])
+        # These documents have no value, so other shards must tell whether that is NaN or None.
+        others = (f for f in self._shards if name in columns.names_in(f))
+        types = (columns.table_of(self._storage, files, [name])[name].type for files in others)
+        is_number = next((each for each in types if each != "null"), None) in ("int64", "double")
+        return np.full(len(places), np.nan if is_number else None)
 
     def table(self, places: Numbers, names: tuple[str, ...]) -> Any:
         """A pyarrow.Table with a row for each place, and those `names` that their shards have."""
@@ -81,12 +92,13 @@ class Metadata:
         return found
 
     def records(self, places: Numbers) -> Numbers:
-        """Labels that are equal for the documents of one record, and for equal places."""
+        """Labels that are equal for the documents of one record, and for their copies."""
         found = places.copy()
         for files, indices in self._by_shard(places):
             if files.joins:
                 firsts = self._cached("records", files, self._record_edges_of)
                 found[indices] = firsts[np.searchsorted(firsts, places[indices], side="right") - 1]
+            found[indices] -= files.start - self._first_starts[files.path]
         return found
 
     def _by_shard(self, places: Numbers) -> Iterator[tuple[ShardFiles, Numbers]]:

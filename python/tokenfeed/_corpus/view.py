@@ -40,16 +40,22 @@ class View:
         """Another view of the same files."""
         return View(native, self._shards, self.metadata, self._check_delimiter)
 
-    def select(self, runs: Numbers) -> "View":
-        """`runs` has a line for each range of documents' numbers; see choosing.py."""
-        tokens = self.documents.starts(runs).reshape(-1, 2)
-        return self.of(self.native.select(np.column_stack([tokens, np.diff(runs) == 1])))
+    def select(self, extracts: Numbers) -> "View":
+        """`extracts` has a line for each range of documents' numbers; see choosing.py."""
+        tokens = self.documents.starts(extracts).reshape(-1, 2)
+        return self.of(self.native.select(np.column_stack([tokens, np.diff(extracts) == 1])))
 
     def without(self, spans: Numbers) -> "View":
         """`spans` has a line for each range of tokens. The documents stay, and so do the caches."""
         rest = copy.copy(self)
         rest.native = self.native.without(spans)
         return rest
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether it may have copies of a document, or a record's documents in several places."""
+        native = self.native
+        return not native.is_in_order or (self.metadata.has_repeats and native.has_documents)
 
     def require_documents(self, purpose: str) -> None:
         """Raises unless documents can be found, which `purpose` needs. Warns if they look wrong."""

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tokenfeed._storage import tables
+
 Value: TypeAlias = bool | int | float | str | None
 Kinds: TypeAlias = dict[str, str]  # For each column, one of the kinds below.
 
@@ -21,19 +23,26 @@ class KindError(Exception):
     """Names the column and the way out. Whoever catches it adds the place."""
 
 
+def is_missing(value: Any) -> bool:
+    """pandas has NaN, NaT or NA for a missing value, in a column of any kind."""
+    if isinstance(value, float | np.floating) or hasattr(value, "isoformat"):
+        return bool(value != value)
+    return value is None or type(value).__name__ == "NAType"
+
+
 def plain(name: str, value: Any) -> Value:
     """`value` as it is stored in the column `name`."""
     if isinstance(value, np.datetime64):  # With nanoseconds, its `tolist` gives a number.
         value = None if np.isnat(value) else str(value)
+    elif str(getattr(value, "dtype", "")).endswith("float32") and not value.ndim:
+        value = tables.as_printed(value.tolist())
     elif hasattr(value, "tolist"):
         value = value.tolist()
     elif isinstance(value, decimal.Decimal) and decimal.Decimal(str(float(value))) == value:
         value = float(value)
-    is_date = hasattr(value, "isoformat")
-    # pandas gives NaN or NaT for a missing value, in a column of any kind.
-    if value is None or ((is_date or isinstance(value, float)) and value != value):
+    if is_missing(value):
         return None
-    if is_date:
+    if hasattr(value, "isoformat"):
         return str(value.isoformat())
     if isinstance(value, bool):
         return value

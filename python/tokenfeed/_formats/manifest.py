@@ -55,6 +55,9 @@ class Manifest:
     prepare: dict[str, Any] | None = None
     shards: list[ShardEntry] = field(default_factory=list)
     bos_id: int | None = None
+    # Whether it was written from a selection that has a record's documents, or a document's copies,
+    # apart from each other. Its .joins files can't say which those are.
+    scatters_records: bool = False
 
     @functools.cached_property
     def by_name(self) -> dict[str, ShardEntry]:
@@ -76,6 +79,8 @@ class Manifest:
 
     def write(self, folder: str) -> None:
         content = {"version": _VERSION, **self.counts, **asdict(self)}
+        if not self.scatters_records:
+            del content["scatters_records"]
         disk.write_json(os.path.join(folder, NAME), content)
 
     @staticmethod

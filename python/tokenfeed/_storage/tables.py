@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from tokenfeed._base import ShardError, extras
 from tokenfeed._base.errors import raise_if_out_of_memory
 
@@ -82,6 +84,8 @@ def row_restorer(schema: Any, *, has_json_text: bool) -> Callable[[Any], dict[st
     def restorer(type: Any) -> Callable[[Any], Any]:
         if getattr(type, "extension_name", None) == "arrow.json" and has_json_text:
             return lambda text: None if text is None else json.loads(text)
+        if types.is_float32(type):
+            return lambda number: as_printed(number) if isinstance(number, float) else number
         if types.is_struct(type):
             inner = {field.name: restorer(field.type) for field in type}
             return lambda struct: _restored(inner, struct, keep_nulls=False)
@@ -95,6 +99,11 @@ def row_restorer(schema: Any, *, has_json_text: bool) -> Callable[[Any], dict[st
 
     columns = {field.name: restorer(field.type) for field in schema}
     return lambda row: _restored(columns, row, keep_nulls=True)
+
+
+def as_printed(float32: float) -> float:
+    """0.7 rather than 0.699999988, which a comparison with 0.7 would take for less."""
+    return float(str(np.float32(float32)))
 
 
 def _restored(restorers: dict[str, Callable[[Any], Any]], values: Any, *, keep_nulls: bool) -> Any:

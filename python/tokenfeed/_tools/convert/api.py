@@ -1,10 +1,11 @@
-"""`tokenfeed.convert`, which the command of that name calls too."""
+"""`tokenfeed.convert`, and what it shares with the command of that name."""
 
 import os
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from tokenfeed._base import ConfigError, check
+from tokenfeed._base.signatures import with_signature_of
 from tokenfeed._corpus import Corpus
 from tokenfeed._storage.paths import Paths, as_path, entries_of, is_url
 from tokenfeed._tools.convert import inputs, writing
@@ -12,22 +13,61 @@ from tokenfeed._tools.convert.recut import recut_at
 from tokenfeed._write.series import DEFAULT_SHARD_TOKENS
 
 
-def convert(
-    source: Corpus | Paths,
-    out: str | os.PathLike[str],
-    *,
-    format: str = "megatron",
-    shard_tokens: int = DEFAULT_SHARD_TOKENS,
-    input_format: str | None = None,
-    dtype: Any = None,
-    eos_id: int | None = None,
-    bos_id: int | None = None,
-    vocab_size: int | None = None,
-    label_masks: Paths | None = None,
-    tokens_key: str | None = None,
-    recut: bool = False,
-    quiet: bool = False,
-) -> Corpus:
+@dataclass
+class Conversion:
+    """These lines are the signature of `tokenfeed.convert`."""
+
+    source: Corpus | Paths
+    out: str | os.PathLike[str]
+    _: KW_ONLY
+    format: str = "megatron"
+    shard_tokens: int = DEFAULT_SHARD_TOKENS
+    input_format: str | None = None
+    dtype: Any = None
+    eos_id: int | None = None
+    bos_id: int | None = None
+    vocab_size: int | None = None
+    label_masks: Paths | None = None
+    tokens_key: str | None = None
+    recut: bool = False
+    quiet: bool = False
+
+    def run(self, *, is_command: bool) -> None:
+        """Only the command's summary goes to standard output."""
+        from tokenfeed import _display as display  # Here, so that loading batches needs no rich.
+
+        ids = self.eos_id, self.bos_id
+        template = writing.checked_template(self.format, self.shard_tokens, *ids, self.vocab_size)
+        out, is_shown = as_path("--out", self.out), not check.flag("quiet", self.quiet)
+        found, strays = self._input()
+        if check.flag("recut", self.recut):
+            found = replace(found, read=recut_at(found.read, *ids), has_documents=True)
+        with display.progress("Converting", found.num_tokens, is_shown=is_shown) as advance:
+            manifest = writing.write(found, out, template, self.shard_tokens, advance)
+        if is_shown:
+            facts = display.dataset_facts(out, manifest) | display.facts_of_strays(strays)
+            display.print_facts(facts, stderr=not is_command)
+
+    def _input(self) -> tuple[inputs.Input, list[str]]:
+        """With the files that are left out, as they are no data."""
+        if isinstance(self.source, Corpus):
+            for name in ("input_format", "dtype", "label_masks", "tokens_key"):
+                if getattr(self, name) is not None:
+                    raise ConfigError(
+                        f"{name} says how to read paths, but source is open already. Leave it out."
+                    )
+            return inputs.from_corpus(self.source), []
+        paths = [
+            entry if isinstance(entry, str) and is_url(entry) else as_path(name, entry)
+            for name, entry in entries_of("source", self.source)
+        ]
+        options = dict(format=self.input_format, dtype=self.dtype, label_masks=self.label_masks)
+        options |= dict(eos_id=self.eos_id, bos_id=self.bos_id)
+        return inputs.from_paths(paths, self.tokens_key, **options), inputs.strays_in(paths)
+
+
+@with_signature_of(Conversion)
+def convert(source: Any, out: Any, **keywords: Any) -> Corpus:
     """Writes tokens to a new dataset, with their weights, pairs, ids and columns, and opens it.
 
     The keywords are the flags of `tokenfeed convert`; `input_format` is --from. Progress and the
@@ -37,47 +77,5 @@ def convert(
         source: A `Corpus`, such as a selection; or a file, folder or glob, or a list of these.
         out: The new dataset's folder.
     """
-    run(is_command=False, **locals())
+    Conversion(source, out, **keywords).run(is_command=False)
     return Corpus(out)
-
-
-def run(
-    source: Corpus | Paths,
-    out: str | os.PathLike[str],
-    *,
-    format: str,
-    shard_tokens: int,
-    eos_id: int | None,
-    bos_id: int | None,
-    vocab_size: int | None,
-    recut: bool,
-    quiet: bool,
-    is_command: bool,
-    **reading: Any,
-) -> None:
-    """`reading` has the other keywords of `convert`, which say how to read paths."""
-    from tokenfeed import _display as display  # Here, so that loading batches needs no rich.
-
-    template = writing.checked_template(format, shard_tokens, eos_id, bos_id, vocab_size)
-    out, is_shown, strays = as_path("--out", out), not check.flag("quiet", quiet), []
-    if isinstance(source, Corpus):
-        if given := [name for name, value in reading.items() if value is not None]:
-            raise ConfigError(
-                f"{given[0]} says how to read paths, but source is open already. Leave it out."
-            )
-        found = inputs.from_corpus(source)
-    else:
-        paths = [
-            entry if isinstance(entry, str) and is_url(entry) else as_path(name, entry)
-            for name, entry in entries_of("source", source)
-        ]
-        key, reading["format"] = reading.pop("tokens_key"), reading.pop("input_format")
-        found = inputs.from_paths(paths, key, eos_id=eos_id, bos_id=bos_id, **reading)
-        strays = inputs.strays_in(paths)
-    if check.flag("recut", recut):
-        found = replace(found, read=recut_at(found.read, eos_id, bos_id), has_documents=True)
-    with display.progress("Converting", found.num_tokens, is_shown=is_shown) as advance:
-        manifest = writing.write(found, out, template, shard_tokens, advance)
-    if is_shown:
-        facts = display.dataset_facts(out, manifest) | display.facts_of_strays(strays)
-        display.print_facts(facts, stderr=not is_command)

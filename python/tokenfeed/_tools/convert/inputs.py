@@ -11,7 +11,8 @@ import numpy as np
 
 from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._corpus import Corpus, scan
-from tokenfeed._corpus.metadata import Metadata, Numbers
+from tokenfeed._corpus.metadata import Numbers
+from tokenfeed._corpus.view import View
 from tokenfeed._formats import names, registry
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Reader
@@ -39,7 +40,8 @@ class Input:
     has_documents: bool = True
     dtype: str | None = None
     num_tokens: int | None = None
-    known: Known = Known()  # noqa: RUF009
+    known: Known = Known()
+    scatters_records: bool = False  # As in a manifest.
 
 
 def from_corpus(corpus: Corpus) -> Input:
@@ -51,39 +53,44 @@ def from_corpus(corpus: Corpus) -> Input:
         )
     scan.check_delimiter(native, "convert")
     metadata = view.metadata
-    has_metadata = metadata.has_ids or metadata.has_joins or bool(metadata.column_names())
 
     def read() -> Iterator[Documents]:
-        if not has_metadata:
+        if not (
+            view.may_repeat or metadata.has_ids or metadata.has_joins or metadata.column_names()
+        ):
             yield from scan.documents(native)
             return
         # Out of order, every batch would read every shard's ids and columns again.
-        whole = None if native.is_in_order else _described(metadata, view.places(), None)
+        whole = None if native.is_in_order else _described(view, view.places(), None)
         first, last_place = 0, None
         for edges in scan.document_edges(native):
             batch, places = scan.documents_between(native, edges), native.in_files(edges[:-1])
-            found = whole or _described(metadata, places, last_place)
+            found = whole or _described(view, places, last_place)
             own = slice(first, first + len(batch)) if whole else slice(None)
             yield replace(batch, **{name: values[own] for name, values in found.items()})
             first, last_place = first + len(batch), int(places[-1])
 
-    known = _known_of(corpus)
-    return Input(
-        corpus._paths[0], read, native.has_documents, native.dtype, native.num_tokens, known
-    )
+    facts = native.has_documents, native.dtype, native.num_tokens, _known_of(corpus)
+    return Input(corpus._paths[0], read, *facts, _scatters_records(view))
 
 
-def _described(metadata: Metadata, places: Numbers, before: int | None) -> dict[str, Any]:
+def _described(view: View, places: Numbers, before: int | None) -> dict[str, Any]:
     """Members of `Documents`. `before` is the place of the document before these, if any."""
-    found: dict[str, Any] = {}
+    metadata = view.metadata
+    start = [-1] if before is None else metadata.records(np.array([before]))
+    found: dict[str, Any] = {"joins": np.diff(metadata.records(places), prepend=start) == 0}
     if metadata.has_ids:
         found["ids"] = metadata.ids(places).tolist()
-    if metadata.has_joins:
-        start = [-1] if before is None else metadata.records(np.array([before]))
-        found["joins"] = np.diff(metadata.records(places), prepend=start) == 0
     if kept := metadata.column_names():
         found["columns"] = metadata.table(places, tuple(kept))
     return found
+
+
+def _scatters_records(view: View) -> bool:
+    if view.metadata.scattering or not view.may_repeat:
+        return bool(view.metadata.scattering)
+    records = view.metadata.records(view.places())
+    return len(np.unique(records)) <= int(np.count_nonzero(np.diff(records)))
 
 
 def _known_of(corpus: Corpus) -> Known:

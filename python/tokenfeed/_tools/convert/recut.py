@@ -53,6 +53,8 @@ def _recut(read: Reader, delimiter: int, *, ends_document: bool) -> Iterator[Doc
     for batch in read():
         if batch.pairs is not None:
             raise ConfigError("--recut would take preference pairs apart. Leave it out.")
+        if batch.columns is not None:
+            raise ConfigError("--recut would part the documents from their columns. Leave it out.")
         held.append(batch)
         if (batch.tokens == delimiter).any():
             whole = _joined(held)

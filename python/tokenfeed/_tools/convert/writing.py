@@ -32,6 +32,7 @@ def write(
         bos_id=known.bos_id if template.bos_id is None else template.bos_id,
         vocab_size=template.vocab_size or known.vocab_size,
         tokenizer=known.tokenizer,
+        scatters_records=source.scatters_records,
     )
     manifest = replace(
         template, dtype=_dtype_for(source, template), has_documents=source.has_documents

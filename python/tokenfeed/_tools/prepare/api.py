@@ -2,28 +2,19 @@
 
 import itertools
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec
+from collections.abc import Mapping
+from typing import Any
 
 from tokenfeed._base import ConfigError
-from tokenfeed._base.signatures import sign
+from tokenfeed._base.signatures import with_signature_of
 from tokenfeed._corpus import Corpus
 from tokenfeed._formats.trees import Found, find_data
 from tokenfeed._tools.prepare.inputs import Source
 from tokenfeed._tools.prepare.iterable import Records
 from tokenfeed._tools.prepare.options import Options
 
-_Arguments = ParamSpec("_Arguments")
 
-
-def _with_signature_of(
-    model: Callable[_Arguments, Options],
-) -> Callable[[Any], Callable[_Arguments, Corpus]]:
-    """Tells type checkers too."""
-    return lambda function: sign(function, model)
-
-
-@_with_signature_of(Options)
+@with_signature_of(Options)
 def prepare(inputs: Any, out: Any, **keywords: Any) -> Corpus:
     """Tokenises text, chats, preference pairs or proteins into a dataset, and opens it.
 

@@ -129,7 +129,7 @@ class Options:
 
 
 def _names(flag: str, given: Any) -> frozenset[str]:
-    names = [given] if isinstance(given, str) else given or ()
+    names = [given] if isinstance(given, str) else () if given is None else given
     if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"{flag} takes a name, or a list of names, not {given!r}.")
     return frozenset(names)
