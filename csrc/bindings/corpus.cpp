@@ -127,19 +127,23 @@ Corpus without(const Corpus& self, const Array<u64>& lines) {
   return self.without({first, first + lines.size() / 2});
 }
 
-Corpus select(const Corpus& self, const Array<i64>& lines) {
-  static_assert(sizeof(Extract) == 3 * sizeof(u64));
+Corpus select(const Corpus& self, const Array<i64>& lines, const Array<bool>& are_single) {
   return self.select(
-      {reinterpret_cast<const Extract*>(lines.data()), static_cast<u64>(lines.size()) / 3});
+      {reinterpret_cast<const Range*>(lines.data()), static_cast<u64>(lines.size()) / 2},
+      {are_single.data(), static_cast<u64>(are_single.size())});
 }
 
-Array<i64> list_extracts(const Corpus& self) {
+std::pair<Array<i64>, Array<bool>> list_extracts(const Corpus& self) {
   const Selection* const selection = self.selection();
-  Array<i64> lines({selection ? selection->size() : 1, u64{3}});
-  auto* const out = reinterpret_cast<Extract*>(lines.mutable_data());
-  if (selection == nullptr) *out = {{0, self.size()}};
-  for (u64 i = 0; selection != nullptr && i < selection->size(); ++i) out[i] = (*selection)[i];
-  return lines;
+  const py::ssize_t count = selection ? static_cast<py::ssize_t>(selection->size()) : 1;
+  Array<i64> lines({count, py::ssize_t{2}});
+  Array<bool> are_single(count);
+  for (py::ssize_t i = 0; i < count; ++i) {
+    const Extract each = selection ? (*selection)[static_cast<u64>(i)] : Extract{{0, self.size()}};
+    reinterpret_cast<Range*>(lines.mutable_data())[i] = each.tokens;
+    are_single.mutable_data()[i] = each.is_one_document;
+  }
+  return {lines, are_single};
 }
 
 Array<i64> in_files(const Corpus& self, const Array<i64>& positions) {

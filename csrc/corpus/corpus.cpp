@@ -73,7 +73,7 @@ Corpus::Corpus(const std::vector<ShardSource>& sources, const ShardOptions& opti
 }
 
 Corpus Corpus::slice(Range tokens) const {
-  const Extract only[]{{tokens}};
+  const Range only[]{tokens};
   if (selection_ != nullptr) return select(only);
   Corpus part = *this;
   part.range_ = {range_.begin + tokens.begin, range_.begin + tokens.end};
@@ -81,10 +81,12 @@ Corpus Corpus::slice(Range tokens) const {
   return part;
 }
 
-Corpus Corpus::select(std::span<const Extract> extracts) const {
+Corpus Corpus::select(std::span<const Range> extracts, std::span<const bool> are_single) const {
   Corpus chosen = *this;
   chosen.selection_ = std::make_shared<Selection>(extracts.size(), [&](const auto& add) {
-    for (const auto& [tokens, is_one_document] : extracts) {
+    for (u64 i = 0; i < extracts.size(); ++i) {
+      const Range tokens = extracts[i];
+      const bool is_one_document = i < are_single.size() && are_single[i];
       if (tokens.begin > tokens.end || tokens.end > size()) {
         throw ConfigError("the selection lies beyond its corpus. Select the documents again.");
       }
@@ -95,18 +97,18 @@ Corpus Corpus::select(std::span<const Extract> extracts) const {
   return chosen;
 }
 
-std::shared_ptr<const Exclusions> Corpus::exclusions_in(std::span<const Extract> parts) const {
+std::shared_ptr<const Exclusions> Corpus::exclusions_in(std::span<const Range> parts) const {
   if (exclusions_ == nullptr) return nullptr;
   std::vector<Range> ranges;
   u64 position = 0;
-  for (const Extract& part : parts) {
-    const u64 shift = position - part.tokens.begin;
-    for (Range left = part.tokens; left.size() > 0;) {
+  for (const Range& part : parts) {
+    const u64 shift = position - part.begin;
+    for (Range left = part; left.size() > 0;) {
       const Range excluded = first_excluded(left);
       if (excluded.size() > 0) ranges.push_back({excluded.begin + shift, excluded.end + shift});
       left.begin = excluded.end;
     }
-    position += part.tokens.size();
+    position += part.size();
   }
   return std::make_shared<Exclusions>(std::move(ranges));
 }

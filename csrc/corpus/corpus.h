@@ -37,8 +37,9 @@ class Corpus {
   Corpus(const std::vector<ShardSource>& sources, const ShardOptions& options);
 
   Corpus slice(Range tokens) const;
-  /// These extracts of this corpus, one after the other.
-  Corpus select(std::span<const Extract> extracts) const;
+  /// These extracts of this corpus, one after the other. `are_single` has each one's
+  /// `is_one_document`, or is empty.
+  Corpus select(std::span<const Range> extracts, std::span<const bool> are_single = {}) const;
   /// Null unless this was made by `select`.
   const Selection* selection() const { return selection_.get(); }
   /// The slice from which this was selected, or else this itself; without exclusions.
@@ -181,7 +182,7 @@ class Corpus {
   };
 
   /// The exclusions of a corpus that is made of these parts of this one.
-  std::shared_ptr<const Exclusions> exclusions_in(std::span<const Extract> parts) const;
+  std::shared_ptr<const Exclusions> exclusions_in(std::span<const Range> parts) const;
 
   std::shared_ptr<const Files> files_;
   Range range_;

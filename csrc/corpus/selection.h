@@ -7,11 +7,11 @@
 
 namespace tokenfeed {
 
-/// Consecutive documents of a corpus. Python sees it as three numbers.
+/// Consecutive documents of a corpus.
 struct Extract {
   Range tokens;
-  /// If not 0, no search for edges within it is needed. 0 is always right.
-  u64 is_one_document = 0;
+  /// If true, no search for edges within it is needed. False is always right.
+  bool is_one_document = false;
 };
 
 /// The documents that `Corpus.select` has chosen of another corpus, its base, as a list of
@@ -37,7 +37,7 @@ class Selection {
         is_in_order_ &= ends.empty() || extract.tokens.begin > reached;
         begins_.push_back(extract.tokens.begin);
         ends.push_back(size);
-        is_one_document_.push_back(extract.is_one_document != 0);
+        is_one_document_.push_back(extract.is_one_document);
       }
       reached = extract.tokens.end;
     });

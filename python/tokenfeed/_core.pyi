@@ -66,10 +66,10 @@ class Corpus:
     range: Final[tuple[int, int]]  # Where in all the files it lies, or what it was selected from.
     is_selection: Final[bool]
     is_in_order: Final[bool]  # Whether its tokens come in the files' order, and so each only once.
-    def select(self, extracts: npt.NDArray[np.integer[Any]], /) -> Corpus:
-        """Each line has a start, a stop, and whether that is known to be one document."""
-    def extracts(self) -> npt.NDArray[np.int64]:
-        """The lines that select this corpus from its `range`."""
+    def select(self, tokens: npt.NDArray[np.int64], are_single: npt.NDArray[np.bool_], /) -> Corpus:
+        """For each extract: its start and stop, and whether it is known to be one document."""
+    def extracts(self) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.bool_]]:
+        """The arguments that select this corpus from its `range`."""
     def selection_hash(self) -> int: ...
     def in_files(self, positions: npt.ArrayLike, /) -> npt.NDArray[np.int64]:
         """Where these tokens are among those of all the files."""

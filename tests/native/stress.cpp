@@ -70,14 +70,16 @@ Maker megatron_maker(const Corpus& corpus, u64 seq_len) {
 
 Corpus some_documents_of(const Corpus& corpus) {
   const DocumentTable table(corpus);
-  std::vector<Extract> extracts;
-  for (u64 left = 1 + up_to(30); left > 0; --left) {
+  std::vector<Range> extracts(1 + up_to(30));
+  bool are_single[31];
+  for (u64 i = 0; i < extracts.size(); ++i) {
     const u64 first = up_to(table.size() - 1);
     const u64 end = std::min(first + 1 + up_to(4), table.size());
     const std::vector<u64> edges = table.starts({end, first});
-    extracts.push_back({{edges[1], edges[0]}, end == first + 1});
+    extracts[i] = {edges[1], edges[0]};
+    are_single[i] = end == first + 1;
   }
-  return corpus.select(extracts);
+  return corpus.select(extracts, {are_single, extracts.size()});
 }
 
 Maker dataset_maker(const Corpus& corpus, const Order& order) {

@@ -226,7 +226,7 @@ class Corpus(Deferring):
         native = self._native
         state = self._paths, options, native.range, self._total_tokens(), self._identity()
         # No arrays, as one that one version of NumPy pickles may not load under another.
-        extracts = [native.extracts().tobytes()] if native.is_selection else []
+        extracts = [each.tobytes() for each in native.extracts()] if native.is_selection else []
         return *state, (native.exclusions().astype(np.int64) + native.range[0]).tolist(), *extracts
 
     def _needs_server(self, state: tuple[Any, ...]) -> bool:
@@ -237,7 +237,7 @@ class Corpus(Deferring):
     def _unpickle(self, state: tuple[Any, ...]) -> None:
         self._paths, options, (start, stop), num_tokens, identity, *more = state
         # An older pickle may lack the list of exclusions, and only a selection's has extracts.
-        exclusions, extracts = (*more, (), ())[:2]
+        exclusions, *extracts = more or [()]
         try:
             self._options = Options(**options)
             self._options.joins_bos = BOTH_IDS in identity["boundaries"]
@@ -253,8 +253,11 @@ class Corpus(Deferring):
             ) from None
         if same_size := self._total_tokens() == num_tokens:
             native = self._native.slice(start, stop)
-            if isinstance(extracts, bytes):
-                native = native.select(np.frombuffer(extracts, np.int64))
+            if extracts:
+                tokens, are_single = extracts
+                native = native.select(
+                    np.frombuffer(tokens, "<i8"), np.frombuffer(are_single, bool)
+                )
             if len(exclusions):
                 excluded = np.array(exclusions, np.int64) - start
                 native = native.without(excluded.clip(0, native.num_tokens))

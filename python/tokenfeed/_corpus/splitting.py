@@ -120,7 +120,7 @@ def _checked_labels(groups: Any, count: int) -> "np.ndarray[Any, Any]":
         raise ConfigError(f"groups takes the labels themselves. Pass corpus.column({groups!r}).")
     refuse_reordered("groups", groups)
     if isinstance(groups, list | tuple):
-        # NumPy would make strings of None and NaN, and torch's numbers are equal only to themselves.
+        # NumPy would make strings of None and NaN, and torch's numbers hash by identity.
         groups = np.fromiter((g.tolist() if hasattr(g, "tolist") else g for g in groups), object)
     labels = one_dimensional("groups", groups, "a label for each document")
     if len(labels) != count:

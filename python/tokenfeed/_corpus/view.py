@@ -42,8 +42,8 @@ class View:
 
     def select(self, extracts: Numbers) -> "View":
         """`extracts` has a line for each range of documents' numbers; see choosing.py."""
-        tokens = self.documents.starts(extracts).reshape(-1, 2)
-        return self.of(self.native.select(np.column_stack([tokens, np.diff(extracts) == 1])))
+        are_single = extracts[:, 1] - extracts[:, 0] == 1
+        return self.of(self.native.select(self.documents.starts(extracts), are_single))
 
     def without(self, spans: Numbers) -> "View":
         """`spans` has a line for each range of tokens. The documents stay, and so do the caches."""
@@ -112,7 +112,7 @@ class View:
 
     def _ranges(self) -> Numbers:
         """A line for each range of all the files' tokens that makes up this view, in order."""
-        return self.native.extracts()[:, :2] + self.native.range[0]
+        return self.native.extracts()[0] + self.native.range[0]
 
     def _require_room(self) -> None:
         if (size := len(self.documents) * _BYTES_PER_END) > check.MEMORY:

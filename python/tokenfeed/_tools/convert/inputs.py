@@ -4,7 +4,7 @@ import glob
 import itertools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ class Input:
     has_documents: bool = True
     dtype: str | None = None
     num_tokens: int | None = None
-    known: Known = Known()
+    known: Known = field(default_factory=Known)
     scatters_records: bool = False  # As in a manifest.
 
 
