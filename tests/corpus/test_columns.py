@@ -26,13 +26,15 @@ def with_columns(folder, rows, **options):
 ROWS = [dict(id=f"d{i}", score=i / 2, n=i, odd=i % 2 == 1, name="ab"[i % 2]) for i in range(20)]
 
 
-def test_the_designs_example(tmp_path):
+def test_filtering_and_splitting_data_that_is_sorted_by_language(tmp_path):
     records = [
         dict(text="word " * (i % 30 + 1), score=i % 6, language="en" if i < 900 else "fr")
         for i in range(1000)
     ]
-    keep = ["score", "language"]
-    corpus = tokenfeed.prepare(records, tmp_path, tokenizer="bytes", keep=keep, quiet=True)
+    pd.DataFrame(records).to_parquet(tmp_path / "raw.parquet")
+    options = dict(tokenizer="bytes", keep=["score", "language"], quiet=True)
+    for _ in range(2):  # The second time, the pattern matches the file of columns too.
+        corpus = tokenfeed.prepare(tmp_path / "*.parquet", tmp_path, **options)
     good = corpus.select((corpus.column("score") > 3) & (corpus.lengths() > 50))
     train, validation = good.split(9, 1, seed=0)
     count = sum(each["score"] > 3 and len(each["text"]) >= 50 for each in records)
