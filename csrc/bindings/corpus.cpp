@@ -116,21 +116,24 @@ py::array_t<Pair> read_pairs(const Corpus& self, u64 start, u64 stop) {
   return py::array_t<Pair>(std::ssize(pairs), pairs.data());
 }
 
-/// An array with a line for each range.
-Array<u64> lines_of(std::span<const Range> ranges) {
-  return Array<u64>({std::ssize(ranges), py::ssize_t{2}},
-                    reinterpret_cast<const u64*>(ranges.data()));
+/// Python holds ranges as an array with a line for each.
+std::span<const Range> ranges_in(const Array<i64>& lines) {
+  return {reinterpret_cast<const Range*>(lines.data()), static_cast<u64>(lines.size()) / 2};
 }
 
-Corpus without(const Corpus& self, const Array<u64>& lines) {
-  const auto* const first = reinterpret_cast<const Range*>(lines.data());
-  return self.without({first, first + lines.size() / 2});
+Array<i64> list_exclusions(const Corpus& self) {
+  const auto ranges = self.exclusions() ? self.exclusions()->ranges() : std::vector<Range>();
+  return Array<i64>({std::ssize(ranges), py::ssize_t{2}},
+                    reinterpret_cast<const i64*>(ranges.data()));
+}
+
+Corpus without(const Corpus& self, const Array<i64>& lines) {
+  const std::span<const Range> ranges = ranges_in(lines);
+  return self.without({ranges.begin(), ranges.end()});
 }
 
 Corpus select(const Corpus& self, const Array<i64>& lines, const Array<bool>& are_single) {
-  return self.select(
-      {reinterpret_cast<const Range*>(lines.data()), static_cast<u64>(lines.size()) / 2},
-      {are_single.data(), static_cast<u64>(are_single.size())});
+  return self.select(ranges_in(lines), {are_single.data(), static_cast<u64>(are_single.size())});
 }
 
 std::pair<Array<i64>, Array<bool>> list_extracts(const Corpus& self) {
@@ -183,11 +186,7 @@ void bind_corpus(py::module_& module) {
       .def_property_readonly("has_logps", &Corpus::has_logps)
       .def_property_readonly("has_exclusions",
                              [](const Corpus& self) { return self.exclusions() != nullptr; })
-      .def(
-          "exclusions",
-          [](const Corpus& self) {
-            return lines_of(self.exclusions() ? self.exclusions()->ranges() : std::vector<Range>());
-          })
+      .def("exclusions", &list_exclusions)
       .def("without", &without)
       .def_property_readonly(
           "range",

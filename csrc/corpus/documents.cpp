@@ -124,7 +124,8 @@ std::vector<u64> DocumentTable::starts(std::vector<u64> numbers) const {
   if (numbers.empty()) return numbers;
   const auto [lowest, highest] = std::ranges::minmax(numbers);
   if (highest > size()) throw std::logic_error("a document lies beyond the corpus");
-  if (numbers.size() >= size() / 4) {  // Then listing all is quicker than sorting these.
+  // So many numbers take a whole pass anyway, and listing all is then quicker than sorting them.
+  if (numbers.size() >= std::max(size() / 4, started_.size())) {
     const std::vector<u64> all = ends();
     for (u64& number : numbers) number = number == 0 ? 0 : all[number - 1];
     return numbers;

@@ -23,7 +23,7 @@ MOST_LANES: int
 PAIR: np.dtype[np.void]
 
 _Place: TypeAlias = tuple[int, list[Cursor]]  # The rows before it, and the cursors.
-_Ranges: TypeAlias = npt.NDArray[np.uint64]  # A line for each, with its start and stop.
+_Ranges: TypeAlias = npt.NDArray[np.int64]  # A line for each, with its start and stop.
 
 def simd_path() -> str: ...
 
@@ -62,13 +62,13 @@ class Corpus:
         """Each file's format, token count and warning, and whether it stores boundaries."""
     has_exclusions: Final[bool]
     def exclusions(self) -> _Ranges: ...
-    def without(self, tokens: npt.ArrayLike, /) -> Corpus: ...
+    def without(self, tokens: _Ranges, /) -> Corpus: ...
     range: Final[tuple[int, int]]  # Where in all the files it lies, or what it was selected from.
     is_selection: Final[bool]
     is_in_order: Final[bool]  # Whether its tokens come in the files' order, and so each only once.
-    def select(self, tokens: npt.NDArray[np.int64], are_single: npt.NDArray[np.bool_], /) -> Corpus:
+    def select(self, tokens: _Ranges, are_single: npt.NDArray[np.bool_], /) -> Corpus:
         """For each extract: its start and stop, and whether it is known to be one document."""
-    def extracts(self) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.bool_]]:
+    def extracts(self) -> tuple[_Ranges, npt.NDArray[np.bool_]]:
         """The arguments that select this corpus from its `range`."""
     def selection_hash(self) -> int: ...
     def in_files(self, positions: npt.ArrayLike, /) -> npt.NDArray[np.int64]:

@@ -161,7 +161,8 @@ def test_many_documents_and_long_ones(tmp_path, stored):
     corpus = Corpus(shards.llmc(tmp_path / "a.bin", tokens), eos_id=2)
     corpus = convert(corpus, tmp_path / "b", shard_tokens=10**6, quiet=True) if stored else corpus
     every = np.split(tokens, np.cumsum(lengths)[:-1])
-    for which in chance.permutation(40_000), np.flatnonzero(chance.random(40_000) < 0.5), [39_999]:
+    half, few = np.flatnonzero(chance.random(40_000) < 0.5), chance.integers(40_000, size=300)
+    for which in chance.permutation(40_000), half, [*few, 20_001, 5, 20_000], [39_999]:
         chosen = corpus.select(which)
         assert np.array_equal(chosen.lengths(), lengths[which])
         wanted = np.concatenate([every[i] for i in which])

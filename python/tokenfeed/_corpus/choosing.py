@@ -50,16 +50,17 @@ def extracts_chosen_by(which: Any, count: int) -> Numbers:
                 "as False, pass `which == True`, or in pandas `which.fillna(False)`."
             )
         values = values if odd else values.astype(bool)
-    if values.dtype == bool:
+    is_mask = values.dtype == bool
+    if is_mask:
         refuse_reordered("which", which)
-    if values.dtype == bool and len(values) != count:
-        raise ConfigError(
-            f"which is a mask of {len(values):,} values, but the corpus has {count:,} documents. "
-            "Make the mask from this corpus's own column() or lengths()."
-        )
-    if not len(values) or (values.dtype == bool and not values.any()):
+        if len(values) != count:
+            raise ConfigError(
+                f"which is a mask of {len(values):,} values, but the corpus has {count:,} "
+                "documents. Make the mask from this corpus's own column() or lengths()."
+            )
+    if not (values.any() if is_mask else len(values)):
         raise ConfigError(f"which selects none of the {count:,} documents. Loosen the condition.")
-    if values.dtype == bool:
+    if is_mask:
         return extracts_in_mask(values)
     if values.dtype.kind not in "iu":
         raise ConfigError(f"which must be {wanted}, not {values.dtype} such as {values[0]!r}.")

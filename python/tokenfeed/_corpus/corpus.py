@@ -227,7 +227,7 @@ class Corpus(Deferring):
         state = self._paths, options, native.range, self._total_tokens(), self._identity()
         # No arrays, as one that one version of NumPy pickles may not load under another.
         extracts = [each.tobytes() for each in native.extracts()] if native.is_selection else []
-        return *state, (native.exclusions().astype(np.int64) + native.range[0]).tolist(), *extracts
+        return *state, (native.exclusions() + native.range[0]).tolist(), *extracts
 
     def _needs_server(self, state: tuple[Any, ...]) -> bool:
         paths, options = state[0], dict(state[1])

@@ -124,7 +124,8 @@ class Metadata:
         return np.concatenate([[files.start], *ends])
 
     def _record_edges_of(self, files: ShardFiles) -> Numbers:
-        return np.setdiff1d(self._edges_of(files), joins_of(self._storage, files))
+        edges: Numbers = self._cached("edges", files, self._edges_of)
+        return np.setdiff1d(edges, joins_of(self._storage, files))
 
     def _ids_of(self, files: ShardFiles) -> npt.NDArray[np.object_]:
         return np.array(ids.ids_of(self._storage, files), object)

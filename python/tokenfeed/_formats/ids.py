@@ -12,9 +12,8 @@ def lines_of(ids: Iterable[str | None]) -> bytes:
 
 
 def ids_of(storage: Storage, files: ShardFiles) -> list[str | None]:
-    """Each document's id or None, for a shard that tokenfeed wrote."""
-    if files.ids is None:
-        return [None] * files.num_documents
+    """Each document's id or None, for a shard that has such a file."""
+    assert files.ids
     with parsing(files.ids):
         ids: list[str | None] = json.loads(
             b"[%b]" % b",".join(storage.read(files.ids).splitlines())

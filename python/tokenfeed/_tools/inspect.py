@@ -10,7 +10,7 @@ import numpy as np
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, warn
 from tokenfeed._corpus import Corpus, TolerantCorpus, scan
-from tokenfeed._formats import columns, names
+from tokenfeed._formats import names
 from tokenfeed._formats.documents import Documents, Tokens
 from tokenfeed._position.stream import Stream
 from tokenfeed._settings import Settings
@@ -52,9 +52,8 @@ def report_on(
         "tokenizer": own,
         **(_lengths(native) if native.has_documents else {"documents": None}),
     }
-    kept = (columns.names_in(files) for files in corpus._files)
-    if found := list(dict.fromkeys(itertools.chain.from_iterable(kept))):
-        report["columns"] = found
+    if kept := corpus._view.metadata.column_names():
+        report["columns"] = kept
     if native.has_pairs:
         report["sides"] = _sides(native)
     if seq_len is not None and corpus.num_tokens:
