@@ -40,5 +40,5 @@ def _for_typer(field: inspect.Parameter) -> inspect.Parameter:
     return field.replace(annotation=Annotated[flag.type or kind, option])
 
 
-_FIELDS = inspect.signature(Options).parameters.values()
+_FIELDS = [f for f in inspect.signature(Options).parameters.values() if f.name != "storage_options"]
 vars(prepare)["__signature__"] = inspect.Signature(list(map(_for_typer, _FIELDS)))

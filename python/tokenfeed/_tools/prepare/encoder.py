@@ -150,12 +150,8 @@ class Encoder:
             raise EmptyRecordError("empty")
         return Example(self._document(ids))
 
-    def _document(self, ids: Tokens) -> Tokens:
-        if not len(self._tail):
-            raise ConfigError(
-                f"the tokenizer {self._tokenizer.name!r} has no EOS, so the documents would have "
-                "no end. Name the token that ends them with --eos-token."
-            )
+    def _document(self, ids: Tokens, *, is_answer: bool = False) -> Tokens:
+        self._tokenizer.require_edges(is_answer=is_answer)
         return np.concatenate((self._head, ids, self._tail), dtype=self._dtype, casting="unsafe")
 
     def _reply(
@@ -172,7 +168,8 @@ class Encoder:
                 raise EmptyRecordError("empty")
             ids, weights = self._encode(text, [Span(start, len(text), 1)])
             around = np.zeros(len(self._head)), weights, np.ones(len(self._tail))
-            examples = [Example(self._document(ids), np.concatenate(around, dtype=np.float32))]
+            tokens = self._document(ids, is_answer=True)
+            examples = [Example(tokens, np.concatenate(around, dtype=np.float32))]
         if not examples or not all(e.weights is None or e.weights.any() for e in examples):
             raise BadRecordError("none of its tokens would have loss")
         return examples

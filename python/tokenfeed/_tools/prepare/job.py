@@ -103,13 +103,19 @@ class Job:
         options = self._options
         template = options.template_source()
         survey = Survey(self._sources, options)
-        self._tokenizer = tokenizer = tokenizers.load(options.tokenizer, chat_template=template)
-        if options.eos_token is not None:
-            tokenizer.end_documents_with(options.eos_token)
+        self._tokenizer = tokenizer = tokenizers.load(
+            options.tokenizer, options.storage, chat_template=template
+        )
+        tokenizer.mark_documents(options.bos_token, options.eos_token)
         dtype = series.narrowest_dtype(tokenizer.vocab_size)
         eos_id = tokenizer.tail[-1] if tokenizer.tail else None
         self._template = Manifest(
-            options.format, dtype, eos_id, tokenizer.vocab_size, tokenizer=tokenizer.describe()
+            options.format,
+            dtype,
+            eos_id,
+            tokenizer.vocab_size,
+            tokenizer=tokenizer.describe(),
+            bos_id=tokenizer.bos_id,
         )
         self._keys = survey.keys_for(tokenizer)
         encoder = Encoder(tokenizer, options, self._keys, dtype, survey.storage)

@@ -1,13 +1,14 @@
 """The options of `prepare`, checked before anything slow is done."""
 
 import os
-from collections.abc import Collection, Iterable
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
 from tokenfeed._base import ConfigError, check
 from tokenfeed._storage.paths import as_path
-from tokenfeed._storage.storage import LOCAL
+from tokenfeed._storage.remote import Remote
+from tokenfeed._storage.storage import LOCAL, Storage
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.proteins import GAPS
 from tokenfeed._tools.prepare.syntax import TEXT_UNITS
@@ -32,7 +33,9 @@ class Options:
     inputs: str | os.PathLike[str] | Iterable[Any]
     out: str | os.PathLike[str]
     _: KW_ONLY
-    tokenizer: Annotated[Any, Flag("A Hugging Face name or folder, bytes or esm2.", str)]
+    tokenizer: Annotated[
+        Any, Flag("A Hugging Face name or folder, a tokenizer.json, bytes or esm2.", str)
+    ]
     text_key: Annotated[str | None, Flag("The column of plain text.")] = None
     prompt_key: Annotated[str | None, Flag("The column of prompts.")] = None
     completion_key: Annotated[str | None, Flag("The column of completions.")] = None
@@ -59,6 +62,7 @@ class Options:
         Flag("A Jinja file, in place of the tokenizer's template.", str),
     ] = None
     eos_token: Annotated[str | None, Flag("The token that ends plain documents.")] = None
+    bos_token: Annotated[str | None, Flag("The token that starts plain documents.")] = None
     split_special: Annotated[
         bool | None,
         Flag(
@@ -80,6 +84,7 @@ class Options:
     fast: Annotated[bool, Flag("Encode plain text with a faster engine.")] = False
     workers: Annotated[int | None, Flag("Processes. Default: all cores.")] = None
     quiet: Annotated[bool, Flag("Show no progress or summary.")] = False
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)  # Not a flag.
 
     def __post_init__(self) -> None:
         # The dtype is not known yet, but every format holds every tokenizer's.
@@ -99,6 +104,7 @@ class Options:
         check.choice("--text-unit", self.text_unit, TEXT_UNITS)
         if self.input_format is not None:
             check.choice("--from", self.input_format, _FORMATS)
+        self.storage = Storage(Remote(dict(self.storage_options or {})))
 
     def _checked_keys(self) -> Keys:
         columns = (self.text_key, self.prompt_key, self.completion_key, self.messages_key)

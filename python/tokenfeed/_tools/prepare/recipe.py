@@ -41,7 +41,7 @@ class Recipe:
             ),
         }
         names = ("messages_key", "chosen_key", "rejected_key", "id_key", "chat", "eos_token")
-        for name in (*names, "gaps", "limit", "whole_chats"):
+        for name in (*names, "bos_token", "gaps", "limit", "whole_chats"):
             if value := getattr(options, name):
                 values["--" + name.replace("_", "-")] = value
         if options.split_special is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenfeed._base import ConfigError, extras
 from tokenfeed._base.errors import raise_if_out_of_memory
+from tokenfeed._storage.storage import LOCAL, Storage
 from tokenfeed._tools.tokenizers.built_in import Bytes, Esm2
 from tokenfeed._tools.tokenizers.coverage import Coverage
 from tokenfeed._tools.tokenizers.hugging_face import HuggingFace
@@ -14,7 +15,7 @@ from tokenfeed._tools.tokenizers.interface import Span, Tokenizer, any_of
 __all__ = ["Coverage", "Span", "Tokenizer", "any_of", "load"]
 
 
-def load(given: Any, *, chat_template: str | None = None) -> Tokenizer:
+def load(given: Any, storage: Storage = LOCAL, *, chat_template: str | None = None) -> Tokenizer:
     """`given` is a name, a folder or a transformers tokenizer, which is left as it is."""
     is_name = isinstance(given, str | os.PathLike)
     name = str(given if is_name else getattr(given, "name_or_path", "") or type(given).__name__)

@@ -38,6 +38,7 @@ class Tokenizer(ABC):
         self.rules: str | None = None  # The content of its tokenizer.json.
         self.head: list[int] = []  # The ids that go before each document.
         self.tail: list[int] = []  # The ids that go after each document.
+        self.bos_id: int | None = None  # That of --bos-token.
         self.specials: dict[str, int] = {}  # The special tokens that a text can spell.
         self.marks: set[str] = set()  # All tokens that were added to the vocabulary.
         self.variables: dict[str, Any] = {}  # For a chat template, such as "eos_token".
@@ -53,6 +54,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Tokens) -> str: ...
 
+    def encode_all(self, texts: Sequence[str]) -> list[Tokens]:
+        """`encode` for each of many texts, none of which spells a special token."""
+        return list(map(self.encode, texts))
+
     def ids_or_none(self, text: str) -> list[int] | None:
         try:
             return [int(id) for id in self.encode(text)]
@@ -62,14 +67,30 @@ class Tokenizer(ABC):
     def chat_template(self, with_tools: bool) -> str | None:
         return None
 
-    def end_documents_with(self, token: str) -> None:
+    def mark_documents(self, bos_token: str | None, eos_token: str | None) -> None:
+        """Applies --bos-token and --eos-token."""
+        if eos_token is not None:
+            self.tail = [*self.tail[:-1], self._id_of("--eos-token", eos_token)]
+        if bos_token is not None:
+            self.bos_id = self._id_of("--bos-token", bos_token)
+            self.head = [self.bos_id, *self.head[1:]]
+
+    def require_edges(self, *, is_answer: bool) -> None:
+        """Raises if nothing would mark a text's edges, or the end of an answer."""
+        if not self.tail and (is_answer or self.bos_id is None):
+            raise ConfigError(
+                f"the tokenizer {self.name!r} has no EOS, so the documents would have "
+                "no end. Name the token that ends them with --eos-token."
+            )
+
+    def _id_of(self, flag: str, token: str) -> int:
         ids = [self.ids[token]] if token in self.specials else self.ids_or_none(token) or []
         if len(ids) != 1 or ids[0] == self.unknown_id:
             raise ConfigError(
-                f"--eos-token is {token!r}, which is not one token of {self.name!r}. Its special "
+                f"{flag} is {token!r}, which is not one token of {self.name!r}. Its special "
                 f"tokens include {', '.join(map(repr, list(self.specials)[:20])) or 'none'}."
             )
-        self.tail = [*self.tail[:-1], *ids]
+        return ids[0]
 
     def without_head(self, text: str) -> str:
         """`text` without the BOS that it may already spell, as `head` will add that."""
