@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 from tokenfeed import _core
@@ -15,6 +14,7 @@ from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
 from tokenfeed._formats.trees import find_files
 from tokenfeed._formats.written import Written
+from tokenfeed._storage.fetching import checked_options
 from tokenfeed._storage.paths import Paths, absolute, is_url, series_of
 from tokenfeed._storage.remote import Remote
 from tokenfeed._storage.storage import Storage
@@ -40,16 +40,7 @@ class Options:
     check_tokenizers: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.storage_options, Mapping | None):
-            kind = type(self.storage_options).__name__
-            raise ConfigError(f"storage_options must be a dict, not a {kind}.")
-        self.storage_options = dict(self.storage_options or {})
-        retries = self.storage_options.get("retry_config", {})
-        limit = retries.get("retry_timeout", timedelta()) if isinstance(retries, dict) else None
-        if not isinstance(limit, timedelta):
-            raise ConfigError(
-                'storage_options needs a retry_config like {"retry_timeout": timedelta(hours=1)}.'
-            )
+        self.storage_options = checked_options(self.storage_options)
         self.check_tokenizers = check.flag("check_tokenizers", self.check_tokenizers)
         self.has_no_masks = isinstance(self.label_masks, tuple) and not self.label_masks
         # Whether an id that is both BOS and EOS may start a document. An old pickle's doesn't.

@@ -5,7 +5,8 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any
 
 from tokenfeed import _core, _fetcher
@@ -23,6 +24,20 @@ _TUNING = {
     b"HF_HUB_VERBOSITY": b"error",
 }
 _FEWEST_BYTES, _MOST_BYTES = 1 << 12, 1 << 24  # That a small read fetches.
+
+
+def checked_options(options: Any) -> dict[str, Any]:
+    """A copy of the user's storage_options, which may be None."""
+    if not isinstance(options, Mapping | None):
+        raise ConfigError(f"storage_options must be a dict, not a {type(options).__name__}.")
+    checked = dict(options or {})
+    retries = checked.get("retry_config", {})
+    limit = retries.get("retry_timeout", timedelta()) if isinstance(retries, dict) else None
+    if not isinstance(limit, timedelta):
+        raise ConfigError(
+            'storage_options needs a retry_config like {"retry_timeout": timedelta(hours=1)}.'
+        )
+    return checked
 
 
 def store_for(options: dict[str, Any]) -> _core.Store:
