@@ -1,7 +1,8 @@
-"""A loopback server that shows a folder as an S3 bucket, a web site and a Hub repository."""
+"""A loopback server that shows a folder as a bucket, a web site and a Hub repository."""
 
 import contextlib
 import json
+import re
 import socket
 import threading
 import time
@@ -9,36 +10,56 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 from xml.sax.saxutils import escape
 
 from tokenfeed import Corpus
 
 KEY, SECRET, TOKEN = "AKIADUMMYKEY", "dummy-secret", "hf_dummytoken"
 PAGE = 1000  # Names in one page of a listing.
+_CLOUD_VARIABLE = re.compile(
+    "AWS_|AZURE_|MSAL_|MSI_|IDENTITY_|IMDS_|GOOGLE_|GCE_|CLOUDSDK_|SERVICE_ACCOUNT|HF_TOKEN|HF_OIDC"
+    "|(?i:(https?|all|no)_proxy)"
+)
+_HUB_API = re.compile(r"/api/\w+/([^/]+/[^/]+)(?:/(tree|revision)/[^/]+/?(.*))?")
+_HUB_FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/[^/]+/(.*)")
 
 
 def use_no_cloud(environment):
-    """Gives every store dummy keys and a closed loopback port, for tests that pass no others.
+    """Gives every store dummy keys, and points every address at a closed loopback port.
 
-    Without keys, obstore would ask a cloud's metadata address. The Hub's client is put offline,
-    so that no test downloads a tokenizer.
+    Without keys, a cloud's library would use the developer's login, or ask a metadata address. The
+    proxy catches the addresses that no variable sets. The Hub's client is put offline, so that no
+    test downloads a tokenizer.
     """
-    for name in [name for name in environment if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+    for name in filter(_CLOUD_VARIABLE.match, list(environment)):
         del environment[name]
     nowhere = "http://127.0.0.1:9"
     environment.update(
         AWS_ENDPOINT=nowhere,
-        AWS_METADATA_ENDPOINT=nowhere,
         AWS_ACCESS_KEY_ID=KEY,
         AWS_SECRET_ACCESS_KEY=SECRET,
+        AWS_CONFIG_FILE="/nonexistent",
+        AWS_SHARED_CREDENTIALS_FILE="/nonexistent",
+        BOTO_CONFIG="/nonexistent",
+        AWS_METADATA_ENDPOINT=nowhere,  # For obstore. The next is for botocore.
+        AWS_EC2_METADATA_SERVICE_ENDPOINT=nowhere,
+        **{f"AWS_ENDPOINT_URL_{name}": nowhere for name in ("STS", "SSO", "SSO_OIDC", "SIGNIN")},
         AZURE_STORAGE_ENDPOINT=nowhere,
         AZURE_STORAGE_ACCOUNT_NAME="dummy",
         AZURE_STORAGE_ACCOUNT_KEY="ZHVtbXk=",
+        AZURE_CONFIG_DIR="/nonexistent",
+        AZURE_AUTHORITY_HOST="https://127.0.0.1:9",
+        AZURE_POD_IDENTITY_AUTHORITY_HOST=nowhere,
         GOOGLE_BASE_URL=nowhere,
         GOOGLE_SKIP_SIGNATURE="true",
+        CLOUDSDK_CONFIG="/nonexistent",
+        **{f"GCE_METADATA_{name}": "127.0.0.1:9" for name in ("HOST", "ROOT", "IP")},
         HF_HUB_DISABLE_TELEMETRY="1",
         HF_HUB_OFFLINE="1",
+        http_proxy=nowhere,
+        https_proxy=nowhere,
+        no_proxy="127.0.0.1,localhost",
     )
 
 
@@ -52,14 +73,22 @@ class Request(NamedTuple):
 
 class ObjectServer(ThreadingHTTPServer):
     """`fault(request)` may return a status, a status with headers, "cut", "hang", "drop", or
-    "whole" to ignore the range."""
+    "whole" to ignore the range.
+
+    On the Hub, every repository shows the root, unless `repositories` has another folder for it,
+    such as a tokenizer's. The files of those in `gated` need `TOKEN`.
+    """
 
     request_queue_size = 512
 
-    def __init__(self, root, port=0):
+    def __init__(self, root, port=0, tls=None):
         super().__init__(("127.0.0.1", port), _Handler)
         self.root = Path(root)
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.repositories, self.gated = {}, {"org/repo"}
+        self.odd_names = []  # Each listing shows these too. A folder's name ends with a slash.
         self.requests, self.connections = [], set()
         self.fault = lambda request: None
         self.etag = '"{}"'  # How the ETag is written. If empty, none is sent.
@@ -88,6 +117,7 @@ class ObjectServer(ThreadingHTTPServer):
         return {
             "s3": dict(endpoint=self.endpoint, access_key_id=KEY, secret_access_key=SECRET),
             "gs": dict(base_url=self.endpoint, skip_signature=True),
+            "az": dict(endpoint=f"{self.endpoint}/account"),
             "hf": dict(endpoint=self.endpoint, token=TOKEN),
             "http": {},
         }[scheme] | more
@@ -115,15 +145,18 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.connections.add(self.connection)
         url = urlsplit(self.path)
-        query, parts = dict(parse_qsl(url.query)), unquote(url.path).split("/")[1:]
-        if parts[0] == "api":
-            kind, name = ("tree", "/".join(parts[6:])) if "tree" in parts[4:5] else ("commit", "")
-        elif parts[0] == "datasets":
-            kind, name = "resolve", "/".join(parts[5:])
-        elif "list-type" in query:
+        query, path = dict(parse_qsl(url.query)), url.path.removeprefix("/account")
+        self.repository = query.get("repository")
+        if found := _HUB_API.fullmatch(path):
+            self.repository, name = found[1], unquote(found[3] or "")
+            kind = "tree" if found[2] == "tree" else "commit"
+        elif found := _HUB_FILE.fullmatch(path):
+            self.repository, kind, name = found[1], "resolve", unquote(found[2])
+        elif "list-type" in query or query.get("comp") == "list":
             kind, name = "list", query.get("prefix", "")
         else:
-            kind, name = "get", "/".join(parts[1:])
+            kind, name = "get", "/".join(unquote(path).split("/")[2:])
+        self.root = Path(self.server.repositories.get(self.repository, self.server.root))
         first, _, last = self.headers.get("Range", "bytes=0-0")[6:].partition("-")
         self.span = range(int(first), int(last) + 1)
         size = len(self.span) * (kind == "get")
@@ -137,7 +170,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif fault and fault not in ("cut", "whole"):
             self.refuse(*fault if isinstance(fault, tuple) else (fault,))
         else:
-            getattr(self, kind)(self.server.root / name, request)
+            getattr(self, kind)(self.root / name, request)
 
     do_HEAD = do_GET
 
@@ -166,6 +199,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.refuse(412)
         headers = {"Last-Modified": formatdate(int(path.stat().st_mtime), usegmt=True)}
         headers |= {"ETag": etag} if etag else {}
+        headers |= {"X-Repo-Commit": server.commit} if self.repository else {}
         if self.fault == "whole" or "range" not in request.headers:
             return self.reply(200, path.read_bytes(), headers)
         if (start := self.span.start) >= size:
@@ -178,49 +212,80 @@ class _Handler(BaseHTTPRequestHandler):
 
     def list(self, path, request):
         found = sorted(path.iterdir()) if path.is_dir() else []
-        start = int(request.query.get("continuation-token", 0))
+        is_azure = "comp" in request.query
+        start = int(request.query.get("marker" if is_azure else "continuation-token", 0))
         # Some tools store an empty object under a folder's own name.
-        entries = [self.listed(request.name, path, 0)] if found and request.name else []
+        names = [("", path, 0)] if found and request.name else []
+        names += [(name, path, 0) for name in self.server.odd_names if found]
         for each in found[start : start + PAGE]:
-            name = request.name + each.name
-            folder = f"<CommonPrefixes><Prefix>{escape(name)}/</Prefix></CommonPrefixes>"
-            entries.append(
-                folder if each.is_dir() else self.listed(name, each, each.stat().st_size)
-            )
-        if start + PAGE < len(found):
-            entries.append(f"<NextContinuationToken>{start + PAGE}</NextContinuationToken>")
-        self.reply(200, f"<ListBucketResult>{''.join(entries)}</ListBucketResult>".encode())
+            names.append((each.name + "/" * each.is_dir(), each, each.stat().st_size))
+        write = self.azure_listing if is_azure else self.s3_listing
+        entries = [(escape(request.name + n), n.endswith("/"), *more) for n, *more in names]
+        self.reply(200, write(entries, start + PAGE if start + PAGE < len(found) else "").encode())
 
-    def listed(self, name, path, size):
-        when = time.strftime("%Y-%m-%dT%H:%M:%S.250Z", time.gmtime(path.stat().st_mtime))
-        etag = self.server.etag_of(path)
-        return (
-            f"<Contents><Key>{escape(name)}</Key><Size>{size}</Size>"
-            f"<LastModified>{when}</LastModified>{etag and f'<ETag>{etag}</ETag>'}</Contents>"
+    def s3_listing(self, entries, next_start):
+        parts = []
+        for name, is_folder, path, size in entries:
+            when = time.strftime("%Y-%m-%dT%H:%M:%S.250Z", time.gmtime(path.stat().st_mtime))
+            etag = self.server.etag_of(path)
+            parts.append(
+                f"<CommonPrefixes><Prefix>{name}</Prefix></CommonPrefixes>"
+                if is_folder
+                else f"<Contents><Key>{name}</Key><Size>{size}</Size>"
+                f"<LastModified>{when}</LastModified>{etag and f'<ETag>{etag}</ETag>'}</Contents>"
+            )
+        if next_start:
+            parts.append("<IsTruncated>true</IsTruncated>")
+            parts.append(f"<NextContinuationToken>{next_start}</NextContinuationToken>")
+        return f"<ListBucketResult>{''.join(parts)}</ListBucketResult>"
+
+    def azure_listing(self, entries, next_start):
+        blobs = "".join(
+            f"<BlobPrefix><Name>{name}</Name></BlobPrefix>"
+            if is_folder
+            else f"<Blob><Name>{name}</Name><Properties><Content-Length>{size}</Content-Length>"
+            f"<Last-Modified>{formatdate(int(path.stat().st_mtime), usegmt=True)}</Last-Modified>"
+            f"<Etag>{self.server.etag_of(path)}</Etag><Content-Type>a/b</Content-Type>"
+            "</Properties></Blob>"
+            for name, is_folder, path, size in entries
         )
+        more = next_start and f"<NextMarker>{next_start}</NextMarker>"
+        return f"<EnumerationResults><Blobs>{blobs}</Blobs>{more}</EnumerationResults>"
 
     def commit(self, path, request):
-        self.reply(200, json.dumps({"id": "org/repo", "sha": self.server.commit}).encode())
+        self.reply(200, json.dumps({"id": self.repository, "sha": self.server.commit}).encode())
 
     def tree(self, path, request):
         if not path.is_dir():
             return self.refuse(404, {"X-Error-Code": "EntryNotFound"})
+        is_recursive = request.query.get("recursive", "").lower() == "true"
+        found = sorted(path.rglob("*") if is_recursive else path.iterdir())
+        stop = (start := int(request.query.get("cursor", 0))) + PAGE
         entries = [
             {
                 "type": "directory" if each.is_dir() else "file",
-                "path": str(each.relative_to(self.server.root)),
+                "path": str(each.relative_to(self.root)),
                 "size": each.stat().st_size,
                 "oid": "b" * 40,
             }
-            for each in path.iterdir()
+            for each in found[start:stop]
         ]
-        self.reply(200, json.dumps(entries).encode())
+        query = urlencode(request.query | {"cursor": stop})
+        link = f'<{self.server.endpoint}{urlsplit(self.path).path}?{query}>; rel="next"'
+        self.reply(200, json.dumps(entries).encode(), {"Link": link} if found[stop:] else {})
 
     def resolve(self, path, request):
         """The Hub serves small text files itself, and sends readers of others to another host."""
-        if request.headers.get("authorization") != f"Bearer {TOKEN}":
+        server = self.server
+        is_known = request.headers.get("authorization") == f"Bearer {TOKEN}"
+        if self.repository in server.gated and not is_known:
             return self.refuse(401)
-        if path.suffix == ".json":
+        headers = {"X-Repo-Commit": server.commit}
+        if not path.is_file():
+            return self.refuse(404, headers | {"X-Error-Code": "EntryNotFound"})
+        if path.suffix in (".json", ".txt", ".jinja"):
             return self.get(path, request)
-        signed = f"{self.server.url(path, 'http')}?signature={self.server.signature}"
-        self.reply(302, headers={"Location": signed.replace("127.0.0.1", "localhost")})
+        query = urlencode({"signature": server.signature, "repository": self.repository})
+        host = server.endpoint.replace("127.0.0.1", "localhost")
+        headers |= {"X-Linked-ETag": server.etag_of(path), "X-Linked-Size": path.stat().st_size}
+        self.reply(302, b"", headers | {"Location": f"{host}/bucket/{quote(request.name)}?{query}"})
