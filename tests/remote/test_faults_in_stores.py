@@ -8,12 +8,13 @@ import threading
 import time
 import traceback
 from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from support import shards
-from support.helpers import geometry, plain, take
+from support.helpers import geometry, plain, take, written
 from support.object_server import KEY, SECRET, TOKEN, ObjectServer
 from tokenfeed import Corpus, Loader, ShardError
 from tokenfeed._fetcher import retry
@@ -96,6 +97,25 @@ def test_the_hub_is_left_alone_for_as_long_as_it_asks(server, prefixes):
     assert times[1] - times[0] >= 1
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"), [("commit", ""), ("tree", ""), ("resolve", ".bin"), ("resolve", ".json")]
+)
+def test_the_hubs_rate_limit_is_waited_for(server, tmp_path, kind, name):
+    written(tmp_path, [5, 6, 7])
+    refused, until = [], []
+
+    def throttle(request):
+        is_read = name != ".json" or until or "range" in request.headers
+        if request.kind == kind and request.name.endswith(name) and is_read:
+            until.append(time.monotonic() + 1)
+            if time.monotonic() < until[0]:
+                return refused.append(request) or (429, {"RateLimit": '"api";r=0;t=1'})
+
+    server.fault = throttle
+    assert server.corpus(tmp_path, "hf").tokens(0, 3).tolist() == [5, 6, 7]
+    assert 1 <= len(refused) <= 2
+
+
 class Clock:
     now = 0
 
@@ -134,6 +154,40 @@ def test_tries_end_and_sooner_if_the_server_never_answered(clock, is_listed, sec
     with pytest.raises(Failure, match="s of tries, it is down"):
         retry.retried(attempt, "s3://never/a", {}, clock.sleep, is_listed)
     assert seconds <= clock.now <= seconds + 3
+
+
+def test_a_long_wait_for_the_hub_is_explained(clock, capsys):
+    def attempt():
+        if clock.now < 200:
+            error = Exception()
+            error.response = SimpleNamespace(status_code=429, headers={"RateLimit": "a;r=0;t=200"})
+            raise error
+
+    retry.retried(attempt, "hf://datasets/a/b/c", {}, clock.sleep, False)
+    assert 200 <= clock.now <= 200.05
+    assert "requests is used up (HTTP 429), and it asks to wait 200 s" in capsys.readouterr().err
+
+
+def test_the_users_retry_config_is_followed(clock):
+    times = []
+
+    def attempt():
+        times.append(clock.now)
+        raise Failure("it is down.", "busy")
+
+    pauses = dict(init_backoff=timedelta(seconds=1), max_backoff=timedelta(seconds=40), base=10)
+    config = {"retry_config": {"max_retries": 4, "backoff": pauses}}
+    with pytest.raises(Failure, match="it is down"):
+        retry.retried(attempt, "s3://a/b", config, clock.sleep, True)
+    for pause, most in zip(np.diff(times), [1, 10, 40, 40], strict=True):
+        assert most / 2 <= pause <= most
+
+
+def test_max_retries_counts_for_a_listing_too(server, tmp_path):
+    server.fault = lambda request: 503
+    with pytest.raises(ShardError, match="HTTP 503"):
+        server.corpus(tmp_path, storage_options={"retry_config": {"max_retries": 2}})
+    assert len(server.requests) == 3
 
 
 def test_a_server_that_goes_down_and_comes_back(prefixes, tmp_path, monkeypatch, capfd):
@@ -223,6 +277,9 @@ def test_the_same_faults_at_open(server, prefixes, tmp_path, fault, scheme):
 def test_faults_of_the_hub(server, prefixes):
     with pytest.raises(ShardError, match=r"^hf://.*denied \(HTTP 401\).* HF_TOKEN"):
         server.corpus(prefixes, "hf", {"token": "hf_wrong"})
+    server.fault = lambda request: 402
+    with pytest.raises(ShardError, match="allowance for downloads is used up"):
+        server.corpus(prefixes, "hf")
     server.fault = lambda request: 404
     with pytest.raises(ShardError, match=r"^hf://datasets/org/repo: it does not exist"):
         server.corpus(prefixes, "hf")
@@ -241,7 +298,7 @@ def test_no_keys(server, prefixes, monkeypatch):
     server.fault = lambda request: 404
     options = dict(endpoint=server.endpoint, metadata_endpoint=server.endpoint)
     options["retry_config"] = {"retry_timeout": timedelta(0)}
-    with pytest.raises(ShardError, match=r"no keys were given.*skip_signature"):
+    with pytest.raises(ShardError, match=r"no keys were given.*AWS_SKIP_SIGNATURE"):
         Corpus(server.url(prefixes[0]), storage_options=options)
 
 

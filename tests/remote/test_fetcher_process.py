@@ -143,3 +143,27 @@ def test_a_killed_trainer_leaves_no_fetcher_even_if_its_child_lives(server, make
         assert os.getsid(fetcher) == fetcher  # So a Ctrl-C in the terminal doesn't reach it.
         trainer.kill()
         wait_until(lambda: not is_running(fetcher))
+
+
+def test_many_signed_urls_under_a_low_limit_on_open_files(server, tmp_path):
+    for i in range(250):
+        shards.llmc(tmp_path / f"{i:03}.bin", [i] * 65)
+    code = f"""
+        import os, resource, tokenfeed
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        urls = [f"{server.endpoint}/bucket/{{i:03}}.bin?signature=signed-1" for i in range(250)]
+        corpus = tokenfeed.Corpus(urls, storage_options={{"retry_config": {{"max_retries": 0}}}})
+        loader = tokenfeed.Loader(corpus, seq_len=65, batch_size=83, shuffle=True)
+        print(len({{int(row[0]) for batch in loader for row in batch["input_ids"]}}))
+    """
+    server.fault = lambda request: time.sleep(0.005)  # So that many requests overlap.
+    assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)]) == b"249\n"
+
+
+def test_the_fetcher_keeps_none_of_the_trainers_files(make, monkeypatch):
+    monkeypatch.setenv("AWS_UNUSED", "for a new fetcher")
+    reader, writer = os.pipe2(os.O_NONBLOCK)  # Unlike those of os.pipe, these are inherited.
+    loader = make()
+    os.close(writer)
+    with open(reader, "rb") as pipe, loader:
+        assert pipe.read() == b""  # It would be None while the fetcher held the other end.

@@ -11,7 +11,6 @@ import pytest
 
 from support import shards
 from support.helpers import cli, documents, for_a_child, geometry, rows, written
-from support.object_server import KEY, SECRET
 from tokenfeed import ConfigError, Corpus, Loader, ShardError, Writer, prepare
 
 
@@ -250,13 +249,14 @@ def test_a_mask_of_the_manifest_that_the_server_refuses(server, tmp_path):
         rows(server.corpus(tmp_path, "http"), "targets", seq_len=3)
 
 
-def test_a_listing_goes_on_from_the_page_that_failed(server, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("scheme", "kind"), [("s3", "list"), ("hf", "tree")])
+def test_a_listing_goes_on_from_the_page_that_failed(server, tmp_path, monkeypatch, scheme, kind):
     monkeypatch.setattr("support.object_server.PAGE", 2)
     many("llmc", tmp_path, 8)
     faults = itertools.cycle([None, 503])
-    server.fault = lambda request: request.kind == "list" and next(faults)
-    assert len(server.corpus(tmp_path).shards) == 8
-    assert [request.kind for request in server.requests].count("list") == 7
+    server.fault = lambda request: request.kind == kind and next(faults)
+    assert len(server.corpus(tmp_path, scheme).shards) == 8
+    assert [request.kind for request in server.requests].count(kind) == 7
 
 
 def test_after_a_lasting_fault_the_other_urls_are_not_tried(server):
@@ -295,20 +295,16 @@ def test_the_hub_is_asked_once_for_each_file_of_one_commit(server, tmp_path):
     assert [request.kind for request in server.requests].count("commit") == 1
 
 
-def test_a_profile_gives_the_keys(server, tmp_path, monkeypatch):
-    shards.llmc(tmp_path / "a.bin", [5, 6])
-    (keys := tmp_path / "keys").write_text(
-        f"[mine]\naws_access_key_id=OF{KEY}\naws_secret_access_key={SECRET}"
-    )
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys))
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("AWS_PROFILE", "mine")
-    assert (
-        Corpus("s3://bucket/a.bin", storage_options={"endpoint": server.endpoint}).num_tokens == 2
-    )
-    assert f"OF{KEY}" in server.requests[-1].headers["authorization"]
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+def test_names_that_are_no_paths_are_passed_over(server, tmp_path, scheme, monkeypatch):
+    monkeypatch.setattr("support.object_server.PAGE", 2)
+    (tmp_path / "d/more").mkdir(parents=True)
+    for i, name in enumerate(["-a", "b", "c", "more/d"]):
+        shards.llmc(tmp_path / f"d/{name}.bin", [i])
+    server.odd_names = ["/", "../", "./", "Icon\t.bin"]  # The first is of a key like d//log.txt.
+    corpus = server.corpus(tmp_path / "d/**/*.bin", scheme)
+    assert corpus.tokens(0, corpus.num_tokens).tolist() == [0, 1, 2, 3]
+    assert len({"authorization" in request.headers for request in server.requests}) == 1
 
 
 @pytest.mark.parametrize(
@@ -344,6 +340,8 @@ def test_urls_that_name_nothing(server, url, error, cause):
         ({"skip_signature": "hidden"}, "as boolean"),
         ({"retry_config": {"retry_timeout": 60}}, "timedelta"),
         ({"retry_config": None}, "timedelta"),
+        ({"retry_config": {"retries": 3}}, "max_retries"),
+        ({"retry_config": {"backoff": {"init_backoff": 1}}}, "init_backoff"),
         ({"endpoint": "127.0.0.1:9"}, "starts with http://"),
         ({"access_key_id": "hidden\n"}, "line break"),
         ({"credential_provider": lambda: None}, "can't be pickled"),

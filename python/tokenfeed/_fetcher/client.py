@@ -2,17 +2,23 @@
 
 import base64
 import functools
-import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from obstore.store import HTTPStore, from_url
 
-from tokenfeed._fetcher import urls
+from tokenfeed._fetcher import descriptors, urls
+from tokenfeed._fetcher.clouds import CLOUDS
+from tokenfeed._fetcher.clouds.cloud import Cloud
+from tokenfeed._fetcher.clouds.login import Access
 from tokenfeed._fetcher.failures import CHANGED, failure_for, harmless_text
 from tokenfeed._fetcher.messages import Entry, Failure
+
+_Result = TypeVar("_Result")
+_Get = Callable[..., Any]  # obstore's `get`, for one file.
 
 # A request is given up when nothing has come for a while, however long it has taken in all.
 _TIMEOUTS = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "1h"}
@@ -20,6 +26,9 @@ _PART_BYTES = 1 << 19
 # Our own retry would start a long listing again, so obstore tries each of its pages a few times.
 _TRIES_OF_A_PAGE = 8
 _PAUSES = {"init_backoff": timedelta(seconds=0.02), "max_backoff": timedelta(seconds=0.5)}
+# obstore gives up a whole listing for one name that is no path, such as "a//b" or "a/../b".
+_ODD_NAME = "EmptySegment|BadSegment"
+_ACCESSES = 3  # A request may need the bucket's own region, and then new keys.
 
 
 class Client:
@@ -27,49 +36,57 @@ class Client:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = self._store_options = options
-        # A store has its own connections, and each signed URL needs its own store.
-        self._store = functools.lru_cache(256)(self._make_store)
+        self._clouds: dict[str, Cloud] = {}
         self._first_seen: dict[tuple[str, str], Entry] = {}
 
     def listing(self, url: str) -> dict[str, Entry | None]:
         """The names in a folder, each with its entry, or with None if it is a folder too."""
         root, path = urls.split(url)
-        found = self._store(root, "", _TRIES_OF_A_PAGE).list_with_delimiter(path or None)
-        # Some tools store an empty object for each folder, which shows under the folder's path.
-        names: dict[str, Entry | None] = {
-            meta["path"].rpartition("/")[2]: _entry_of(meta)
-            for meta in found["objects"]
-            if meta["path"] != path
-        }
-        for name in (folder.rpartition("/")[2] for folder in found["common_prefixes"]):
-            if (entry := names.get(name)) is None or entry.size == 0:
-                names[name] = None
+        cloud, prefix = self._cloud_of(root), path and f"{path}/"
+        cloud.notice_files()  # Every new corpus starts with a listing.
+        tries = 1 if "max_retries" in self.options.get("retry_config", {}) else _TRIES_OF_A_PAGE
+
+        def whole_names(access: Access) -> dict[str, Entry | None]:
+            try:
+                found = _store(self, root, "", access, tries).list_with_delimiter(path or None)
+            except Exception as error:
+                if not re.search(_ODD_NAME, str(error)):
+                    raise
+                return cloud.listing(_bucket_of(root), prefix, access)
+            files = {meta["path"]: _entry_of(meta) for meta in found["objects"]}
+            return files | {f"{folder}/": None for folder in found["common_prefixes"]}
+
+        names: dict[str, Entry | None] = {}
+        for whole, entry in sorted(self._in_bucket(root, whole_names).items()):
+            name = whole.removeprefix(prefix).removesuffix("/")
+            # Some tools store an empty object for each folder, with or without the last slash.
+            is_inside = whole.startswith(prefix) and not re.search(r"^\.{0,2}$|[\0-\37\177]", name)
+            if is_inside and not ((file := names.get(name)) and file.size):
+                names[name] = entry
         return names
 
     def entry(self, url: str) -> Entry:
-        store, path = self._locate(url)
+        get = self._locate(url)
         try:
             # Not HEAD, which a signed URL doesn't allow, and which doesn't show that ranges work.
-            result = store.get(path, options={"range": (0, 1)})
+            result = get(options={"range": (0, 1)})
             result.bytes()
         except Exception as error:
             # An empty file has no first byte, so servers refuse the range or ignore it.
             if failure_for(error, {}).kind != "range":
                 raise
-            if (result := store.get(path)).meta["size"] and not _is_page(result):
+            if (result := get()).meta["size"] and not _is_page(result):
                 raise
         if _is_page(result):
             raise Failure("this is a web page, not a file. Check the URL.", "page")
         return _entry_of(result.meta)
 
     def read(self, url: str, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
-        return self._read(*self._locate(url), url, entry, start, stop)
+        return self._read(self._locate(url), url, entry, start, stop)
 
-    def _read(
-        self, store: Any, path: str, url: str, entry: Entry, start: int, stop: int
-    ) -> Iterator[bytes]:
+    def _read(self, get: _Get, url: str, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
         condition = {"if_match": entry.etag} if entry.etag else {}
-        result = store.get(path, options={"range": (start, stop), **condition})
+        result = get(options={"range": (start, stop), **condition})
         # The answer is compared too, as some servers ignore conditions.
         found = _entry_of(result.meta)
         if entry.promise and found.size == entry.size:
@@ -78,40 +95,67 @@ class Client:
             raise Failure(CHANGED)
         yield from result.stream(_PART_BYTES)
 
-    def _locate(self, url: str) -> tuple[Any, str]:
-        """A store, and the URL's path in it."""
+    def _locate(self, url: str) -> _Get:
         if not urls.is_web(url):
             root, path = urls.split(url)
-            return self._store(root, ""), path
+            return lambda **options: self._in_bucket(
+                root, lambda access: _store(self, root, "", access, 1).get(path, **options)
+            )
         plain, user, query = urls.secrets_of(url)
         return self._locate_on_web(
             urls.with_secrets(plain, "", query),
             user and "Basic " + base64.b64encode(unquote(user).encode()).decode(),
         )
 
-    def _locate_on_web(self, url: str, authorization: str) -> tuple[Any, str]:
+    def _locate_on_web(self, url: str, authorization: str) -> _Get:
         root, path = (url, "") if "?" in url else urls.split(url)
-        return self._store(root, authorization), unquote(path)
+        return functools.partial(_store(self, root, authorization, Access(), 1).get, unquote(path))
 
-    def _make_store(self, root: str, authorization: str, tries: int = 1) -> Any:
+    def _cloud_of(self, root: str) -> Cloud:
+        if (scheme := root.partition(":")[0]) not in self._clouds:
+            self._clouds.setdefault(scheme, CLOUDS[scheme](self.options))
+        return self._clouds[scheme]
+
+    def _in_bucket(self, root: str, request: Callable[[Access], _Result]) -> _Result:
+        """Makes the request again if its failure leads to other keys or another region."""
+        cloud, bucket = self._cloud_of(root), _bucket_of(root)
+        access = cloud.access(bucket)
+        for _ in range(_ACCESSES - 1):
+            try:
+                return request(access)
+            except Exception as error:
+                cloud.learn_from(failure_for(error, {}), bucket, access)
+                if access == (access := cloud.access(bucket)):
+                    raise
+        return request(access)
+
+    def _make_store(self, root: str, authorization: str, access: Access, tries: int) -> Any:
+        more = {} if urls.is_web(root) else self._cloud_of(root).arguments(access)
         retries = {"max_retries": tries - 1, "backoff": _PAUSES | {"base": 2}}
         try:
             options = self._store_options | {"retry_config": retries}
             client = {"allow_http": not root.startswith("https"), **_TIMEOUTS}
-            client |= options.pop("client_options", None) or {}
+            client["pool_max_idle_per_host"] = str(descriptors.IDLE_SOCKETS_OF_A_STORE)
+            client |= more.pop("client_options", {}) | (options.pop("client_options", None) or {})
             if authorization:
                 client["default_headers"] = {"Authorization": authorization}
             if urls.is_web(root):
                 return HTTPStore(root, client_options=client, **options)  # type: ignore[arg-type]
-            if root.startswith("s3") and (profile := _profile_in(options)):
-                options["credential_provider"] = _keys_of(profile)
-            return from_url(root, client_options=client, **options)  # type: ignore[call-overload]
+            return from_url(root, client_options=client, **options | more)  # type: ignore[call-overload]
         except Exception as error:
             raise Failure(
-                f"the store can't be set up ({harmless_text(error, self.options)}). Check "
-                "storage_options and the environment against obstore's documentation.",
+                f"the store can't be set up ({harmless_text(error, self.options)}). Check the "
+                "environment and any storage_options against obstore's documentation.",
                 "options",
             ) from None
+
+
+# One cache for all clients, as they share the limit on sockets.
+_store = functools.lru_cache(descriptors.STORES)(Client._make_store)
+
+
+def _bucket_of(root: str) -> str:
+    return root.partition("://")[2]
 
 
 def _is_page(result: Any) -> bool:
@@ -119,30 +163,10 @@ def _is_page(result: Any) -> bool:
 
 
 def _entry_of(meta: Any) -> Entry:
-    etag = meta["e_tag"]
-    is_strong = etag and not etag.startswith("W/")
-    return Entry(meta["size"], etag if is_strong else None, int(meta["last_modified"].timestamp()))
+    return Entry.of(meta["size"], meta["e_tag"], meta["last_modified"])
 
 
 def _is_same(listed: Entry, found: Entry) -> bool:
     if listed.etag and found.etag:  # Azure quotes it in answers, but not in listings.
         return listed.size == found.size and listed.etag.strip('"') == found.etag.strip('"')
     return listed.size == found.size and listed.modified in (None, found.modified)
-
-
-def _profile_in(options: dict[str, Any]) -> str | None:
-    """AWS_PROFILE, unless keys are given in another way."""
-    variables = (name for name in os.environ if name.startswith("AWS_"))
-    given = [*options, *options.get("config", ()), *variables]
-    names = {name.lower().removeprefix("aws_") for name in given}
-    has_keys = names & {"access_key_id", "skip_signature", "credential_provider"}
-    return None if has_keys else os.environ.get("AWS_PROFILE")
-
-
-def _keys_of(profile: str) -> Any:
-    """obstore reads neither ~/.aws nor single sign-on by itself."""
-    import boto3  # type: ignore[import-untyped]
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    # obstore takes keys to last as long as `ttl`, and boto3 renews them ten minutes early.
-    return Boto3CredentialProvider(boto3.Session(profile_name=profile), ttl=timedelta(minutes=8))

@@ -6,12 +6,15 @@ an hour. It allows few such requests, so each file's URL is kept until it stops 
 
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import huggingface_hub
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    get_session,
+    hf_raise_for_status,
+)
 
 from tokenfeed._fetcher import urls
 from tokenfeed._fetcher.client import Client
@@ -19,7 +22,7 @@ from tokenfeed._fetcher.failures import failure_for
 from tokenfeed._fetcher.messages import Entry, Failure
 
 _OWN_OPTIONS = ("endpoint", "token")
-_TIMEOUT, _LISTING_TIMEOUT = 20, 300  # Seconds.
+_TIMEOUT = 20  # Seconds.
 
 
 class HubClient(Client):
@@ -31,20 +34,33 @@ class HubClient(Client):
         self._api = huggingface_hub.HfApi(options.get("endpoint"), options.get("token"))
         self._locks: dict[str, threading.Lock] = {}
         self._locations: dict[str, str] = {}
+        # For each listing that has failed, its names so far and the address of its next page.
+        self._unfinished: dict[str, tuple[dict[str, Entry | None], str]] = {}
 
     def commit(self, url: str) -> str:
         return str(self._api.repo_info(**_arguments_for(url), timeout=_TIMEOUT).sha)
 
     def listing(self, url: str) -> dict[str, Entry | None]:
-        tree = self._api.list_repo_tree(path_in_repo=urls.split(url)[1], **_arguments_for(url))
-        # It has no timeout of its own, so another thread goes through it.
-        pool = ThreadPoolExecutor(1)
-        listed = pool.submit(lambda: list(tree))
-        pool.shutdown(wait=False)
-        return {
-            each.path.rpartition("/")[2]: Entry(each.size) if hasattr(each, "size") else None
-            for each in listed.result(_LISTING_TIMEOUT)
-        }
+        """Not by `list_repo_tree`, which has no timeout, and waits for the Hub without a word."""
+        repository = "{repo_type}s/{repo_id}/tree/{revision}".format(**_arguments_for(url))
+        first = f"{self._api.endpoint}/api/{repository}/{quote(urls.split(url)[1], safe='')}"
+        names, page = self._unfinished.pop(url, ({}, first.removesuffix("/")))
+        try:
+            while page:
+                headers = build_hf_headers(token=self._api.token)
+                hf_raise_for_status(
+                    got := get_session().get(page, headers=headers, timeout=_TIMEOUT)
+                )
+                for each in got.json():
+                    is_file = each["type"] == "file"
+                    names[each["path"].rpartition("/")[2]] = (
+                        Entry(each["size"]) if is_file else None
+                    )
+                page = got.links.get("next", {}).get("url", "")
+        finally:
+            if page:
+                self._unfinished[url] = names, page
+        return names
 
     def read(self, url: str, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
         location, is_new = self._location_of(url)
@@ -52,16 +68,19 @@ class HubClient(Client):
         is_on_hub = urlsplit(location)[:2] == urlsplit(self._api.endpoint)[:2]
         token = build_hf_headers(token=self._api.token).get("authorization") if is_on_hub else ""
         try:
-            yield from self._read(
-                *self._locate_on_web(location, token or ""), url, entry, start, stop
-            )
+            get = self._locate_on_web(location, token or "")
+            yield from self._read(get, url, entry, start, stop)
         except Exception as error:
-            if is_new or failure_for(error, {}).kind in ("busy", "unreachable"):
-                raise
-            with self._locks[url]:
-                if self._locations.get(url) == location:
-                    del self._locations[url]
-            raise Failure("its signed URL has expired.", "busy") from None
+            kind = failure_for(error, {}).kind
+            has_expired = not is_new and kind not in ("busy", "unreachable")
+            # obstore hides a refusal's headers. Asking for the location shows how long to wait.
+            if has_expired or (is_on_hub and kind == "busy"):
+                with self._locks[url]:
+                    if self._locations.get(url) == location:
+                        del self._locations[url]
+            if has_expired:
+                raise Failure("its signed URL has expired.", "busy") from None
+            raise
 
     def _location_of(self, url: str) -> tuple[str, bool]:
         """Where the file is served, and whether this call has asked the Hub for that."""

@@ -1,5 +1,6 @@
 """What the trainer and the fetcher tell each other. Both ends pickle these."""
 
+from datetime import datetime
 from typing import NamedTuple
 
 
@@ -12,6 +13,11 @@ class Entry(NamedTuple):
     # For a file whose size is known from a manifest alone, some text that only one corpus has. The
     # fetcher notes the file's version under it at the first read.
     promise: str | None = None
+
+    @staticmethod
+    def of(size: int, etag: str | None, modified: datetime) -> "Entry":
+        is_strong = etag and not etag.startswith("W/")
+        return Entry(size, etag if is_strong else None, int(modified.timestamp()))
 
 
 class Read(NamedTuple):
@@ -35,8 +41,8 @@ class Failure(Exception):
     """Its text has the cause and the way out, and never a key. The trainer puts the URL before it.
 
     `kind` is "missing", "denied", "page" (HTML), "range" (it can't be read by range), "options",
-    "unreachable", "busy" or "other". "unreachable" and "busy" are worth another try, after `wait`
-    seconds if the server said so.
+    "region", "unreachable", "busy", "login" or "other". "unreachable", "busy" and "login" are worth
+    another try, after `wait` seconds if the server said so.
     """
 
     def __init__(self, text: str, kind: str = "other", wait: float = 0) -> None:

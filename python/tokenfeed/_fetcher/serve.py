@@ -10,12 +10,14 @@ and then one that ends it or has a failure's text. A frame is its kind, its size
 
 import contextlib
 import functools
+import logging
 import os
 import pickle
 import select
 import socket
 import struct
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -27,14 +29,18 @@ from tokenfeed._fetcher.retry import retried
 _QUESTION, _FRAME = struct.Struct("4Q"), struct.Struct("2Q")
 _DATA, _END, _FAILURE = range(3)
 _LOOKS_AT_ONCE = 64
+_lock = threading.Lock()
 
 
 class _Withdrawn(BaseException):
     """The trainer has closed the connection. It is no Exception, so that nothing tries again."""
 
 
-def main() -> None:
-    control = socket.socket(fileno=0)
+def main(number: int) -> None:
+    # The libraries would report each of their tries on every rank, and may show keys.
+    logging.disable()
+    warnings.simplefilter("ignore")
+    control = socket.socket(fileno=number)
     with contextlib.suppress(OSError):
         while descriptors := socket.recv_fds(control, 1, 1)[1]:
             connection = _Connection(socket.socket(fileno=descriptors[0]))
@@ -42,8 +48,13 @@ def main() -> None:
     os._exit(0)
 
 
-@functools.cache
 def _client(settings: bytes, is_hub: bool) -> Client:
+    with _lock:  # Or else each of the first threads would make its own.
+        return _make_client(settings, is_hub)
+
+
+@functools.cache
+def _make_client(settings: bytes, is_hub: bool) -> Client:
     try:
         options = pickle.loads(settings)
     except (AttributeError, ImportError):

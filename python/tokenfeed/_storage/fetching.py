@@ -4,6 +4,7 @@ import functools
 import io
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -12,16 +13,23 @@ from typing import Any
 from tokenfeed import _core, _fetcher
 from tokenfeed._base import ConfigError
 
-# The clients read the variables of the environment whose names have one of these.
-_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "HF_", "SERVICE_ACCOUNT", "SSL_CERT", "_PROXY")
-# For the fetcher: its threads share freed memory and use it again; obstore starts two threads, and
-# not one for each core; and huggingface_hub doesn't log each of its own tries.
+# The variables of the environment that the clients and the logins read.
+_VARIABLES = re.compile(
+    r"(?i)(AWS|AZURE|BOTO|CLOUDSDK|GCE|GOOGLE|HF|IDENTITY|MSI|SSL_CERT)_\w+"
+    r"|\w+_(PROXY|CA_BUNDLE)|SERVICE_ACCOUNT|HOME|PATH"
+)
+# For the fetcher: its threads share freed memory and use it again; and obstore starts two threads,
+# not one for each core.
 _TUNING = {
     b"MALLOC_ARENA_MAX": b"2",
     b"MALLOC_MMAP_THRESHOLD_": b"%d" % (4 << 20),
     b"MALLOC_TRIM_THRESHOLD_": b"%d" % (64 << 20),
     b"TOKIO_WORKER_THREADS": b"2",
-    b"HF_HUB_VERBOSITY": b"error",
+}
+_RETRY_CONFIG = {
+    "retry_timeout": timedelta,
+    "max_retries": int,
+    "backoff": {"init_backoff": timedelta, "max_backoff": timedelta, "base": int | float},
 }
 _FEWEST_BYTES, _MOST_BYTES = 1 << 12, 1 << 24  # That a small read fetches.
 
@@ -31,13 +39,19 @@ def checked_options(options: Any) -> dict[str, Any]:
     if not isinstance(options, Mapping | None):
         raise ConfigError(f"storage_options must be a dict, not a {type(options).__name__}.")
     checked = dict(options or {})
-    retries = checked.get("retry_config", {})
-    limit = retries.get("retry_timeout", timedelta()) if isinstance(retries, dict) else None
-    if not isinstance(limit, timedelta):
+    if not _fits(checked.get("retry_config", {}), _RETRY_CONFIG):
         raise ConfigError(
-            'storage_options needs a retry_config like {"retry_timeout": timedelta(hours=1)}.'
+            'storage_options needs a retry_config like {"retry_timeout": timedelta(hours=1)}. It '
+            'may also have "max_retries", and a "backoff" with the timedeltas "init_backoff" and '
+            '"max_backoff" and the number "base".'
         )
     return checked
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    if not isinstance(kind, dict):
+        return isinstance(value, kind)
+    return isinstance(value, dict) and all(k in kind and _fits(value[k], kind[k]) for k in value)
 
 
 def store_for(options: dict[str, Any]) -> _core.Store:
@@ -46,9 +60,9 @@ def store_for(options: dict[str, Any]) -> _core.Store:
     except Exception as error:
         raise ConfigError(
             f"storage_options can't be pickled ({type(error).__name__}), but another process reads "
-            "the URLs. Pass plain values; or for boto3's keys, set AWS_PROFILE."
+            "the URLs. Pass plain values; or give no keys, and your login is used."
         ) from None
-    variables = (pair for pair in os.environ.items() if any(map(pair[0].upper().count, _VARIABLES)))
+    variables = (pair for pair in os.environ.items() if _VARIABLES.fullmatch(pair[0]))
     return _core.Store(_fetcher_for(frozenset(variables)), settings)
 
 
