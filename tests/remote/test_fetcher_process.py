@@ -14,6 +14,7 @@ import pytest
 
 from support import shards
 from support.helpers import for_a_child, geometry, in_child, plain, take
+from support.login_server import own_certificate
 from tokenfeed import Corpus, Loader
 
 
@@ -145,7 +146,10 @@ def test_a_killed_trainer_leaves_no_fetcher_even_if_its_child_lives(server, make
         wait_until(lambda: not is_running(fetcher))
 
 
-def test_many_signed_urls_under_a_low_limit_on_open_files(server, tmp_path):
+def test_many_signed_urls_under_a_low_limit_on_open_files(server, tmp_path, monkeypatch):
+    own_certificate(tmp_path / "ca.pem")  # Each URL's store loads all that are trusted, slowly.
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
     for i in range(250):
         shards.llmc(tmp_path / f"{i:03}.bin", [i] * 65)
     code = f"""
@@ -153,11 +157,11 @@ def test_many_signed_urls_under_a_low_limit_on_open_files(server, tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         urls = [f"{server.endpoint}/bucket/{{i:03}}.bin?signature=signed-1" for i in range(250)]
         corpus = tokenfeed.Corpus(urls, storage_options={{"retry_config": {{"max_retries": 0}}}})
-        loader = tokenfeed.Loader(corpus, seq_len=65, batch_size=83, shuffle=True)
+        loader = tokenfeed.Loader(corpus, seq_len=65, batch_size=125, shuffle=True)
         print(len({{int(row[0]) for batch in loader for row in batch["input_ids"]}}))
     """
     server.fault = lambda request: time.sleep(0.005)  # So that many requests overlap.
-    assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)]) == b"249\n"
+    assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)]) == b"250\n"
 
 
 def test_the_fetcher_keeps_none_of_the_trainers_files(make, monkeypatch):

@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import os
 import re
-import sys
 import time
 from pathlib import Path
 
@@ -70,8 +68,7 @@ class Machine:
         return path
 
     def at_start_of_fetcher(self, code):
-        folder = self.write("site/sitecustomize.py", code).parent
-        self.set(PYTHONPATH=os.pathsep.join([str(folder), *sys.path]))
+        self.set(PYTHONPATH=self.write("site/sitecustomize.py", code).parent)
 
     def aws_sso_login(self, expires="2999-01-01T00:00:00Z"):
         self.write(".aws/config", SSO)
@@ -184,7 +181,7 @@ def test_aws_sso_login_once_for_all_folders_and_after_it_has_expired(machine, fo
 def test_a_throttled_fetch_of_a_role_is_tried_again(machine, folders):
     config = f"[default]\n{ROLE}source_profile = me\n[profile me]\n{KEYS.format('mine')}"
     machine.write(".aws/config", config)
-    machine.set(AWS_MAX_ATTEMPTS=1)  # So that botocore leaves the retry to us.
+    machine.set(AWS_REGION="eu-west-1", AWS_MAX_ATTEMPTS=1)  # botocore leaves the retry to us.
     faults = iter([(400, "<R><Error><Code>Throttling</Code></Error></R>")])
     machine.logins.fault = lambda path: next(faults, None)
     assert machine.key_for([f"s3://{folder}" for folder in folders]) == "key-1"
@@ -218,6 +215,8 @@ def test_what_a_program_for_keys_prints_is_not_shown(machine):
 
 
 def test_gcloud_logins_of_every_kind(machine, folders):
+    machine.logins = LoginServer(own_certificate(machine.home / "ca.pem"))  # IAM must be https.
+    machine.set(REQUESTS_CA_BUNDLE=machine.home / "ca.pem")
     address, issued = machine.logins.endpoint, machine.logins.issued
     federated = {
         "type": "external_account",
@@ -242,6 +241,7 @@ def test_gcloud_logins_of_every_kind(machine, folders):
         assert [path for path, *_ in issued] == paths
     machine.server.odd_names = ["/"]
     assert machine.key_for("gs://bucket/d0") == "key-1"
+    machine.logins.close()
 
 
 def test_a_running_job_waits_for_a_new_gcloud_login(machine):

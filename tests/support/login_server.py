@@ -17,10 +17,12 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 class LoginServer(ThreadingHTTPServer):
     """The keys are "key-1", "key-2" and so on. `fault(path)` may return a status and a body."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.host = f"127.0.0.1:{self.server_port}"
-        self.endpoint = f"http://{self.host}"
+        self.endpoint = f"{'https' if tls else 'http'}://{self.host}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.issued = []  # For each key, the path, the headers and the body that asked for it.
         self.lifetime = 3600
         self.fault = lambda path: None

@@ -1,6 +1,7 @@
 """A loopback server that shows a folder as a bucket, a web site and a Hub repository."""
 
 import contextlib
+import functools
 import json
 import re
 import socket
@@ -219,9 +220,10 @@ class _Handler(BaseHTTPRequestHandler):
         names += [(name, path, 0) for name in self.server.odd_names if found]
         for each in found[start : start + PAGE]:
             names.append((each.name + "/" * each.is_dir(), each, each.stat().st_size))
-        write = self.azure_listing if is_azure else self.s3_listing
+        write = functools.partial(self.azure_listing, request.name) if is_azure else self.s3_listing
         entries = [(escape(request.name + n), n.endswith("/"), *more) for n, *more in names]
-        self.reply(200, write(entries, start + PAGE if start + PAGE < len(found) else "").encode())
+        text = write(entries, start + PAGE if start + PAGE < len(found) else "")
+        self.reply(200, text.encode(), {"Content-Type": "application/xml"})
 
     def s3_listing(self, entries, next_start):
         parts = []
@@ -239,18 +241,22 @@ class _Handler(BaseHTTPRequestHandler):
             parts.append(f"<NextContinuationToken>{next_start}</NextContinuationToken>")
         return f"<ListBucketResult>{''.join(parts)}</ListBucketResult>"
 
-    def azure_listing(self, entries, next_start):
+    def azure_listing(self, prefix, entries, next_start):
         blobs = "".join(
             f"<BlobPrefix><Name>{name}</Name></BlobPrefix>"
             if is_folder
             else f"<Blob><Name>{name}</Name><Properties><Content-Length>{size}</Content-Length>"
             f"<Last-Modified>{formatdate(int(path.stat().st_mtime), usegmt=True)}</Last-Modified>"
             f"<Etag>{self.server.etag_of(path)}</Etag><Content-Type>a/b</Content-Type>"
-            "</Properties></Blob>"
+            "<BlobType>BlockBlob</BlobType></Properties></Blob>"
             for name, is_folder, path, size in entries
         )
         more = next_start and f"<NextMarker>{next_start}</NextMarker>"
-        return f"<EnumerationResults><Blobs>{blobs}</Blobs>{more}</EnumerationResults>"
+        # Azure's library asks for the next page with the prefix that the last one repeats.
+        body = (
+            f"<Prefix>{escape(prefix)}</Prefix><Delimiter>/</Delimiter><Blobs>{blobs}</Blobs>{more}"
+        )
+        return f"<EnumerationResults>{body}</EnumerationResults>"
 
     def commit(self, path, request):
         self.reply(200, json.dumps({"id": self.repository, "sha": self.server.commit}).encode())

@@ -14,10 +14,11 @@ def _limit() -> int:
 
 
 _SPARE = max(_limit() - _RESERVED, 16)
-REQUESTS_AT_ONCE = _SPARE // 4
+REQUESTS_AT_ONCE = min(_SPARE // 4, 1024)  # Each may take a second socket, to look up a name.
 # Each of obstore's stores keeps idle sockets of its own, and each signed URL needs its own store.
-STORES = min(_SPARE // 4, 256)
-IDLE_SOCKETS_OF_A_STORE = _SPARE // 2 // STORES
+# Making a store is slower than connecting, so a low limit costs sockets and not stores.
+STORES = 256
+IDLE_SOCKETS_OF_A_STORE = (_SPARE - 2 * REQUESTS_AT_ONCE) // STORES
 
 
 def take_over() -> int:
