@@ -91,18 +91,16 @@ def _is_table(storage: Storage, path: str) -> bool:
 
 
 def _read(storage: Storage, path: str, columns: Columns) -> Iterator[Documents]:
-    first = 0
     with storage.open(path) as file:
-        if present := tables.column_names(path, file):
-            columns.token_key(path, present)
-        for batch in tables.batches(path, file, columns.names):
+        if (table := tables.Table(path, file)).names:
+            columns.token_key(path, table.names)
+        for first, batch in table.batches(columns.names):
             found = {
                 field.name: _column(path, first, field.name, batch[field.name])
                 for field in batch.schema
                 if columns.wants(field.name, is_array=bool(_INTEGERS.fullmatch(str(field.type))))
             }
             yield columns.documents(path, first, found)
-            first += batch.num_rows
 
 
 def _column(path: str, first: int, name: str, array: Any) -> Column:

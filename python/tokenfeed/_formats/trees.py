@@ -10,7 +10,7 @@ from tokenfeed._formats import names
 from tokenfeed._formats.hugging_face import HuggingFace, matches_of
 from tokenfeed._formats.manifest import OWN_FILE
 from tokenfeed._storage.paths import Paths, absolute, in_natural_order
-from tokenfeed._storage.storage import LOCAL, Storage
+from tokenfeed._storage.storage import Storage
 
 # Beside raw data, these can only be other tools' indexes.
 _INDEX = re.compile(r".*\.(idx|index)")
@@ -37,20 +37,20 @@ def find_files(storage: Storage, name: str, paths: Paths) -> list[str]:
     ]
 
 
-def find_data(name: str, paths: Paths) -> Found:
-    """The same for local raw data: without strays, and only if a folder's files belong together."""
+def find_data(storage: Storage, name: str, paths: Paths) -> Found:
+    """The same for raw data: without strays, and only if a folder's files belong together."""
     found = Found([], [])
-    for entry in LOCAL.locations(name, paths):
-        matches = _matches(LOCAL, name, entry)
-        if matches == [entry] and not LOCAL.is_folder(entry):
+    for entry in storage.locations(name, paths):
+        matches = _matches(storage, name, entry)
+        if matches == [entry] and not storage.is_folder(entry):
             found.files.extend([] if _is_ours(entry) else [absolute(entry)])
             continue
-        trees = {match: list(_files_under(LOCAL, match)) for match in matches}
+        trees = {match: list(_files_under(storage, match)) for match in matches}
         every = [path for tree in trees.values() for path in tree]
-        files = _without_strays(entry, every)
+        files = _without_strays(storage, entry, every)
         data = set(files)
         faults = [
-            LOCAL.twins_among(entry, files),
+            storage.twins_among(entry, files),
             *(
                 names.fault_of_folder(match, [path for path in tree if path in data])
                 for match, tree in trees.items()
@@ -89,12 +89,12 @@ def _files_under(storage: Storage, path: str) -> Iterator[str]:
             yield from _files_under(storage, os.path.join(path, name))
 
 
-def _without_strays(entry: str, files: list[str]) -> list[str]:
+def _without_strays(storage: Storage, entry: str, files: list[str]) -> list[str]:
     """Where there is nothing else, as with *.py, the strays are what the user means."""
     files = [path for path in files if not _is_ours(path)]
     data = [path for path in files if not (names.is_stray(path) or _INDEX.fullmatch(path))]
     if not data:
-        return [path for path in files if not (names.is_note(path) and LOCAL.is_folder(entry))]
+        return [path for path in files if not (names.is_note(path) and storage.is_folder(entry))]
     code = [path for path in files if path.endswith((".py", ".sh", ".log"))]
     if len(code) > max(len(data), _A_FEW_SCRIPTS):
         raise ShardError(

@@ -1,11 +1,9 @@
 """The trainer's side of the fetcher, the process that reads URLs."""
 
 import functools
-import io
 import os
 import pickle
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from tokenfeed import _core, _fetcher
@@ -22,7 +20,6 @@ _TUNING = {
     b"TOKIO_WORKER_THREADS": b"2",
     b"HF_HUB_VERBOSITY": b"error",
 }
-_FEWEST_BYTES, _MOST_BYTES = 1 << 12, 1 << 24  # That a small read fetches.
 
 
 def store_for(options: dict[str, Any]) -> _core.Store:
@@ -44,39 +41,3 @@ def _fetcher_for(variables: frozenset[tuple[str, str]]) -> _core.Fetcher:
     command = [sys.executable, script, *map(os.path.abspath, sys.path)]
     environment = os.environb | _TUNING
     return _core.Fetcher(list(map(os.fsencode, command)), list(map(b"=".join, environment.items())))
-
-
-class RangeFile(io.RawIOBase):
-    """A file of `size` bytes, read by `fetch(start, stop)`. Reading on fetches ever more."""
-
-    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
-        self._size, self._fetch = size, fetch
-        self._position = self._held_from = 0
-        self._held = b""
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = (0, self._position, self._size)[whence] + offset
-        return self._position
-
-    def readall(self) -> bytes:
-        start, self._position = self._position, max(self._position, self._size)
-        return self._fetch(start, self._size) if start < self._size else b""
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        at = self._position - self._held_from
-        if not 0 <= at < len(self._held):
-            grown = min(4 * at, _MOST_BYTES) if at == len(self._held) else 0
-            stop = min(self._position + max(len(buffer), grown, _FEWEST_BYTES), self._size)
-            self._held, self._held_from, at = self._fetch(self._position, stop), self._position, 0
-        part = self._held[at : at + len(buffer)]
-        buffer[: len(part)] = part
-        self._position += len(part)
-        return len(part)

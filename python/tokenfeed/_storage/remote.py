@@ -16,7 +16,8 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, extras, warn
 from tokenfeed._fetcher import urls
 from tokenfeed._fetcher.messages import Entry, Failure, Look, Read
-from tokenfeed._storage.fetching import RangeFile, store_for
+from tokenfeed._storage.fetching import store_for
+from tokenfeed._storage.ranges import RangeFile
 
 # Plain HTTP can't list. There, a folder is known by a file that lists its shards.
 _FOLDER_MARKS = ("tokenfeed.json", "index.json")
@@ -146,9 +147,14 @@ class Remote:
                 raise _error(other, result)  # type: ignore[arg-type]
         raise _error(url, entry)
 
-    def open(self, url: str) -> BinaryIO:
+    def version_of(self, url: str) -> str:
+        """A text that changes whenever the file does, as far as its server tells."""
+        entry = self._pinned(url)
+        return entry.etag or str(entry.modified or self._address(urls.split(url)[0]))
+
+    def open(self, url: str, *, ahead: bool) -> BinaryIO:
         fetch = functools.partial(self._store.ask, url, self._read(url))
-        return io.BufferedReader(RangeFile(self.size_of(url), fetch))
+        return io.BufferedReader(RangeFile(self.size_of(url), fetch, ahead=ahead))
 
     def file_at(self, path: str) -> _core.RemoteFile | None:
         """What the core reads a URL by. None for a path on this machine."""
@@ -157,6 +163,9 @@ class Remote:
         return _core.RemoteFile(self._store, self._read(path), self.size_of(path))
 
     def _read(self, url: str) -> bytes:
+        return pickle.dumps(Read(self._address(url), self._pinned(url)))
+
+    def _pinned(self, url: str) -> Entry:
         if isinstance(entry := self._entry(url), Failure):
             raise _error(url, entry)
         if entry.etag is None and entry.modified is not None and not self._has_warned:
@@ -165,7 +174,7 @@ class Remote:
                 f"{url}: the server gives no strong ETag, so a change to the file is noticed only "
                 "if its size or Last-Modified changes. Don't overwrite it during the run."
             )
-        return pickle.dumps(Read(self._address(url), entry))
+        return entry
 
     def _entry(self, url: str) -> Entry | Failure:
         folder, _, name = url.rpartition("/")

@@ -109,9 +109,11 @@ class Storage:
         return None
 
     @contextlib.contextmanager
-    def open(self, path: str) -> Iterator[BinaryIO]:
+    def open(self, path: str, *, ahead: bool = False) -> Iterator[BinaryIO]:
+        """With `ahead`, threads fetch what follows while a URL is read from start to end."""
         if is_url(path):
-            yield self.remote.open(path)
+            with self.remote.open(path, ahead=ahead) as file:
+                yield file
             return
         try:
             # Without O_NONBLOCK, opening a named pipe would wait for a writer.

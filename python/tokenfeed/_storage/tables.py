@@ -1,6 +1,8 @@
 """Reads Parquet and Arrow files a batch at a time."""
 
 import contextlib
+import functools
+import itertools
 import json
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO
@@ -8,50 +10,102 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tokenfeed._base import ShardError, extras
+from tokenfeed._base.ahead import chain_ahead
 from tokenfeed._base.errors import raise_if_out_of_memory
+from tokenfeed._storage.ranges import exact_view
 
 MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _MOST_ROWS = 256
 _BATCH_BYTES = 1 << 22
+_READ_BYTES = 1 << 23  # The most of one column that is read at a time, unless a page is larger.
+_HELD = 4  # Batches of a row group that is read ahead.
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def batches(path: str, file: BinaryIO, wanted: Collection[str]) -> Iterator[Any]:
-    """Yields record batches of the `wanted` columns. If the table has none, of all its columns."""
-    pyarrow = extras.require("pyarrow", f"{path} is an Arrow or Parquet table; reading it")
-    file.seek(max(file.seek(0, 2) - len(_END_OF_STREAM), 0))
-    tail = file.read()
-    file.seek(0)
-    head = file.read(6)
-    file.seek(0)
+class Table:
+    """A Parquet or Arrow file. Of a Parquet file, only what is asked for is read."""
 
-    def chosen(names: list[str]) -> list[str]:
-        return [name for name in names if name in wanted] or names
+    def __init__(self, path: str, file: BinaryIO) -> None:
+        self._pyarrow = extras.require(
+            "pyarrow", f"{path} is an Arrow or Parquet table; reading it"
+        )
+        self._path, self._file, self._metadata = path, file, None
+        self.num_rows: int | None = None  # An Arrow file doesn't say.
+        file.seek(0)
+        self._head = file.read(6)
+        with reading(path):
+            if self._head.startswith(b"PAR1"):
+                self._parquet = extras.require("pyarrow.parquet", f"reading {path}")
+                footer = self._parquet.ParquetFile(exact_view(file), pre_buffer=False)
+                self._metadata, self.num_rows = footer.metadata, footer.metadata.num_rows
+                names = footer.schema_arrow.names if self.num_rows else []
+            else:
+                names = next((batch.schema.names for batch in self._arrow_batches()), [])
+        self.names: list[str] = names  # Of all columns, or none if the table has no rows.
 
-    with reading(path):
-        if head.startswith(b"PAR1"):
-            parquet = extras.require("pyarrow.parquet", f"reading {path}")
-            table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            columns = chosen(table.schema_arrow.names)
-            for group in range(table.num_row_groups):
-                sizes = table.metadata.row_group(group)
+    def batches(
+        self, wanted: Collection[str], first: int = 0, threads: int = 0
+    ) -> Iterator[tuple[int, Any]]:
+        """Record batches of the `wanted` columns, or of all if it has none of those.
+
+        Each comes after the index of its first row. Row groups that end before row `first` are
+        passed over, and up to `threads` of the others are read ahead.
+        """
+        columns = [name for name in self.names if name in wanted] or self.names
+        with reading(self._path):
+            if self._metadata is None:
+                yield from _numbered(0, self._arrow_slices(columns))
+            elif threads:
+                groups = self._row_groups(columns, first)
+                yield from chain_ahead(groups, lambda done: min(2 * done + 2, threads), _HELD)
+            else:
+                yield from itertools.chain.from_iterable(self._row_groups(columns, first))
+
+    def _row_groups(self, columns: list[str], first: int) -> Iterator[Iterator[tuple[int, Any]]]:
+        assert self._metadata is not None
+        row = 0
+        for group in range(self._metadata.num_row_groups):
+            sizes = self._metadata.row_group(group)
+            if row + sizes.num_rows > max(first, row):
                 rows = _rows_at_once(sizes.num_rows, sizes.total_byte_size)
-                yield from table.iter_batches(rows, [group], columns, use_threads=False)
-            return
-        if head == b"ARROW1":
-            reader = pyarrow.ipc.open_file(file)
-            found = map(reader.get_batch, range(reader.num_record_batches))
-        elif tail == _END_OF_STREAM:
-            found = pyarrow.ipc.open_stream(file)
-        else:
-            # A stream that was cut off between two batches would otherwise read without an error.
-            raise OSError("the mark that ends an Arrow stream is missing")
-        for batch in found:
-            batch = batch.select(chosen(batch.schema.names))
+                yield _numbered(row, self._row_group(group, rows, columns))
+            row += sizes.num_rows
+
+    def _row_group(self, group: int, rows: int, columns: list[str]) -> Iterator[Any]:
+        table = self._parquet.ParquetFile(
+            exact_view(self._file),
+            metadata=self._metadata,
+            buffer_size=_READ_BYTES,
+            pre_buffer=False,
+        )
+        yield from table.iter_batches(rows, [group], columns, use_threads=False)
+
+    def _arrow_slices(self, columns: list[str]) -> Iterator[Any]:
+        for batch in self._arrow_batches():
+            batch = batch.select(columns)
             batch.validate(full=True)
             rows = _rows_at_once(batch.num_rows, batch.nbytes)
             for first in range(0, batch.num_rows, rows):
                 yield batch.slice(first, rows)
+
+    def _arrow_batches(self) -> Iterator[Any]:
+        if self._head == b"ARROW1":
+            reader = self._pyarrow.ipc.open_file(self._file)
+            found = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            (end := exact_view(self._file)).seek(max(end.size - len(_END_OF_STREAM), 0))
+            if end.read() != _END_OF_STREAM:
+                # A stream that was cut off between two batches would otherwise read without error.
+                raise OSError("the mark that ends an Arrow stream is missing")
+            self._file.seek(0)
+            found = self._pyarrow.ipc.open_stream(self._file)
+        return (batch for batch in found if batch.num_rows)
+
+
+def _numbered(row: int, batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+    for batch in batches:
+        yield row, batch
+        row += batch.num_rows
 
 
 @contextlib.contextmanager
@@ -68,37 +122,28 @@ def reading(path: str) -> Iterator[None]:
         ) from None
 
 
-def column_names(path: str, file: BinaryIO) -> list[str]:
-    """The names of all columns, or none if the table has no rows."""
-    return next((batch.schema.names for batch in batches(path, file, ())), [])
-
-
-def row_restorer(schema: Any, *, has_json_text: bool) -> Callable[[Any], dict[str, Any]]:
-    """A function that turns a row back into the record that was stored.
+def restorer(type: Any, *, has_json_text: bool) -> Callable[[Any], Any]:
+    """A function that turns a value of an Arrow type back into the one that was stored.
 
     A table gives each struct the keys of all the others in its column, as nulls, so those are
     dropped. `has_json_text` says that values of Arrow's JSON type are still to be parsed.
     """
     types = extras.require("pyarrow", "reading a table").types
-
-    def restorer(type: Any) -> Callable[[Any], Any]:
-        if getattr(type, "extension_name", None) == "arrow.json" and has_json_text:
-            return lambda text: None if text is None else json.loads(text)
-        if types.is_float32(type):
-            return lambda number: as_printed(number) if isinstance(number, float) else number
-        if types.is_struct(type):
-            inner = {field.name: restorer(field.type) for field in type}
-            return lambda struct: _restored(inner, struct, keep_nulls=False)
-        if types.is_map(type):
-            item = restorer(type.item_type)
-            return lambda pairs: pairs and {key: item(value) for key, value in dict(pairs).items()}
-        if types.is_nested(type) and hasattr(type, "value_type"):
-            item = restorer(type.value_type)
-            return lambda items: list(map(item, items)) if isinstance(items, list) else items
-        return lambda value: value
-
-    columns = {field.name: restorer(field.type) for field in schema}
-    return lambda row: _restored(columns, row, keep_nulls=True)
+    inner = functools.partial(restorer, has_json_text=has_json_text)
+    if getattr(type, "extension_name", None) == "arrow.json" and has_json_text:
+        return lambda text: None if text is None else json.loads(text)
+    if types.is_float32(type):
+        return lambda number: as_printed(number) if isinstance(number, float) else number
+    if types.is_struct(type):
+        fields = {field.name: inner(field.type) for field in type}
+        return lambda struct: _without_nulls(fields, struct)
+    if types.is_map(type):
+        item = inner(type.item_type)
+        return lambda pairs: pairs and {key: item(value) for key, value in dict(pairs).items()}
+    if types.is_nested(type) and hasattr(type, "value_type"):
+        item = inner(type.value_type)
+        return lambda items: list(map(item, items)) if isinstance(items, list) else items
+    return lambda value: value
 
 
 def as_printed(float32: float) -> float:
@@ -106,13 +151,13 @@ def as_printed(float32: float) -> float:
     return float(str(np.float32(float32)))
 
 
-def _restored(restorers: dict[str, Callable[[Any], Any]], values: Any, *, keep_nulls: bool) -> Any:
+def _without_nulls(restorers: dict[str, Callable[[Any], Any]], values: Any) -> Any:
     if not isinstance(values, dict):
         return values
     return {
         key: restorers[key](value) if key in restorers else value
         for key, value in values.items()
-        if keep_nulls or value is not None
+        if value is not None
     }
 
 
