@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenfeed._base import TokenfeedError, extras, warn
 from tokenfeed._formats.documents import Tokens
-from tokenfeed._tools.tokenizers import Tokenizer
+from tokenfeed._tools.tokenizers import Lengths, Tokenizer
 
 # Of a bundle of records, whose size is 2^18 characters. The reference is 10 to 20 times slower, so
 # checking these adds about a quarter to the time of encoding.
@@ -37,8 +37,11 @@ class Fast:
             return None
 
     def encode(self, text: str) -> Tokens:
-        ids, _ = self._engine.encode_batch_flat([text])
-        return np.frombuffer(ids, "<u4")
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
+        ids, edges = self._engine.encode_batch_flat(texts)
+        return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(edges, "<i8"))
 
     def check(self, texts: Sequence[str]) -> None:
         """Raises if the two engines differ on a sample of `texts`."""

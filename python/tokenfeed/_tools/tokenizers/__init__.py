@@ -10,9 +10,9 @@ from tokenfeed._storage.storage import LOCAL, Storage
 from tokenfeed._tools.tokenizers.built_in import Bytes, Esm2
 from tokenfeed._tools.tokenizers.coverage import Coverage
 from tokenfeed._tools.tokenizers.hugging_face import HuggingFace
-from tokenfeed._tools.tokenizers.interface import Span, Tokenizer, any_of
+from tokenfeed._tools.tokenizers.interface import Lengths, Span, Tokenizer, any_of
 
-__all__ = ["Coverage", "Span", "Tokenizer", "any_of", "load"]
+__all__ = ["Coverage", "Lengths", "Span", "Tokenizer", "any_of", "load"]
 
 
 def load(given: Any, storage: Storage = LOCAL, *, chat_template: str | None = None) -> Tokenizer:

@@ -1,6 +1,7 @@
 """Finds characters that a tokenizer leaves out without a word."""
 
 import unicodedata
+from collections.abc import Sequence
 
 from tokenfeed._tools.tokenizers.interface import Tokenizer
 
@@ -20,6 +21,11 @@ class Coverage:
     @property
     def has_all_of_ascii(self) -> bool:
         return len(self._kept_bytes) == 128
+
+    def check_all(self, texts: Sequence[str]) -> None:
+        """Raises ValueError if `encode_all` would lose a character without raising that itself."""
+        for text in texts:
+            self.check(text)
 
     def check(self, text: str) -> None:
         """Raises ValueError, naming a character, if the text's ids would lose any of it."""

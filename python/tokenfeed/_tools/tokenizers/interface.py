@@ -7,10 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from tokenfeed._base import ConfigError
 from tokenfeed._formats import vocabulary
 from tokenfeed._formats.documents import Tokens, Weights
+
+Lengths = npt.NDArray[np.int64]
 
 _PRIVATE = 0x100000  # Where Unicode's last plane starts, which is for private use.
 
@@ -26,6 +29,11 @@ class Span(NamedTuple):
 def any_of(texts: Collection[str]) -> str:
     """A regular expression for the longest of `texts` that matches."""
     return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"
+
+
+def joined(parts: Sequence[Tokens]) -> tuple[Tokens, Lengths]:
+    ids = np.concatenate(parts or [[]], dtype=np.uint32, casting="unsafe")
+    return ids, np.fromiter(map(len, parts), np.int64, len(parts))
 
 
 class Tokenizer(ABC):
@@ -54,9 +62,15 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Tokens) -> str: ...
 
-    def encode_all(self, texts: Sequence[str]) -> list[Tokens]:
-        """`encode` for each of many texts, none of which spells a special token."""
-        return list(map(self.encode, texts))
+    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
+        """The ids that `encode` gives for each text, in one array; and how many each text has."""
+        return joined(list(map(self.encode, texts)))
+
+    def spelling_specials(self, texts: Sequence[str]) -> list[int]:
+        """The indices of the texts that spell a special token."""
+        # Looking for one character is ten times as fast as the regular expression.
+        suspects = {i for first in self._firsts for i, text in enumerate(texts) if first in text}
+        return [i for i in sorted(suspects) if self.special.search(texts[i])]
 
     def ids_or_none(self, text: str) -> list[int] | None:
         try:
@@ -141,6 +155,10 @@ class Tokenizer(ABC):
     @functools.cached_property
     def special(self) -> re.Pattern[str]:
         return re.compile(any_of(self.specials))
+
+    @functools.cached_property
+    def _firsts(self) -> set[str]:
+        return {text[0] for text in self.specials}
 
     @functools.cached_property
     def _aliases(self) -> dict[str, str]:
