@@ -4,6 +4,8 @@ import functools
 import os
 import pickle
 import sys
+from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 from tokenfeed import _core, _fetcher
@@ -20,6 +22,20 @@ _TUNING = {
     b"TOKIO_WORKER_THREADS": b"2",
     b"HF_HUB_VERBOSITY": b"error",
 }
+
+
+def checked_options(options: Any) -> dict[str, Any]:
+    """A copy of the user's storage_options, which may be None."""
+    if not isinstance(options, Mapping | None):
+        raise ConfigError(f"storage_options must be a dict, not a {type(options).__name__}.")
+    checked = dict(options or {})
+    retries = checked.get("retry_config", {})
+    limit = retries.get("retry_timeout", timedelta()) if isinstance(retries, dict) else None
+    if not isinstance(limit, timedelta):
+        raise ConfigError(
+            'storage_options needs a retry_config like {"retry_timeout": timedelta(hours=1)}.'
+        )
+    return checked
 
 
 def store_for(options: dict[str, Any]) -> _core.Store:
