@@ -8,9 +8,10 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
+from rich.progress import Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from tokenfeed._formats.manifest import Manifest
@@ -51,7 +52,7 @@ def progress(
     if not console.is_terminal:
         yield _logger(description, total)
         return
-    columns = (*Progress.get_default_columns(), TimeElapsedColumn())
+    columns = (*Progress.get_default_columns(), TextColumn("left, after"), TimeElapsedColumn())
     with Progress(*columns, console=console, refresh_per_second=4) as bar:
         task = bar.add_task(description, total=total or None)
         yield lambda done: bar.update(task, completed=done)
@@ -60,14 +61,20 @@ def progress(
 
 def _logger(description: str, total: int | None) -> Callable[[int], None]:
     started = last = time.monotonic()
+    first: tuple[float, int] | None = None  # A job that continues has much done at its first call.
 
     def advance(done: int) -> None:
-        nonlocal last
-        if (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES:
-            last, amount = now, f"{done / total:.1%}" if total else f"{done:,}"
-            print(
-                f"{description}: {amount} after {now - started:,.0f} s", file=sys.stderr, flush=True
-            )
+        nonlocal last, first
+        now = time.monotonic()
+        first = first or (now, done)
+        if now - last < _SECONDS_BETWEEN_LINES:
+            return
+        last, amount = now, f"{done / total:.1%}" if total else f"{done:,}"
+        line = f"{description}: {amount} after {timedelta(seconds=round(now - started))}"
+        if total and first[1] < done < total:
+            left = (now - first[0]) * (total - done) / (done - first[1])
+            line += f", about {timedelta(seconds=round(left))} left"
+        print(line, file=sys.stderr, flush=True)
 
     return advance
 

@@ -18,6 +18,7 @@ from support import shards
 from support.helpers import contents_of, in_child, rows
 from tokenfeed import Corpus, ShardError
 from tokenfeed._formats.trees import find_data
+from tokenfeed._storage.storage import LOCAL
 from tokenfeed.compat import esm
 
 TOKENS = [5, 6, 7, 2] * 300
@@ -161,7 +162,7 @@ def test_a_glob_never_passes_over_a_folder(public_folder, pattern, cause):
         os.setuid(65534)
     for opening in (
         Corpus,
-        lambda path: find_data("INPUTS", path),
+        lambda path: find_data(LOCAL, "INPUTS", path),
         lambda path: esm.DistributedDataLoader(path, 4, 0, 1),
     ):
         with pytest.raises(ShardError, match=f"/b: .*{cause}"):

@@ -44,19 +44,20 @@ def chain_ahead(
     While stream i is in use, `width(i)` of them are open, and each holds up to `depth` items.
     Whenever the caller has to wait, the later ones may hold one more, up to `most_depth`.
     """
-    streams = iter(streams)
+    streams, most_depth = iter(streams), max(depth, most_depth)
     opened: collections.deque[_Reading[_Item]] = collections.deque()
     try:
         for done in itertools.count():
             more = itertools.islice(streams, max(width(done) - len(opened), 0))
-            opened.extend(_Reading(stream, depth) for stream in more)
+            opened.extend(_Reading(stream, min(depth, most_depth)) for stream in more)
             if not opened:
                 return
             while True:
-                if depth < most_depth and opened[0].items.empty():
-                    depth += 1
-                    for later in itertools.islice(opened, 1, None):
+                if opened[0].items.empty():
+                    opened[0].is_awaited.set()
+                    for later in itertools.islice(opened, 1, None) if depth < most_depth else ():
                         later.room.release()
+                    depth += 1
                 if isinstance(item := opened[0].items.get(), StopIteration):
                     break
                 if isinstance(item, BaseException):
@@ -69,19 +70,31 @@ def chain_ahead(
         for reading in opened:
             reading.is_wanted = False
             reading.room.release()
+            reading.is_awaited.set()
 
 
-class _Reading(Generic[_Item]):
-    """A thread that puts a stream's items in `items`, and then the exception that ended it."""
+def wait_until_needed() -> None:
+    """Within a stream of `chain_ahead`, keeps a very large item from being made ahead of time."""
+    if isinstance(thread := threading.current_thread(), _Reading):
+        thread.is_awaited.wait()
+
+
+class _Reading(threading.Thread, Generic[_Item]):
+    """Puts a stream's items in `items`, and then the exception that ended it."""
 
     def __init__(self, stream: Iterable[_Item], depth: int) -> None:
+        super().__init__(daemon=True)
         self.items: queue.SimpleQueue[_Item | BaseException] = queue.SimpleQueue()
-        self.room, self.is_wanted = threading.Semaphore(depth), True
-        threading.Thread(target=self._read, args=(iter(stream),), daemon=True).start()
+        self.room, self.is_awaited = threading.Semaphore(depth), threading.Event()
+        self.is_wanted, self._stream = True, iter(stream)
+        self.start()
 
-    def _read(self, stream: Iterator[_Item]) -> None:
+    def run(self) -> None:
         try:
             while self.room.acquire() and self.is_wanted:
-                self.items.put(next(stream))
+                item = next(self._stream)
+                self.is_awaited.clear()
+                self.items.put(item)
+                del item
         except BaseException as error:
             self.items.put(error)

@@ -15,7 +15,9 @@ from tokenfeed._tools.prepare.tasks import Task
 _OTHERS = {
     "inputs": Annotated[
         list[str],
-        typer.Argument(help="JSON Lines, JSON, text, CSV, Parquet or FASTA files; folders; globs."),
+        typer.Argument(
+            help="JSON Lines, JSON, text, CSV, Parquet or FASTA files; folders; globs; URLs."
+        ),
     ],
     "out": options.Out,
     "format": options.OutFormat,
@@ -26,7 +28,9 @@ _OTHERS = {
 def prepare(**given: Any) -> None:
     """Tokenise text, chats, preference pairs or proteins. Run it again to continue after a kill."""
     chosen = Options(**given)
-    reporting.run(find_data("INPUTS", chosen.inputs), chosen, Task.from_environment())
+    reporting.run(
+        find_data(chosen.storage, "INPUTS", chosen.inputs), chosen, Task.from_environment()
+    )
 
 
 def _for_typer(field: inspect.Parameter) -> inspect.Parameter:

@@ -53,7 +53,7 @@ class Documents:
                 ]
             )
         return Documents(
-            np.concatenate(tokens) if tokens else np.zeros(0, np.uint8),
+            tokens[0] if len(tokens) == 1 else np.concatenate(tokens or [np.zeros(0, np.uint8)]),
             np.fromiter(map(len, tokens), np.int64),
             joined,
             np.array(list(pairs), PAIR) if pairs else None,

@@ -138,6 +138,8 @@ class ShardWriter:
         rewritten.
         """
         if weights is None:
+            if ".weights" not in self._drafts and ".loss" not in self._drafts:
+                return
             weights = np.broadcast_to(np.float32(1), count)
         if ".weights" not in self._drafts and ((weights != 0) & (weights != 1)).any():
             for flags in self._flags_so_far():

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from tokenfeed._tools.prepare.inputs import Source
 from tokenfeed._tools.prepare.iterable import Records
 from tokenfeed._tools.prepare.options import Options
 
+_NAMES_DATA = re.compile(r"(s3|gs|az|hf)://\S+")
+
 
 @with_signature_of(Options)
 def prepare(inputs: Any, out: Any, **keywords: Any) -> Corpus:
@@ -22,10 +25,12 @@ def prepare(inputs: Any, out: Any, **keywords: Any) -> Corpus:
     summary go to standard error, unless `quiet`.
 
     Args:
-        inputs: A file, folder or glob, or a list of these. Or any iterable of records, such as a
-            list of dicts, a generator or a Hugging Face dataset.
+        inputs: A file, folder or glob, or a list of these; each may be a URL. Or any iterable of
+            records, such as a list of dicts, a generator or a Hugging Face dataset.
         out: The dataset's folder. If the same files and options made it already, it is only opened.
-        tokenizer: A Hugging Face name, folder or tokenizer object; "bytes"; or "esm2".
+        tokenizer: A Hugging Face name or folder; a tokenizer.json; "bytes"; "esm2"; or an object of
+            transformers, tokenizers or tiktoken.
+        storage_options: For URLs, as for `Corpus`.
     """
     options = Options(inputs, out, **keywords)
     from tokenfeed._tools.prepare import reporting  # Here, so that loading batches needs no rich.
@@ -38,7 +43,7 @@ def prepare(inputs: Any, out: Any, **keywords: Any) -> Corpus:
 
 def _found(inputs: Any, options: Options) -> Found | Source:
     if isinstance(inputs, str | os.PathLike):
-        return find_data("inputs", inputs)
+        return find_data(options.storage, "inputs", inputs)
     # Going through a dict of splits, or a DataFrame, would give the names of its parts.
     if isinstance(inputs, Mapping | bytes) or hasattr(inputs, "columns"):
         raise ConfigError(
@@ -53,7 +58,7 @@ def _found(inputs: Any, options: Options) -> Found | Source:
     # Strings in a list are paths. From elsewhere, such as a dataset's column, they are texts.
     is_text = bool(first) and isinstance(first[0], str)
     if first and (isinstance(first[0], os.PathLike) or (is_text and type(inputs) in (list, tuple))):
-        return find_data("inputs", [*first, *rest])
+        return find_data(options.storage, "inputs", [*first, *rest])
     if is_text and _is_a_path(first[0]):
         first += itertools.islice(rest, 1)
         if len(first) == 2 and _is_a_path(first[1]):
@@ -61,8 +66,12 @@ def _found(inputs: Any, options: Options) -> Found | Source:
                 f"inputs gives strings such as {first[0]!r}, which name files but would be taken "
                 "for texts. Pass paths as a list; or give each text as {'text': ...}."
             )
-    return Records(inputs, itertools.chain(first, rest), options.keys)
+    return Records(inputs, itertools.chain(first, rest), options)
 
 
 def _is_a_path(text: Any) -> bool:
-    return isinstance(text, str) and "/" in text and os.path.isfile(text)
+    return (
+        isinstance(text, str)
+        and "/" in text
+        and (os.path.isfile(text) or _NAMES_DATA.fullmatch(text) is not None)
+    )

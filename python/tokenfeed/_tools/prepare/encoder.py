@@ -1,8 +1,10 @@
 """Turns records into documents."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,20 +12,24 @@ import numpy as np
 from tokenfeed._base import ConfigError
 from tokenfeed._formats import kinds
 from tokenfeed._formats.documents import Documents, Tokens, Weights, pair_entry
-from tokenfeed._formats.names import split_named
 from tokenfeed._tools.prepare import proteins
 from tokenfeed._tools.prepare.chat.messages import Message
 from tokenfeed._tools.prepare.chat.serving import Server
 from tokenfeed._tools.prepare.chat.template import Setting, Template
+from tokenfeed._tools.prepare.encoded import Encoded, Numbers
 from tokenfeed._tools.prepare.fast import Fast
 from tokenfeed._tools.prepare.keys import Keys
+from tokenfeed._tools.prepare.long_texts import steps_of
 from tokenfeed._tools.prepare.options import Options
+from tokenfeed._tools.prepare.plain import MOST_AT_ONCE, Picker, Plain
 from tokenfeed._tools.prepare.records import (
     BadRecordError,
     EmptyRecordError,
+    LongText,
     OptionError,
     Record,
     checked_text,
+    too_long,
 )
 from tokenfeed._tools.prepare.shapes import Sample, sample_of
 from tokenfeed._tools.prepare.specials import Specials
@@ -36,19 +42,6 @@ class Example(NamedTuple):
     tokens: Tokens
     weights: Weights | None = None
     pair: tuple[Any, ...] | None = None
-
-
-@dataclass
-class Encoded:
-    """The result of encoding a list of records. Each record is known by its index in that list."""
-
-    documents: Documents
-    origins: list[int]  # For each document, the record that it came from.
-    notes: list[tuple[Note, ...]]  # For each record, what the summary counts it as.
-    kept: list[dict[str, kinds.Value]]  # With --keep, each document's values.
-    bad: dict[int, str]
-    # The last of the bad ones ends the job, even with --skip-bad. Later records were not tried.
-    is_fatal: bool = False
 
 
 class Encoder:
@@ -68,61 +61,115 @@ class Encoder:
         self._server = functools.cache(self._new_server)
         self._notes: list[Note] = []  # Of the record in hand.
         self._texts: list[str] = []  # Those of the records in hand that the fast engine encoded.
+        is_simple = not (keys.id or keys.kept or self.speller.may_take_texts)
+        self._picker = Picker(keys) if is_simple and storage == Sample("", "").storage else None
 
     def __call__(self, records: Sequence[Record]) -> Encoded:
+        self._texts = []
+        plain, documents = self._plain(records)
+        lines = np.array([record.line for record in records], np.int64)
+        if len(plain.indices) == len(records):
+            encoded = Encoded(documents, np.arange(len(records)), lines, *_numbered(plain.notes))
+        else:
+            tokens = map(Example, np.split(documents.tokens, documents.edges[1:-1]))
+            ready = dict(zip(plain.indices, zip(tokens, plain.notes, strict=False), strict=True))
+            encoded = self._one_by_one(records, lines, ready)
+        if self._fast:
+            self._fast.check(self._texts)
+        return encoded
+
+    def _plain(self, records: Sequence[Record]) -> tuple[Plain, Documents]:
+        """The records that can be encoded together, and their documents."""
+        tokenizer, nothing = self._tokenizer, (Plain([], [], []), Documents.of([], []))
+        plain = self._picker.plain_among(records) if self._picker else nothing[0]
+        if not (plain := plain.without(tokenizer.spelling_specials(plain.texts))).texts:
+            return nothing
+        try:
+            self.coverage.check_all(plain.texts)
+            ids, lengths = (self._fast or tokenizer).encode_all(plain.texts)
+        except ValueError:  # One by one, the record will be found.
+            return nothing
+        self._texts += plain.texts if self._fast else []
+        plain = plain.without(np.flatnonzero(lengths == 0).tolist())
+        return plain, self._documents(ids, lengths[lengths > 0])
+
+    def _documents(self, ids: Tokens, lengths: Numbers) -> Documents:
+        """`_document` for each of many texts."""
+        self._tokenizer.require_edges(is_answer=False)
+        head, tail, stops = self._head, self._tail, np.cumsum(lengths)
+        places = np.repeat([stops - lengths, stops], [len(head), len(tail)], axis=0).T.ravel()
+        marks = np.tile(np.concatenate((head, tail)), len(lengths))
+        # Marks at one place keep their order, so a tail comes before the next head.
+        tokens = np.insert(ids.astype(self._dtype, copy=False), places, marks)
+        return Documents(tokens, lengths + len(head) + len(tail))
+
+    def _one_by_one(
+        self,
+        records: Sequence[Record],
+        lines: Numbers,
+        ready: dict[int, tuple[Example, tuple[Note, ...]]],
+    ) -> Encoded:
         examples: list[Example] = []
         origins: list[int] = []
         ids: list[str | None] = []
         kept: list[dict[str, kinds.Value]] = []
-        notes, bad, self._texts, is_fatal = [], {}, [], False
+        notes, bad, fatal = [], {}, None
         for i, record in enumerate(records):
             try:
-                sample = sample_of(record, self._keys)
-                made = self._examples(sample, record.form == "fasta")
+                if i in ready:
+                    made, self._notes, id = [ready[i][0]], list(ready[i][1]), None
+                else:
+                    sample = sample_of(record, self._keys)
+                    made, id = self._examples(sample, record), sample.id
                 if self._keys.kept:
                     given = sample.columns or {}
                     kept += [{k: kinds.plain(k, given.get(k)) for k in self._keys.kept}] * len(made)
                 examples += made
                 origins += [i] * len(made)
-                ids += [sample.id] * len(made)
+                ids += [id] * len(made)
             except EmptyRecordError as error:
                 self._notes = [("left out", str(error))]
             except (BadRecordError, OptionError, kinds.KindError, RecursionError) as error:
                 is_deep = isinstance(error, RecursionError)
                 bad[i] = "its values are nested too deeply" if is_deep else str(error)
                 self._notes = [("left out", "bad")]
-                if is_fatal := isinstance(error, OptionError | kinds.KindError):
+                if isinstance(error, OptionError | kinds.KindError):
+                    fatal = i
                     break
             notes.append(tuple(dict.fromkeys(self._notes)))
-        if self._fast:
-            self._fast.check(self._texts)
         tokens, weights, pairs = zip(*examples, strict=True) if examples else ((), (), ())
         documents = Documents.of(tokens, weights, list(filter(None, pairs)))
         if any(id is not None for id in ids):
             documents = replace(documents, ids=ids)
         if len(set(origins)) < len(origins):
             documents = replace(documents, joins=np.diff(origins, prepend=-1) == 0)
-        return Encoded(documents, origins, notes, kept, bad, is_fatal)
+        unreadable = {i for i in bad if records[i].is_bad}
+        found = documents, np.array(origins, np.int64), lines
+        return Encoded(*found, *_numbered(notes), kept, bad, unreadable, fatal)
 
-    def _examples(self, sample: Sample, is_fasta: bool) -> list[Example]:
+    def _examples(self, sample: Sample, record: Record) -> list[Example]:
         if sample.storage != self._storage:
             raise BadRecordError(
                 f"the first record is {self._storage}, but this is {sample.storage}; a dataset "
                 "holds only one of these"
             )
-        self._notes = [("shape", sample.shape), *(("unused", key) for key in sample.unused)]
-        if split := sample.split and split_named(sample.split):
-            self._notes.append(("split", split))
-        quoted = self.specials.count
-        if not sample.replies:
+        self._notes, quoted, long = list(sample.notes), self.specials.count, record.long
+        if long:
+            stored = (sample.id, *((sample.columns or {}).get(name) for name in self._keys.kept))
+            if sample.replies or long.stand_in in stored or self.speller.is_for_residues:
+                raise too_long()
+            long = long if sample.prompt == long.stand_in else None  # Or its column is unused.
+        if long:
+            examples = [self._long_text(long)]
+        elif not sample.replies:
             assert isinstance(sample.prompt, str)
-            examples = [self._text(sample.prompt, sample.id, is_fasta)]
+            examples = [self._text(sample.prompt, sample.id, record.form == "fasta")]
         elif len(sample.replies) == 1:
             examples = self._reply(sample.prompt, sample.replies[0], sample.setting)
         else:
             examples = [self._pair(sample)]
         changes = {
-            "mended": sample.is_mended,
+            "mended": sample.is_mended or bool(long and long.is_mended),
             "quoted": self.specials.count > quoted,
             "divided": len(examples) > 1,
             "slow": bool(self._fast and sample.replies),
@@ -137,18 +184,45 @@ class Encoder:
             text = self.speller.spelled(text)
         quoted = self.specials.count
         ready, _ = self.specials.plain(text)
-        try:
+        with _as_bad_record():
+            if len(text) > MOST_AT_ONCE:
+                self.coverage.check_all(list(steps_of(text)))
+                return self._in_steps(steps_of(ready), split=False)
             self.coverage.check(text)
             if self.specials.count > quoted:
                 ids, _ = self._tokenizer.encode_weighing(ready, [])
             else:
                 ids = (self._fast or self._tokenizer).encode(ready)
                 self._texts += [ready] * bool(self._fast)
-        except ValueError as error:
-            raise BadRecordError(error) from None
         if not len(ids):
             raise EmptyRecordError("empty")
         return Example(self._document(ids))
+
+    def _long_text(self, text: LongText) -> Example:
+        def steps() -> Iterator[str]:
+            text.parts.reverse()
+            while text.parts:  # The text's memory is freed as that of the tokens grows.
+                self.coverage.check_all([step := text.parts.pop().decode()])
+                yield step
+
+        split = self.specials.long(text)
+        with _as_bad_record():
+            return self._in_steps(steps(), split=split)
+
+    def _in_steps(self, steps: Iterator[str], *, split: bool) -> Example:
+        def encode_fast(text: str) -> Tokens:
+            assert self._fast
+            self._fast.check([text])
+            return self._fast.encode(text)
+
+        self._tokenizer.require_edges(is_answer=False)
+        tokens = bytearray(self._head.data)  # It can grow without being copied.
+        for ids in self._tokenizer.encode_pieces(steps, self._fast and encode_fast, split=split):
+            tokens += ids.astype(self._dtype).data
+        if len(tokens) == self._head.nbytes:
+            raise EmptyRecordError("empty")
+        tokens += self._tail.data
+        return Example(np.frombuffer(tokens, self._dtype))
 
     def _document(self, ids: Tokens, *, is_answer: bool = False) -> Tokens:
         self._tokenizer.require_edges(is_answer=is_answer)
@@ -204,11 +278,9 @@ class Encoder:
         return [Example(ids.astype(self._dtype), weights) for ids, weights in encoded]
 
     def _encode(self, text: str, loss: list[Span]) -> tuple[Tokens, Weights]:
-        try:
+        with _as_bad_record():
             self.coverage.check(self._tokenizer.unquoted(checked_text("", text)))
             return self._tokenizer.encode_weighing(text, loss)
-        except ValueError as error:
-            raise BadRecordError(error) from None
 
     def _new_server(self, source: str) -> Server:
         template = Template(source, self._tokenizer.variables)
@@ -229,6 +301,24 @@ class Encoder:
             (side.tokens, side.weights) for side in chosen + rejected if side.weights is not None
         ]
         return _joined(sides, sample)
+
+
+@contextlib.contextmanager
+def _as_bad_record() -> Iterator[None]:
+    """A tokenizer raises ValueError for a text that it can't encode."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except ValueError as error:
+        raise BadRecordError(error) from None
+
+
+def _numbered(notes: list[tuple[Note, ...]]) -> tuple[list[tuple[Note, ...]], Numbers]:
+    """The distinct ones, in the order in which they first come; and for each, which of those."""
+    ways: dict[tuple[Note, ...], int] = {}
+    runs = [(ways.setdefault(same, len(ways)), len(list(run))) for same, run in groupby(notes)]
+    return list(ways), np.repeat(*np.array(runs, np.int64).reshape(-1, 2).T)
 
 
 def _joined(sides: list[tuple[Tokens, Weights]], sample: Sample) -> Example:

@@ -1,5 +1,6 @@
 """The sources of records, and reading those that are files."""
 
+import codecs
 import contextlib
 import io
 import json
@@ -13,12 +14,14 @@ from typing import Any, BinaryIO, TextIO
 from tokenfeed._base import ShardError, TokenfeedError
 from tokenfeed._storage import disk, tables
 from tokenfeed._storage.compression import decompressed
-from tokenfeed._storage.storage import LOCAL
-from tokenfeed._tools.prepare import cells, json_values, recognise, syntax
+from tokenfeed._storage.paths import is_url
+from tokenfeed._tools.prepare import cells, json_values, lines, recognise, rows, syntax
 from tokenfeed._tools.prepare.options import Options
-from tokenfeed._tools.prepare.records import UNREAD, Record
+from tokenfeed._tools.prepare.pieces import PIECE_BYTES, Piece, gathered
+from tokenfeed._tools.prepare.records import ENCODING_ADVICE, Record
 
 _HEAD_BYTES = 1 << 16
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 MEMORY_ADVICE = (
     "Run the same command with more memory or fewer --workers; it continues from the last finished "
     "shard."
@@ -34,19 +37,23 @@ class Source(ABC):
     size: int  # In bytes, or 0 if that is not known.
     identity: Any  # Is the same in a later run only if the records are.
     can_be_recognised = True  # If false, its identity is never the same.
-    format: str  # This and `unit` are known once a record has been read.
-    unit: str  # What Record.line counts.
+    format: str  # It is known once a piece has been read.
 
     @abstractmethod
-    def __iter__(self) -> Iterator[Record]: ...
+    def pieces(self, first: int = 0, threads: int = 0) -> Iterator[tuple[Piece, int]]:
+        """Each piece, with how many of `size` bytes have then been read.
+
+        Those before the place `first` may be left out. Up to `threads` may read ahead.
+        """
 
     def peek(self) -> Iterator[Record]:
         """The records, for one look at the first few. They are not used up."""
-        return iter(self)
+        return (record for piece, _ in self.pieces() for record in piece.records())
 
     @property
-    def bytes_read(self) -> int:
-        return 0
+    def unit(self) -> str:
+        """What Record.line counts."""
+        return {"table": "row", "records": "record"}.get(self.format, "line")
 
     def place(self, line: int) -> str:
         return f"{self.name}: {self.unit} {line}"
@@ -54,104 +61,113 @@ class Source(ABC):
 
 class File(Source):
     def __init__(self, path: str, options: Options) -> None:
-        self.name, self.format, self.unit = path, "table", "row"
-        self._options = options
-        self._file: BinaryIO | None = None
-        with LOCAL.open(path) as file:
+        self.name, self.format, self._options = path, "table", options
+        self._stamp: tuple[int, int] | None = None  # The fetcher notices if a URL's file changes.
+        storage = options.storage
+        # The identity has no folder, so that the file may be moved.
+        if is_url(path):
+            self.size = storage.size_of(path)
+            self.identity = (os.path.basename(path), self.size, storage.remote.version_of(path))
+            return
+        with storage.open(path) as file:
             self._stamp = _stamp_of(file)
-            # It has no folder, so that the file may be moved.
             self.identity = (os.path.basename(path), *self._stamp, zlib.crc32(file.read(4096)))
         self.size = self._stamp[0]
 
-    @property
-    def bytes_read(self) -> int:
-        return self._file.tell() if self._file and not self._file.closed else 0
+    def pieces(self, first: int = 0, threads: int = 0) -> Iterator[tuple[Piece, int]]:
+        with self._options.storage.open(self.name, ahead=threads > 0) as file:
+            try:
+                for piece in self._pieces(file, first, threads):
+                    self._require_unchanged(file)
+                    yield piece
+            except MemoryError:
+                raise OutOfMemoryError(
+                    f"{self.name}: memory ran out while it was read. {MEMORY_ADVICE}"
+                ) from None
+            except ShardError:
+                self._require_unchanged(file)  # A file that is being written may look damaged.
+                raise
+            self._require_unchanged(file)
 
-    def __iter__(self) -> Iterator[Record]:
-        line = 0
-        try:
-            for record in self._records():
-                line = record.line
-                yield record
-        except MemoryError:
-            where = (
-                f"{self.place(line)}: after this record" if line else f"{self.name}: at its start"
-            )
-            raise OutOfMemoryError(f"{where}, memory ran out. {MEMORY_ADVICE}") from None
+    def _require_unchanged(self, file: BinaryIO) -> None:
+        if self._stamp and (stamp := _stamp_of(file)) != self._stamp:
+            raise ShardError(
+                f"{self.name}: it changed while it was read; it had {self.size:,} bytes, and "
+                f"has {stamp[0]:,}. Once it is complete, start again in an empty folder."
+            ) from None
 
-    def _records(self) -> Iterator[Record]:
-        with LOCAL.open(self.name) as file:
-            self._file = file
-            with decompressed(self.name, file) as content:
-                head = content.read(_HEAD_BYTES)
-            with decompressed(self.name, file) as content:
-                is_table = head.startswith(tables.MAGICS) and self._options.input_format is None
-                yield from self._rows(content, file) if is_table else self._text(content, head)
-            if (stamp := _stamp_of(file)) != self._stamp:
-                raise ShardError(
-                    f"{self.name}: it changed while it was read; it had {self.size:,} bytes, and "
-                    f"has {stamp[0]:,}. Once it is complete, start again in an empty folder."
-                )
-
-    def _rows(self, content: BinaryIO, file: BinaryIO) -> Iterator[Record]:
-        with contextlib.ExitStack() as stack:
+    def _pieces(self, file: Any, first: int, threads: int) -> Iterator[tuple[Piece, int]]:
+        with decompressed(self.name, file) as content, contextlib.ExitStack() as stack:
+            stream: Any = content
+            if content is not file or not self._is_table(file):
+                stream = io.BufferedReader(stream, _HEAD_BYTES)  # To peek further.
+                stack.callback(stream.detach)
+            if not self._is_table(stream):
+                self.format = "text"
+                yield from ((piece, file.tell()) for piece in self._text(stream))
+                return
             if content is not file:
-                content = stack.enter_context(_unpacked(content))
-            keys, row = self._options.keys, 0
-            names = tables.column_names(self.name, content)
-            if names and keys.shape_for(names) is None:
-                raise ShardError(f"{self.name}: {keys.misfit(names)}.")
-            unread = dict.fromkeys(names, UNREAD)
-            wanted = keys.wanted_among(names)
-            kept = [name for name in keys.kept if name in names]
-            for batch in tables.batches(self.name, content, wanted.union(kept)):
-                restore = tables.row_restorer(batch.schema, has_json_text=True)
-                try:
-                    values = list(map(restore, batch.to_pylist()))
-                except (RecursionError, ValueError) as error:
-                    raise ShardError(f"{self.place(row + 1)} or soon after: {error}.") from None
-                for value in values:
-                    own = {
-                        name: value[name] if name in wanted else value.pop(name) for name in kept
-                    }
-                    size = batch.nbytes // len(values)
-                    yield Record(row := row + 1, size, unread | value, kept=own or None)
+                stream = stack.enter_context(_unpacked(stream))
+            table = tables.Table(self.name, stream)
+            for piece in rows.pieces(self.name, table, self._options.keys, first, threads):
+                done = self.size * piece.stop // table.num_rows if table.num_rows else file.tell()
+                yield piece, done
 
-    def _text(self, content: BinaryIO, head: bytes) -> Iterator[Record]:
-        # Bytes that aren't UTF-8 are kept in the text, so that the error can name their record.
-        encoding = json.detect_encoding(head)
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-        start = head.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
+    def _is_table(self, content: Any) -> bool:
+        return self._options.input_format is None and content.peek(8).startswith(tables.MAGICS)
+
+    def _text(self, content: io.BufferedReader) -> Iterator[Piece]:
+        options, head = self._options, content.peek(_HEAD_BYTES)
         if head[257:262] == b"ustar":
             raise ShardError(f"{self.name}: this is a tar archive. Unpack it, and name its folder.")
-        self.format = self._options.input_format or recognise.format_of(
-            self.name, start, self._options.keys
-        )
-        self.unit = "line"
-        text = io.TextIOWrapper(content, encoding, errors)
+        encoding = self._encoding_of(head)
+        start = head.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
+        self.format = options.input_format or recognise.format_of(self.name, start, options.keys)
+        # Bytes that can't be decoded are kept in the text, so that the error can name their record.
+        is_wide = encoding.startswith(("utf-16", "utf-32"))
+        text = io.TextIOWrapper(content, encoding, "strict" if is_wide else "surrogateescape")
         try:
-            yield from self._parse(self.format, text)
+            if self.format == "jsonl" or (self.format, options.text_unit) == ("text", "line"):
+                blocks = iter(lambda: content.read(PIECE_BYTES), b"")
+                if not encoding.startswith("utf-8"):
+                    texts = iter(lambda: text.read(PIECE_BYTES), "")
+                    blocks = (part.encode(errors="surrogatepass") for part in texts)
+                yield from lines.pieces(blocks, is_json=self.format == "jsonl")
+            else:
+                yield from gathered(self._parse(text))
         except syntax.LostTrackError as error:
             line, cause = error.args
             raise ShardError(f"{self.place(line)}: {cause}.") from None
-        except UnicodeDecodeError as error:
+        except UnicodeError as error:
             raise ShardError(
-                f"{self.name}: it starts as {encoding} text, but is not ({error.reason}). Save it "
-                "as UTF-8."
+                f"{self.name}: it is not all {encoding} text "
+                f"({getattr(error, 'reason', error)}); {ENCODING_ADVICE}."
             ) from None
         finally:
             text.detach()
 
-    def _parse(self, format: str, text: TextIO) -> Iterator[Record]:
-        if format == "jsonl":
-            return syntax.lines(text, is_json=True)
-        if format == "json":
-            return json_values.records(text, self._options.keys)
-        if format in ("csv", "tsv"):
-            return cells.table(text, self._options.keys, quoted=format == "csv")
-        if format == "fasta":
+    def _encoding_of(self, head: bytes) -> str:
+        given = self._options.encoding
+        if given is None or given.startswith("utf-8") or head.startswith(_BYTE_ORDER_MARKS):
+            return json.detect_encoding(head)
+        with contextlib.suppress(UnicodeDecodeError):
+            # Text in another encoding is hardly ever valid UTF-8 too, unless it is all ASCII.
+            if "utf-" not in given and not codecs.utf_8_decode(head)[0].isascii():
+                raise ShardError(
+                    f"{self.name}: this is UTF-8, which --encoding {given} would garble. Leave "
+                    "out that option; or if other inputs need it, save those as UTF-8."
+                )
+        return given
+
+    def _parse(self, text: TextIO) -> Iterator[Record]:
+        keys = self._options.keys
+        if self.format == "json":
+            return json_values.records(text, keys)
+        if self.format in ("csv", "tsv"):
+            return cells.table(text, keys, quoted=self.format == "csv")
+        if self.format == "fasta":
             return syntax.fasta(text)
-        return syntax.TEXT_UNITS[self._options.text_unit](text)
+        return syntax.whole(text) if self._options.text_unit == "file" else syntax.paragraphs(text)
 
 
 def _stamp_of(file: BinaryIO) -> tuple[int, int]:

@@ -6,39 +6,30 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures.process import BrokenProcessPool
-from typing import NamedTuple
 
-from tokenfeed._base import ShardError, warn
+import numpy as np
+
+from tokenfeed._base import ConfigError, ShardError, warn
 from tokenfeed._corpus import Corpus
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._storage.paths import absolute, as_path
 from tokenfeed._tools import inspect, tokenizers
-from tokenfeed._tools.prepare.encoder import Encoded, Encoder
+from tokenfeed._tools.prepare.bundles import Bundler, Result
+from tokenfeed._tools.prepare.encoded import Encoded
+from tokenfeed._tools.prepare.encoder import Encoder
 from tokenfeed._tools.prepare.inputs import MEMORY_ADVICE, OutOfMemoryError, Source
 from tokenfeed._tools.prepare.journal import Journal, Progress
 from tokenfeed._tools.prepare.keeping import Keeper
 from tokenfeed._tools.prepare.options import Options
-from tokenfeed._tools.prepare.pool import Pool, without_tokenizer_threads
+from tokenfeed._tools.prepare.pool import DiedError, Pool, without_tokenizer_threads
 from tokenfeed._tools.prepare.recipe import Recipe
-from tokenfeed._tools.prepare.records import BadRecordError, Record
 from tokenfeed._tools.prepare.summary import Tally
 from tokenfeed._tools.prepare.survey import SKIP_ADVICE, Survey
 from tokenfeed._tools.prepare.tasks import Task, default_workers
 from tokenfeed._write import series
 
-_BUNDLE_CHARACTERS = 1 << 18
-_BUNDLE_RECORDS = 2048
+_STEPS = 1_000_000  # Of progress.
 _ENOUGH_TOKENS = 1 << 16  # To judge the share of unknown ones by.
-
-
-class _Bundle(NamedTuple):
-    """Consecutive records of one file, which a worker encodes in one call."""
-
-    records: list[Record]
-    file: int  # The file's index among the sources.
-    first: int  # The index, in that file, of the bundle's first record.
-    bytes_done: int
 
 
 class Job:
@@ -55,18 +46,33 @@ class Job:
         self._own = self._task.share([source.size for source in sources])
         if options.limit:  # Only a task that reads from the start can count the first records.
             self._own = [] if self._task.number else list(range(len(sources)))
-        self.total_bytes = sum(sources[i].size for i in self._own)
+        if options.token_limit and self._task.total > 1:
+            raise ConfigError(
+                f"--max-tokens needs one task, but there are {self._task.total}, and none knows "
+                "what the others have made. Start the command once, or name fewer files instead."
+            )
+        sizes = itertools.accumulate((sources[i].size for i in self._own), initial=0)
+        *before, self._total_bytes = sizes
+        self._bytes_before = dict(zip(self._own, before, strict=True))
+        # What progress is counted up to. If it is 0, the end is not known, and records are counted.
+        self.total = _STEPS if self._total_bytes or options.limit or options.token_limit else 0
         self.new_tokens = 0
         self.manifest: Manifest | None = None  # Stays None while other tasks are still at work.
         self._reused_shards = 0
         self._splits: dict[int, set[str]] = {}  # For each file, what its column "split" has said.
-        self._formats: collections.Counter[str] = collections.Counter()
+        self._formats: dict[int, str] = {}  # Of each file that has been read.
 
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
         workers = self._options.workers or default_workers(self._task)
-        with without_tokenizer_threads(), Pool(self._set_up(), workers) as self._pool:
-            yield
+        may_stop = bool(self._options.limit or self._options.token_limit)
+        with without_tokenizer_threads():
+            self._bundler = work = Bundler(
+                self._sources, self._set_up(), workers, may_stop=may_stop
+            )
+            self._pool = Pool(work.read, work.encode, workers, reads_apart=work.reads_files)
+            with contextlib.closing(self._pool):
+                yield
 
     def run(self, on_progress: Callable[[int], None], on_skip: Callable[[str], None]) -> None:
         if self.manifest:
@@ -76,7 +82,7 @@ class Job:
                 self._reused_shards = len(self._journal.shards)
                 if not progress.done:
                     self._write(progress, on_progress, on_skip)
-                on_progress(self.total_bytes)
+                on_progress(self.total or progress.tally.records)
                 self.manifest = self._journal.publish(self._template)
         if slow := self.manifest and Tally.of(self.manifest).changed("slow"):
             warn(
@@ -93,8 +99,11 @@ class Job:
                 facts["skipped"] += f"; the bad ones are listed in {lists}"
             shard = Corpus(os.path.join(self._out, self.manifest.shards[0].name + ".bin"))
             facts["first"] = inspect.first_document(shard, self._tokenizer.decode)
-        if self._formats:
-            facts["read"] = ", ".join(f"{n:,} file(s) as {f}" for f, n in self._formats.items())
+            made, wanted = self.manifest.counts["num_tokens"], self._options.token_limit or 0
+            if made < wanted:
+                facts["short"] = f"the inputs ended {wanted - made:,} tokens before --max-tokens"
+        if formats := collections.Counter(self._formats.values()):
+            facts["read"] = ", ".join(f"{n:,} file(s) as {f}" for f, n in formats.items())
         if self._reused_shards:
             facts["reused"] = f"{self._reused_shards:,} shards, from an earlier run"
         return facts
@@ -134,37 +143,38 @@ class Job:
         shards = series.Series(self._out, self._template, size, task, self._journal.shards)
         tally, counted = progress.tally, (0, 0)
 
-        def count_up_to(bundle: _Bundle, encoded: Encoded, record: int, document: int) -> None:
-            """Counts the bundle's records and documents from those `counted` up to these."""
+        def count_up_to(result: Result, record: int, document: int) -> None:
+            """Counts the result's records and documents from those `counted` up to these."""
             nonlocal counted
-            source = self._sources[bundle.file]
-            tally.add_records(encoded.notes[counted[0] : record])
+            source, encoded = self._sources[result.label.file], result.encoded
+            tally.add_records(encoded.counts_of_notes(counted[0], record))
             documents = encoded.documents.part(counted[1], document)
             tally.add_documents(documents, self._tokenizer.unknown_id)
-            for i in filter(encoded.bad.__contains__, range(counted[0], record)):
-                self._journal.skip(source.name, source.unit, bundle.records[i].line, encoded.bad[i])
-                on_skip(f"{source.place(bundle.records[i].line)}: {encoded.bad[i]}.")
+            for i, cause in encoded.bad.items():
+                if counted[0] <= i < record:
+                    self._journal.skip(source.name, source.unit, int(encoded.lines[i]), cause)
+                    on_skip(f"{source.place(encoded.lines[i])}: {cause}.")
             counted = (record, document)
 
-        def save(bundle: _Bundle, encoded: Encoded, first: int, cut: int) -> None:
-            count_up_to(bundle, encoded, record := encoded.origins[first + cut], first + cut)
-            progress.file, progress.record = bundle.file, bundle.first + record
+        def save(result: Result, first: int, cut: int) -> None:
+            count_up_to(result, record := int(result.encoded.origins[first + cut]), first + cut)
+            progress.file, progress.record = result.label.file, int(result.places[record])
             self._journal.save(progress, shards.finished)
 
-        bundles = self._bundles(progress.file, progress.record, tally.records)
         try:
-            for bundle, encoded in self._pool.results(bundles, lambda bundle: bundle.records):
-                self._refuse_bad(bundle, encoded, has_others=bool(tally.tokens or encoded.origins))
-                self._refuse_mixed_splits(bundle, encoded)
-                counted = (0, 0)
-                source = self._sources[bundle.file]
-                parts = self._keeper.parts(source, bundle.records, encoded, progress.kinds)
-                for first, documents, kinds in parts:
+            for result in self._results(progress):
+                (file, _, bytes_read), encoded, counted = result.label, result.encoded, (0, 0)
+                source = self._sources[file]
+                self._refuse_bad(
+                    source, encoded, has_others=bool(tally.tokens or len(encoded.origins))
+                )
+                self._refuse_mixed_splits(file, encoded)
+                for first, documents, kinds in self._keeper.parts(source, encoded, progress.kinds):
                     progress.kinds = kinds
-                    shards.add(documents, functools.partial(save, bundle, encoded, first))
-                count_up_to(bundle, encoded, len(bundle.records), len(encoded.documents))
+                    shards.add(documents, functools.partial(save, result, first))
+                count_up_to(result, len(encoded), len(encoded.documents))
                 self.new_tokens += len(encoded.documents.tokens)
-                on_progress(bundle.bytes_done if self.total_bytes else tally.records)
+                on_progress(self._done(self._bytes_before[file] + bytes_read, tally))
                 if tally.tokens >= _ENOUGH_TOKENS:
                     self._refuse_unknown(tally)
             self._refuse_unknown(tally)
@@ -172,36 +182,59 @@ class Job:
             self._journal.save(progress, shards.finish())
         except OutOfMemoryError:
             raise
-        except (BrokenProcessPool, MemoryError):
-            raise self._out_of_memory() from None
+        except (DiedError, MemoryError):
+            raise self._out_of_memory(progress) from None
         finally:
             shards.discard()
 
-    def _out_of_memory(self) -> OutOfMemoryError:
+    def _results(self, progress: Progress) -> Iterator[Result]:
+        """Those after the last finished shard, up to --limit or --max-tokens."""
+        options, files = self._options, [file for file in self._own if file >= progress.file]
+        first = progress.record if files[:1] == [progress.file] else 0
+        for result in self._pool.results(files, first):
+            label, encoded, stops = result.label, result.encoded, []
+            # Only the process that reads a file finds out its format.
+            self._formats[label.file] = self._sources[label.file].format = label.format
+            if options.limit:
+                stops.append(options.limit - progress.tally.records)
+            if options.token_limit:
+                left = options.token_limit - progress.tally.tokens
+                last = np.searchsorted(encoded.documents.edges[1:], left)
+                stops += (encoded.origins[last : last + 1] + 1).tolist()
+            if stops and min(stops) <= len(encoded):
+                yield result._replace(encoded=encoded.up_to(min(stops)))
+                return
+            yield result
+
+    def _done(self, bytes_read: int, tally: Tally) -> int:
+        """How much of `total`, by whichever end is nearest."""
+        counts = (bytes_read, tally.records, tally.tokens)
+        ends = (self._total_bytes, self._options.limit, self._options.token_limit)
+        shares = (count * _STEPS // end for count, end in zip(counts, ends, strict=True) if end)
+        return min(max(shares), _STEPS) if self.total else tally.records
+
+    def _out_of_memory(self, progress: Progress) -> OutOfMemoryError:
         """Names the likeliest record."""
-        sizes = ((r.size, -b.file, -r.line) for b in self._pool.under_way for r in b.records)
-        size, file, line = max(sizes, default=(0, 0, -1))
-        return OutOfMemoryError(
-            f"{self._sources[-file].place(-line)}: memory ran out, or a worker was killed. "
-            f"This was the longest record in hand, with {size:,} characters. {MEMORY_ADVICE}"
-        )
+        cause = "memory ran out, or a worker was killed."
+        if found := self._bundler.longest_in_hand():
+            cause += f" This was the longest record in hand, with {found[1]:,} characters."
+        place = found[0] if found else self._sources[max([progress.file, *self._formats])].name
+        return OutOfMemoryError(f"{place}: {cause} {MEMORY_ADVICE}")
 
-    def _refuse_bad(self, bundle: _Bundle, encoded: Encoded, *, has_others: bool) -> None:
-        if not encoded.bad or (self._options.skip_bad and not encoded.is_fatal):
-            return
-        i = max(encoded.bad) if self._options.skip_bad else min(encoded.bad)
-        is_fatal = encoded.is_fatal and i == max(encoded.bad)
-        # Skipping is no way out if it would leave nothing.
-        helps = not is_fatal and (has_others or _is_bad(bundle.records[i]))
-        place = self._sources[bundle.file].place(bundle.records[i].line)
-        raise ShardError(f"{place}: {encoded.bad[i]}." + SKIP_ADVICE * helps)
+    def _refuse_bad(self, source: Source, encoded: Encoded, *, has_others: bool) -> None:
+        stopping = [i for i in encoded.bad if i == encoded.fatal or not self._options.skip_bad]
+        for i in stopping[:1]:
+            # Skipping is no way out if it would leave nothing.
+            helps = i != encoded.fatal and (has_others or i in encoded.unreadable)
+            cause = f"{encoded.bad[i]}.{SKIP_ADVICE * helps}"
+            raise ShardError(f"{source.place(encoded.lines[i])}: {cause}")
 
-    def _refuse_mixed_splits(self, bundle: _Bundle, encoded: Encoded) -> None:
-        splits = self._splits.setdefault(bundle.file, set())
-        splits |= {name for notes in set(encoded.notes) for kind, name in notes if kind == "split"}
+    def _refuse_mixed_splits(self, file: int, encoded: Encoded) -> None:
+        splits = self._splits.setdefault(file, set())
+        splits |= {name for notes in encoded.notes for kind, name in notes if kind == "split"}
         if len(splits) > 1:
             raise ShardError(
-                f"{self._sources[bundle.file].name}: by the column 'split', this has records of "
+                f"{self._sources[file].name}: by the column 'split', this has records of "
                 f"{' and '.join(sorted(splits))}, so a held-out set would be trained on. Keep only "
                 "one split's records; or to take them all, pass --ignore split."
             )
@@ -214,38 +247,3 @@ class Job:
                 f"{self._tokenizer.name!r} is not made for this data. Use another, or pass "
                 "--allow unknown."
             )
-
-    def _bundles(self, first_file: int, first_record: int, records_done: int) -> Iterator[_Bundle]:
-        bytes_done = 0
-        left = self._options.limit - records_done if self._options.limit else None
-        for file in self._own:
-            source = self._sources[file]
-            if file >= first_file and left != 0:
-                number = first_record if file == first_file else 0
-                stop = None if left is None else number + left
-                for records in _gathered(itertools.islice(source, number, stop)):
-                    yield _Bundle(records, file, number, bytes_done + source.bytes_read)
-                    number += len(records)
-                    if _is_bad(records[-1]) and not self._options.skip_bad:
-                        # This bad record will end the job, so read no further: if it is huge, its
-                        # end may be far off.
-                        return
-                left = None if stop is None else stop - number
-                self._formats[source.format] += 1
-            bytes_done += source.size
-
-
-def _is_bad(record: Record) -> bool:
-    return isinstance(record.value, BadRecordError)
-
-
-def _gathered(records: Iterator[Record]) -> Iterator[list[Record]]:
-    bundle, size = [], 0
-    for record in records:
-        bundle.append(record)
-        size += record.size
-        if size >= _BUNDLE_CHARACTERS or len(bundle) == _BUNDLE_RECORDS or _is_bad(record):
-            yield bundle
-            bundle, size = [], 0
-    if bundle:
-        yield bundle

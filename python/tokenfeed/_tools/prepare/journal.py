@@ -37,7 +37,8 @@ class Progress:
     tasks: int
     num_shards: int = 0
     log_bytes: tuple[int, int] = (0, 0)
-    file: int = 0  # `file` and `record` say where in the inputs the next shard starts.
+    # Where the next shard starts: the input's index, and a place in that, as `Piece` counts them.
+    file: int = 0
     record: int = 0
     tally: Tally = field(default_factory=Tally)
     done: bool = False

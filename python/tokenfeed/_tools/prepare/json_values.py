@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from tokenfeed._tools.prepare.keys import Keys
-from tokenfeed._tools.prepare.records import MAX_CHARACTERS, Record, too_long
+from tokenfeed._tools.prepare.long_texts import STEP, JsonScanner
+from tokenfeed._tools.prepare.records import MAX_CHARACTERS, BadRecordError, Record
 from tokenfeed._tools.prepare.syntax import LostTrackError
 
-_STEP = 1 << 18
 _SPACE = re.compile(r"[\s\ufeff]*")
 _DECODE = json.JSONDecoder().raw_decode
 # The keys under which a file may have all its records, as in {"data": [...]}.
@@ -111,7 +111,7 @@ class _JsonStream:
             assert space
             self.step(space.end() - self.at)
             # Enough must be held to judge how the next value starts.
-            if len(self.held) - self.at > _STEP // 4 or not self._read():
+            if len(self.held) - self.at > STEP // 4 or not self._read():
                 return self.held[self.at : self.at + 1]
 
     def step(self, count: int = 1) -> None:
@@ -134,19 +134,34 @@ class _JsonStream:
             except json.JSONDecodeError as error:
                 is_open = error.pos > len(self.held) - 16 or error.msg.startswith("Unterminated")
                 if is_open and len(self.held) - self.at > MAX_CHARACTERS:
-                    raise LostTrackError(self.line, too_long()) from None
+                    return self._long_value()
                 if is_open and self._read():
                     continue
                 line = self.line + self.held.count("\n", self.at, error.pos)
                 raise LostTrackError(line, f"this is not valid JSON ({error.msg})") from None
             except (RecursionError, ValueError) as error:
                 raise LostTrackError(self.line, f"this JSON can't be read ({error})") from None
-            size = end - self.at
-            value = too_long() if size > MAX_CHARACTERS else self.held[self.at : end]
-            record = Record(self.line, size, value, "json")
+            if (size := end - self.at) > MAX_CHARACTERS:
+                return self._long_value()
+            record = Record(self.line, size, self.held[self.at : end], "json")
             self.step(size)
             self.is_first = False
             return record
+
+    def _long_value(self) -> Record:
+        def steps() -> Iterator[str]:
+            while self.at < len(self.held) or self._read():
+                self.step(len(step := self.held[self.at : self.at + STEP]))
+                yield step
+
+        line, scanner = self.line, JsonScanner(steps())
+        try:
+            record = scanner.record(line)
+        except BadRecordError as error:
+            raise LostTrackError(line, error) from None
+        self.at, self.line = self.at - len(scanner.rest), self.line - scanner.rest.count("\n")
+        self.is_first = False
+        return record
 
     def _read(self) -> bool:
         """Reads more text, and returns whether there was any.
@@ -154,6 +169,6 @@ class _JsonStream:
         A value is parsed again after each read. Doubling the text held keeps that to a few times.
         """
         held = len(self.held) - self.at
-        if more := self._text.read(max(_STEP, min(held, MAX_CHARACTERS - held))):
+        if more := self._text.read(max(STEP, min(held, MAX_CHARACTERS - held))):
             self.held, self.at = self.held[self.at :] + more, 0
         return bool(more)

@@ -1,6 +1,5 @@
 """Gives documents the columns that --keep names; see docs/internals/prepare.md."""
 
-import copy
 import functools
 import itertools
 import math
@@ -12,10 +11,10 @@ from tokenfeed._base import ShardError
 from tokenfeed._formats import columns, kinds
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.kinds import KindError, Kinds, Value
-from tokenfeed._tools.prepare.encoder import Encoded
+from tokenfeed._tools.prepare.encoded import Encoded
 from tokenfeed._tools.prepare.inputs import Source
 from tokenfeed._tools.prepare.options import Options
-from tokenfeed._tools.prepare.records import BadRecordError, Record
+from tokenfeed._tools.prepare.records import Record
 
 # As JSON spells a number, and so not 007 or +49.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(?P<rest>(\.[0-9]+)?(e[-+]?[0-9]+)?)")
@@ -32,7 +31,7 @@ class Keeper:
             columns.arrow()  # If pyarrow is missing, say so before anything slow is done.
 
     def parts(
-        self, source: Source, records: list[Record], encoded: Encoded, held: Kinds
+        self, source: Source, encoded: Encoded, held: Kinds
     ) -> Iterator[tuple[int, Documents, Kinds]]:
         """Yields the documents in parts, each with its first one's index and the kinds so far.
 
@@ -44,11 +43,11 @@ class Keeper:
             return
         rows = []
         for origin, row in zip(encoded.origins, encoded.kept, strict=True):
-            values = self._of_cells(row) if records[origin].form == "cells" else row
+            values = self._of_cells(row) if source.format in ("csv", "tsv") else row
             try:
                 held = kinds.merged(held, kinds.kinds_of(values))
             except KindError as error:
-                raise ShardError(f"{source.place(records[origin].line)}: {error}.") from None
+                raise ShardError(f"{source.place(encoded.lines[origin])}: {error}.") from None
             rows.append((held, values))
         first = 0
         for same, group in itertools.groupby(rows, lambda row: row[0]):
@@ -90,9 +89,8 @@ class Keeper:
         return {name for name, kind in held.items() if kind != kinds.NULL}
 
     def _rows(self) -> Iterator[tuple[Source, Record]]:
-        # A file knows how far it has been read, and the job is in the middle of one.
-        for source in map(copy.copy, self._sources):
-            good = (record for record in source if not isinstance(record.value, BadRecordError))
+        for source in self._sources:
+            good = (record for record in source.peek() if not record.is_bad)
             for record in itertools.takewhile(lambda record: record.form == "cells", good):
                 yield source, record
 

@@ -1,20 +1,25 @@
 """The options of `prepare`, checked before anything slow is done."""
 
+import codecs
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from fractions import Fraction
 from typing import Annotated, Any, NamedTuple
 
 from tokenfeed._base import ConfigError, check
+from tokenfeed._storage.fetching import checked_options
 from tokenfeed._storage.paths import as_path
 from tokenfeed._storage.remote import Remote
 from tokenfeed._storage.storage import LOCAL, Storage
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.proteins import GAPS
-from tokenfeed._tools.prepare.syntax import TEXT_UNITS
 from tokenfeed._write import series
 
 _FORMATS = ("jsonl", "json", "csv", "tsv", "fasta", "text")
+_TEXT_UNITS = ("line", "paragraph", "file")
+_AMOUNT = re.compile(r"(\d{1,20}(?:\.\d{1,20})?(?:e\d{1,2})?)([kmbt]?)")
 _ALLOWANCES = ("dna", "lists", "promptless", "repeats", "roles", "unknown")
 
 
@@ -77,7 +82,11 @@ class Options:
     input_format: Annotated[
         str | None, Flag(f"{', '.join(_FORMATS)}. Default: by content.", name="--from")
     ] = None
+    encoding: Annotated[str | None, Flag("Of text that is not Unicode, such as cp1252.")] = None
     limit: Annotated[int | None, Flag("Read only this many records.")] = None
+    max_tokens: Annotated[
+        int | str | None, Flag("Stop once there are this many tokens, such as 10B or 500M.", str)
+    ] = None
     format: str = "megatron"
     shard_tokens: int = series.DEFAULT_SHARD_TOKENS
     skip_bad: Annotated[bool, Flag("Skip and count bad records.")] = False
@@ -91,6 +100,9 @@ class Options:
         self.shard_tokens = series.checked_shard_tokens(self.shard_tokens, self.format, "uint16")
         check.optional_integer("--workers", self.workers, 1, 4096)
         check.optional_integer("--limit", self.limit, 1, check.MAX_COUNT)
+        self.token_limit = None if self.max_tokens is None else _amount(self.max_tokens)
+        if self.encoding is not None:
+            self.encoding = _codec(self.encoding)
         if self.gaps is not None:
             check.choice("--gaps", self.gaps, GAPS)
         if self.split_special is not None:
@@ -101,10 +113,10 @@ class Options:
             elif name.endswith(("_key", "_token")) and not isinstance(value, str | None):
                 raise ConfigError(f"{name} must be a string, not {value!r}.")
         self.keys = self._checked_keys()
-        check.choice("--text-unit", self.text_unit, TEXT_UNITS)
+        check.choice("--text-unit", self.text_unit, _TEXT_UNITS)
         if self.input_format is not None:
             check.choice("--from", self.input_format, _FORMATS)
-        self.storage = Storage(Remote(dict(self.storage_options or {})))
+        self.storage = Storage(Remote(checked_options(self.storage_options)))
 
     def _checked_keys(self) -> Keys:
         columns = (self.text_key, self.prompt_key, self.completion_key, self.messages_key)
@@ -132,6 +144,30 @@ class Options:
             return LOCAL.read(path).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise ConfigError(f"{path}: the chat template is not UTF-8. Save it as that.") from None
+
+
+def _amount(given: Any) -> int:
+    """10B, 1.5M, 2e9 and 1_000 as whole numbers."""
+    found = _AMOUNT.fullmatch(str(given).strip().lower().replace("_", ""))
+    count = found and Fraction(found[1]) * 1000 ** ("", *"kmbt").index(found[2])
+    if not count or count % 1 or count > check.MAX_COUNT:
+        raise ConfigError(
+            f"--max-tokens must be a whole number, at least 1, such as 1000000, 500M or 10B, not "
+            f"{given!r}."
+        )
+    return int(count)
+
+
+def _codec(given: Any) -> str:
+    """The encoding's usual name."""
+    try:
+        b" ".decode(given, "replace")
+        return codecs.lookup(given).name
+    except (LookupError, TypeError, ValueError):
+        raise ConfigError(
+            f"--encoding is {given!r}, which Python doesn't know as an encoding of text. Excel "
+            "saves Western languages as cp1252; others are latin-1, shift_jis and gbk."
+        ) from None
 
 
 def _names(flag: str, given: Any) -> frozenset[str]:

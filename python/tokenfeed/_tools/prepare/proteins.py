@@ -50,14 +50,14 @@ class Speller:
             and max(map(len, plain)) == 1
             and len(spaced or known(probe)) == len(probe)
         )
+        self.may_take_texts = self.is_for_residues or self._wants_spaces or bool(gaps)
         self._refuses_dna = self.is_for_residues and is_for_proteins and not allows_dna
 
     def takes(self, text: str) -> bool:
         """Whether a text that is no FASTA entry, such as a CSV file's cell, is a sequence too."""
         if self.is_for_residues:
             return True
-        is_expected = self._gaps or self._wants_spaces
-        return bool(is_expected) and bool(_SEQUENCE.fullmatch(text) or _MESSAGE.match(text[:80]))
+        return self.may_take_texts and bool(_SEQUENCE.fullmatch(text) or _MESSAGE.match(text[:80]))
 
     def spelled(self, lines: str) -> str:
         """The text to encode, for a FASTA entry's lines or a cell."""

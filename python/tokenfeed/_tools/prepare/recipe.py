@@ -41,9 +41,11 @@ class Recipe:
             ),
         }
         names = ("messages_key", "chosen_key", "rejected_key", "id_key", "chat", "eos_token")
-        for name in (*names, "bos_token", "gaps", "limit", "whole_chats"):
+        for name in (*names, "bos_token", "gaps", "limit", "whole_chats", "encoding"):
             if value := getattr(options, name):
                 values["--" + name.replace("_", "-")] = value
+        if options.token_limit:
+            values["--max-tokens"] = options.token_limit
         if options.split_special is not None:
             values["--split-special"] = options.split_special
         if options.keys.kept:

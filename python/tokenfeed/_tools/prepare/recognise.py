@@ -10,6 +10,7 @@ from tokenfeed._base import ShardError
 from tokenfeed._formats.names import ENDING
 from tokenfeed._tools.prepare import cells, json_values
 from tokenfeed._tools.prepare.keys import Keys
+from tokenfeed._tools.prepare.records import ENCODING_ADVICE
 
 _FASTA_SUFFIXES = ("a2m", "a3m", "afa", "fa", "faa", "fas", "fasta", "fna")
 _BINARY = re.compile(r"[\0-\x08\x0e-\x1a\udc80-\udcff\ufffd]")
@@ -60,8 +61,8 @@ def format_of(path: str, start: str, keys: Keys) -> str:
 def _refuse_other_kinds(path: str, start: str) -> None:
     if len(_BINARY.findall(start)) > max(len(start) // 8, 2):
         raise ShardError(
-            f"{path}: this is not UTF-8 or UTF-16 text, nor Parquet. Leave it out, or save it as "
-            "UTF-8. For files of tokens there is `tokenfeed convert`."
+            f"{path}: this is not UTF-8 or UTF-16 text, nor Parquet. Leave it out; "
+            f"{ENCODING_ADVICE}. For files of tokens there is `tokenfeed convert`."
         )
     if start.startswith("version https://git-lfs"):
         raise ShardError(f"{path}: this is a Git LFS pointer. Run `git lfs pull`.")

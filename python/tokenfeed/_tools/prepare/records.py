@@ -2,11 +2,14 @@
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 MAX_CHARACTERS = 1 << 24
+MAX_PLAIN_CHARACTERS = 1 << 28
 # Stands for the value of a column that no shape uses, and that was therefore not read.
 UNREAD = "(not read)"
+ENCODING_ADVICE = "save it as UTF-8, or name its encoding, as with --encoding cp1252"
 _HALF = re.compile(r"\\u[dD][89a-fA-F]")
 _ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 
@@ -29,7 +32,8 @@ class EmptyRecordError(Exception):
 
 def too_long() -> BadRecordError:
     return BadRecordError(
-        f"the record is longer than the limit of {MAX_CHARACTERS:,} characters; cut it into several"
+        f"the record is longer than the limit of {MAX_CHARACTERS:,} characters, or of "
+        f"{MAX_PLAIN_CHARACTERS:,} for one plain text outside CSV and FASTA; cut it into several"
     )
 
 
@@ -42,7 +46,9 @@ def checked_text(key: str, value: Any) -> str:
         value.isascii() or value.encode()
     except UnicodeEncodeError as error:
         near = ascii(value[max(error.start - 20, 0) : error.end])
-        raise BadRecordError(f"the text is not valid Unicode at {near}; save it as UTF-8") from None
+        raise BadRecordError(
+            f"the text is not valid Unicode at {near}; {ENCODING_ADVICE}"
+        ) from None
     return value
 
 
@@ -74,16 +80,31 @@ def to_json(value: Any) -> str:
         raise BadRecordError(f"a value is not plain data ({error})") from None
 
 
+@dataclass
+class LongText:
+    """A text that is too long to hold as one str. Its record has `stand_in` in its place."""
+
+    stand_in: str
+    parts: list[bytes]  # UTF-8, each of at least 2^18 whole characters.
+    size: int  # In characters.
+    is_mended: bool = False
+
+
 class Record(NamedTuple):
     """`value` is a BadRecordError, or as `form` says.
 
-    plain: a string or a dict. json: one of those, as JSON. cells: a dict of a CSV row's strings.
-    fasta: an entry's id and its lines. The workers do the parsing, so that it is done in parallel.
+    text: a string. json: a string or a dict, as JSON in a str or in UTF-8 bytes. row: a dict of a
+    table's values. cells: a dict of a CSV row's strings. fasta: an entry's id and its lines.
     """
 
     line: int  # Its line number; in a table or an iterable, its place, counted from 1.
     size: int  # Roughly, in characters.
     value: Any
-    form: Literal["plain", "json", "cells", "fasta"] = "plain"
+    form: Literal["text", "json", "row", "cells", "fasta"] = "text"
     # The columns of --keep, from a source whose `value` has only those that the shapes need.
     kept: dict[str, Any] | None = None
+    long: LongText | None = None
+
+    @property
+    def is_bad(self) -> bool:
+        return isinstance(self.value, BadRecordError)

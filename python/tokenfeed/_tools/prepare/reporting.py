@@ -29,7 +29,7 @@ def run(inputs: Found | Source, options: Options, task: Task | None) -> None:
     # The job's workers are forked first, because the progress bar starts a thread.
     with job.started():
         started = time.perf_counter()
-        with display.progress("Tokenising", job.total_bytes, is_shown=not options.quiet) as advance:
+        with display.progress("Tokenising", job.total, is_shown=not options.quiet) as advance:
             job.run(advance, on_skip)
         seconds = time.perf_counter() - started
 
@@ -40,7 +40,8 @@ def run(inputs: Found | Source, options: Options, task: Task | None) -> None:
         assert job.manifest
         facts = display.dataset_facts(out, job.manifest)
     facts |= job.facts() | display.facts_of_strays(strays)
-    facts["time"] = f"{seconds:,.2f} s, {job.new_tokens / seconds:,.0f} tokens/s"
+    if job.new_tokens:
+        facts["time"] = f"{seconds:,.2f} s, {job.new_tokens / seconds:,.0f} tokens/s"
     for label, text in facts.items():
         logging.getLogger("tokenfeed").info("prepare: %s: %s", label, text)
     if not options.quiet:

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenfeed._formats.names import split_named
 from tokenfeed._tools.prepare import columns
 from tokenfeed._tools.prepare.chat.messages import Message
 from tokenfeed._tools.prepare.chat.template import Setting
@@ -20,6 +21,7 @@ from tokenfeed._tools.prepare.records import (
     from_json,
     to_json,
 )
+from tokenfeed._tools.prepare.summary import Note
 from tokenfeed._tools.prepare.values import Content, Values
 
 # Anthropic's preference sets write a whole chat as one string, with these before the turns.
@@ -52,6 +54,14 @@ class Sample:
     columns: dict[str, Any] | None = None  # With --keep, all that the record has.
 
     @property
+    def notes(self) -> tuple[Note, ...]:
+        """What the summary counts it as."""
+        notes: list[Note] = [("shape", self.shape), *(("unused", key) for key in self.unused)]
+        if split := self.split and split_named(self.split):
+            notes.append(("split", split))
+        return tuple(notes)
+
+    @property
     def storage(self) -> str:
         """How it is stored, which must be the same for all of a dataset."""
         if len(self.replies) < 2:
@@ -67,7 +77,10 @@ def sample_of(record: Record, keys: Keys) -> Sample:
         return Sample("FASTA entry", checked_text("sequence", value[1]), id=value[0])
     is_mended = False
     if record.form == "json":
-        value, is_mended = from_json(value)
+        if isinstance(value, bytes):
+            # Bytes that aren't UTF-8 are kept, as they only matter in a value that is used.
+            record = record._replace(value=value.decode(errors="surrogateescape").rstrip("\n"))
+        value, is_mended = from_json(record.value)
     if isinstance(value, list) and value and isinstance(value[0], dict) and not keys.named:
         value = {"messages": value}
     if isinstance(value, str) and not keys.id:

@@ -1,14 +1,17 @@
 """Decides whether a special token that the data spells, such as </s>, is text or that token."""
 
+import itertools
 import json
 from dataclasses import replace
 from typing import Any
 
 from tokenfeed._tools.prepare.chat.messages import Call, Message
 from tokenfeed._tools.prepare.chat.template import Setting
-from tokenfeed._tools.prepare.records import to_json
+from tokenfeed._tools.prepare.records import LongText, to_json
 from tokenfeed._tools.prepare.shapes import Sample
 from tokenfeed._tools.tokenizers import Tokenizer
+
+_LONGEST_TOKEN = 1000
 
 
 class Specials:
@@ -30,6 +33,24 @@ class Specials:
             return self._quoted(text), len(prompt)
         inner = tokenizer.without_head(bare)
         return inner, max(min(len(prompt), len(bare)) - (len(bare) - len(inner)), 0)
+
+    def long(self, text: LongText) -> bool:
+        """Applies the rule of `plain` to `text`. Returns whether its special tokens stay text."""
+        tokenizer, parts = self._tokenizer, text.parts
+        start, end = parts[0].decode(), parts[-1].decode()
+        bare_end = tokenizer.without_tail(end)
+        steps = itertools.chain([""], map(bytes.decode, parts[:-1]), [bare_end])
+        overlaps = (a[-_LONGEST_TOKEN:] + b for a, b in itertools.pairwise(steps))
+        is_inside = any(tokenizer.spelling_specials([each]) for each in overlaps)
+        if not is_inside and bare_end == end:
+            return False
+        is_rendered = not is_inside or tokenizer.special.match(start.lstrip())
+        if self._split or (self._split is None and not is_rendered):
+            self.count += 1
+            return True
+        parts[-1] = bare_end.encode()
+        parts[0] = tokenizer.without_head(parts[0].decode()).encode()
+        return False
 
     def chat(self, messages: list[Message], setting: Setting) -> tuple[list[Message], Setting]:
         if self._split is False:

@@ -1,6 +1,5 @@
 """Counts what became of the records, and puts that into words."""
 
-import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeAlias
@@ -52,9 +51,10 @@ class Tally:
         # The first release kept only these two counts.
         return Tally(notes={"left out": {"bad": stored["skipped"], "empty": stored["empty"]}})
 
-    def add_records(self, notes: Sequence[tuple[Note, ...]]) -> None:
-        self.records += len(notes)
-        for same, count in collections.Counter(notes).items():
+    def add_records(self, counts: Sequence[tuple[tuple[Note, ...], int]]) -> None:
+        """Takes how many records have each set of notes."""
+        for same, count in counts:
+            self.records += count
             for kind, name in same:
                 self._add(kind, name, count)
 

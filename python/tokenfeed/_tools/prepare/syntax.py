@@ -4,9 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from tokenfeed._tools.prepare.long_texts import STEP, text_record
 from tokenfeed._tools.prepare.records import MAX_CHARACTERS, BadRecordError, Record, too_long
-
-_STEP = 1 << 18
 
 
 class LostTrackError(Exception):
@@ -25,40 +24,37 @@ def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | None]]:
             continue
         yield number, None
         while line and not line.endswith("\n"):
-            line = text.readline(_STEP)
-
-
-def lines(text: TextIO, *, is_json: bool = False) -> Iterator[Record]:
-    for number, line in numbered_lines(text):
-        if line is None:
-            yield Record(number, 0, too_long())
-        elif line and not line.isspace():
-            yield Record(number, len(line), line.removesuffix("\n"), "json" if is_json else "plain")
-
-
-def _joined(first: int, parts: Iterable[str | None]) -> Iterator[Record]:
-    """Yields one record of all the parts, or an error as soon as they prove too long."""
-    kept, size = [], 0
-    for part in parts:
-        if part is None or (size := size + len(part)) > MAX_CHARACTERS:
-            yield Record(first, 0, too_long())
-            return
-        kept.append(part)
-    yield Record(first, size, "".join(kept).strip("\n"))
+            line = text.readline(STEP)
 
 
 def paragraphs(text: TextIO) -> Iterator[Record]:
-    def is_blank(numbered: tuple[int, str | None]) -> bool:
-        return numbered[1] is not None and not numbered[1].strip()
+    def steps() -> Iterator[tuple[int, bool, str]]:
+        """Each line's number, whether it is blank, and its text. A long line has several steps."""
+        number, is_start = 1, True
+        while step := text.readline(MAX_CHARACTERS):
+            step = step.removeprefix("\ufeff") if is_start else step
+            yield number, is_start and not step.strip(), step
+            number += (is_start := step.endswith("\n"))
 
-    for blank, group in itertools.groupby(numbered_lines(text), is_blank):
-        if not blank:
-            first, line = next(group)
-            yield from _joined(first, itertools.chain([line], (line for _, line in group)))
+    for is_blank, group in itertools.groupby(steps(), lambda step: step[1]):
+        if not is_blank:
+            first, _, start = next(group)
+            yield text_record(first, _stripped(itertools.chain([start], (s[2] for s in group))))
 
 
 def whole(text: TextIO) -> Iterator[Record]:
-    return _joined(1, iter(lambda: text.read(_STEP), ""))
+    yield text_record(1, _stripped(iter(lambda: text.read(STEP), "")))
+
+
+def _stripped(steps: Iterable[str]) -> Iterator[str]:
+    """Without the line breaks at the start and the end of them all."""
+    breaks = None  # How many came after the last other character.
+    for step in steps:
+        if inner := step.rstrip("\n"):
+            yield inner.lstrip("\n") if breaks is None else "\n" * breaks + inner
+            breaks = 0
+        if breaks is not None:
+            breaks += len(step) - len(inner)
 
 
 def fasta(text: TextIO) -> Iterator[Record]:
@@ -77,13 +73,19 @@ def fasta(text: TextIO) -> Iterator[Record]:
             for number, line in group
             if number != first and not (line or "").startswith((";", "#"))
         )
-        for record in _joined(first or 1, parts):
-            if not isinstance(record.value, str):
-                yield record
-            elif first:
-                yield record._replace(value=(id or None, record.value), form="fasta")
-            elif record.value:
-                yield record._replace(value=BadRecordError("no '>' line comes before it"))
+        if (sequence := _joined(parts)) is None:
+            yield Record(first or 1, 0, too_long())
+        elif first:
+            yield Record(first, len(sequence), (id or None, sequence), "fasta")
+        elif sequence:
+            yield Record(1, len(sequence), BadRecordError("no '>' line comes before it"))
 
 
-TEXT_UNITS = {"line": lines, "paragraph": paragraphs, "file": whole}
+def _joined(parts: Iterable[str | None]) -> str | None:
+    """None as soon as they prove too long."""
+    kept, size = [], 0
+    for part in parts:
+        if part is None or (size := size + len(part)) > MAX_CHARACTERS:
+            return None
+        kept.append(part)
+    return "".join(kept)

@@ -1,0 +1,126 @@
+"""A bundle is what a worker encodes in one call: some consecutive pieces of one input."""
+
+import bisect
+import mmap
+import operator
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenfeed._base.ahead import chain_ahead
+from tokenfeed._tools.prepare.encoded import Encoded, Numbers
+from tokenfeed._tools.prepare.encoder import Encoder
+from tokenfeed._tools.prepare.inputs import File, Source
+from tokenfeed._tools.prepare.pieces import Piece
+from tokenfeed._tools.prepare.pool import most_under_way
+
+# A bundle should take this long: then passing it on costs little, and the workers end together.
+_SECONDS = 0.05
+_MOST_BYTES = 1 << 21
+# This many files are read at once. That hides a server's delay, and unpacks them side by side.
+_FILES_AT_ONCE = 8
+# Pieces that a file may hold until its turn. The more only if workers would otherwise be idle.
+_PIECES_HELD, _MOST_HELD_FOR_A_WORKER = 4, 32
+_THREADS_FOR_A_FILE = 8
+
+
+class Label(NamedTuple):
+    file: int  # The input's index among the sources.
+    format: str
+    bytes_read: int  # Of that input, at the end of the bundle.
+
+
+class Bundle(NamedTuple):
+    number: int
+    label: Label
+    pieces: list[Piece]
+    first: int  # Records before this place are done already.
+
+
+class Result(NamedTuple):
+    label: Label
+    encoded: Encoded
+    places: Numbers  # Of each record.
+
+
+class Bundler:
+    """`read` runs in one process, and `encode` in the workers. They share a few numbers."""
+
+    def __init__(
+        self, sources: list[Source], encoder: Encoder, workers: int, *, may_stop: bool
+    ) -> None:
+        """`may_stop` says that the job may well end before its inputs do."""
+        self._sources, self._encoder = sources, encoder
+        self._workers, self._may_stop = workers, may_stop
+        self.reads_files = isinstance(sources[0], File)
+        shared = np.frombuffer(mmap.mmap(-1, 8 + 32 * most_under_way(workers)), np.int64)
+        self._bytes_wanted = shared[:1]  # In a bundle, by the speed of the last one.
+        # For each bundle in hand, its longest record's size, file, line, and whether that is a row.
+        self._longest = shared[1:].reshape(-1, 4)
+
+    def read(self, files: list[int], first: int) -> Iterator[Bundle]:
+        """The bundles of these inputs. The first starts at the place `first`."""
+        streams = (self._pieces(file, first * (file == files[0])) for file in files)
+        if self.reads_files:
+            most_held = _MOST_HELD_FOR_A_WORKER * self._workers
+            pieces = chain_ahead(streams, self._files_at_once, _PIECES_HELD, most_held)
+        else:
+            pieces = (piece for stream in streams for piece in stream)
+        number, size, held = 0, 0, list[tuple[Label, Piece]]()
+
+        def bundle() -> Bundle:
+            nonlocal number, size, held
+            label = held[-1][0]
+            made = Bundle(number, label, [p for _, p in held], first * (label.file == files[0]))
+            number, size, held = number + 1, 0, []
+            return made
+
+        try:
+            for label, piece in pieces:
+                if held and (label.file != held[0][0].file or piece.size > _MOST_BYTES):
+                    yield bundle()
+                held.append((label, piece))
+                size, is_urgent = size + piece.size, piece.is_urgent
+                del piece  # It may be large, and the next may take long.
+                if size >= self._bytes_wanted[0] or is_urgent:
+                    yield bundle()
+        except Exception:
+            yield from [bundle()] if held else []
+            raise
+        yield from [bundle()] if held else []
+
+    def encode(self, bundle: Bundle) -> Result:
+        started, records, places = time.process_time(), [], []
+        for piece in bundle.pieces:
+            records += (own := piece.records())
+            places += piece.places(own)
+        done = bisect.bisect_left(places, bundle.first)
+        del records[:done], places[:done]
+        note, label = self._longest[bundle.number % len(self._longest)], bundle.label
+        if records:
+            longest = max(records, key=operator.attrgetter("size"))
+            note[:] = longest.size, label.file, longest.line, label.format == "table"
+        encoded = self._encoder(records)
+        note[:], size = 0, sum(piece.size for piece in bundle.pieces)
+        rate = size / max(time.process_time() - started, 1e-6)
+        self._bytes_wanted[0] = min(rate * _SECONDS, _MOST_BYTES)
+        return Result(label, encoded, np.array(places, np.int64))
+
+    def longest_in_hand(self) -> tuple[str, int] | None:
+        """The place and the size of the longest record that a worker has not finished."""
+        size, file, line, is_row = self._longest[self._longest[:, 0].argmax()].tolist()
+        if self.reads_files:
+            self._sources[file].format = "table" if is_row else "text"
+        return (self._sources[file].place(line), size) if size else None
+
+    def _pieces(self, file: int, first: int) -> Iterator[tuple[Label, Piece]]:
+        source = self._sources[file]
+        for piece, bytes_read in source.pieces(first, max(_THREADS_FOR_A_FILE, self._workers // 2)):
+            if piece.stop > first:
+                yield Label(file, source.format, bytes_read), piece
+            del piece
+
+    def _files_at_once(self, done: int) -> int:
+        return min(1 + done // 4, _FILES_AT_ONCE) if self._may_stop else _FILES_AT_ONCE

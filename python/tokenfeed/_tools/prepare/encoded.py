@@ -1,0 +1,52 @@
+"""What became of some consecutive records of one input."""
+
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenfeed._formats import kinds
+from tokenfeed._formats.documents import Documents
+from tokenfeed._tools.prepare.summary import Note
+
+Numbers: TypeAlias = npt.NDArray[np.int64]
+
+
+@dataclass
+class Encoded:
+    """Each record is known by its index here. Arrays spare the main process a loop over them."""
+
+    documents: Documents
+    origins: Numbers  # For each document, the record that it came from.
+    lines: Numbers  # Each record's Record.line.
+    # What the summary counts a record as, for each way in which they differ; and each one's way.
+    notes: list[tuple[Note, ...]]
+    noted: Numbers
+    kept: list[dict[str, kinds.Value]] = field(default_factory=list)  # For each document.
+    bad: dict[int, str] = field(default_factory=dict)
+    unreadable: set[int] = field(default_factory=set)  # Bad ones that could not even be read.
+    # A bad one that ends the job, even with --skip-bad. Later records were not tried.
+    fatal: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def counts_of_notes(self, first: int, stop: int) -> list[tuple[tuple[Note, ...], int]]:
+        """For the records from `first` up to `stop`."""
+        counts = np.bincount(self.noted[first:stop]).tolist()
+        return [(self.notes[way], count) for way, count in enumerate(counts) if count]
+
+    def up_to(self, stop: int) -> "Encoded":
+        """Without the record `stop` and those after it."""
+        count, noted = int(np.searchsorted(self.origins, stop)), self.noted[:stop]
+        return replace(
+            self,
+            documents=self.documents.part(0, count),
+            origins=self.origins[:count],
+            lines=self.lines[:stop],
+            notes=self.notes[: noted.max(initial=-1) + 1],
+            noted=noted,
+            kept=self.kept[:count],
+            bad={i: cause for i, cause in self.bad.items() if i < stop},
+        )

@@ -1,0 +1,104 @@
+"""Cuts a Parquet or Arrow table into pieces."""
+
+import codecs
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokenfeed._base import ShardError, extras
+from tokenfeed._storage import tables
+from tokenfeed._tools.prepare import long_texts
+from tokenfeed._tools.prepare.keys import Keys
+from tokenfeed._tools.prepare.pieces import Piece, piece_of
+from tokenfeed._tools.prepare.records import MAX_CHARACTERS, UNREAD, BadRecordError, Record
+
+
+@dataclass
+class _Layout:
+    """What becomes of a table's columns."""
+
+    path: str
+    names: list[str]
+    wanted: set[str]  # Those whose values the shapes need.
+    kept: list[str]
+
+    def records(self, first: int, batch: Any) -> list[Record]:
+        try:
+            columns = {name: _values(batch[name]) for name in batch.schema.names}
+        except (RecursionError, ValueError) as error:
+            raise ShardError(f"{self.path}: row {first + 1} or soon after: {error}.") from None
+        unread = dict.fromkeys(self.names, UNREAD)
+        rows = [unread.copy() for _ in range(batch.num_rows)]
+        for name in self.wanted.intersection(columns):
+            for row, value in zip(rows, columns[name], strict=True):
+                row[name] = value
+        kept: Any = itertools.repeat(None)
+        if self.kept:
+            cells = zip(*map(columns.__getitem__, self.kept), strict=True)
+            kept = (dict(zip(self.kept, own, strict=True)) for own in cells)
+        size, numbers = batch.nbytes // len(rows), itertools.count(first + 1)
+        return [Record(next(numbers), size, row, "row", own) for row, own in zip(rows, kept)]  # noqa: B905
+
+    def long_record(self, first: int, batch: Any) -> Record:
+        """The record of a batch that has one row, which may hold a long text."""
+        try:
+            texts = {
+                name: long_texts.text_of(
+                    codecs.iterdecode(_blocks(cell), "utf-8", "surrogateescape")
+                )
+                for name in self.wanted.intersection(batch.schema.names).difference(self.kept)
+                if len(cell := _bytes_of_text(batch[name][0])) > MAX_CHARACTERS
+            }
+            values, long = long_texts.taken_out(texts)
+        except BadRecordError as error:
+            return Record(first + 1, 0, error)
+        [record] = self.records(first, batch.drop_columns(list(texts)))
+        size = record.size + (long.size if long else sum(map(len, values.values())))
+        return record._replace(size=size, value=record.value | values, long=long)
+
+
+@dataclass
+class Rows(Piece):
+    layout: _Layout
+    content: Any  # An Arrow stream of one batch. A pickled batch would have all of its table.
+
+    def records(self) -> list[Record]:
+        stream = extras.require("pyarrow", "reading a table").ipc.open_stream(self.content)
+        return self.layout.records(self.first, stream.read_next_batch())
+
+
+def pieces(path: str, table: tables.Table, keys: Keys, first: int, threads: int) -> Iterator[Piece]:
+    """`first` and `threads` are as for Table.batches."""
+    if table.names and keys.shape_for(table.names) is None:
+        raise ShardError(f"{path}: {keys.misfit(table.names)}.")
+    kept = [name for name in keys.kept if name in table.names]
+    layout = _Layout(path, table.names, keys.wanted_among(table.names), kept)
+    for row, batch in table.batches(layout.wanted.union(kept), first, threads):
+        if (size := batch.nbytes) <= MAX_CHARACTERS:
+            yield Rows(row, row + batch.num_rows, size, layout, _stream_of(batch))
+            continue
+        for i in range(batch.num_rows):
+            yield piece_of(row + i, [layout.long_record(row + i, batch.slice(i, 1))])
+
+
+def _stream_of(batch: Any) -> Any:
+    pyarrow = extras.require("pyarrow", "reading a table")
+    with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def _values(column: Any) -> list[Any]:
+    return list(map(tables.restorer(column.type, has_json_text=True), column.to_pylist()))
+
+
+def _bytes_of_text(cell: Any) -> memoryview:
+    """Empty unless the cell holds text."""
+    is_text = cell.is_valid and str(cell.type) in ("string", "large_string", "string_view")
+    return memoryview(cell.as_buffer() if is_text else b"")
+
+
+def _blocks(content: memoryview) -> Iterator[bytes]:
+    starts = range(0, len(content), long_texts.STEP)
+    return (bytes(content[at : at + long_texts.STEP]) for at in starts)
