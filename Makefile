@@ -15,15 +15,19 @@ native = CXXFLAGS='-g1 -fno-sanitize-recover=all $(3)' $(BIN)/cmake -S . -B buil
 # ThreadSanitizer fails to start where addresses are too random, and some containers forbid this.
 NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: run test test-peers test-gpu test-arm sanitize fuzz lint types format bench peers rivals seaweedfs build wheel clean
+.PHONY: run test test-tokenizers-1 test-peers test-gpu test-arm sanitize fuzz lint types format bench peers rivals seaweedfs build wheel clean
 
 ## Stream a corpus through the loader: make run [DATA='shards/*.bin'] [ARGS='--eos-id 2']
 run: build
 	$(BIN)/tokenfeed bench $(if $(DATA),'$(DATA)') $(ARGS)
 
 # Two workers fill two cores, so more threads for torch only get in each other's way.
-test: lint
+test: lint test-tokenizers-1
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+## The tests of tokenizers, under version 1 of that library.
+test-tokenizers-1: build build/tokenizers-1/.installed
+	build/tokenizers-1/bin/python -m pytest --quiet tests/engines
 
 ## Compare with the real megatron-core, torchtitan, litdata, datatrove, datasets and Lightning, and
 ## read from servers for S3, Azure and GCS. Then run the framework tests under the newest and the
@@ -121,13 +125,13 @@ $(VENV)/.tools: pyproject.toml | $(VENV)/.cmake
 	$(BIN)/pip uninstall --quiet --quiet --yes torchvision
 	touch $@
 
-# An environment that takes whatever it lacks, such as torch, from $(VENV). That includes the entry
-# for the newer huggingface_hub's pytest plugin, which must be turned off.
-build/oldest/.installed: pyproject.toml | $(VENV)/.cmake
-	$(BIN)/python -m venv --clear --without-pip build/oldest
-	$(BIN)/pip --python build/oldest install --quiet --no-deps --group oldest
+# Environments with one dependency group, which take whatever they lack, such as torch, from $(VENV).
+# For "oldest" that includes the newer huggingface_hub's pytest plugin, which must be turned off.
+build/oldest/.installed build/tokenizers-1/.installed: build/%/.installed: pyproject.toml | $(VENV)/.cmake
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/pip --python $(@D) install --quiet --no-deps --group $*
 	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(SITE)')')" \
-	  > "$$(build/oldest/bin/python -c '$(SITE)')/development.pth"
+	  > "$$($(@D)/bin/python -c '$(SITE)')/development.pth"
 	touch $@
 
 # The folders are listed so that adding or removing a file installs again.

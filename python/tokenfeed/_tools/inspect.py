@@ -14,6 +14,8 @@ from tokenfeed._formats import names
 from tokenfeed._formats.documents import Documents, Tokens
 from tokenfeed._position.stream import Stream
 from tokenfeed._settings import Settings
+from tokenfeed._storage.remote import Remote
+from tokenfeed._storage.storage import Storage
 from tokenfeed._tools import tokenizers
 
 _TOKENS_SHOWN = 2048
@@ -144,7 +146,7 @@ def _packings(corpus: Corpus, seq_len: int, lanes: int | None) -> Iterator[dict[
 def _decoder(named: str | None, own: str | None) -> Callable[[Tokens], str]:
     tokenizer = None
     try:
-        tokenizer = tokenizers.load(name) if (name := named or own) else None
+        tokenizer = tokenizers.load(name, Storage(Remote({}))) if (name := named or own) else None
     except ConfigError as error:
         if named:
             raise

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenfeed._base import TokenfeedError, extras, warn
 from tokenfeed._formats.documents import Tokens
-from tokenfeed._tools.tokenizers import Lengths, Tokenizer
+from tokenfeed._tools.tokenizers import Coverage, Lengths, Tokenizer
 
 # Of a bundle of records, whose size is 2^18 characters. The reference is 10 to 20 times slower, so
 # checking these adds about a quarter to the time of encoding.
@@ -20,7 +20,7 @@ class Fast:
     def __init__(self, tokenizer: Tokenizer, rules: str) -> None:
         fastokens = extras.require("fastokens", "--fast", "fast")
         self._engine = fastokens.Tokenizer.from_json_str(rules)
-        self._reference = tokenizer
+        self._reference, self._coverage = tokenizer, Coverage(tokenizer)
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> "Fast | None":
@@ -37,9 +37,12 @@ class Fast:
             return None
 
     def encode(self, text: str) -> Tokens:
-        return self.encode_all([text])[0]
+        return np.frombuffer(self._engine.encode_batch_flat([text])[0], "<u4")
 
     def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
+        # `Coverage.check_all` relies on a strict tokenizer to raise, but fastokens drops the text.
+        for text in texts if self._reference.is_strict else ():
+            self._coverage.check(text)
         ids, edges = self._engine.encode_batch_flat(texts)
         return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(edges, "<i8"))
 

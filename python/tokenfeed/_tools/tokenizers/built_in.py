@@ -1,11 +1,13 @@
 """The tokenizers that need no files."""
 
 import re
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._tools.tokenizers.interface import Tokenizer
+from tokenfeed._tools.tokenizers.pieces import Encode
 
 
 class Bytes(Tokenizer):
@@ -13,10 +15,15 @@ class Bytes(Tokenizer):
 
     def __init__(self) -> None:
         super().__init__("bytes", 256, {"eos": 255})
-        self.tail = [255]
+        self.tail, self.is_strict = [255], True
 
     def encode(self, text: str) -> Tokens:
         return np.frombuffer(text.encode(), np.uint8)
+
+    def encode_pieces(
+        self, pieces: Iterable[str], encode: Encode | None = None, *, split: bool = False
+    ) -> Iterator[Tokens]:
+        return map(self.encode, pieces)
 
     def decode(self, ids: Tokens) -> str:
         return ids.astype(np.uint8).tobytes().replace(b"\xff", b"<eos>").decode(errors="replace")

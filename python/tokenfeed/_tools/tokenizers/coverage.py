@@ -24,7 +24,7 @@ class Coverage:
 
     def check_all(self, texts: Sequence[str]) -> None:
         """Raises ValueError if `encode_all` would lose a character without raising that itself."""
-        for text in texts:
+        for text in () if self._tokenizer.is_strict else texts:
             self.check(text)
 
     def check(self, text: str) -> None:

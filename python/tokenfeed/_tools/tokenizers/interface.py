@@ -1,9 +1,10 @@
 """What `prepare` and `inspect` need of a tokenizer."""
 
 import functools
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,14 @@ import numpy.typing as npt
 from tokenfeed._base import ConfigError
 from tokenfeed._formats import vocabulary
 from tokenfeed._formats.documents import Tokens, Weights
+from tokenfeed._tools.tokenizers.pieces import Encode, encode_pieces
 
 Lengths = npt.NDArray[np.int64]
 
+ROLES = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
+LACKS_A_TOKEN = "the tokenizer has no token for some of the text"
+# DeepSeek's marks of the roles are not flagged as special, though they too would forge a turn.
+_ROLE_MARK = re.compile(r"<\W*(user|assistant|system|im_start|im_end)\W*>", re.IGNORECASE)
 _PRIVATE = 0x100000  # Where Unicode's last plane starts, which is for private use.
 
 
@@ -31,8 +37,8 @@ def any_of(texts: Collection[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"
 
 
-def joined(parts: Sequence[Tokens]) -> tuple[Tokens, Lengths]:
-    ids = np.concatenate(parts or [[]], dtype=np.uint32, casting="unsafe")
+def joined(parts: Sequence[npt.NDArray[Any]]) -> tuple[Tokens, Lengths]:
+    ids = np.concatenate(parts or [np.empty(0)], dtype=np.uint32, casting="unsafe")
     return ids, np.fromiter(map(len, parts), np.int64, len(parts))
 
 
@@ -43,6 +49,8 @@ class Tokenizer(ABC):
         self.ids: dict[str, int] = {}  # Of each token, if they are texts.
         self.template: Any = None  # Its chat template, or several by name.
         self.settings = ""  # A hash of whatever else decides the ids.
+        self.engine = ""  # The library that encodes, if another version of it may give other ids.
+        self.is_strict = False  # Whether `encode` is known to raise rather than leave text out.
         self.rules: str | None = None  # The content of its tokenizer.json.
         self.head: list[int] = []  # The ids that go before each document.
         self.tail: list[int] = []  # The ids that go after each document.
@@ -55,6 +63,19 @@ class Tokenizer(ABC):
         is_own = special_ids.get("unk") not in (special_ids.get("eos"), special_ids.get("bos"))
         self.unknown_id = special_ids.get("unk") if is_own else None
 
+    def _set_vocabulary(self, ids: dict[str, int], added: Mapping[str, bool]) -> None:
+        """`added` says of each added token whether it is special."""
+        self.ids, self.fingerprint = ids, vocabulary.fingerprint(sorted(ids.items()))
+        self.has_lower_case = all(c in ids or f"▁{c}" in ids for c in "acgt")
+        self.marks = {text for text in added if text.strip() and text in ids}
+        specials = (t for t in added if t in self.marks and (added[t] or _ROLE_MARK.fullmatch(t)))
+        self.specials = {text: ids[text] for text in specials}
+
+    def _set_edges(self, head: list[int], tail: list[int]) -> None:
+        """These are the ids that the tokenizer itself puts around a text."""
+        eos = self.special_ids.get("eos")
+        self.head, self.tail = head, tail or ([] if eos is None else [eos])
+
     @abstractmethod
     def encode(self, text: str) -> Tokens:
         """The text's ids, without `head` and `tail`. Raises ValueError for unencodable text."""
@@ -65,6 +86,23 @@ class Tokenizer(ABC):
     def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
         """The ids that `encode` gives for each text, in one array; and how many each text has."""
         return joined(list(map(self.encode, texts)))
+
+    def encode_pieces(
+        self, pieces: Iterable[str], encode: Encode | None = None, *, split: bool = False
+    ) -> Iterator[Tokens]:
+        """The ids of one long text, which may be `quoted`, from any consecutive slices of it.
+
+        With `split`, its special tokens are quoted here. `encode` stands in for `self.encode`.
+        Raises ValueError if the text can't be encoded, or has too long a part that can't be cut.
+        """
+
+        def encode_part(text: str) -> Tokens:
+            if split and self.spelling_specials([text]):
+                text = self.quoted(text)
+            is_quoted = self._has_alias(text)
+            return (self._encoder_for(text) if is_quoted else encode or self.encode)(text)
+
+        return encode_pieces(pieces, encode_part)
 
     def spelling_specials(self, texts: Sequence[str]) -> list[int]:
         """The indices of the texts that spell a special token."""
@@ -88,23 +126,35 @@ class Tokenizer(ABC):
         if bos_token is not None:
             self.bos_id = self._id_of("--bos-token", bos_token)
             self.head = [self.bos_id, *self.head[1:]]
+            if eos_token is None and self.tail[-1:] == [self.bos_id]:
+                self.tail = self.tail[:-1]  # One delimiter between two documents is enough.
 
     def require_edges(self, *, is_answer: bool) -> None:
         """Raises if nothing would mark a text's edges, or the end of an answer."""
-        if not self.tail and (is_answer or self.bos_id is None):
+        if self.tail or (self.bos_id is not None and not is_answer):
+            return
+        if is_answer:
             raise ConfigError(
-                f"the tokenizer {self.name!r} has no EOS, so the documents would have "
-                "no end. Name the token that ends them with --eos-token."
+                f"with the tokenizer {self.name!r}, no EOS would end the answers. Name the token "
+                f"that ends them with --eos-token. {self._choices()}"
             )
+        raise ConfigError(
+            f"the tokenizer {self.name!r} has no EOS, so nothing would divide the documents. Name "
+            "the token that ends them with --eos-token, or the one that starts them with "
+            f"--bos-token. {self._choices()}"
+        )
 
     def _id_of(self, flag: str, token: str) -> int:
         ids = [self.ids[token]] if token in self.specials else self.ids_or_none(token) or []
         if len(ids) != 1 or ids[0] == self.unknown_id:
             raise ConfigError(
-                f"{flag} is {token!r}, which is not one token of {self.name!r}. Its special "
-                f"tokens include {', '.join(map(repr, list(self.specials)[:20])) or 'none'}."
+                f"{flag} is {token!r}, which is not one token of {self.name!r}. {self._choices()}"
             )
         return ids[0]
+
+    def _choices(self) -> str:
+        listed = ", ".join(map(repr, list(self.specials)[:20]))
+        return f"Its special tokens include {listed}." if listed else "It has no special tokens."
 
     def without_head(self, text: str) -> str:
         """`text` without the BOS that it may already spell, as `head` will add that."""
@@ -150,7 +200,28 @@ class Tokenizer(ABC):
         return facts | checksums | {"chat_template": template}
 
     def _encoder_for(self, text: str) -> Callable[[str], Tokens]:
+        """What encodes this text, which may be quoted, and any start of it."""
         return self.encode
+
+    def _has_quoted(self, text: str) -> bool:
+        # A template that escapes its JSON would leave the disguise in the text.
+        if "\\udbc0\\ud" in text and self._has_escaped_alias(text):
+            raise ValueError("the chat template escapes a special token that the record spells")
+        return self._has_alias(text)
+
+    def _has_alias(self, text: str) -> bool:
+        return not text.isascii() and self._alias.search(text) is not None
+
+    def _has_escaped_alias(self, text: str) -> bool:
+        return any(json.dumps(alias)[1:-1] in text for alias in self._aliases.values())
+
+    def _swapped(self, text: str) -> str:
+        """Quoted tokens get their true spelling back, and the others get their aliases."""
+        return self._either.sub(lambda found: self._partners[found[0]], text)
+
+    @functools.cached_property
+    def _either(self) -> re.Pattern[str]:
+        return re.compile(any_of(self._partners))
 
     @functools.cached_property
     def special(self) -> re.Pattern[str]:
@@ -176,4 +247,6 @@ class Tokenizer(ABC):
     @functools.cached_property
     def _spelled_ends(self) -> list[str]:
         texts = {id: text for text, id in self.specials.items()}
-        return ["".join(texts.get(id, "") for id in ids) for ids in (self.head, self.tail)]
+        # Where documents only have a start, the next one's start is what ends this one.
+        tail = self.tail or ([] if self.bos_id is None else [self.bos_id])
+        return ["".join(texts.get(id, "") for id in ids) for ids in (self.head, tail)]
