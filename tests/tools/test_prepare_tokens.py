@@ -274,3 +274,16 @@ def test_only_chosen_turns_of_a_longer_reply_have_loss(prepared, tokenizers, tmp
             [("prompt", "completion"), map(json.dumps, (CHAT[:1], CHAT[1:]))]
         )
     assert trained(prepared(table, folder), smol) == [both]
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_a_file_is_recorded_as_the_same_vocabulary_as_its_folder(prepared, tokenizers, name):
+    tokenizer, folder = tokenizers(name)
+    records = [{"text": "a b 12"}]
+    both = [
+        prepared(records, given, "--eos-token", tokenizer.eos_token)
+        for given in (folder, folder / "tokenizer.json")
+    ]
+    ours, theirs = (corpus._files[0].manifest.tokenizer for corpus in both)
+    assert all(ours[key] == theirs[key] for key in ("fingerprint", "size", "checksums"))
+    assert documents(both[0]) == documents(both[1])

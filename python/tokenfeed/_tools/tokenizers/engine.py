@@ -71,7 +71,7 @@ class Engine(ABC):
 
     @abstractmethod
     def _built(self, native: Any) -> Any:
-        """What encodes, set up so that it drops no unknown text."""
+        """The library's object, ready to encode without dropping unknown text."""
 
     @abstractmethod
     def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]: ...
@@ -84,9 +84,10 @@ class Engine(ABC):
         return np.array(encoding.ids, np.uint32), offsets
 
     def vocabulary(self) -> dict[str, int]:
-        vocabulary: dict[str, int] = self._native.get_vocab()
-        vocabulary.pop(_NO_SUCH_TOKEN, None)
-        return vocabulary
+        # Version 1 respells some tokens in its own `get_vocab`.
+        known = json.loads(self.rules)["model"]["vocab"]
+        ids = known if isinstance(known, dict) else {t: id for id, (t, _) in enumerate(known)}
+        return ids | {text: self._native.token_to_id(text) for text in self.added}
 
     def decode(self, ids: Tokens) -> str:
         return str(self._native.decode(ids.tolist(), skip_special_tokens=False))
@@ -138,18 +139,22 @@ class _Version1(Engine):
     name = "tokenizers 1.x"
 
     def _built(self, native: Any) -> Any:
-        self._library, self._trap = library(), None
         native.truncation = native.padding = None
-        compiled = native.compile()
-        if self._knows_all or not self.lacks_unknown:
-            return compiled
-        # Unknown text gets an id of its own, which `encode_all` looks for. The added tokens join
-        # the model's vocabulary, as their ids would otherwise move up by one.
-        vocabulary = compiled.get_vocab()
-        self._trap = vocabulary[_NO_SUCH_TOKEN] = max(vocabulary.values()) + 1
-        rules = json.loads(native.to_str())
-        rules["model"] |= {"vocab": vocabulary, "unk_token": _NO_SUCH_TOKEN}
-        return self._library.Tokenizer.from_str(json.dumps(rules)).compile()
+        self._library = library()
+        self._encoder = compiled = native.compile()
+        self._true_ids: npt.NDArray[np.int64] | None = None
+        if self.lacks_unknown and not self._knows_all:
+            # The encoder gets a token for unknown text, which stands for -1. That may move the ids
+            # of the added tokens.
+            rules, trap = json.loads(native.to_str()), max(compiled.get_vocab().values()) + 2
+            rules["model"]["vocab"][_NO_SUCH_TOKEN] = trap
+            rules["model"]["unk_token"] = _NO_SUCH_TOKEN
+            self._encoder = self._library.Tokenizer.from_str(json.dumps(rules)).compile()
+            self._true_ids = np.append(np.arange(trap), -1)
+            for text in self.added:
+                self._true_ids[self._encoder.token_to_id(text)] = compiled.token_to_id(text)
+            self._first_moved = int(np.argmax(self._true_ids != np.arange(trap + 1)))
+        return compiled
 
     def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
         # There is a worker process for each core. The limit is the whole program's, so put it back.
@@ -157,12 +162,14 @@ class _Version1(Engine):
         self._library.set_max_threads(1)
         try:
             with _unknown_text_as_value_error():
-                encodings = self._native.encode_batch(texts, add_special_tokens=False)
+                encodings = self._encoder.encode_batch(texts, add_special_tokens=False)
         finally:
             self._library.set_max_threads(threads)
         ids, lengths = joined([np.from_dlpack(each.ids_dlpack) for each in encodings])
-        if self._trap is not None and ids.max(initial=0) == self._trap:
-            raise ValueError(LACKS_A_TOKEN)
+        if self._true_ids is not None and ids.max(initial=0) >= self._first_moved:
+            if (true_ids := self._true_ids[ids]).min() < 0:
+                raise ValueError(LACKS_A_TOKEN)
+            ids = true_ids.astype(np.uint32)
         return ids, lengths
 
 

@@ -62,7 +62,8 @@ class WithEngine(Tokenizer):
     def _has_look_alike(self, text: str, ids: Tokens) -> bool:
         """Whether normalising has made a special token of other text, as of a full-width </s>."""
         count = self._count_specials(ids)
-        return count > 0 and count > len(self.special.findall(text))
+        spelled = self.special.findall(text) if count else ()
+        return count > sum(self.specials[each] != self.unknown_id for each in spelled)
 
     def _count_specials(self, ids: Tokens) -> int:
         # Special ids are mostly the lowest or the highest, and the extremes are quick to find.
