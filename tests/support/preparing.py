@@ -10,12 +10,20 @@ import tokenizers
 import transformers
 
 from support.helpers import documents, weights
+from tokenfeed._tools.prepare import bundles, inputs, pieces
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 _MARK = re.compile(
     r"<\|\w+\|?>|<\w+\|>|<\uff5c[^<>\uff5c]+\uff5c>|\[/?[A-Z_]+\]"
     r"|</?(?:s|think|tool_call|function_calls|assistant|user|end_of_\w+|start_of_\w+)>"
 )
+
+
+def use_small_bundles(monkeypatch, size):
+    """Has a worker get about so many bytes of text at a time."""
+    monkeypatch.setattr(bundles, "_MOST_BYTES", size)
+    for module in (inputs, pieces):
+        monkeypatch.setattr(module, "PIECE_BYTES", size)
 
 
 def template(name):

@@ -19,6 +19,7 @@ from support.helpers import TOKENFEED, cli, documents, weights
 from support.preparing import assistant, call, user
 from tokenfeed import ConfigError, Corpus, ShardError
 from tokenfeed._storage import tables
+from tokenfeed._tools.prepare import inputs, long_texts
 
 TEXTS = ['Héllo, "world"; ok', "日本語 🎉\ttab", "a\u2028b\x85c"]
 ROWS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
@@ -98,6 +99,38 @@ def texts(corpus):
 @pytest.mark.parametrize("kind", FILES)
 def test_every_way_of_saving_gives_the_same_tokens(prepared, kind, saving):
     assert texts(prepared(SAVINGS[saving](FILES[kind]))) == TEXTS
+
+
+@pytest.mark.parametrize("saving", ["CRLF", "CR", "BOM", "UTF-16", "no final newline"])
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_a_file_may_be_cut_into_pieces_anywhere(prepared, monkeypatch, saving, size):
+    monkeypatch.setattr(inputs, "PIECE_BYTES", size)
+    assert texts(prepared(SAVINGS[saving](FILES["text"]))) == TEXTS
+    with pytest.raises(ShardError, match="line 5: this is not valid JSON"):
+        prepared(SAVINGS[saving](FILES["jsonl"] + "\n{\n"))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "“Héllo” €5"), ("Shift-JIS", "日本語の表"), ("utf-16-le", "é")],
+)
+@pytest.mark.parametrize("form", ["{}\r\n", "n;text\r\n1;{}", '{{"text": "{}"}}', '["{}"]'])
+def test_a_named_encoding(prepared, encoding, text, form):
+    content = form.format(text)
+    for saved in (content.encode(encoding), content.encode("utf-8-sig"), content.encode("utf-16")):
+        assert texts(prepared(saved, "--encoding", encoding)) == [text]
+
+
+def test_an_encoding_is_never_guessed_and_a_wrong_one_is_refused(prepared):
+    with pytest.raises(ShardError, match=r"line 2: .*not valid Unicode.*--encoding cp1252"):
+        prepared("n,text\n1,A café nearby".encode("cp1252"))
+    with pytest.raises(ShardError, match="input: this is UTF-8, which --encoding cp1252 would"):
+        prepared("A café nearby", "--encoding", "windows-1252")
+    with pytest.raises(ShardError, match=r"line 2: .*not valid Unicode"):
+        prepared(b"A caf\xe9 nearby\nNo \x81 there", "--encoding", "cp1252")
+    for name in ("excel", "base64", ""):
+        with pytest.raises(ConfigError, match="Python doesn't know"):
+            prepared("a", "--encoding", name)
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, lzma.compress])
@@ -184,7 +217,7 @@ def test_other_keys_are_listed_and_can_be_named(prepared, write):
         (b'{"text": "caf\xe9"}', "not valid Unicode"),
         (b'{"prompt": "p", "chosen": "a", "rejected": "b"}', "preference pair"),
         (b'{"text": ' + b"[" * 10**5, "can't be read"),
-        (b'{"text": "' + b"x" * 2**24 + b'"}', "limit of 16,777,216"),
+        (b'{"prompt": "p", "completion": "' + b"x" * 2**24 + b'"}', "limit of 16,777,216"),
     ],
     ids=range(9),
 )
@@ -229,7 +262,8 @@ def test_errors_name_the_file_the_place_and_the_cause(prepared, content, cause):
     [('{"text": "', []), ('[{"text": "', []), ('text,n\n"', []), (">a\nMK\n", []),
      ("", ["--text-unit", "file"]), ("", ["--text-unit", "paragraph"])],
 )  # fmt: skip
-def test_a_huge_record_is_refused_before_its_end_is_read(prepared, start, options):
+def test_a_huge_record_is_refused_before_its_end_is_read(prepared, monkeypatch, start, options):
+    monkeypatch.setattr(long_texts, "MAX_PLAIN_CHARACTERS", 2**24 + 2**20)
     # Whatever reached the end of this file would fail there, for another cause.
     endless = gzip.compress(start.encode()) + gzip.compress(b"A" * 2**22) * 6 + b"\x1f\x8b"
     with pytest.raises(ShardError, match="limit of 16,777,216"):
@@ -266,9 +300,10 @@ def test_deep_nesting_is_a_bad_record(prepared, depth, form):
         prepared(form.format(deep))
 
 
-def test_large_rows_of_a_table_are_read_a_few_at_a_time():
-    content = as_parquet([{"text": f"{i:02}" * 2**19} for i in range(20)])
-    sizes = [batch.num_rows for batch in tables.batches("a", io.BytesIO(content), ["text"])]
+def test_large_rows_of_a_table_are_read_a_few_at_a_time(tmp_path):
+    (tmp_path / "a").write_bytes(as_parquet([{"text": f"{i:02}" * 2**19} for i in range(20)]))
+    with open(tmp_path / "a", "rb") as file:
+        sizes = [batch.num_rows for _, batch in tables.Table("a", file).batches(["text"])]
     assert (sum(sizes), max(sizes)) == (20, 3)
 
 
@@ -287,7 +322,7 @@ def test_lack_of_room_or_memory_is_not_blamed_on_the_input(tmp_path, monkeypatch
         raise pyarrow.ArrowMemoryError
 
     monkeypatch.setattr(pyarrow.parquet, "ParquetFile", exhausted)
-    with pytest.raises(MemoryError, match=r"a\.parquet\.gz: at its start, memory ran out"):
+    with pytest.raises(MemoryError, match=r"a\.parquet\.gz: memory ran out"):
         cli("prepare", path, "--out", tmp_path / "out", "--tokenizer", "bytes")
 
 

@@ -12,12 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.helpers import cli, contents_of, documents, run_python
-from support.preparing import assistant, stock, user
+from support.preparing import assistant, stock, use_small_bundles, user
 from support.shards import FIXTURES
 from tokenfeed import Corpus, ShardError, prepare
 from tokenfeed._formats import columns
 from tokenfeed._storage.storage import LOCAL
-from tokenfeed._tools.prepare import job
 from tokenfeed._tools.prepare.journal import Journal
 
 FIRST = "tokenfeed-00000-00000"
@@ -131,7 +130,7 @@ def test_values_that_do_not_fit_stop_the_job_and_stop_it_again(tmp_path, values,
     path = jsonl(tmp_path / "in.jsonl", values)
     for _ in range(2):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(ShardError) as raised:  # noqa: PT012
-            patch.setattr(job, "_BUNDLE_RECORDS", 1)
+            use_small_bundles(patch, 1)
             kept(path, tmp_path / "out", "x", shard_tokens=2, skip_bad=True)
         assert f"in.jsonl: {message}" in str(raised.value)
 
@@ -162,7 +161,7 @@ def test_a_csv_column_is_text_unless_all_cells_of_all_files_agree(tmp_path, cell
 def test_a_job_that_continues_writes_the_same_bytes(tmp_path, monkeypatch):
     values = [None, None, None, 1, 2, 3, 4.5, 5, None, None]
     path = jsonl(tmp_path / "in.jsonl", values)
-    monkeypatch.setattr(job, "_BUNDLE_RECORDS", 5)
+    use_small_bundles(monkeypatch, 99)
     whole = prepare(
         path, tmp_path / "whole", tokenizer="bytes", keep="x", shard_tokens=4, workers=2
     )

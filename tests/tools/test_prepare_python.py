@@ -33,7 +33,8 @@ def path(tmp_path):
 
 def test_every_flag_is_a_keyword_with_its_default():
     flags = {p.name: p for p in typer.main.get_command(app).commands["prepare"].params}
-    keywords = inspect.signature(prepare).parameters
+    keywords = dict(inspect.signature(prepare).parameters)
+    del keywords["storage_options"]  # Others can read a command's arguments, so it takes no keys.
     assert list(flags) == list(keywords)
     assert all(flags[n].required or flags[n].default == p.default for n, p in keywords.items())
 
@@ -109,6 +110,8 @@ def test_a_generators_own_error_comes_through_and_leaves_no_dataset(tmp_path):
         (ROWS, {"text_key": "a", "messages_key": "b"}, "give either"),
         (ROWS, {"gaps": "drop"}, "'keep', 'remove'"),
         (ROWS, {"limit": 0}, "--limit"),
+        *((ROWS, {"max_tokens": n}, "--max-tokens") for n in (0, -1, 1.5, True, "10G", "1,5B", "")),
+        (ROWS, {"storage_options": "key"}, "storage_options must be a dict"),
         (ROWS, {"chat_template": "{{ messages }}"}, "the path of a file"),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -16,8 +17,8 @@ from support.shards import FIXTURES
 from tokenfeed import Corpus, ShardError
 from tokenfeed import _display as display
 from tokenfeed._storage import disk
-from tokenfeed._storage.storage import LOCAL
-from tokenfeed._tools.prepare import job
+from tokenfeed._tools.prepare import job, tasks
+from tokenfeed._write.shard import ShardWriter
 
 
 @pytest.fixture(scope="module")
@@ -191,19 +192,21 @@ def test_a_changed_command_does_not_continue(own_inputs, tmp_path, monkeypatch):
     before = contents_of(out)
     monkeypatch.setenv("WORLD_SIZE", "1")
     (own_inputs / "2.jsonl").write_text('"other"')
-    with pytest.raises(ShardError, match="changed: the input files; the number of tasks, then 2"):
+    with pytest.raises(
+        ShardError, match=r"the input files; the number of tasks, then 2.*2\.jsonl is new"
+    ):
         cli(*command(own_inputs, out))
     assert contents_of(out) == before
 
 
 def test_a_second_run_at_the_same_time_is_refused(inputs, tmp_path, monkeypatch):
-    arguments, rivals, real = command(inputs, tmp_path / "out"), [], LOCAL.sha256_of
+    arguments, rivals, real = command(inputs, tmp_path / "out"), [], ShardWriter.finish
 
-    def with_a_rival(path):
+    def with_a_rival(shard):
         rivals or rivals.append(run(TOKENFEED, *arguments))
-        return real(path)
+        return real(shard)
 
-    monkeypatch.setattr(LOCAL, "sha256_of", with_a_rival)
+    monkeypatch.setattr(ShardWriter, "finish", with_a_rival)
     cli(*arguments)
     assert "another `tokenfeed prepare` is writing here" in rivals[0].stderr
 
@@ -226,16 +229,16 @@ def test_tasks_with_copies_of_another_age_end_in_an_error(inputs, tmp_path, monk
     """Task 0 has no shard yet when task 1 starts, so only the end can tell."""
     copy = shutil.copytree(inputs, tmp_path / "copy", copy_function=shutil.copy)
     os.utime(copy / "0.jsonl", (10**9, 10**9))
-    out, real, others = tmp_path / "out", LOCAL.sha256_of, []
+    out, real, others = tmp_path / "out", ShardWriter.finish, []
 
-    def with_the_other_task(path):
+    def with_the_other_task(shard):
         environment = {**os.environ, "RANK": "1"}
         others or others.append(run(TOKENFEED, *command(copy, out), env=environment))
-        return real(path)
+        return real(shard)
 
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(LOCAL, "sha256_of", with_the_other_task)
+    monkeypatch.setattr(ShardWriter, "finish", with_the_other_task)
     with pytest.raises(ShardError, match=r"since task 1 ran: the input files.*cp -p"):
         cli(*command(inputs, out))
     assert others[0].returncode == 0
@@ -290,7 +293,40 @@ def test_the_limit_counts_records_across_files_tasks_and_resumes(
 
 def test_a_log_file_shows_progress(inputs, tmp_path, monkeypatch):
     monkeypatch.setattr(display, "_SECONDS_BETWEEN_LINES", 0)
-    assert "Tokenising: 100.0% after" in cli(*command(inputs, tmp_path / "out"))
+    printed = cli(*command(inputs, tmp_path / "out"))
+    assert re.search(r"Tokenising: \d\d\.\d% after 0:00:\d\d, about 0:00:\d\d left", printed)
+    assert "Tokenising: 100.0% after" in printed
+
+
+def test_the_time_left_does_not_count_an_earlier_runs_work(monkeypatch, capsys):
+    monkeypatch.setattr(display.time, "monotonic", iter([0, 1, 61]).__next__)
+    advance = display._logger("Work", 100)
+    advance(80), advance(85)
+    monkeypatch.undo()
+    assert capsys.readouterr().err == "Work: 85.0% after 0:01:01, about 0:03:00 left\n"
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "workers"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        ("0::/a", {"a/cpu.max": "max 100000", "b/cpu.max": "1 100000"}, 128),
+        ("0::/", {"cpu.max": "20000 100000"}, 1),
+        ("4:cpu,cpuacct:/host\n0::/", {"cpu/cpu.cfs_quota_us": 4000, "cpu/cpu.cfs_period_us": 1000}, 4),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 1000}, 128),
+    ],
+)  # fmt: skip
+def test_workers_follow_the_cgroups_quota(tmp_path, monkeypatch, own, files, workers):
+    for name, content in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(tasks, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(tasks, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
+    assert tasks.default_workers(tasks.Task(0, 1)) == workers
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert tasks.default_workers(tasks.Task(0, 2)) == max(workers // 2, 1)
 
 
 def test_the_first_releases_work_is_reused_but_not_mixed_with_newer_rules(tmp_path):

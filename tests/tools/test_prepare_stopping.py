@@ -60,4 +60,4 @@ def test_a_limit_of_zero_on_the_size_of_files(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert ("Traceback" in done.stderr, "the size of files" in done.stderr) == (False, True)
+    assert ("Traceback" in done.stderr, "File too large" in done.stderr) == (False, True)

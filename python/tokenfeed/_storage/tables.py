@@ -18,7 +18,7 @@ MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _MOST_ROWS = 256
 _BATCH_BYTES = 1 << 22
 _READ_BYTES = 1 << 23  # The most of one column that is read at a time, unless a page is larger.
-_HELD = 4  # Batches of a row group that is read ahead.
+_HELD = 6  # Batches of a row group that is read ahead.
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 

@@ -19,6 +19,7 @@ from tokenfeed._formats.manifest import (
 )
 from tokenfeed._storage import disk
 from tokenfeed._storage.storage import LOCAL
+from tokenfeed._write.checksums import Checksums
 from tokenfeed._write.shard import ShardWriter
 
 DEFAULT_SHARD_TOKENS = 100_000_000
@@ -75,7 +76,9 @@ class Series:
         shard_tokens: int,
         task: int = 0,
         finished: Sequence[ShardEntry] = (),
+        checksums: Checksums | None = None,
     ) -> None:
+        self._checksums = checksums or Checksums()
         self.finished = list(finished)
         self._folder, self._manifest, self._limit, self._task = folder, manifest, shard_tokens, task
         self._shard = self._next_shard()
@@ -109,7 +112,7 @@ class Series:
 
     def _next_shard(self) -> ShardWriter:
         name = shard_name(self._task, len(self.finished))
-        return ShardWriter(self._folder, name, self._manifest)
+        return ShardWriter(self._folder, name, self._manifest, self._checksums)
 
     def _finish_shard(self) -> None:
         self.finished.append(self._shard.finish())

@@ -14,18 +14,21 @@ from tokenfeed._formats import columns, ids
 from tokenfeed._formats.documents import Documents, Weights
 from tokenfeed._formats.manifest import SUFFIXES, Manifest, ShardEntry
 from tokenfeed._storage import disk
-from tokenfeed._storage.storage import LOCAL
+from tokenfeed._write.checksums import Checksums
 
 _LLMC_HEADER_BYTES = 1024
 _MEGATRON_CODES = dict(uint8=1, int8=2, int16=3, int32=4, int64=5, uint16=8, uint32=9, uint64=10)
 _STEP = 1 << 20
+_FOLLOWED = 1 << 22
 
 
 class ShardWriter:
     """Writes one shard. Every array goes straight to a file; only the columns stay in memory."""
 
-    def __init__(self, folder: str, name: str, manifest: Manifest) -> None:
+    def __init__(self, folder: str, name: str, manifest: Manifest, checksums: Checksums) -> None:
         self.num_tokens = 0
+        self._checksums = checksums
+        self._followed = 0  # The tokens that `checksums` has been told of.
         self._num_documents = 0
         self._num_sequences = 0
         self._highest = 0
@@ -44,6 +47,10 @@ class ShardWriter:
         self._highest = max(self._highest, int(documents.tokens.max(initial=0)))
         self.num_tokens += len(documents.tokens)
         self._num_documents += len(documents) * self._manifest.has_documents
+        # llm.c's header is written last, so its checksum can't be begun.
+        if self.num_tokens - self._followed >= _FOLLOWED and self._manifest.format != "llmc":
+            self._checksums.follow(self._drafts[".bin"].name)
+            self._followed = self.num_tokens
 
     def finish(self) -> ShardEntry:
         files: dict[str, dict[str, Any]] = {}
@@ -58,9 +65,9 @@ class ShardWriter:
                 columns.write(table, self._draft(".parquet"))
             for suffix in filter(self._drafts.__contains__, SUFFIXES):
                 (file := self._drafts[suffix]).flush()
-                os.fsync(file.fileno())
                 size = file.seek(0, os.SEEK_END)
-                files[suffix] = {"bytes": size, "sha256": LOCAL.sha256_of(file.name)}
+                files[suffix] = {"bytes": size, "sha256": self._checksums.sha256_of(file.name)}
+                os.fsync(file.fileno())
             if self._tables:
                 files[".parquet"]["columns"] = table.column_names
             for suffix in files:  # The .bin comes last, so it never lacks its companions.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenfeed._base.ahead import chain_ahead
+from tokenfeed._storage.paths import is_url
 from tokenfeed._tools.prepare.encoded import Encoded, Numbers
 from tokenfeed._tools.prepare.encoder import Encoder
 from tokenfeed._tools.prepare.inputs import File, Source
@@ -19,11 +20,12 @@ from tokenfeed._tools.prepare.pool import most_under_way
 # A bundle should take this long: then passing it on costs little, and the workers end together.
 _SECONDS = 0.05
 _MOST_BYTES = 1 << 21
-# This many files are read at once. That hides a server's delay, and unpacks them side by side.
-_FILES_AT_ONCE = 8
-# Pieces that a file may hold until its turn. The more only if workers would otherwise be idle.
+# Several files are read at once. That unpacks them side by side, and hides a server's delay, for
+# which small files need the most company: as many as make up these bytes.
+_MOST_FILES, _BYTES_OF_FILES = 16, 1 << 25
+# Pieces that a file may hold until its turn. It holds more only if workers would otherwise be idle.
 _PIECES_HELD, _MOST_HELD_FOR_A_WORKER = 4, 32
-_THREADS_FOR_A_FILE = 8
+_THREADS_FOR_A_URL = 6  # Beyond those for a file on disk.
 
 
 class Label(NamedTuple):
@@ -55,6 +57,9 @@ class Bundler:
         self._sources, self._encoder = sources, encoder
         self._workers, self._may_stop = workers, may_stop
         self.reads_files = isinstance(sources[0], File)
+        self._threads = 2 + workers // 4  # One thread unpacks text for about four workers.
+        small = _BYTES_OF_FILES * len(sources) // (sum(source.size for source in sources) + 1)
+        self._width = min(max(self._threads + 1, small), _MOST_FILES)
         shared = np.frombuffer(mmap.mmap(-1, 8 + 32 * most_under_way(workers)), np.int64)
         self._bytes_wanted = shared[:1]  # In a bundle, by the speed of the last one.
         # For each bundle in hand, its longest record's size, file, line, and whether that is a row.
@@ -117,10 +122,11 @@ class Bundler:
 
     def _pieces(self, file: int, first: int) -> Iterator[tuple[Label, Piece]]:
         source = self._sources[file]
-        for piece, bytes_read in source.pieces(first, max(_THREADS_FOR_A_FILE, self._workers // 2)):
+        threads = self._threads + _THREADS_FOR_A_URL * is_url(source.name)
+        for piece, bytes_read in source.pieces(first, threads):
             if piece.stop > first:
                 yield Label(file, source.format, bytes_read), piece
             del piece
 
     def _files_at_once(self, done: int) -> int:
-        return min(1 + done // 4, _FILES_AT_ONCE) if self._may_stop else _FILES_AT_ONCE
+        return min(1 + done // 4, self._width) if self._may_stop else self._width

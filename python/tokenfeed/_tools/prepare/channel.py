@@ -1,5 +1,6 @@
 """Passes numbered items between forked processes, through shared memory."""
 
+import contextlib
 import mmap
 import pickle
 import socket
@@ -16,21 +17,20 @@ class Notice(NamedTuple):
     """Says that an item has been sent."""
 
     number: int
-    descriptors: list[int]  # A socket on which it comes, if it is too large for its slot.
+    stream: socket.socket | None  # On which it comes, if it is too large for its slot.
 
 
 class Channel:
     """Any process may send, and each item goes to one of those that wait.
 
     Item n lies in slot n modulo the number of slots, so the caller must know that slot to be free.
-    No process ever waits for a lock, which one that is killed would never release.
+    No process ever waits for a lock, which one that is killed would never release. `stack` closes
+    the channel.
     """
 
-    def __init__(self, slots: list[mmap.mmap]) -> None:
-        self._slots = slots
-        self._entrance, self.exit = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        for end in (self._entrance, self.exit):
-            end.settimeout(None)  # Whatever the user's program has made the default.
+    def __init__(self, slots: list[mmap.mmap], stack: "contextlib.ExitStack[Any]") -> None:
+        self._slots, self._stack = slots, stack
+        self._entrance, self.exit = map(stack.enter_context, _pair(socket.SOCK_SEQPACKET))
 
     def send(self, number: int, item: Any) -> None:
         """An item that is too large for its slot is sent only as its receiver reads it."""
@@ -39,27 +39,30 @@ class Channel:
             slot.seek(0)
             pickle.dump(item, slot, pickle.HIGHEST_PROTOCOL)
         except ValueError:
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                for end in (ours, theirs):
-                    end.settimeout(None)
-                socket.send_fds(self._entrance, [header], [theirs.fileno()])
-                theirs.close()
-                with open(ours.fileno(), "wb", closefd=False) as file:
-                    pickle.dump(item, file, pickle.HIGHEST_PROTOCOL)
+            ours, theirs = _pair(socket.SOCK_STREAM)
+            with ours, ours.makefile("wb") as file:
+                with theirs:
+                    socket.send_fds(self._entrance, [header], [theirs.fileno()])
+                pickle.dump(item, file, pickle.HIGHEST_PROTOCOL)
         else:
             self._entrance.send(header)
 
     def wait(self) -> Notice:
         header, descriptors, *_ = socket.recv_fds(self.exit, 32, 1)
-        return Notice(int(header), descriptors)
+        if not descriptors:
+            return Notice(int(header), None)
+        (stream := self._stack.enter_context(socket.socket(fileno=descriptors[0]))).settimeout(None)
+        return Notice(int(header), stream)
 
     def item(self, notice: Notice) -> Any:
-        if not notice.descriptors:
+        if notice.stream is None:
             return pickle.loads(self._slots[notice.number % len(self._slots)])
-        with open(notice.descriptors.pop(), "rb") as file:
+        with notice.stream, notice.stream.makefile("rb") as file:
             return pickle.load(file)
 
-    def close(self) -> None:
-        self._entrance.close()
-        self.exit.close()
+
+def _pair(kind: socket.SocketKind) -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair(type=kind)
+    for end in pair:
+        end.settimeout(None)  # Whatever the user's program has made the default.
+    return pair

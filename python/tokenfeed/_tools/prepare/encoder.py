@@ -217,7 +217,9 @@ class Encoder:
 
         self._tokenizer.require_edges(is_answer=False)
         tokens = bytearray(self._head.data)  # It can grow without being copied.
-        for ids in self._tokenizer.encode_pieces(steps, self._fast and encode_fast, split=split):
+        for ids in self._tokenizer.encode_pieces(
+            steps, encode_fast if self._fast else None, split=split
+        ):
             tokens += ids.astype(self._dtype).data
         if len(tokens) == self._head.nbytes:
             raise EmptyRecordError("empty")

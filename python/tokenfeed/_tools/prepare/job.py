@@ -21,7 +21,8 @@ from tokenfeed._tools.prepare.inputs import MEMORY_ADVICE, OutOfMemoryError, Sou
 from tokenfeed._tools.prepare.journal import Journal, Progress
 from tokenfeed._tools.prepare.keeping import Keeper
 from tokenfeed._tools.prepare.options import Options
-from tokenfeed._tools.prepare.pool import DiedError, Pool, without_tokenizer_threads
+from tokenfeed._tools.prepare.pool import Pool, without_tokenizer_threads
+from tokenfeed._tools.prepare.processes import ChecksumsApart, DiedError, Processes, starting
 from tokenfeed._tools.prepare.recipe import Recipe
 from tokenfeed._tools.prepare.summary import Tally
 from tokenfeed._tools.prepare.survey import SKIP_ADVICE, Survey
@@ -66,13 +67,13 @@ class Job:
     def started(self) -> Iterator[None]:
         workers = self._options.workers or default_workers(self._task)
         may_stop = bool(self._options.limit or self._options.token_limit)
-        with without_tokenizer_threads():
-            self._bundler = work = Bundler(
-                self._sources, self._set_up(), workers, may_stop=may_stop
-            )
-            self._pool = Pool(work.read, work.encode, workers, reads_apart=work.reads_files)
-            with contextlib.closing(self._pool):
-                yield
+        with without_tokenizer_threads(), Processes() as processes:
+            bundler = Bundler(self._sources, self._set_up(), workers, may_stop=may_stop)
+            with starting():
+                steps = bundler.read, bundler.encode
+                self._pool = Pool(processes, *steps, workers, reads_apart=bundler.reads_files)
+                self._bundler, self._checksums = bundler, ChecksumsApart(processes)
+            yield
 
     def run(self, on_progress: Callable[[int], None], on_skip: Callable[[str], None]) -> None:
         if self.manifest:
@@ -139,8 +140,8 @@ class Job:
     def _write(
         self, progress: Progress, on_progress: Callable[[int], None], on_skip: Callable[[str], None]
     ) -> None:
-        size, task = self._options.shard_tokens, self._task.number
-        shards = series.Series(self._out, self._template, size, task, self._journal.shards)
+        size, task, finished = self._options.shard_tokens, self._task.number, self._journal.shards
+        shards = series.Series(self._out, self._template, size, task, finished, self._checksums)
         tally, counted = progress.tally, (0, 0)
 
         def count_up_to(result: Result, record: int, document: int) -> None:

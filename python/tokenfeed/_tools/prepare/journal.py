@@ -2,7 +2,8 @@
 
 A task has a page, which is a small file that is replaced after each shard, and two logs, which
 only grow: its finished shards, and the records that it skipped. The page says how many bytes of
-each log count, so whatever a killed run added after its last page is ignored.
+each log count, so whatever a killed run added after its last page is ignored. Task 0 also
+notes a hash of each input, so that an error can name the one that has changed.
 """
 
 import contextlib
@@ -51,6 +52,7 @@ class Journal:
         self._recipe, self._whole_recipe = recipe, recipe.to_continue
         self._path = os.path.join(folder, f"tokenfeed.task-{task.number:05}.json")
         self._log_paths = self._logs_of(task.number)
+        self._marks_path = os.path.join(folder, ".tokenfeed.inputs")
         self._logs: dict[int, BinaryIO] = {}
         self.shards: list[ShardEntry] = []  # This task's, from earlier runs.
 
@@ -150,6 +152,9 @@ class Journal:
         progress = pages.get(self._task.number)
         if progress is None or not progress.num_shards:
             progress = Progress(self._whole_recipe, self._task.total)
+            if not self._task.number:
+                with disk.replacing(self._marks_path) as file:
+                    file.write(b" ".join(self._recipe.marks_of_inputs()))
         self.shards = self._shards_of(self._task.number, progress)
         self._check_present(self.shards)
         self._remove_all_but(self.shards)
@@ -233,10 +238,12 @@ class Journal:
         for number, page in pages.items():
             if (page.num_shards or even_if_empty) and (changes := self._changes(page)):
                 who = "" if number == self._task.number else f" since task {number} ran"
+                has_marks = LOCAL.is_file(self._marks_path)
+                marks = LOCAL.read(self._marks_path).split() if has_marks else []
                 raise ShardError(
                     f"{self._folder}: the unfinished dataset here can't be continued, as this has "
                     f"changed{who}: {'; '.join(changes)}. Run the command as it was, or empty the "
-                    f"folder.{self._recipe.advice_on(changes)}"
+                    f"folder.{self._recipe.advice_on(changes, marks)}"
                 )
 
     def _check_present(self, shards: list[ShardEntry]) -> None:
@@ -257,5 +264,5 @@ class Journal:
                 disk.discard(os.path.join(self._folder, found[0]))
 
     def _remove_journal(self) -> None:
-        for path in (self._path, *self._log_paths):
+        for path in (self._path, *self._log_paths, *[self._marks_path] * (not self._task.number)):
             disk.discard(path)

@@ -1,9 +1,11 @@
 """What decides the tokens, so that a repeated command knows its own work from any other."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 from tokenfeed._formats.manifest import Manifest
+from tokenfeed._storage.paths import is_url
 from tokenfeed._tools.prepare.inputs import Source
 from tokenfeed._tools.prepare.options import Options
 from tokenfeed._tools.prepare.summary import Tally
@@ -55,8 +57,10 @@ class Recipe:
         lists = {"--ignore": keys.ignored - {"split"}, "--allow": keys.allowed - {"unknown"}}
         values |= {flag: sorted(given) for flag, given in lists.items() if given}
         self.hashes = _hashes(values)
-        # --fast must stay the same within one dataset, but doesn't change a finished one.
-        self.to_continue = self.hashes | _hashes({"--fast": options.fast})
+        # Engines differ on a few odd texts. So one must make all of a dataset, but a finished one
+        # serves whichever made it.
+        engines = {"--fast": options.fast, "the tokenizer's library": tokenizer.engine}
+        self.to_continue = self.hashes | _hashes(engines)
 
     def changes_since(self, manifest: Manifest) -> list[str]:
         """What is different from when a finished dataset was made."""
@@ -74,16 +78,28 @@ class Recipe:
                 stored[_SPECIALS_KEY] = self.hashes[_SPECIALS_KEY]
         return differences(self.hashes, stored)
 
-    def advice_on(self, changes: list[str]) -> str:
+    def marks_of_inputs(self) -> list[bytes]:
+        """A short hash of each one."""
+        return [_hash(source.identity).encode() for source in self._sources]
+
+    def advice_on(self, changes: list[str], marks: Sequence[bytes] = ()) -> str:
+        """`marks` are the `marks_of_inputs` of the earlier run, if they are known."""
         if _INPUTS_KEY not in changes:
             return ""
         if not self._sources[0].can_be_recognised:
             return (
                 " A generator's records can't be recognised a second time, as those of a list can."
             )
-        if self._sources[0].size:
-            return " A copy of an input must keep its modification time, as with cp -p."
-        return ""
+        if not self._sources[0].size:
+            return ""
+        known, pairs = set(marks), zip(self._sources, self.marks_of_inputs(), strict=True)
+        new = next((source.name for source, mark in pairs if marks and mark not in known), "")
+        advice = f" {new} is new, or has changed." if new else ""
+        if (name := new or self._sources[0].name).startswith("hf:"):
+            return advice + " To read an earlier commit, name it: hf://datasets/OWNER/NAME@COMMIT/…"
+        if is_url(name):
+            return advice
+        return advice + " A copy of an input must keep its modification time, as with cp -p."
 
 
 def differences(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
@@ -95,4 +111,8 @@ def _ends(special_ids: dict[str, int]) -> list[int | None]:
 
 
 def _hashes(values: dict[str, Any]) -> dict[str, str]:
-    return {key: hashlib.sha256(ascii(v).encode()).hexdigest()[:16] for key, v in values.items()}
+    return {key: _hash(value) for key, value in values.items()}
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

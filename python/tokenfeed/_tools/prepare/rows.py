@@ -72,6 +72,8 @@ def pieces(path: str, table: tables.Table, keys: Keys, first: int, threads: int)
     """`first` and `threads` are as for Table.batches."""
     if table.names and keys.shape_for(table.names) is None:
         raise ShardError(f"{path}: {keys.misfit(table.names)}.")
+    if threads:  # Only our own process has them. Arrow's usual allocator is slow for new threads.
+        (pyarrow := extras.require("pyarrow", path)).set_memory_pool(pyarrow.system_memory_pool())
     kept = [name for name in keys.kept if name in table.names]
     layout = _Layout(path, table.names, keys.wanted_among(table.names), kept)
     for row, batch in table.batches(layout.wanted.union(kept), first, threads):
