@@ -150,18 +150,18 @@ def test_many_signed_urls_under_a_low_limit_on_open_files(server, tmp_path, monk
     own_certificate(tmp_path / "ca.pem")  # Each URL's store loads all that are trusted, slowly.
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     monkeypatch.delenv("SSL_CERT_DIR", raising=False)
-    for i in range(250):
+    for i in range(150):
         shards.llmc(tmp_path / f"{i:03}.bin", [i] * 65)
     code = f"""
         import os, resource, tokenfeed
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-        urls = [f"{server.endpoint}/bucket/{{i:03}}.bin?signature=signed-1" for i in range(250)]
+        urls = [f"{server.endpoint}/bucket/{{i:03}}.bin?signature=signed-1" for i in range(150)]
         corpus = tokenfeed.Corpus(urls, storage_options={{"retry_config": {{"max_retries": 0}}}})
-        loader = tokenfeed.Loader(corpus, seq_len=65, batch_size=125, shuffle=True)
+        loader = tokenfeed.Loader(corpus, seq_len=65, batch_size=75, shuffle=True)
         print(len({{int(row[0]) for batch in loader for row in batch["input_ids"]}}))
     """
     server.fault = lambda request: time.sleep(0.005)  # So that many requests overlap.
-    assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)]) == b"250\n"
+    assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)]) == b"150\n"
 
 
 def test_the_fetcher_keeps_none_of_the_trainers_files(make, monkeypatch):

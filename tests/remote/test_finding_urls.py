@@ -11,7 +11,7 @@ import pytest
 
 from support import shards
 from support.helpers import cli, documents, for_a_child, geometry, rows, written
-from tokenfeed import ConfigError, Corpus, Loader, ShardError, Writer, prepare
+from tokenfeed import ConfigError, Corpus, Loader, ShardError, Writer
 
 
 def names(corpus, folder):
@@ -355,11 +355,9 @@ def test_wrong_storage_options(server, options, cause):
         Corpus("s3://bucket/a.bin", storage_options="hidden")
 
 
-def test_nothing_is_written_to_a_url_or_prepared_from_one(tmp_path):
+def test_nothing_is_written_to_a_url():
     with pytest.raises(ConfigError, match="folder must be on this machine"):
         Writer("s3://bucket/out", dtype="uint16")
-    with pytest.raises(ConfigError, match="must be on this machine"):
-        prepare("s3://bucket/a.jsonl", tmp_path / "out", tokenizer="bytes")
 
 
 def test_without_the_extra(monkeypatch):

@@ -76,7 +76,8 @@ class _Handler(BaseHTTPRequestHandler):
             return aws | {"Code": "Success", "Token": "s"}
         if path.endswith(":generateAccessToken"):
             return {"accessToken": key, "expireTime": when}
-        return {"access_token": key, "expires_in": self.server.lifetime, "token_type": "Bearer"}
+        lifetime = self.server.lifetime
+        return dict(access_token=key, expires_in=lifetime, token_type="Bearer", resource="storage")
 
 
 def private_key():
