@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import threading
+import time
 
 import pyarrow
 import pyarrow.feather
@@ -186,10 +187,12 @@ def test_the_command_is_killed_while_the_hub_stalls_and_continues(server, three,
         is_stalled.clear()
         with subprocess.Popen(command + options, env=environment, stderr=subprocess.PIPE) as job:
             assert is_stalled.wait(60)
-            while job.poll() is None and len(list(out.glob("[!.]*.bin"))) < 3:
-                is_stalled.wait(0.01)
+            deadline = time.monotonic() + 60
+            while len(list(out.glob("[!.]*.bin"))) < 3 and time.monotonic() < deadline:
+                time.sleep(0.01)
             job.send_signal(sent)
             job.communicate(timeout=60)  # It ends only once all its processes have.
+        assert len(shards_in(out)) >= 4
     server.fault = lambda _: None
     subprocess.run(command + options, env=environment, check=True)
     assert shards_in(out) == shards_in(tmp_path / "disk")

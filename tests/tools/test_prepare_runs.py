@@ -313,7 +313,7 @@ def test_the_time_left_does_not_count_an_earlier_runs_work(monkeypatch, capsys):
         ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}, 3),
         ("0::/a", {"a/cpu.max": "max 100000", "b/cpu.max": "1 100000"}, 128),
         ("0::/", {"cpu.max": "20000 100000"}, 1),
-        ("4:cpu,cpuacct:/host\n0::/", {"cpu/cpu.cfs_quota_us": 4000, "cpu/cpu.cfs_period_us": 1000}, 4),
+        ("4:cpu,cpuacct:/host\n0::/", {"cpu/cpu.cfs_quota_us": 40, "cpu/cpu.cfs_period_us": 10}, 4),
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 1000}, 128),
     ],
 )  # fmt: skip

@@ -1,6 +1,7 @@
 """A bundle is what a worker encodes in one call: some consecutive pieces of one input."""
 
 import bisect
+import itertools
 import mmap
 import operator
 import time
@@ -73,28 +74,29 @@ class Bundler:
             pieces = chain_ahead(streams, self._files_at_once, _PIECES_HELD, most_held)
         else:
             pieces = (piece for stream in streams for piece in stream)
-        number, size, held = 0, 0, list[tuple[Label, Piece]]()
+        numbers, size, held = itertools.count(), 0, list[Piece]()
 
-        def bundle() -> Bundle:
-            nonlocal number, size, held
-            label = held[-1][0]
-            made = Bundle(number, label, [p for _, p in held], first * (label.file == files[0]))
-            number, size, held = number + 1, 0, []
-            return made
+        label: Label
+
+        def bundle() -> Iterator[Bundle]:
+            nonlocal size, held
+            if held:
+                yield Bundle(next(numbers), label, held, first * (label.file == files[0]))
+            size, held = 0, []
 
         try:
-            for label, piece in pieces:
-                if held and (label.file != held[0][0].file or piece.size > _MOST_BYTES):
-                    yield bundle()
-                held.append((label, piece))
-                size, is_urgent = size + piece.size, piece.is_urgent
+            for label, piece in pieces:  # noqa: B007 (`bundle` uses the label.)
+                if piece is None or piece.size > _MOST_BYTES:
+                    yield from bundle()
+                if piece is not None:
+                    held.append(piece)
+                    size += piece.size
+                    if size >= self._bytes_wanted[0] or piece.is_urgent:
+                        yield from bundle()
                 del piece  # It may be large, and the next may take long.
-                if size >= self._bytes_wanted[0] or is_urgent:
-                    yield bundle()
         except Exception:
-            yield from [bundle()] if held else []
+            yield from bundle()
             raise
-        yield from [bundle()] if held else []
 
     def encode(self, bundle: Bundle) -> Result:
         started, records, places = time.process_time(), [], []
@@ -120,13 +122,15 @@ class Bundler:
             self._sources[file].format = "table" if is_row else "text"
         return (self._sources[file].place(line), size) if size else None
 
-    def _pieces(self, file: int, first: int) -> Iterator[tuple[Label, Piece]]:
+    def _pieces(self, file: int, first: int) -> Iterator[tuple[Label, Piece | None]]:
+        """None comes at the input's end."""
         source = self._sources[file]
         threads = self._threads + _THREADS_FOR_A_URL * is_url(source.name)
         for piece, bytes_read in source.pieces(first, threads):
             if piece.stop > first:
                 yield Label(file, source.format, bytes_read), piece
             del piece
+        yield Label(file, source.format, source.size), None
 
     def _files_at_once(self, done: int) -> int:
         return min(1 + done // 4, self._width) if self._may_stop else self._width
