@@ -86,7 +86,7 @@ def test_tiktoken_gives_its_own_ids_and_the_record_of_the_same_vocabulary(made, 
     assert documents(made([f"a{END}b"], tiny, split_special=False)) == [[64, END_ID, 65, END_ID]]
 
 
-@pytest.mark.parametrize("scheme", ["http", "s3"])
+@pytest.mark.parametrize("scheme", ["http", "s3", "hf"])
 def test_a_file_may_be_at_a_url_whose_key_is_not_recorded(made, server, tmp_path, scheme):
     url = server.url(saved(tmp_path, "bert"), scheme)
     signed = url + "?sig=hidden" * (scheme == "http")
@@ -209,6 +209,13 @@ def test_a_bos_starts_each_document(made, format, options, head, tail):
 
 def test_a_bos_takes_the_place_of_the_files_own(made):
     assert documents(made(TEXTS, "llama", bos_token="<s>")) == library_ids("llama", TEXTS)
+
+
+def test_a_file_may_add_its_tokens_in_one_of_several_steps(made, tmp_path):
+    plain = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    steps = {"type": "Sequence", "processors": [plain, RULES["t5"]["post_processor"]]}
+    path = saved(tmp_path, "t5", post_processor=steps)
+    assert documents(made(TEXTS, path)) == library_ids("t5", TEXTS)
 
 
 @pytest.mark.skipif(not IS_VERSION_1, reason="only version 1 writes the roles of tokens")

@@ -1,13 +1,4 @@
-"""Encodes a long text piece by piece, and gets the ids of the whole.
-
-    ... the quick brown|fox jumps over ...
-        <-- context -->^ the cut
-
-A place is a cut if the text after it leaves the context's ids as they are, and if these end as the
-ids of all the text before do. The next piece is encoded with the context before it, whose ids are
-then dropped. So whatever a tokenizer does at the start of a text, such as adding a space, is
-dropped too. None of this needs offsets.
-"""
+"""Encodes a long text in pieces, with the ids of the whole. See docs/internals/tokenizers.md."""
 
 import itertools
 import re
