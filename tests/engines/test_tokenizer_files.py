@@ -162,6 +162,8 @@ def test_text_that_would_be_dropped_is_refused(made, tmp_path):
     for encoder in (tokenizer, Fast(tokenizer, tokenizer.rules)):
         with pytest.raises(ValueError, match="no token for"):
             encoder.encode_all(["a", "a\4b"])
+        with pytest.raises(ValueError, match="no token for"):
+            list(tokenizer.encode_pieces([PROSE, "a\4b", PROSE], encoder.encode))
     removing = {"type": "Replace", "pattern": {"String": "q"}, "content": ""}
     with pytest.raises(ValueError, match="no token for 'q'"):
         Coverage(load(saved(tmp_path, "gpt2", normalizer=removing))).check_all(["a", "aqb"])

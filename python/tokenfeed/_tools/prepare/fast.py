@@ -37,7 +37,7 @@ class Fast:
             return None
 
     def encode(self, text: str) -> Tokens:
-        return np.frombuffer(self._engine.encode_batch_flat([text])[0], "<u4")
+        return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
         # `Coverage.check_all` relies on a strict tokenizer to raise, but fastokens drops the text.

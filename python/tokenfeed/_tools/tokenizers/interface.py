@@ -133,9 +133,14 @@ class Tokenizer(ABC):
         """Raises if nothing would mark a text's edges, or the end of an answer."""
         if self.tail or (self.bos_id is not None and not is_answer):
             return
+        if is_answer and self.bos_id is not None:
+            raise ConfigError(
+                "with --bos-token alone, no EOS would end the answers. Name the token that ends "
+                f"them with --eos-token. {self._choices()}"
+            )
         if is_answer:
             raise ConfigError(
-                f"with the tokenizer {self.name!r}, no EOS would end the answers. Name the token "
+                f"the tokenizer {self.name!r} has no EOS to end the answers with. Name the token "
                 f"that ends them with --eos-token. {self._choices()}"
             )
         raise ConfigError(
