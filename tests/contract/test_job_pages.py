@@ -1,6 +1,7 @@
 """Follows each page that is one worked path, given only the files that it asks for.
 
 A folder with the name of a Hub repository stands in for it, with a tiny model or dataset.
+A loopback server stands in for hf:// URLs.
 """
 
 import json
@@ -12,10 +13,12 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 
 from support.helpers import documents, torchrun
+from support.object_server import TOKEN
 from support.pages import DOCS, edited, examples_in, run_examples
 from support.preparing import assistant, stock, user
 from support.shards import ROOT
@@ -76,10 +79,13 @@ def test_quick_start(capsys):
     assert [float(losses[0]), float(losses[-1])] == pytest.approx([5.6, 2.5], abs=0.3)
 
 
-def test_pre_training(capsys):
+def test_pre_training(capsys, server, monkeypatch):
     texts = enumerate(SENTENCES * 20)
     web = [{"text": text, "score": i % 10, "language": ["en", "fr"][i % 2]} for i, text in texts]
-    write_records("raw/web-0.jsonl", web)
+    Path("sample/10BT").mkdir(parents=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(web), "sample/10BT/000_00000.parquet")
+    monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
     write_records("raw/code-0.jsonl", ({"text": f"x = {i}"} for i in range(2000)))
     save_llama("HuggingFaceTB/SmolLM2-135M")
     smaller = {"10_000, 500": "5, 1", "seq_len=2048": "seq_len=128", "100e6": "9e3"}

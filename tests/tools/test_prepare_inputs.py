@@ -265,18 +265,19 @@ def test_errors_name_the_file_the_place_and_the_cause(prepared, content, cause):
 def test_a_huge_record_is_refused_before_its_end_is_read(prepared, monkeypatch, start, options):
     monkeypatch.setattr(long_texts, "MAX_PLAIN_CHARACTERS", 2**24 + 2**20)
     # Whatever reached the end of this file would fail there, for another cause.
-    endless = gzip.compress(start.encode()) + gzip.compress(b"A" * 2**22) * 6 + b"\x1f\x8b"
+    endless = gzip.compress(start.encode()) + gzip.compress(b"A" * 2**22) * 9 + b"\x1f\x8b"
     with pytest.raises(ShardError, match="limit of 16,777,216"):
         prepared(endless, *options)
 
 
 @pytest.mark.parametrize(
-    ("module", "options"), [("pyarrow", {}), ("transformers", {"tokenizer": "x"})]
+    ("module", "extra", "options"),
+    [("pyarrow", "text", {}), ("transformers", "prepare", {"tokenizer": "x"})],
 )
-def test_a_missing_extra_says_what_to_install(prepared, monkeypatch, module, options):
+def test_a_missing_extra_says_what_to_install(prepared, monkeypatch, module, extra, options):
     content = as_parquet()
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ConfigError, match=rf"needs {module}.*tokenfeed\[prepare\]"):
+    with pytest.raises(ConfigError, match=rf"needs {module}.*tokenfeed\[{extra}\]"):
         prepared(content, **options)
 
 

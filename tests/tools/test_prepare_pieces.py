@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from support.helpers import cli, contents_of, documents
-from support.preparing import byte_tokenizer, texts, use_small_bundles
+from support.preparing import byte_tokenizer, template, texts, use_small_bundles
 from tokenfeed import ConfigError, ShardError, prepare
 from tokenfeed._base.ahead import chain_ahead
 from tokenfeed._tools.prepare import channel
@@ -138,7 +138,7 @@ def test_texts_that_are_encoded_together_give_what_they_give_alone(tmp_path, mon
 
     (path := tmp_path / "a.jsonl").write_text("\n".join(record() for _ in range(4000)))
     options = dict(options, skip_bad=True, split_special=True, quiet=True)
-    tokenizer = byte_tokenizer(adds_bos=True)
+    tokenizer = byte_tokenizer(template("qwen2_5"), adds_bos=True)
     assert len(documents(prepare(path, tmp_path / "a", tokenizer=tokenizer, **options))) > 400
     monkeypatch.setattr(Picker, "plain_among", lambda *_: Plain([], [], []))
     prepare(path, tmp_path / "b", tokenizer=tokenizer, **options)

@@ -174,3 +174,8 @@ def test_documents_must_have_an_end(made):
             made(record, tokenizer)
         assert documents(made(record, tokenizer, eos_token="</s>")) == [QWEN.encode("ab</s>")]
     assert made({"messages": [user("a"), assistant("b")]}, tokenizer).num_documents == 1
+
+
+def test_a_chat_starts_as_its_template_says(made):
+    with pytest.raises(ConfigError, match="Leave out --bos-token"):
+        made({"messages": [user("a"), assistant("b")]}, bos_token="<s>")

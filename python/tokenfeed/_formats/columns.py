@@ -4,11 +4,12 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, BinaryIO
 
-from tokenfeed._base import ShardError, extras
+from tokenfeed._base import ShardError
 from tokenfeed._formats import kinds
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._storage import tables
 from tokenfeed._storage.storage import Storage, parsing
+from tokenfeed._storage.tables import arrow
 
 _TYPES = {
     kinds.NULL: "null",
@@ -18,10 +19,6 @@ _TYPES = {
     kinds.BIG: "int64",
     kinds.FLOAT: "double",
 }
-
-
-def arrow(module: str = "pyarrow") -> Any:
-    return extras.require(module, "storing or reading columns")
 
 
 def names_in(files: ShardFiles) -> list[str]:

@@ -22,20 +22,22 @@ _HELD = 6  # Batches of a row group that is read ahead.
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
+def arrow(module: str = "pyarrow", purpose: str = "storing or reading columns") -> Any:
+    return extras.require(module, purpose, "text")
+
+
 class Table:
     """A Parquet or Arrow file. Of a Parquet file, only what is asked for is read."""
 
     def __init__(self, path: str, file: BinaryIO) -> None:
-        self._pyarrow = extras.require(
-            "pyarrow", f"{path} is an Arrow or Parquet table; reading it"
-        )
+        self._pyarrow = arrow(purpose=f"{path} is an Arrow or Parquet table; reading it")
         self._path, self._file, self._metadata = path, file, None
         self.num_rows: int | None = None  # An Arrow file doesn't say.
         file.seek(0)
         self._head = file.read(6)
         with reading(path):
             if self._head.startswith(b"PAR1"):
-                self._parquet = extras.require("pyarrow.parquet", f"reading {path}")
+                self._parquet = arrow("pyarrow.parquet")
                 footer = self._parquet.ParquetFile(exact_view(file), pre_buffer=False)
                 self._metadata, self.num_rows = footer.metadata, footer.metadata.num_rows
                 names = footer.schema_arrow.names if self.num_rows else []
@@ -111,7 +113,7 @@ def _numbered(row: int, batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[None]:
     """Reports pyarrow's errors in the `with` body as a damaged table."""
-    pyarrow = extras.require("pyarrow", f"reading {path}")
+    pyarrow = arrow(purpose=f"reading {path}")
     try:
         yield
     except (OSError, pyarrow.ArrowException) as error:
@@ -128,7 +130,7 @@ def restorer(type: Any, *, has_json_text: bool) -> Callable[[Any], Any]:
     A table gives each struct the keys of all the others in its column, as nulls, so those are
     dropped. `has_json_text` says that values of Arrow's JSON type are still to be parsed.
     """
-    types = extras.require("pyarrow", "reading a table").types
+    types = arrow().types
     inner = functools.partial(restorer, has_json_text=has_json_text)
     if getattr(type, "extension_name", None) == "arrow.json" and has_json_text:
         return lambda text: None if text is None else json.loads(text)

@@ -11,10 +11,11 @@ import numpy as np
 
 from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._formats import kinds
-from tokenfeed._formats.columns import arrow, table_from
+from tokenfeed._formats.columns import table_from
 from tokenfeed._formats.documents import Documents, Tokens, Weights, pair_entry
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._storage.paths import absolute, as_path
+from tokenfeed._storage.tables import arrow
 from tokenfeed._write import series
 
 _BUFFERED_TOKENS = 1 << 18

@@ -258,6 +258,11 @@ class Encoder:
                 f"the records hold messages, but the tokenizer {self._tokenizer.name!r} has no "
                 "chat template. Use one that has, or give a Hugging Face tokenizer --chat-template."
             )
+        if self._tokenizer.bos_id is not None:
+            raise ConfigError(
+                "the records hold messages, and the chat template says how those start. Leave out "
+                "--bos-token, which is for plain text."
+            )
         if not any(message.role == "assistant" for message in reply):
             roles = ", ".join(sorted({repr(message.role) for message in reply}))
             raise BadRecordError(f"no message has the role 'assistant', only {roles or 'none'}")

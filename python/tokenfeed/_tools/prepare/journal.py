@@ -153,7 +153,7 @@ class Journal:
         if progress is None or not progress.num_shards:
             progress = Progress(self._whole_recipe, self._task.total)
             if not self._task.number:
-                with disk.replacing(self._marks_path) as file:
+                with disk.writing(self._marks_path), open(self._marks_path, "wb") as file:
                     file.write(b" ".join(self._recipe.marks_of_inputs()))
         self.shards = self._shards_of(self._task.number, progress)
         self._check_present(self.shards)

@@ -11,6 +11,7 @@ from tokenfeed._base import ShardError
 from tokenfeed._formats import columns, kinds
 from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.kinds import KindError, Kinds, Value
+from tokenfeed._storage import tables
 from tokenfeed._tools.prepare.encoded import Encoded
 from tokenfeed._tools.prepare.inputs import Source
 from tokenfeed._tools.prepare.options import Options
@@ -28,7 +29,7 @@ class Keeper:
     def __init__(self, sources: list[Source], options: Options) -> None:
         self._sources, self._names, self._limit = sources, options.keys.kept, options.limit
         if self._names:
-            columns.arrow()  # If pyarrow is missing, say so before anything slow is done.
+            tables.arrow()  # If pyarrow is missing, say so before anything slow is done.
 
     def parts(
         self, source: Source, encoded: Encoded, held: Kinds

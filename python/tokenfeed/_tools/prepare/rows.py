@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tokenfeed._base import ShardError, extras
+from tokenfeed._base import ShardError
 from tokenfeed._storage import tables
 from tokenfeed._tools.prepare import long_texts
 from tokenfeed._tools.prepare.keys import Keys
@@ -64,7 +64,7 @@ class Rows(Piece):
     content: Any  # An Arrow stream of one batch. A pickled batch would have all of its table.
 
     def records(self) -> list[Record]:
-        stream = extras.require("pyarrow", "reading a table").ipc.open_stream(self.content)
+        stream = tables.arrow().ipc.open_stream(self.content)
         return self.layout.records(self.first, stream.read_next_batch())
 
 
@@ -73,7 +73,7 @@ def pieces(path: str, table: tables.Table, keys: Keys, first: int, threads: int)
     if table.names and keys.shape_for(table.names) is None:
         raise ShardError(f"{path}: {keys.misfit(table.names)}.")
     if threads:  # Only our own process has them. Arrow's usual allocator is slow for new threads.
-        (pyarrow := extras.require("pyarrow", path)).set_memory_pool(pyarrow.system_memory_pool())
+        (pyarrow := tables.arrow()).set_memory_pool(pyarrow.system_memory_pool())
     kept = [name for name in keys.kept if name in table.names]
     layout = _Layout(path, table.names, keys.wanted_among(table.names), kept)
     for row, batch in table.batches(layout.wanted.union(kept), first, threads):
@@ -85,7 +85,7 @@ def pieces(path: str, table: tables.Table, keys: Keys, first: int, threads: int)
 
 
 def _stream_of(batch: Any) -> Any:
-    pyarrow = extras.require("pyarrow", "reading a table")
+    pyarrow = tables.arrow()
     with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), batch.schema) as writer:
         writer.write_batch(batch)
     return sink.getvalue()
