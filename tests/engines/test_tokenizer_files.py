@@ -86,7 +86,7 @@ def test_tiktoken_gives_its_own_ids_and_the_record_of_the_same_vocabulary(made, 
     assert documents(made([f"a{END}b"], tiny, split_special=False)) == [[64, END_ID, 65, END_ID]]
 
 
-@pytest.mark.parametrize("scheme", ["http", "s3"])
+@pytest.mark.parametrize("scheme", ["http", "s3", "hf"])
 def test_a_file_may_be_at_a_url_whose_key_is_not_recorded(made, server, tmp_path, scheme):
     url = server.url(saved(tmp_path, "bert"), scheme)
     signed = url + "?sig=hidden" * (scheme == "http")
@@ -104,7 +104,7 @@ def test_a_file_may_be_at_a_url_whose_key_is_not_recorded(made, server, tmp_path
 def test_inspect_decodes_with_a_file_or_a_url(made, server, tmp_path):
     made(["Hello there"], "gpt2", eos_token=END)
     for named in ([], ["--tokenizer", server.url(saved(tmp_path, "gpt2"), "http")]):
-        assert f"Hello there{END}" in cli("inspect", made.out, "--show", 1, *named).output
+        assert f"Hello there{END}" in cli("inspect", made.out, "--show", 1, *named)
 
 
 def test_a_file_needs_no_transformers(tmp_path):
@@ -162,6 +162,8 @@ def test_text_that_would_be_dropped_is_refused(made, tmp_path):
     for encoder in (tokenizer, Fast(tokenizer, tokenizer.rules)):
         with pytest.raises(ValueError, match="no token for"):
             encoder.encode_all(["a", "a\4b"])
+        with pytest.raises(ValueError, match="no token for"):
+            list(tokenizer.encode_pieces([PROSE, "a\4b", PROSE], encoder.encode))
     removing = {"type": "Replace", "pattern": {"String": "q"}, "content": ""}
     with pytest.raises(ValueError, match="no token for 'q'"):
         Coverage(load(saved(tmp_path, "gpt2", normalizer=removing))).check_all(["a", "aqb"])
@@ -209,6 +211,13 @@ def test_a_bos_starts_each_document(made, format, options, head, tail):
 
 def test_a_bos_takes_the_place_of_the_files_own(made):
     assert documents(made(TEXTS, "llama", bos_token="<s>")) == library_ids("llama", TEXTS)
+
+
+def test_a_file_may_add_its_tokens_in_one_of_several_steps(made, tmp_path):
+    plain = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    steps = {"type": "Sequence", "processors": [plain, RULES["t5"]["post_processor"]]}
+    path = saved(tmp_path, "t5", post_processor=steps)
+    assert documents(made(TEXTS, path)) == library_ids("t5", TEXTS)
 
 
 @pytest.mark.skipif(not IS_VERSION_1, reason="only version 1 writes the roles of tokens")
