@@ -272,7 +272,7 @@ class _Handler(BaseHTTPRequestHandler):
                 "type": "directory" if each.is_dir() else "file",
                 "path": str(each.relative_to(self.root)),
                 "size": each.stat().st_size,
-                "oid": "b" * 40,
+                "oid": f"{each.stat().st_mtime_ns:020x}{each.stat().st_size:020x}",
             }
             for each in found[start:stop]
         ]

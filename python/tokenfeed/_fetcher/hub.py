@@ -26,7 +26,10 @@ _TIMEOUT = 20  # Seconds.
 
 
 class HubClient(Client):
-    """Every URL but that of `commit` names a commit, so no file can change."""
+    """Every URL but that of `commit` names a commit, so no file can change.
+
+    A file's `etag` is Git's hash of it, which outlasts commits. Its server sends another tag.
+    """
 
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__(options)
@@ -52,10 +55,8 @@ class HubClient(Client):
                     got := get_session().get(page, headers=headers, timeout=_TIMEOUT)
                 )
                 for each in got.json():
-                    is_file = each["type"] == "file"
-                    names[each["path"].rpartition("/")[2]] = (
-                        Entry(each["size"]) if is_file else None
-                    )
+                    entry = Entry(each["size"], each["oid"]) if each["type"] == "file" else None
+                    names[each["path"].rpartition("/")[2]] = entry
                 page = got.links.get("next", {}).get("url", "")
         finally:
             if page:
@@ -69,7 +70,7 @@ class HubClient(Client):
         token = build_hf_headers(token=self._api.token).get("authorization") if is_on_hub else ""
         try:
             get = self._locate_on_web(location, token or "")
-            yield from self._read(get, url, entry, start, stop)
+            yield from self._read(get, url, entry._replace(etag=None), start, stop)
         except Exception as error:
             kind = failure_for(error, {}).kind
             has_expired = not is_new and kind not in ("busy", "unreachable")
