@@ -150,7 +150,7 @@ class Remote:
     def version_of(self, url: str) -> str:
         """A text that changes whenever the file does, as far as its server tells."""
         entry = self._pinned(url)
-        return entry.etag or str(entry.modified or self._address(urls.split(url)[0]))
+        return entry.etag or str(entry.modified)
 
     def open(self, url: str, *, ahead: bool) -> BinaryIO:
         fetch = functools.partial(self._store.ask, url, self._read(url))
