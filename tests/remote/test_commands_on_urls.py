@@ -99,13 +99,6 @@ def test_an_index_goes_to_a_local_folder_which_may_be_uploaded(upload, tmp_path,
         assert documents(corpus) == documents(Corpus(folder, eos_id=2))
 
 
-def test_a_table_must_be_downloaded_to_be_converted(upload, tmp_path):
-    (folder := tmp_path / "a").mkdir()
-    (folder / "a.parquet").write_bytes(b"PAR1" + bytes(99))
-    with pytest.raises(ShardError, match="only from a disk, so download it"):
-        cli("convert", upload(folder) + "/a.parquet", "--out", tmp_path / "b")
-
-
 def test_a_missing_bucket(upload):
     with pytest.raises(ShardError, match=r"^s3://none: it does not exist \(HTTP 404 NoSuchBucket"):
         Corpus("s3://none/a.bin")

@@ -1,6 +1,4 @@
-import gzip
 import json
-import struct
 
 import numpy as np
 import pyarrow
@@ -9,6 +7,7 @@ import pytest
 
 from support import shards
 from support.helpers import cli, contents_of, documents, plain, weights, written
+from support.token_tables import mds, table
 from tokenfeed import Corpus, Loader, ShardError
 
 DOCUMENTS = [[5, 6, 2], [7, 2], [8, 9, 300, 2]]
@@ -21,32 +20,6 @@ def converted(tmp_path_factory):
         return Corpus(out)
 
     return convert
-
-
-def table(path, **columns):
-    content = pyarrow.table(columns)
-    if path.suffix == ".parquet":
-        pyarrow.parquet.write_table(content, path, row_group_size=2)
-    else:
-        with pyarrow.ipc.new_stream(path, content.schema) as writer:
-            writer.write_table(content, max_chunksize=2)
-    return path
-
-
-def mds(folder, encoding, values, size=None, compressed=False):
-    prefix = (lambda value: b"") if size else (lambda value: struct.pack("<I", len(value)))
-    data = shards.offset_table([prefix(value) + b"1234" + value for value in values], b"{}")
-    names = {"raw_data": "shard.00000.mds", "zip_data": compressed and "shard.00000.mds.gz"}
-    (folder / (names["zip_data"] or names["raw_data"])).write_bytes(
-        gzip.compress(data) if compressed else data
-    )
-    shard = {
-        key: {"basename": name, "bytes": len(data)} if name else None for key, name in names.items()
-    }
-    shard |= dict(column_names=["id", "tokens"], column_encodings=["int32", encoding])
-    shard |= dict(column_sizes=[4, size], compression="gz" if compressed else None)
-    (folder / "index.json").write_text(json.dumps({"version": 2, "shards": [shard]}))
-    return folder
 
 
 @pytest.mark.parametrize("format", ["megatron", "llmc", "raw"])
@@ -240,3 +213,9 @@ def test_a_mask_may_be_of_floats_if_they_are_zeros_and_ones(tmp_path, converted)
 def test_segment_ids_may_be_berts_sentences_or_mark_padding(tmp_path, converted, numbers, expected):
     path = table(tmp_path / "a.parquet", input_ids=[[5, 6, 7, 2]], segment_ids=[numbers])
     assert documents(converted(path)) == expected
+
+
+def test_an_id_beyond_uint16_may_come_after_whole_shards(tmp_path, converted):
+    rows = [*DOCUMENTS, [2**16, 2]]
+    corpus = converted(table(tmp_path / "a.parquet", input_ids=rows), "--shard-tokens", 1)
+    assert (corpus.dtype, len(corpus.shards), documents(corpus)) == ("uint32", 4, rows)

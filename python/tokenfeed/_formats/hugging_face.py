@@ -1,7 +1,6 @@
 """Hugging Face datasets: folders from save_to_disk, and Arrow or Parquet files."""
 
 import functools
-import glob
 import os
 import re
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from tokenfeed._formats.format import Format, Reader
 from tokenfeed._formats.manifest import OWN_FILE
 from tokenfeed._formats.rows import Column, Columns
 from tokenfeed._storage import tables
-from tokenfeed._storage.paths import in_natural_order
+from tokenfeed._storage.paths import in_natural_order, is_url, series_of
 from tokenfeed._storage.storage import Storage
 
 _INTEGERS = re.compile(r"\w*list<\w+: u?int\d+( not null)?>.*")  # The type of a list of them.
@@ -33,8 +32,7 @@ class HuggingFace(Format):
 
     @classmethod
     def readers(cls, storage: Storage, folder: str, columns: Columns) -> list[Reader]:
-        listed = cls.tables_in(storage, folder)
-        return [functools.partial(_read, storage, table, columns) for table in listed]
+        return [table_reader(storage, table, columns) for table in cls.tables_in(storage, folder)]
 
     @staticmethod
     def tables_in(storage: Storage, folder: str) -> list[str]:
@@ -53,19 +51,21 @@ def matches_of(storage: Storage, entry: str) -> list[str]:
     return [path for path in in_natural_order(matches) if not _is_cached(storage, path)]
 
 
-def loose_tables(storage: Storage, path: str, columns: Columns) -> list[Reader]:
-    """The readers of a table, or of the tables in a folder that is no format's own."""
-    if not storage.is_folder(path):
-        reader = functools.partial(_read, storage, path, columns)
-        return [reader] if _is_table(storage, path) else []
-    inside = matches_of(storage, os.path.join(glob.escape(path), "*"))
-    if not (found := [file for file in inside if _is_table(storage, file)]):
+def loose_tables(storage: Storage, folder: str, columns: Columns) -> list[Reader]:
+    """The readers of the tables in a folder that is no format's own."""
+    inside = in_natural_order([os.path.join(folder, name) for name in storage.names_in(folder)])
+    if not (found := tables_among(storage, inside)):
         return []
     data = [file for file in inside if not (is_beside_tables(file) or storage.is_folder(file))]
-    fault = names.fault_of_folder(path, data) or names.missing_part(path, found, is_pattern=False)
-    if fault:
+    fault = names.fault_of_folder(folder, data)
+    if fault := fault or names.missing_part(folder, found, is_pattern=False):
         raise ShardError(fault)
-    return [functools.partial(_read, storage, table, columns) for table in found]
+    return [table_reader(storage, table, columns) for table in found]
+
+
+def table_reader(storage: Storage, path: str, columns: Columns) -> Reader:
+    storage.size_of(path)  # If it is missing, this says so now, and not after the tables before it.
+    return functools.partial(_read, storage, path, columns)
 
 
 def is_beside_tables(path: str) -> bool:
@@ -78,24 +78,33 @@ def _is_cached(storage: Storage, path: str) -> bool:
     return name.startswith("cache-") and HuggingFace.owns(storage, folder)
 
 
-def _is_table(storage: Storage, path: str) -> bool:
-    """Whether the file is an Arrow or Parquet table, other than the columns of one of our shards.
+def tables_among(storage: Storage, paths: list[str]) -> list[str]:
+    """The Arrow and Parquet tables, other than the columns of our own shards.
 
     The suffix alone is enough, so that a damaged table is an error and not a gap in the data.
+    Other files are told by their first bytes. Of numbered files behind URLs, only one is read.
     """
-    if OWN_FILE.fullmatch(os.path.basename(path)):
-        return False
-    if path.endswith((".parquet", ".arrow")):
-        return True
-    return storage.is_file(path) and storage.read(path, 6).startswith(tables.MAGICS[:2])
+    heads: dict[str, bytes] = {}
+
+    def is_table(path: str) -> bool:
+        if path.endswith((".parquet", ".arrow")):
+            return True
+        if not storage.is_file(path):
+            return False
+        if not heads.get(series := series_of(path) if is_url(path) else path):
+            heads[series] = storage.read(path, 6)
+        return heads[series].startswith(tables.MAGICS[:2])
+
+    others = (path for path in paths if not OWN_FILE.fullmatch(os.path.basename(path)))
+    return list(filter(is_table, others))
 
 
 def _read(storage: Storage, path: str, columns: Columns) -> Iterator[Documents]:
     first = 0
     with storage.open(path) as file:
-        if present := tables.column_names(path, file):
-            columns.token_key(path, present)
         for batch in tables.batches(path, file, columns.names):
+            if not columns.has_tokens(batch.schema.names):  # The error lists all the columns.
+                columns.token_key(path, tables.column_names(path, file))
             found = {
                 field.name: _column(path, first, field.name, batch[field.name])
                 for field in batch.schema

@@ -1,10 +1,11 @@
 """The list of formats. A new one is a subclass of Format in this package, and an entry here."""
 
+import itertools
 import re
 
 from tokenfeed._formats import datatrove, dolma, litdata, litpkds, mds, megatron, plain, written
 from tokenfeed._formats.format import Format, Reader
-from tokenfeed._formats.hugging_face import HuggingFace, loose_tables
+from tokenfeed._formats.hugging_face import HuggingFace, loose_tables, table_reader, tables_among
 from tokenfeed._formats.rows import Columns
 from tokenfeed._storage.storage import Storage
 
@@ -45,9 +46,14 @@ def shards_listed_in(storage: Storage, folder: str, names: list[str]) -> list[st
     return next((shards for shards in answers if shards is not None), None)
 
 
-def readers_of(storage: Storage, path: str, columns: Columns) -> list[Reader]:
-    """For `convert`: the readers of the data at `path`. There are none if it is read in place."""
-    for format in FORMATS:
-        if format.owns(storage, path):
-            return format.readers(storage, path, columns)
-    return loose_tables(storage, path, columns)
+def readers_of(storage: Storage, paths: list[str], columns: Columns) -> dict[str, list[Reader]]:
+    """For `convert`: the readers of each path. What is read in place has none, or is left out."""
+    found: dict[str, list[Reader]] = {}
+    for path in itertools.filterfalse(storage.is_file, paths):
+        # Ask the formats first, as a folder that can't be listed is known only by their files.
+        if owner := next((format for format in FORMATS if format.owns(storage, path)), None):
+            found[path] = owner.readers(storage, path, columns)
+        elif storage.is_folder(path):
+            found[path] = loose_tables(storage, path, columns)
+    tables = tables_among(storage, [path for path in paths if path not in found])
+    return found | {path: [table_reader(storage, path, columns)] for path in tables}

@@ -41,6 +41,9 @@ class Columns:
         """Whether to read a column. One such as "sequence_id" may also be just a row's name."""
         return name in self._required or (is_array and name in self.names)
 
+    def has_tokens(self, present: Collection[str]) -> bool:
+        return any(key in present for key in self._keys)
+
     def token_key(self, path: str, present: Collection[str]) -> str:
         for key in self._keys:
             if key in present:

@@ -1,13 +1,14 @@
 """`tokenfeed.convert`, and what it shares with the command of that name."""
 
 import os
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from tokenfeed._base import ConfigError, check
 from tokenfeed._base.signatures import with_signature_of
 from tokenfeed._corpus import Corpus
-from tokenfeed._storage.paths import Paths, as_path, entries_of, is_url
+from tokenfeed._storage.paths import Paths, as_path
 from tokenfeed._tools.convert import inputs, writing
 from tokenfeed._tools.convert.recut import recut_at
 from tokenfeed._write.series import DEFAULT_SHARD_TOKENS
@@ -31,6 +32,7 @@ class Conversion:
     tokens_key: str | None = None
     recut: bool = False
     quiet: bool = False
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)  # Not a flag.
 
     def run(self, *, is_command: bool) -> None:
         """Only the command's summary goes to standard output."""
@@ -39,31 +41,28 @@ class Conversion:
         ids = self.eos_id, self.bos_id
         template = writing.checked_template(self.format, self.shard_tokens, *ids, self.vocab_size)
         out, is_shown = as_path("--out", self.out), not check.flag("quiet", self.quiet)
-        found, strays = self._input()
+        found = self._input()
         if check.flag("recut", self.recut):
             found = replace(found, read=recut_at(found.read, *ids), has_documents=True)
         with display.progress("Converting", found.num_tokens, is_shown=is_shown) as advance:
             manifest = writing.write(found, out, template, self.shard_tokens, advance)
         if is_shown:
-            facts = display.dataset_facts(out, manifest) | display.facts_of_strays(strays)
+            facts = display.dataset_facts(out, manifest) | display.facts_of_strays(found.strays)
             display.print_facts(facts, stderr=not is_command)
 
-    def _input(self) -> tuple[inputs.Input, list[str]]:
-        """With the files that are left out, as they are no data."""
+    def _input(self) -> inputs.Input:
         if isinstance(self.source, Corpus):
-            for name in ("input_format", "dtype", "label_masks", "tokens_key"):
+            for name in ("input_format", "dtype", "label_masks", "tokens_key", "storage_options"):
                 if getattr(self, name) is not None:
                     raise ConfigError(
                         f"{name} says how to read paths, but source is open already. Leave it out."
                     )
-            return inputs.from_corpus(self.source), []
-        paths = [
-            entry if isinstance(entry, str) and is_url(entry) else as_path(name, entry)
-            for name, entry in entries_of("source", self.source)
-        ]
+            return inputs.from_corpus(self.source)
         options = dict(format=self.input_format, dtype=self.dtype, label_masks=self.label_masks)
-        options |= dict(eos_id=self.eos_id, bos_id=self.bos_id)
-        return inputs.from_paths(paths, self.tokens_key, **options), inputs.strays_in(paths)
+        options |= dict(
+            eos_id=self.eos_id, bos_id=self.bos_id, storage_options=self.storage_options
+        )
+        return inputs.from_paths(self.source, self.tokens_key, **options)
 
 
 @with_signature_of(Conversion)
@@ -74,8 +73,9 @@ def convert(source: Any, out: Any, **keywords: Any) -> Corpus:
     summary go to standard error, unless `quiet`.
 
     Args:
-        source: A `Corpus`, such as a selection; or a file, folder or glob, or a list of these.
+        source: A `Corpus`, such as a selection; or a file, folder, glob or URL, or a list of them.
         out: The new dataset's folder.
+        storage_options: For URLs, as in `Corpus`.
     """
     Conversion(source, out, **keywords).run(is_command=False)
     return Corpus(out)

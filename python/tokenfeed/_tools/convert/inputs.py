@@ -1,7 +1,6 @@
 """What `convert` can read."""
 
 import glob
-import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -18,8 +17,12 @@ from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Reader
 from tokenfeed._formats.hugging_face import is_beside_tables, matches_of
 from tokenfeed._formats.rows import Columns
-from tokenfeed._storage.paths import as_path, is_url
-from tokenfeed._storage.storage import LOCAL
+from tokenfeed._storage.fetching import checked_options
+from tokenfeed._storage.paths import Paths, entries_of, in_natural_order
+from tokenfeed._storage.remote import Remote
+from tokenfeed._storage.storage import Storage
+
+_Matched = list[tuple[str, list[str]]]  # Each of the user's paths, with what it names.
 
 
 class Known(NamedTuple):
@@ -42,6 +45,7 @@ class Input:
     num_tokens: int | None = None
     known: Known = field(default_factory=Known)
     scatters_records: bool = False  # As in a manifest.
+    strays: list[str] = field(default_factory=list)  # Scripts, READMEs and the like, left out.
 
 
 def from_corpus(corpus: Corpus) -> Input:
@@ -104,45 +108,42 @@ def _known_of(corpus: Corpus) -> Known:
     return Known(known.tokenizer, options.vocab_size or known.vocab_size, native.last_id, bos_id)
 
 
-def _from_rows(paths: list[str], columns: Columns) -> Input | None:
+def _from_rows(storage: Storage, matched: _Matched, columns: Columns) -> Input | None:
     """The input for tables, MDS and the like. None if the paths can be read in place instead."""
-    entries = [as_path("each of paths", path) for path in paths]
-    matched = [matches_of(LOCAL, entry) or [entry] for entry in entries]
-    matches = list(itertools.chain.from_iterable(matched))
-    found = [registry.readers_of(LOCAL, match, columns) for match in matches]
-    if not (readers := list(itertools.chain.from_iterable(found))):
+    matches = [match for _, own in matched for match in own]
+    found = registry.readers_of(storage, matches, columns)
+    if not (readers := [reader for match in matches for reader in found.get(match, ())]):
         return None
-    for match, own in zip(matches, found, strict=True):
-        if not own and not is_beside_tables(match):
+    for match in matches:
+        if not found.get(match) and not is_beside_tables(match):
+            if not storage.is_folder(match):
+                storage.size_of(match)  # If it is missing or refused, this says so.
             raise ConfigError(
                 f"{match} is not a table or a folder of chunks, as other paths are. Leave it out, "
                 "or convert it on its own."
             )
-    for entry, files in zip(entries, matched, strict=True):
+    for entry, files in matched:
         if fault := names.missing_part(entry, files, is_pattern=True):
             raise ShardError(fault)
-    return Input(paths[0], lambda: (batch for read in readers for batch in read()))
+    return Input(matched[0][0], lambda: (batch for read in readers for batch in read()))
 
 
-def strays_in(paths: list[str]) -> list[str]:
-    """The scripts, READMEs and the like that `paths` reach on this machine, for the summary."""
-    entries = [as_path("each of paths", path) for path in paths if not is_url(path)]
-    globs = (os.path.join(glob.escape(e), "*") if os.path.isdir(e) else e for e in entries)
-    return [path for each in globs for path in matches_of(LOCAL, each) if names.is_stray(path)]
+def _strays_in(storage: Storage, entry: str, matches: list[str]) -> list[str]:
+    if not storage.is_file(entry) and storage.is_folder(entry):
+        matches = in_natural_order([os.path.join(entry, name) for name in storage.names_in(entry)])
+    return list(filter(names.is_stray, matches))
 
 
-def _opened(paths: list[str], **options: Any) -> Corpus:
-    try:
-        return Corpus(paths, **options)
-    except ShardError as error:
-        if is_url(str(error)) and "`tokenfeed convert`" in str(error):
-            raise ShardError(f"{error} That reads it only from a disk, so download it.") from None
-        raise
-
-
-def from_paths(paths: list[str], key: str | None, **options: Any) -> Input:
+def from_paths(paths: Paths, key: str | None, **options: Any) -> Input:
     """`key` names a table's column of ids; `options` go to Corpus."""
-    dtype = options["dtype"] and check.token_dtype(options["dtype"])
-    is_in_place = options["format"] or options["label_masks"] or any(map(is_url, paths))
-    source = None if is_in_place else _from_rows(paths, Columns(key, dtype))
-    return source or from_corpus(_opened(paths, **options))
+    given = entries_of("source", paths)  # Here, URLs still have their secrets.
+    storage = Storage(Remote(checked_options(options["storage_options"])))
+    matched = [
+        (entry, (glob.has_magic(entry) and matches_of(storage, entry)) or [entry])
+        for entry in [storage.location(name, entry) for name, entry in given]
+    ]
+    columns = Columns(key, options["dtype"] and check.token_dtype(options["dtype"]))
+    is_in_place = options["format"] or options["label_masks"]
+    source = None if is_in_place else _from_rows(storage, matched, columns)
+    source = source or from_corpus(Corpus([entry for _, entry in given], **options))
+    return replace(source, strays=[path for each in matched for path in _strays_in(storage, *each)])

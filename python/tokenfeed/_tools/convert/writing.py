@@ -1,5 +1,6 @@
 """Writes what `convert` reads."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,6 +9,10 @@ from tokenfeed._formats.manifest import Manifest
 from tokenfeed._storage.paths import absolute
 from tokenfeed._tools.convert.inputs import Input
 from tokenfeed._write import series
+
+
+class _TooNarrowError(Exception):
+    """uint16 was a guess, and an id doesn't fit it."""
 
 
 def checked_template(
@@ -33,16 +38,31 @@ def write(
         vocab_size=template.vocab_size or known.vocab_size,
         tokenizer=known.tokenizer,
         scatters_records=source.scatters_records,
+        has_documents=source.has_documents,
     )
-    manifest = replace(
-        template, dtype=_dtype_for(source, template), has_documents=source.has_documents
-    )
+    # It is uint8 only if the source is, because other tools' readers expect at least uint16.
+    dtype = series.narrowest_dtype(max(template.vocab_size or 0, 2**16))
+    if source.dtype in ("uint8", "uint16"):
+        dtype = source.dtype
+    manifest = replace(template, dtype=dtype)
+    # Looking for the highest id first would read, and perhaps download, everything twice.
+    with contextlib.suppress(_TooNarrowError):
+        return _write(source, out, manifest, shard_tokens, advance)
+    return _write(source, out, replace(manifest, dtype="uint32"), shard_tokens, advance)
+
+
+def _write(
+    source: Input, out: str, manifest: Manifest, shard_tokens: int, advance: Callable[[int], None]
+) -> Manifest:
     shard_tokens = series.checked_shard_tokens(shard_tokens, manifest.format, manifest.dtype)
     dataset = series.NewDataset(absolute(out), manifest, shard_tokens)
     done = 0
     try:
         for batch in source.read():
             if cause := series.misfit(batch.tokens, manifest, done):
+                is_guess = manifest.dtype == "uint16" and manifest.vocab_size is None
+                if is_guess and int(batch.tokens.max()) >= 2**16:
+                    raise _TooNarrowError
                 raise ShardError(f"{source.name}: {cause}. Check --dtype and --vocab-size.")
             if batch.lengths.max(initial=0) > series.MAX_INT32:
                 raise ShardError(
@@ -57,19 +77,3 @@ def write(
     except BaseException:
         dataset.remove()
         raise
-
-
-def _dtype_for(source: Input, template: Manifest) -> str:
-    """The new dataset's dtype.
-
-    It is uint8 only if the source is, because other tools' readers expect at least uint16.
-    """
-    if source.dtype in ("uint8", "uint16"):
-        return source.dtype
-    size = template.vocab_size
-    if size is None:
-        size = 1
-        for batch in source.read():
-            if (size := max(size, int(batch.tokens.max(initial=0)) + 1)) > 2**16:
-                return "uint32"
-    return series.narrowest_dtype(max(size, 2**16))
