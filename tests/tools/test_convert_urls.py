@@ -126,6 +126,13 @@ def test_folders_and_globs(fetched, folder, capsys, scheme, pattern):
     assert ("make.py" in capsys.readouterr().err) == ("part" not in pattern)
 
 
+def test_two_stars_take_each_table_once(fetched, folder, tmp_path):
+    (folder / "inner").mkdir()
+    parts(folder / "inner")
+    assert documents(fetched(folder / "**")) == DOCUMENTS
+    assert documents(convert(folder / "**", tmp_path / "local")) == DOCUMENTS
+
+
 def test_the_command_takes_urls_among_paths(server, folder, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT", server.endpoint)
     first, second, third = parts(folder)

@@ -47,8 +47,11 @@ class HuggingFace(Format):
 
 def matches_of(storage: Storage, entry: str) -> list[str]:
     """What a path or a glob names, in natural order, without the caches of `Dataset.map`."""
-    matches = [entry] if storage.exists(entry) else storage.glob(entry)
-    return [path for path in in_natural_order(matches) if not _is_cached(storage, path)]
+    matches = {entry} if storage.exists(entry) else set(storage.glob(entry))
+    # `**` matches a folder, and also all that is in it.
+    parents = set(map(os.path.dirname, filter(os.path.basename, matches)))
+    inner = [match for match in matches if match.rstrip("/") not in parents]
+    return [path for path in in_natural_order(inner) if not _is_cached(storage, path)]
 
 
 def loose_tables(storage: Storage, folder: str, columns: Columns) -> list[Reader]:
