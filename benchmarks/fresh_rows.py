@@ -15,7 +15,7 @@ from benchmarks.harness.data import Data
 from benchmarks.harness.model import Batch, Recurrent, Transformer, curve, shifted
 from benchmarks.harness.result import Result
 from benchmarks.harness.sizes import scaled
-from benchmarks.prepare.checks import TOKENIZER
+from benchmarks.prepare.running import TOKENIZER
 from tokenfeed import Corpus, Loader
 
 SHAKESPEARE = SAMPLES / "shards" / "tiny_shakespeare_train.bin"  # In GPT-2's tokens.

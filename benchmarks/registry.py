@@ -41,9 +41,7 @@ GROUPS = {
         "attention": "long_context:attention",
         "shuffle": "shuffle:losses",
         "fresh_rows": "fresh_rows:losses",
-        "prepare": "prepare:speed",
-        "prepare_growth": "prepare:growth",
-        "prepare_checks": "prepare:checks",
+        "prepare_checks": "prepare.checks:checks",
         "dpo": "packed_pairs:dpo",
         "embedding": "embedding:proteins",
     },
@@ -53,10 +51,22 @@ GROUPS = {
         "remote_opening": "remote.costs:opening",
         "remote_waiting": "remote.costs:waiting",
     },
+    "prepare": {
+        "prepare_engine": "prepare.speed:engine",
+        "prepare_usual_engine": "prepare.speed:usual_engine",
+        "prepare_peers": "prepare.speed:peers",
+        "prepare_bucket": "prepare.speed:from_a_bucket",
+        "prepare_memory": "prepare.growth:memory",
+        "prepare_shards": "prepare.growth:shards",
+    },
     "gpu": {"gpu": "gpu:delivery"},
 }
 BENCHMARKS = {name: function for group in GROUPS.values() for name, function in group.items()}
-DEFAULT = ["peers", "alone", "remote"]
+DEFAULT = ["peers", "alone", "remote", "prepare"]
 # The Makefile's targets that install what a group needs besides the tests' own libraries.
-NEEDS = {"peers": ["rivals"], "remote": ["rivals", "seaweedfs"]}
+NEEDS = {
+    "peers": ["rivals"],
+    "remote": ["rivals", "seaweedfs"],
+    "prepare": ["rivals", "seaweedfs", "build/prose.jsonl", "build/tokenizers-1/.installed"],
+}
 CHARTED = ["concat", "proteins", "best_fit", "blend"]

@@ -77,6 +77,10 @@ def children(pid: int | str = "self") -> list[str]:
     return found
 
 
+def descendants(pid: int | str = "self") -> list[str]:
+    return [each for child in children(pid) for each in (child, *descendants(child))]
+
+
 def counter(file: str, field: str, pids: list[str] | None = None) -> int:
     """A field of /proc/PID/`file`, summed over `pids`. By default it is this process's."""
     total = 0

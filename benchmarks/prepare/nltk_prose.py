@@ -1,4 +1,4 @@
-"""Makes documents like web text from NLTK's corpora, for `make prose`.
+"""Makes documents like web text from NLTK's corpora, for the Makefile.
 
     python -m benchmarks.prepare.nltk_prose CORPORA OUT.jsonl
 
