@@ -44,10 +44,8 @@ def memory(data: Data) -> Result:
 
 
 def shards(data: Data) -> Result:
-    folder, most = (
-        prose.write(data.folder / "input", prose.documents(), prose.LINES),
-        scaled(10_000),
-    )
+    folder = prose.write(data.folder / "input", prose.documents(), prose.LINES)
+    most = scaled(10_000)
     result = Result("prepare, as its shards grow tenfold")
     for name, count in (("few shards", most // 10), ("many shards", most)):
         result.figures[name] = _watched(data.folder, folder, "--shard-tokens", 1, "--limit", count)

@@ -68,7 +68,7 @@ def _digest(files: list[Path]) -> bytes:
     for path in files:
         tokens = np.fromfile(path, np.uint16)
         documents = np.split(tokens, np.flatnonzero(tokens == EOS_ID) + 1)
-        each += [hashlib.sha256(ids).digest() for ids in documents if len(ids)]
+        each += [hashlib.sha256(ids.data).digest() for ids in documents if len(ids)]
     return hashlib.sha256(b"".join(sorted(each))).digest()
 
 

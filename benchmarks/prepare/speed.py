@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -30,11 +31,12 @@ def _written(folder: Path, texts: list[str]) -> dict[str, Path]:
 def _bare(run: Runner, python: Path, folder: Path, texts: list[str]) -> Trials:
     """The fastest of these counts."""
     (path := folder / "texts.json").write_text(json.dumps(texts))
+    ways = ("threads", 1, 1000), ("processes", CORES, 10), ("processes", CORES, 100)
     return {
         f"bare ({name}, batches of {batch:,})": partial(
             run, python, rivals.bare, path, count, batch
         )
-        for name, count, batch in (("threads", 1, 1000), ("processes", CORES, 100))
+        for name, count, batch in ways
     }
 
 
@@ -66,7 +68,8 @@ def usual_engine(data: Data) -> Result:
 
 
 def peers(data: Data) -> Result:
-    texts, run, trials = prose.documents(), Runner(data.folder), {}
+    texts, run = prose.documents(), Runner(data.folder)
+    trials: dict[str, Callable[[], Figures]] = {}
     for suffix, folder in _written(data.folder, texts).items():
         trials |= {
             f"prepare, {suffix}": partial(run, NEW, ours.prepare, folder),
@@ -92,10 +95,8 @@ def _needed_bytes(path: Path) -> int:
     if path.suffix != ".parquet":
         return path.stat().st_size
     table = importlib.import_module("pyarrow.parquet").read_metadata(path)
-    groups, text = (
-        map(table.row_group, range(table.num_row_groups)),
-        table.schema.names.index("text"),
-    )
+    groups = map(table.row_group, range(table.num_row_groups))
+    text = table.schema.names.index("text")
     return sum(group.column(text).total_compressed_size for group in groups)
 
 

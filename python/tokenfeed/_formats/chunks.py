@@ -25,7 +25,7 @@ def damage_in(path: str) -> Iterator[None]:
 
 
 def items_in(storage: Storage, path: str, promised_bytes: int) -> Iterator[memoryview]:
-    with storage.open(path) as file, decompressed(path, file) as content:
+    with storage.open(path, ahead=True) as file, decompressed(path, file) as content:
         data = memoryview(b"".join(iter(lambda: content.read(1 << 24), b"")))
     if len(data) != promised_bytes:
         raise ValueError(f"index.json promises {promised_bytes:,} bytes, not {len(data):,}")

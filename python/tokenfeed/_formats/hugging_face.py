@@ -19,6 +19,7 @@ from tokenfeed._storage.paths import in_natural_order, is_url, series_of
 from tokenfeed._storage.storage import Storage
 
 _INTEGERS = re.compile(r"\w*list<\w+: u?int\d+( not null)?>.*")  # The type of a list of them.
+_GROUPS_AHEAD = 8  # The row groups of a URL that are fetched at once.
 
 
 class HuggingFace(Format):
@@ -103,18 +104,17 @@ def tables_among(storage: Storage, paths: list[str]) -> list[str]:
 
 
 def _read(storage: Storage, path: str, columns: Columns) -> Iterator[Documents]:
-    first = 0
-    with storage.open(path) as file:
-        for batch in tables.batches(path, file, columns.names):
-            if not columns.has_tokens(batch.schema.names):  # The error lists all the columns.
-                columns.token_key(path, tables.column_names(path, file))
+    threads = _GROUPS_AHEAD if is_url(path) else 0
+    with storage.open(path, ahead=True) as file:
+        if (table := tables.Table(path, file)).names:
+            columns.token_key(path, table.names)
+        for first, batch in table.batches(columns.names, threads=threads):
             found = {
                 field.name: _column(path, first, field.name, batch[field.name])
                 for field in batch.schema
                 if columns.wants(field.name, is_array=bool(_INTEGERS.fullmatch(str(field.type))))
             }
             yield columns.documents(path, first, found)
-            first += batch.num_rows
 
 
 def _column(path: str, first: int, name: str, array: Any) -> Column:
