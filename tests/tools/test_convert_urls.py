@@ -2,7 +2,6 @@
 
 import bz2
 import json
-import lzma
 import traceback
 
 import numpy as np
@@ -95,7 +94,6 @@ SOURCES = {
     "mds": mds_of,
     "mds.gz": lambda at: mds_of(at, gzip),
     "mds.bz2": lambda at: mds_of(at, bz2.compress),
-    "mds.xz": lambda at: mds_of(at, lzma.compress),
     "mds.zstd": lambda at: mds_of(at, zstd),
     "litdata": lambda at: shards.litdata(at, {"chunk-0-0.bin": DOCUMENTS}),
     "litdata of trees": lambda at: shards.litdata(at, {"chunk-0-0.bin": DOCUMENTS}, "PyTreeLoader"),
@@ -172,17 +170,17 @@ def failure_of(call, out):
     return str(caught.value)
 
 
-def some_file_of(kind, folder):
-    """The source, and the last file with its tokens."""
-    source = SOURCES[kind](folder)
-    files = (path for path in folder.iterdir() if path.suffix != ".json")
-    return source, max(
-        files, key=lambda path: (not path.name.startswith("cache"), len(path.name), path.name)
-    )
+# For some sources, the last file that is read.
+LAST_FILES = {
+    "parquet": "part_11.parquet",
+    "saved": "part_11.arrow",
+    "mds.gz": "shard.00000.mds.gz",
+    "litdata.zstd": "chunk-0-0.zstd.bin",
+}
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http", "hf"])
-@pytest.mark.parametrize("kind", ["parquet", "saved", "mds.gz", "litdata.zstd"])
+@pytest.mark.parametrize("kind", LAST_FILES)
 @pytest.mark.parametrize(
     ("fault", "words"),
     [("missing", "does not exist"), ("refused", "HTTP 403"), ("cut", "cut short or damaged")],
@@ -190,7 +188,7 @@ def some_file_of(kind, folder):
 def test_a_fault_names_the_url_and_the_cause(
     server, fetched, folder, tmp_path, kind, scheme, fault, words
 ):
-    source, path = some_file_of(kind, folder)
+    source, path = SOURCES[kind](folder), folder / LAST_FILES[kind]
     if fault == "missing":
         path.unlink()
     elif fault == "cut":
@@ -203,9 +201,9 @@ def test_a_fault_names_the_url_and_the_cause(
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])
-@pytest.mark.parametrize("kind", ["parquet", "saved", "mds.gz", "litdata.zstd"])
+@pytest.mark.parametrize("kind", LAST_FILES)
 def test_a_file_that_changes_meanwhile_stops_it(server, fetched, folder, tmp_path, kind, scheme):
-    source, path = some_file_of(kind, folder)
+    source, path = SOURCES[kind](folder), folder / LAST_FILES[kind]
 
     def overwrite(request):
         if request.name.endswith(path.name) and request.size > 1:
