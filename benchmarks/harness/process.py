@@ -127,11 +127,14 @@ def peaks_by_part(
     return peaks
 
 
+def cpu_seconds_of(pid: str) -> float:
+    """Of its threads. It is 0 once the process is gone."""
+    with contextlib.suppress(OSError):
+        ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    return 0
+
+
 def cpu_seconds() -> float:
     """Of this process's threads, and of its workers."""
-    total = time.process_time()
-    for pid in children():
-        with contextlib.suppress(OSError):
-            ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-            total += sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
-    return total
+    return time.process_time() + sum(map(cpu_seconds_of, children()))

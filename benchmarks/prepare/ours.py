@@ -3,54 +3,63 @@
 import contextlib
 import importlib
 import io
+import multiprocessing
 import os
 import re
 import sys
 import time
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from benchmarks.harness.process import descendants
+from benchmarks.harness.process import cpu_seconds_of, descendants
 from benchmarks.harness.result import RATE, TIME, Figures
 from benchmarks.prepare.running import EOS_TOKEN
 
-SHARE = "Main process, % of CPU"
+# Each of these two works alone, however many cores there are.
+SHARE, READER_SHARE = "Main process, % of CPU", "Reader, % of CPU"
 
 
-def _cpu_seconds() -> tuple[float, float]:
-    """Of this process, and of all that it has started, whether or not they have ended."""
-    ticks = 0
-    for pid in descendants():
-        with contextlib.suppress(OSError):
-            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-            ticks += sum(map(int, fields[11:15]))
-    ended = os.times().children_user + os.times().children_system
-    return time.process_time(), ended + ticks / os.sysconf("SC_CLK_TCK")
+@contextlib.contextmanager
+def _measuring_shares() -> Iterator[Figures]:
+    """Fills in the shares of all processes' CPU time, for as long as the progress bar is shown."""
+    display = importlib.import_module("tokenfeed._display")
+    pool = importlib.import_module("tokenfeed._tools.prepare.pool").Pool
+    progress, be_the_reader = display.progress, pool._be_the_reader
+    shares, reader_pid = Figures(), multiprocessing.RawValue("i")
+
+    def reading(self: Any) -> None:
+        reader_pid.value = os.getpid()
+        be_the_reader(self)
+
+    @contextlib.contextmanager
+    def tokenising(*arguments: Any, **keywords: Any) -> Iterator[Any]:
+        before = {pid: cpu_seconds_of(pid) for pid in descendants()}
+        started = time.process_time()
+        with progress(*arguments, **keywords) as advance:
+            yield advance
+        own = time.process_time() - started
+        others = {pid: cpu_seconds_of(pid) - before.get(pid, 0) for pid in descendants()}
+        percent = 100 / (own + sum(others.values()))
+        shares.update({SHARE: percent * own, READER_SHARE: percent * others[str(reader_pid.value)]})
+
+    with (
+        mock.patch.object(display, "progress", tokenising),
+        mock.patch.object(pool, "_be_the_reader", reading),
+    ):
+        yield shares
 
 
 def prepare(tokenizer: str, out: str, *arguments: str) -> Figures:
-    """The command, in this process. Tokenising starts when its progress bar does."""
-    display, starts = importlib.import_module("tokenfeed._display"), []
-    progress = display.progress
-
-    def noting(*arguments: Any, **keywords: Any) -> Any:
-        starts.append(_cpu_seconds())
-        return progress(*arguments, **keywords)
-
+    """Runs the command in this process, and takes the rate from its summary."""
     options = ["--out", out, "--tokenizer", tokenizer, "--eos-token", EOS_TOKEN]
     sys.argv = ["tokenfeed", "prepare", *options, *arguments]
-    with (
-        mock.patch.object(display, "progress", noting),
-        contextlib.redirect_stdout(io.StringIO()) as printed,
-    ):
+    with _measuring_shares() as shares, contextlib.redirect_stdout(io.StringIO()) as printed:
         try:
             importlib.import_module("tokenfeed._cli").main()
         except SystemExit as end:
             if end.code:
                 raise
-    own, others = (now - then for now, then in zip(_cpu_seconds(), starts[0], strict=True))
-    [(seconds, rate)] = re.findall(
-        r"([\d.]+) s (\d+) tokens/s", printed.getvalue().replace(",", "")
-    )
-    return {RATE: int(rate) / 1e6, TIME: 1e3 * float(seconds), SHARE: 100 * own / (own + others)}
+    summary = printed.getvalue().replace(",", "")
+    [(seconds, rate)] = re.findall(r"([\d.]+) s (\d+) tokens/s", summary)
+    return {RATE: int(rate) / 1e6, TIME: 1e3 * float(seconds)} | shares

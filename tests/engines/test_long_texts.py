@@ -53,7 +53,9 @@ def test_awkward_texts(loaded, kind):
 
 
 @pytest.mark.parametrize("kind", RULES)
-@pytest.mark.parametrize("alphabet", [PROSE.split(" "), HAN, ["ACGT", "GA", "T", "C", "-"], ["to be "]])
+@pytest.mark.parametrize(
+    "alphabet", [PROSE.split(" "), HAN, ["ACGT", "GA", "T", "C", "-"], ["to be "]]
+)
 def test_usual_texts_are_never_held_whole(loaded, kind, alphabet):
     text = (" " if len(alphabet) > 99 else "").join(random.Random(0).choices(alphabet, k=6000))
     tokenizer, sizes = loaded(kind), []
@@ -70,7 +72,9 @@ def test_usual_texts_are_never_held_whole(loaded, kind, alphabet):
 def test_a_special_token_across_two_slices(loaded):
     tokenizer, tiny = loaded("tiktoken"), encoding()
     text = f"{PROSE[:99]}{END}" * 40
-    for split, expected in enumerate([tiny.encode(text, allowed_special="all"), tiny.encode_ordinary(text)]):
+    for split, expected in enumerate(
+        [tiny.encode(text, allowed_special="all"), tiny.encode_ordinary(text)]
+    ):
         parts = list(tokenizer.encode_pieces(sliced(text, 5), split=split))
         assert (np.concatenate(parts).tolist(), len(parts) > 5) == (expected, True)
 

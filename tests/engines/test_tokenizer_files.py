@@ -95,7 +95,9 @@ def test_a_file_may_be_at_a_url_whose_key_is_not_recorded(made, server, tmp_path
     assert manifest_in(made.out)["tokenizer"]["name"] == url
     assert not any(b"hidden" in path.read_bytes() for path in made.out.iterdir())
     with pytest.raises(ConfigError, match=r"can't be loaded: .*other\.json") as caught:
-        made(TEXTS, signed.replace("/tokenizer.", "/other."), storage_options=server.options(scheme))
+        made(
+            TEXTS, signed.replace("/tokenizer.", "/other."), storage_options=server.options(scheme)
+        )
     assert "hidden" not in str(caught.value)
 
 
@@ -136,7 +138,9 @@ def test_a_spelled_special_token_stays_text(made, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", [*RULES, "tiktoken", "bytes"])
 def test_many_texts_at_once_get_the_ids_of_each(tmp_path, kind):
-    tokenizer = load(saved(tmp_path, kind) if kind in RULES else {"tiktoken": encoding()}.get(kind, kind))
+    tokenizer = load(
+        saved(tmp_path, kind) if kind in RULES else {"tiktoken": encoding()}.get(kind, kind)
+    )
     texts = [*TEXTS, "", f"a {FULL_WIDTH_EOS} b", "a < b", ""]
     ids, lengths = tokenizer.encode_all(texts)
     each = [tokenizer.encode(text).tolist() for text in texts]
@@ -190,7 +194,9 @@ def test_a_tokenizer_without_eos_needs_a_flag(made, tokenizer):
     ],
 )
 def test_a_bos_starts_each_document(made, format, options, head, tail):
-    corpus = made(["a", "bc", f"{options['bos_token']}d", f"e{END}"], encoding(), format=format, **options)
+    corpus = made(
+        ["a", "bc", f"{options['bos_token']}d", f"e{END}"], encoding(), format=format, **options
+    )
     expected = [[*head, *ids, *tail] for ids in ([64], [65, 66], [67], [68])]
     assert documents(corpus) == expected
     found = rows(corpus, seq_len=4, packing="single", pad_id=0)
@@ -208,7 +214,9 @@ def test_a_bos_takes_the_place_of_the_files_own(made):
 @pytest.mark.skipif(not IS_VERSION_1, reason="only version 1 writes the roles of tokens")
 def test_a_file_may_name_its_eos(made):
     rules = json.loads(tokenizers.Tokenizer.from_str(json.dumps(RULES["gpt2"])).to_str())
-    native = tokenizers.Tokenizer.from_str(json.dumps(rules | {"role_to_token": {"eos_token": END}}))
+    native = tokenizers.Tokenizer.from_str(
+        json.dumps(rules | {"role_to_token": {"eos_token": END}})
+    )
     assert documents(made(["a"], native)) == [[64, END_ID]]
 
 
@@ -265,7 +273,9 @@ def test_a_name_beside_version_1_is_told_its_url(tmp_path):
 )
 def test_another_file_is_refused(tmp_path, content):
     (path := tmp_path / "tokenizer.model").write_bytes(content)
-    with pytest.raises(ConfigError, match=r"tokenizer\.model' can't be loaded .* a tokenizer\.json"):
+    with pytest.raises(
+        ConfigError, match=r"tokenizer\.model' can't be loaded .* a tokenizer\.json"
+    ):
         load(path)
 
 

@@ -40,7 +40,9 @@ def _rules(model, specials, around=None, **parts):
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [{"id": ids[text], "content": text, "special": True, **flags} for text in specials]
     if around:
-        single = [{"SpecialToken" if t in ids else "Sequence": {"id": t, "type_id": 0}} for t in around]
+        single = [
+            {"SpecialToken" if t in ids else "Sequence": {"id": t, "type_id": 0}} for t in around
+        ]
         listed = {t: {"id": t, "ids": [ids[t]], "tokens": [t]} for t in around if t in ids}
         template = {"single": single, "pair": single, "special_tokens": listed}
         parts["post_processor"] = {"type": "TemplateProcessing", **template}
@@ -80,7 +82,9 @@ def _bert():
     tokens = dict.fromkeys([*marks, *pieces, *(f"##{piece}" for piece in pieces)])
     model = {"type": "WordPiece", "vocab": {token: id for id, token in enumerate(tokens)}}
     model |= dict(unk_token="[UNK]", continuing_subword_prefix="##", max_input_chars_per_word=100)
-    flags = dict.fromkeys(("clean_text", "handle_chinese_chars", "lowercase", "strip_accents"), True)
+    flags = dict.fromkeys(
+        ("clean_text", "handle_chinese_chars", "lowercase", "strip_accents"), True
+    )
     return _rules(
         model,
         marks,
