@@ -41,10 +41,11 @@ def _rules(model, specials, around=None, **parts):
     added = [{"id": ids[text], "content": text, "special": True, **flags} for text in specials]
     if around:
         single = [
-            {"SpecialToken" if t in ids else "Sequence": {"id": t, "type_id": 0}} for t in around
+            {"Sequence" if t == "A" else "SpecialToken": {"id": t, "type_id": 0}} for t in around
         ]
-        listed = {t: {"id": t, "ids": [ids[t]], "tokens": [t]} for t in around if t in ids}
-        template = {"single": single, "pair": single, "special_tokens": listed}
+        listed = {t: {"id": t, "ids": [ids[t]], "tokens": [t]} for t in around if t != "A"}
+        pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+        template = {"single": single, "pair": pair, "special_tokens": listed}
         parts["post_processor"] = {"type": "TemplateProcessing", **template}
     return {"version": "1.0", "added_tokens": added, "model": model, **parts}
 

@@ -1,6 +1,7 @@
 """A bundle is what a worker encodes in one call: some consecutive pieces of one input."""
 
 import bisect
+import itertools
 import mmap
 import operator
 import time
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenfeed._base.ahead import chain_ahead
+from tokenfeed._storage.paths import is_url
 from tokenfeed._tools.prepare.encoded import Encoded, Numbers
 from tokenfeed._tools.prepare.encoder import Encoder
 from tokenfeed._tools.prepare.inputs import File, Source
@@ -19,11 +21,12 @@ from tokenfeed._tools.prepare.pool import most_under_way
 # A bundle should take this long: then passing it on costs little, and the workers end together.
 _SECONDS = 0.05
 _MOST_BYTES = 1 << 21
-# This many files are read at once. That hides a server's delay, and unpacks them side by side.
-_FILES_AT_ONCE = 8
-# Pieces that a file may hold until its turn. The more only if workers would otherwise be idle.
+# Several files are read at once. That unpacks them side by side, and hides a server's delay, for
+# which small files need the most company: as many as make up these bytes.
+_MOST_FILES, _BYTES_OF_FILES = 16, 1 << 25
+# Pieces that a file may hold until its turn. It holds more only if workers would otherwise be idle.
 _PIECES_HELD, _MOST_HELD_FOR_A_WORKER = 4, 32
-_THREADS_FOR_A_FILE = 8
+_THREADS_FOR_A_URL = 6  # Beyond those for a file on disk.
 
 
 class Label(NamedTuple):
@@ -55,6 +58,9 @@ class Bundler:
         self._sources, self._encoder = sources, encoder
         self._workers, self._may_stop = workers, may_stop
         self.reads_files = isinstance(sources[0], File)
+        self._threads = 2 + workers // 4  # One thread unpacks text for about four workers.
+        small = _BYTES_OF_FILES * len(sources) // (sum(source.size for source in sources) + 1)
+        self._width = min(max(self._threads + 1, small), _MOST_FILES)
         shared = np.frombuffer(mmap.mmap(-1, 8 + 32 * most_under_way(workers)), np.int64)
         self._bytes_wanted = shared[:1]  # In a bundle, by the speed of the last one.
         # For each bundle in hand, its longest record's size, file, line, and whether that is a row.
@@ -68,28 +74,29 @@ class Bundler:
             pieces = chain_ahead(streams, self._files_at_once, _PIECES_HELD, most_held)
         else:
             pieces = (piece for stream in streams for piece in stream)
-        number, size, held = 0, 0, list[tuple[Label, Piece]]()
+        numbers, size, held = itertools.count(), 0, list[Piece]()
 
-        def bundle() -> Bundle:
-            nonlocal number, size, held
-            label = held[-1][0]
-            made = Bundle(number, label, [p for _, p in held], first * (label.file == files[0]))
-            number, size, held = number + 1, 0, []
-            return made
+        label: Label
+
+        def bundle() -> Iterator[Bundle]:
+            nonlocal size, held
+            if held:
+                yield Bundle(next(numbers), label, held, first * (label.file == files[0]))
+            size, held = 0, []
 
         try:
-            for label, piece in pieces:
-                if held and (label.file != held[0][0].file or piece.size > _MOST_BYTES):
-                    yield bundle()
-                held.append((label, piece))
-                size, is_urgent = size + piece.size, piece.is_urgent
+            for label, piece in pieces:  # noqa: B007 (`bundle` uses the label.)
+                if piece is None or piece.size > _MOST_BYTES:
+                    yield from bundle()
+                if piece is not None:
+                    held.append(piece)
+                    size += piece.size
+                    if size >= self._bytes_wanted[0] or piece.is_urgent:
+                        yield from bundle()
                 del piece  # It may be large, and the next may take long.
-                if size >= self._bytes_wanted[0] or is_urgent:
-                    yield bundle()
         except Exception:
-            yield from [bundle()] if held else []
+            yield from bundle()
             raise
-        yield from [bundle()] if held else []
 
     def encode(self, bundle: Bundle) -> Result:
         started, records, places = time.process_time(), [], []
@@ -115,12 +122,15 @@ class Bundler:
             self._sources[file].format = "table" if is_row else "text"
         return (self._sources[file].place(line), size) if size else None
 
-    def _pieces(self, file: int, first: int) -> Iterator[tuple[Label, Piece]]:
+    def _pieces(self, file: int, first: int) -> Iterator[tuple[Label, Piece | None]]:
+        """None comes at the input's end."""
         source = self._sources[file]
-        for piece, bytes_read in source.pieces(first, max(_THREADS_FOR_A_FILE, self._workers // 2)):
+        threads = self._threads + _THREADS_FOR_A_URL * is_url(source.name)
+        for piece, bytes_read in source.pieces(first, threads):
             if piece.stop > first:
                 yield Label(file, source.format, bytes_read), piece
             del piece
+        yield Label(file, source.format, source.size), None
 
     def _files_at_once(self, done: int) -> int:
-        return min(1 + done // 4, _FILES_AT_ONCE) if self._may_stop else _FILES_AT_ONCE
+        return min(1 + done // 4, self._width) if self._may_stop else self._width

@@ -217,7 +217,9 @@ class Encoder:
 
         self._tokenizer.require_edges(is_answer=False)
         tokens = bytearray(self._head.data)  # It can grow without being copied.
-        for ids in self._tokenizer.encode_pieces(steps, self._fast and encode_fast, split=split):
+        for ids in self._tokenizer.encode_pieces(
+            steps, encode_fast if self._fast else None, split=split
+        ):
             tokens += ids.astype(self._dtype).data
         if len(tokens) == self._head.nbytes:
             raise EmptyRecordError("empty")
@@ -255,6 +257,11 @@ class Encoder:
             raise ConfigError(
                 f"the records hold messages, but the tokenizer {self._tokenizer.name!r} has no "
                 "chat template. Use one that has, or give a Hugging Face tokenizer --chat-template."
+            )
+        if self._tokenizer.bos_id is not None:
+            raise ConfigError(
+                "the records hold messages, and the chat template says how those start. Leave out "
+                "--bos-token, which is for plain text."
             )
         if not any(message.role == "assistant" for message in reply):
             roles = ", ".join(sorted({repr(message.role) for message in reply}))
