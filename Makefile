@@ -78,7 +78,7 @@ format: $(VENV)/.tools
 
 ## ARGS may name benchmarks or their groups, and --help lists them. If they need peers or a server,
 ## it installs those apart. Results go to build/bench.
-bench: NEEDS = $(filter rivals seaweedfs,$(shell $(BIN)/python -m benchmarks --needs $(ARGS)))
+bench: NEEDS = $(filter rivals seaweedfs build/%,$(shell $(BIN)/python -m benchmarks --needs $(ARGS)))
 bench: build
 	$(if $(NEEDS),$(MAKE) $(NEEDS))
 	$(if $(NEEDS),.venv-peers,$(VENV))/bin/python -m benchmarks $(ARGS)
@@ -97,6 +97,13 @@ build/seaweedfs/bin/weed:
 	  "PATH, or install micromamba, which will fetch it from conda-forge." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/build/seaweedfs \
 	  --override-channels --channel conda-forge seaweedfs=4.18
+
+# Real text for the benchmarks of `prepare`, from NLTK's corpora.
+build/prose.jsonl: benchmarks/prepare/nltk_prose.py
+	micromamba create --quiet --yes --no-deps --prefix $(CURDIR)/build/nltk \
+	  --override-channels --channel conda-forge nltk_data=2022.05.27
+	$(BIN)/python -m benchmarks.prepare.nltk_prose build/nltk/lib/nltk_data/corpora $@
+	rm -rf build/nltk
 
 # An emulator of Azure's storage. Later versions need a Node.js newer than 20.
 build/azurite/.installed:

@@ -70,10 +70,7 @@ def find_data(storage: Storage, name: str, paths: Paths) -> Found:
 
 
 def _matches(storage: Storage, name: str, entry: str) -> list[str]:
-    matches = list(dict.fromkeys(matches_of(storage, entry)))
-    if not storage.exists(entry):  # `**` matches a folder, and also all that is in it.
-        parents = set(map(os.path.dirname, filter(os.path.basename, matches)))
-        matches = [match for match in matches if match.rstrip("/") not in parents]
+    matches = matches_of(storage, entry)
     if not any(True for match in matches for _ in _files_under(storage, match)):
         raise ShardError(f"{entry}: there is no such file, and none matches. Check {name}.")
     return matches
