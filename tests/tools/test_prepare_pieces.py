@@ -155,7 +155,7 @@ def test_streams_that_are_read_ahead_keep_their_order_their_bounds_and_their_err
         if number == 5:
             raise KeyError
 
-    chained = chain_ahead(map(stream, itertools.count()), lambda _: 3, 1, 2)
+    chained = chain_ahead(map(stream, itertools.count()), lambda _: 3, 1, lambda n: n < 2)
     for taken, expected in enumerate(itertools.product(range(6), range(9)), 1):
         assert next(chained) == expected
         assert len(made) <= taken + 3 * 2

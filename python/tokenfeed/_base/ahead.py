@@ -37,27 +37,31 @@ def map_ahead(
 
 
 def chain_ahead(
-    streams: Iterable[Iterable[_Item]], width: Callable[[int], int], depth: int, most_depth: int = 0
+    streams: Iterable[Iterable[_Item]],
+    width: Callable[[int], int],
+    depth: int,
+    wants_more: Callable[[int], bool] = lambda depth: False,
 ) -> Iterator[_Item]:
     """Like itertools.chain, but the streams are read at the same time, each by a thread.
 
     While stream i is in use, `width(i)` of them are open, and each holds up to `depth` items.
-    Whenever the caller has to wait, the later ones may hold one more, up to `most_depth`.
+    Whenever the caller has to wait, the later ones may hold one more, if `wants_more(depth)`.
     """
-    streams, most_depth = iter(streams), max(depth, most_depth)
+    streams = iter(streams)
     opened: collections.deque[_Reading[_Item]] = collections.deque()
     try:
         for done in itertools.count():
             more = itertools.islice(streams, max(width(done) - len(opened), 0))
-            opened.extend(_Reading(stream, min(depth, most_depth)) for stream in more)
+            opened.extend(_Reading(stream, depth) for stream in more)
             if not opened:
                 return
             while True:
                 if opened[0].items.empty():
                     opened[0].is_awaited.set()
-                    for later in itertools.islice(opened, 1, None) if depth < most_depth else ():
-                        later.room.release()
-                    depth += 1
+                    if wants_more(depth):
+                        depth += 1
+                        for later in itertools.islice(opened, 1, None):
+                            later.room.release()
                 if isinstance(item := opened[0].items.get(), StopIteration):
                     break
                 if isinstance(item, BaseException):

@@ -1,6 +1,7 @@
 """The `tokenfeed` command."""
 
 import io
+import os
 import sys
 import warnings
 from typing import Annotated, Any
@@ -62,6 +63,8 @@ def _describe(
 
 
 def main() -> None:
+    # With its usual allocator, Arrow takes a third longer to read Parquet on our threads.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():

@@ -19,14 +19,14 @@ from tokenfeed._tools.prepare.pieces import Piece
 from tokenfeed._tools.prepare.pool import most_under_way
 
 # A bundle should take this long: then passing it on costs little, and the workers end together.
-_SECONDS = 0.05
-_MOST_BYTES = 1 << 21
+_SECONDS = 0.1
+_MOST_BYTES = 1 << 22
 # Several files are read at once. That unpacks them side by side, and hides a server's delay, for
 # which small files need the most company: as many as make up these bytes.
 _MOST_FILES, _BYTES_OF_FILES = 16, 1 << 25
-# Pieces that a file may hold until its turn. It holds more only if workers would otherwise be idle.
-_PIECES_HELD, _MOST_HELD_FOR_A_WORKER = 4, 32
-_THREADS_FOR_A_URL = 6  # Beyond those for a file on disk.
+_PIECES_HELD = 4  # By a file, until its turn comes.
+_MOST_HELD_FOR_A_WORKER = 128  # By all files, if one at a time can't keep the workers busy.
+_THREADS_FOR_A_URL = 7  # Beyond those for a file on disk.
 
 
 class Label(NamedTuple):
@@ -58,7 +58,7 @@ class Bundler:
         self._sources, self._encoder = sources, encoder
         self._workers, self._may_stop = workers, may_stop
         self.reads_files = isinstance(sources[0], File)
-        self._threads = 2 + workers // 4  # One thread unpacks text for about four workers.
+        self._threads = 1 + workers // 4  # One thread unpacks text for about four workers.
         small = _BYTES_OF_FILES * len(sources) // (sum(source.size for source in sources) + 1)
         self._width = min(max(self._threads + 1, small), _MOST_FILES)
         shared = np.frombuffer(mmap.mmap(-1, 8 + 32 * most_under_way(workers)), np.int64)
@@ -70,8 +70,7 @@ class Bundler:
         """The bundles of these inputs. The first starts at the place `first`."""
         streams = (self._pieces(file, first * (file == files[0])) for file in files)
         if self.reads_files:
-            most_held = _MOST_HELD_FOR_A_WORKER * self._workers
-            pieces = chain_ahead(streams, self._files_at_once, _PIECES_HELD, most_held)
+            pieces = chain_ahead(streams, self._files_at_once, _PIECES_HELD, self._wants_more)
         else:
             pieces = (piece for stream in streams for piece in stream)
         numbers, size, held = itertools.count(), 0, list[Piece]()
@@ -134,3 +133,8 @@ class Bundler:
 
     def _files_at_once(self, done: int) -> int:
         return min(1 + done // 4, self._width) if self._may_stop else self._width
+
+    def _wants_more(self, held: int) -> bool:
+        idle = self._workers - int(np.count_nonzero(self._longest[:, 0]))
+        has_room = held * self._width < _MOST_HELD_FOR_A_WORKER * self._workers
+        return idle > 2 and has_room and not self._may_stop

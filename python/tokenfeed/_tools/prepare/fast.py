@@ -9,9 +9,9 @@ from tokenfeed._base import TokenfeedError, extras, warn
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._tools.tokenizers import Coverage, Lengths, Tokenizer
 
-# Of a bundle of records, whose size is 2^18 characters. The reference is 10 to 20 times slower, so
-# checking these adds about a quarter to the time of encoding.
-_CHECKED_CHARACTERS = 1 << 12
+# One character in so many is checked, and at least these. The reference is 10 to 20 times slower, so
+# that adds about a quarter to the time of encoding.
+_CHECKED_ONE_IN, _CHECKED_CHARACTERS = 64, 1 << 12
 
 
 class Fast:
@@ -52,7 +52,7 @@ class Fast:
             return
         # Odd characters are where engines differ, so texts that have any come first.
         first = zlib.crc32(texts[-1][:99].encode()) % len(texts)
-        room = _CHECKED_CHARACTERS
+        room = max(sum(map(len, texts)) // _CHECKED_ONE_IN, _CHECKED_CHARACTERS)
         for text in sorted([*texts[first:], *texts[:first]], key=str.isascii):
             text = text[:room]
             if not np.array_equal(self.encode(text), self._reference.encode(text)):

@@ -15,7 +15,7 @@ from tokenfeed._tools.prepare.processes import DiedError, Failure, Processes, at
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-_AHEAD = 4  # Items under way for each worker, so that one slow item doesn't leave the others idle.
+_AHEAD = 3  # Items under way for each worker, so that one slow item doesn't leave the others idle.
 
 
 @contextlib.contextmanager
@@ -56,7 +56,7 @@ class Pool(Generic[_Item, _Result]):
         self._depth, self._reads_apart = most_under_way(workers), reads_apart
         self._early: dict[int, Notice] = {}  # Of results that came before their turn.
         self._sender = processes.enter_context(ThreadPoolExecutor(1))
-        slots = [processes.enter_context(slot) for slot in slots_for(self._depth)]
+        slots = slots_for(self._depth)
         self._items, self._results = Channel(slots, processes), Channel(slots, processes)
         # The reader is told its arguments, and then of each slot that is free again.
         self._told, self._telling = processes.pipe()
@@ -64,7 +64,10 @@ class Pool(Generic[_Item, _Result]):
             processes.fork(target)
 
     def results(self, *arguments: Any) -> Iterator[_Result]:
-        """The results for `read(*arguments)`. An error comes after the results that precede it."""
+        """The results for `read(*arguments)`. An error comes after the results that precede it.
+
+        A result's arrays hold their values only until the next result is asked for.
+        """
         if not self._reads_apart:
             yield from self._results_read_here(self._read(*arguments))
             return
@@ -72,8 +75,8 @@ class Pool(Generic[_Item, _Result]):
         for number in itertools.count():
             if (result := self._result(number)) is None:
                 return
-            self._telling.send_bytes(b"")
             yield result
+            self._telling.send_bytes(b"")
             del result  # It may be large, and the next may take long.
 
     def _results_read_here(self, items: Iterator[_Item]) -> Iterator[_Result]:

@@ -61,11 +61,10 @@ class _Layout:
 @dataclass
 class Rows(Piece):
     layout: _Layout
-    content: Any  # An Arrow stream of one batch. A pickled batch would have all of its table.
+    batch: Any
 
     def records(self) -> list[Record]:
-        stream = tables.arrow().ipc.open_stream(self.content)
-        return self.layout.records(self.first, stream.read_next_batch())
+        return self.layout.records(self.first, self.batch)
 
 
 def pieces(path: str, table: tables.Table, keys: Keys, first: int, threads: int) -> Iterator[Piece]:
@@ -78,17 +77,20 @@ def pieces(path: str, table: tables.Table, keys: Keys, first: int, threads: int)
     layout = _Layout(path, table.names, keys.wanted_among(table.names), kept)
     for row, batch in table.batches(layout.wanted.union(kept), first, threads):
         if (size := batch.nbytes) <= MAX_CHARACTERS:
-            yield Rows(row, row + batch.num_rows, size, layout, _stream_of(batch))
+            yield Rows(row, row + batch.num_rows, size, layout, _on_its_own(batch))
             continue
         for i in range(batch.num_rows):
             yield piece_of(row + i, [layout.long_record(row + i, batch.slice(i, 1))])
 
 
-def _stream_of(batch: Any) -> Any:
+def _on_its_own(batch: Any) -> Any:
+    """A slice is copied, as its pickle would have all that it was cut from."""
+    if batch.get_total_buffer_size() <= 2 * batch.nbytes:
+        return batch
     pyarrow = tables.arrow()
     with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), batch.schema) as writer:
         writer.write_batch(batch)
-    return sink.getvalue()
+    return pyarrow.ipc.open_stream(sink.getvalue()).read_next_batch()
 
 
 def _values(column: Any) -> list[Any]:
