@@ -19,7 +19,7 @@ from tokenfeed._tools.prepare.chat.template import Setting, Template
 from tokenfeed._tools.prepare.encoded import Encoded, Numbers
 from tokenfeed._tools.prepare.fast import Fast
 from tokenfeed._tools.prepare.keys import Keys
-from tokenfeed._tools.prepare.long_texts import steps_of
+from tokenfeed._tools.prepare.long_texts import steps_of, used_up
 from tokenfeed._tools.prepare.options import Options
 from tokenfeed._tools.prepare.plain import MOST_AT_ONCE, Picker, Plain
 from tokenfeed._tools.prepare.records import (
@@ -200,9 +200,8 @@ class Encoder:
 
     def _long_text(self, text: LongText) -> Example:
         def steps() -> Iterator[str]:
-            text.parts.reverse()
-            while text.parts:  # The text's memory is freed as that of the tokens grows.
-                self.coverage.check_all([step := text.parts.pop().decode()])
+            for step in used_up(text):
+                self.coverage.check_all([step])
                 yield step
 
         split = self.specials.long(text)

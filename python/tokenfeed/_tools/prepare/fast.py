@@ -9,8 +9,8 @@ from tokenfeed._base import TokenfeedError, extras, warn
 from tokenfeed._formats.documents import Tokens
 from tokenfeed._tools.tokenizers import Coverage, Lengths, Tokenizer
 
-# One character in so many is checked, and at least these. The reference is 10 to 20 times slower, so
-# that adds about a quarter to the time of encoding.
+# One character in so many is checked, and at least these. The reference is 10 to 20 times slower,
+# so that adds about a quarter to the time of encoding.
 _CHECKED_ONE_IN, _CHECKED_CHARACTERS = 64, 1 << 12
 
 

@@ -3,6 +3,7 @@
 As one str, such a text would take four bytes a character as soon as it had one emoji.
 """
 
+import ctypes
 import hashlib
 import itertools
 import json
@@ -34,6 +35,15 @@ _LONGEST_ESCAPE = 12
 
 def steps_of(text: str) -> Iterator[str]:
     return (text[at : at + STEP] for at in range(0, len(text), STEP))
+
+
+def used_up(text: LongText) -> Iterator[str]:
+    """Its steps. Their memory is given back as it goes, to make room for the tokens."""
+    text.parts.reverse()
+    while text.parts:
+        yield text.parts.pop().decode()
+        if len(text.parts) % 64 == 0:
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def text_of(steps: Iterable[str]) -> str | LongText:
