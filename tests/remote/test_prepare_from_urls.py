@@ -93,7 +93,7 @@ def test_max_tokens_fetches_little_beyond(server, tmp_path, suffix):
     corpus = from_url(server, first.parent, tmp_path / "out", max_tokens="100k", workers=1)
     assert corpus.num_tokens == 498 * 201
     assert {each.name for each in server.requests if each.kind == "get"} == {f"raw/0.{suffix}"}
-    assert fetched(server) < 25e6 < first.stat().st_size / 4
+    assert fetched(server) < 12e6 < first.stat().st_size / 8
 
 
 @pytest.fixture

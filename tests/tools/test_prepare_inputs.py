@@ -122,11 +122,11 @@ def test_a_named_encoding(prepared, encoding, text, form):
 
 
 def test_an_encoding_is_never_guessed_and_a_wrong_one_is_refused(prepared):
-    with pytest.raises(ShardError, match=r"line 2: .*not valid Unicode.*--encoding cp1252"):
+    with pytest.raises(ShardError, match=r"line 2: .*not valid Unicode.*--encoding .*cp1252"):
         prepared("n,text\n1,A café nearby".encode("cp1252"))
     with pytest.raises(ShardError, match="input: this is UTF-8, which --encoding cp1252 would"):
-        prepared("A café nearby", "--encoding", "windows-1252")
-    with pytest.raises(ShardError, match=r"line 2: .*not valid Unicode"):
+        prepared("Plain ASCII.\n" * 9999 + "A café nearby", "--encoding", "windows-1252")
+    with pytest.raises(ShardError, match=r"line 2: .*not valid Unicode at 'No \\udc81'"):
         prepared(b"A caf\xe9 nearby\nNo \x81 there", "--encoding", "cp1252")
     for name in ("excel", "base64", ""):
         with pytest.raises(ConfigError, match="Python doesn't know"):
@@ -299,6 +299,23 @@ def test_deep_nesting_is_a_bad_record(prepared, depth, form):
     deep = '{"messages": [{"role": "tool", "content": ' + "[" * depth + "]" * depth + "}, 1]}"
     with pytest.raises(ShardError, match="input: line 1: "):
         prepared(form.format(deep))
+
+
+@pytest.mark.parametrize("kind", [pyarrow.dictionary("int32", "string"), pyarrow.string_view()])
+def test_rows_that_share_their_texts_count_only_their_own(made, tmp_path, kind):
+    """The survey has to see more than two labels, to know that they are not flags."""
+    prompts = pyarrow.array([f"{i:01000}" for i in range(18_000)]).cast(kind)
+    columns = dict(prompt=prompts, completion=["a"] * 18_000, label=[0, 1, 2] * 6000)
+    with pyarrow.ipc.new_file(tmp_path / "a", (table := pyarrow.table(columns)).schema) as file:
+        file.write(table)
+    assert made(tmp_path / "a", "bytes", limit=300).num_documents == 300
+
+
+def test_two_columns_of_one_name(prepared):
+    table = pyarrow.table([["a"], ["b"]], names=["text", "text"])
+    pyarrow.parquet.write_table(table, file := io.BytesIO())
+    with pytest.raises(ShardError, match="input: two columns are named 'text'"):
+        prepared(file.getvalue())
 
 
 def test_large_rows_of_a_table_are_read_a_few_at_a_time(tmp_path):

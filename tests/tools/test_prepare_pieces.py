@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from support.helpers import cli, contents_of, documents
-from support.preparing import byte_tokenizer, template, texts, use_small_bundles
+from support.preparing import byte_tokenizer, template, texts, use_small_bundles, user
 from tokenfeed import ConfigError, ShardError, prepare
 from tokenfeed._base.ahead import chain_ahead
 from tokenfeed._tools.prepare import channel
@@ -94,6 +94,17 @@ def test_what_lies_beyond_the_end_is_no_error(made, tmp_path):
     assert made(path, "bytes", max_tokens=2002).num_documents == 1001
     (path := tmp_path / "a.json").write_text('["a", "b", "c" oops')
     assert texts(made(path, "bytes", limit=2)) == ["a$", "b$"]
+    path.write_bytes(gzip.compress(lines(TEXTS * 9))[:-99])
+    assert made(path, "bytes", limit=3).num_documents == 3
+    path.write_bytes(lines(["a"] * 5) + json.dumps({"messages": [user("a")]}).encode())
+    assert made(path, "bytes", limit=5).num_documents == 5
+    with pytest.raises(ConfigError, match="no chat template"):
+        made(path, "bytes", limit=6)
+    cells = pyarrow.array([b"a"] * 1500 + [b"\xff"]).view("string")
+    pyarrow.parquet.write_table(table(cells), path)
+    assert made(path, "bytes", limit=1100).num_documents == 1100
+    with pytest.raises(ShardError, match="row 1281 or soon after"):
+        made(path, "bytes")
 
 
 def test_max_tokens_is_part_of_the_recipe_and_needs_one_task(tmp_path, monkeypatch):

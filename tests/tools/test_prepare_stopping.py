@@ -61,3 +61,25 @@ def test_a_limit_of_zero_on_the_size_of_files(tmp_path):
         text=True,
     )
     assert ("Traceback" in done.stderr, "File too large" in done.stderr) == (False, True)
+
+
+AWKWARD = """
+import multiprocessing, signal, sys, time, tokenfeed
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+def texts():
+    yield from ["a"] * 1100
+    multiprocessing.get_context("fork").Process(target=time.sleep, args=[99], daemon=True).start()
+    while True:
+        yield "b" * 17_000_000
+
+corpus = tokenfeed.prepare(texts(), sys.argv[1], tokenizer="bytes", workers=1, max_tokens="1M")
+print(corpus.num_documents)
+"""
+
+
+def test_a_program_whose_own_children_hold_our_sockets(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", AWKWARD, tmp_path], capture_output=True, timeout=60
+    )
+    assert done.stdout == b"1101\n"

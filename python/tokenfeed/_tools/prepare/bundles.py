@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenfeed._base import ShardError
 from tokenfeed._base.ahead import chain_ahead
 from tokenfeed._storage.paths import is_url
 from tokenfeed._tools.prepare.encoded import Encoded, Numbers
@@ -21,8 +22,8 @@ from tokenfeed._tools.prepare.pool import most_under_way
 # A bundle should take this long: then passing it on costs little, and the workers end together.
 _SECONDS = 0.1
 _MOST_BYTES = 1 << 22
-# Several files are read at once. That unpacks them side by side, and hides a server's delay, for
-# which small files need the most company: as many as make up these bytes.
+# Several files are read at once. That unpacks them side by side, and hides a server's delay. Of
+# small files, as many are open as together have _BYTES_OF_FILES.
 _MOST_FILES, _BYTES_OF_FILES = 16, 1 << 25
 _PIECES_HELD = 4  # By a file, until its turn comes.
 _MOST_HELD_FOR_A_WORKER = 128  # By all files, if one at a time can't keep the workers busy.
@@ -73,7 +74,7 @@ class Bundler:
             pieces = chain_ahead(streams, self._files_at_once, _PIECES_HELD, self._wants_more)
         else:
             pieces = (piece for stream in streams for piece in stream)
-        numbers, size, held = itertools.count(), 0, list[Piece]()
+        numbers, size, total, held = itertools.count(), 0, 0, list[Piece]()
 
         label: Label
 
@@ -89,8 +90,10 @@ class Bundler:
                     yield from bundle()
                 if piece is not None:
                     held.append(piece)
-                    size += piece.size
-                    if size >= self._bytes_wanted[0] or piece.is_urgent:
+                    size, total = size + piece.size, total + piece.size
+                    # A job that stops early should have little under way, beside what it has done.
+                    is_enough = self._may_stop and 4 * len(self._longest) * size >= total
+                    if size >= self._bytes_wanted[0] or is_enough or piece.is_urgent:
                         yield from bundle()
                 del piece  # It may be large, and the next may take long.
         except Exception:
@@ -98,10 +101,13 @@ class Bundler:
             raise
 
     def encode(self, bundle: Bundle) -> Result:
-        started, records, places = time.process_time(), [], []
-        for piece in bundle.pieces:
-            records += (own := piece.records())
-            places += piece.places(own)
+        started, records, places, unreadable = time.process_time(), [], [], None
+        try:
+            for piece in bundle.pieces:
+                records += (own := piece.records())
+                places += piece.places(own)
+        except ShardError as error:  # It is no error if the job ends before that piece.
+            unreadable = error
         done = bisect.bisect_left(places, bundle.first)
         del records[:done], places[:done]
         note, label = self._longest[bundle.number % len(self._longest)], bundle.label
@@ -109,6 +115,7 @@ class Bundler:
             longest = max(records, key=operator.attrgetter("size"))
             note[:] = longest.size, label.file, longest.line, label.format == "table"
         encoded = self._encoder(records)
+        encoded.error = encoded.error or unreadable
         note[:], size = 0, sum(piece.size for piece in bundle.pieces)
         rate = size / max(time.process_time() - started, 1e-6)
         self._bytes_wanted[0] = min(rate * _SECONDS, _MOST_BYTES)

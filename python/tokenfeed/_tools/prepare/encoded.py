@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from tokenfeed._base import TokenfeedError
 from tokenfeed._formats import kinds
 from tokenfeed._formats.documents import Documents
 from tokenfeed._tools.prepare.summary import Note
@@ -20,14 +21,14 @@ class Encoded:
     documents: Documents
     origins: Numbers  # For each document, the record that it came from.
     lines: Numbers  # Each record's Record.line.
-    # What the summary counts a record as, for each way in which they differ; and each one's way.
-    notes: list[tuple[Note, ...]]
-    noted: Numbers
+    notes: list[tuple[Note, ...]]  # What the summary counts records as, without repeats.
+    noted: Numbers  # For each record, its index in `notes`.
     kept: list[dict[str, kinds.Value]] = field(default_factory=list)  # For each document.
     bad: dict[int, str] = field(default_factory=dict)
     unreadable: set[int] = field(default_factory=set)  # Bad ones that could not even be read.
     # A bad one that ends the job, even with --skip-bad. Later records were not tried.
     fatal: int | None = None
+    error: TokenfeedError | None = None  # What the record after all these has raised.
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -35,7 +36,7 @@ class Encoded:
     def counts_of_notes(self, first: int, stop: int) -> list[tuple[tuple[Note, ...], int]]:
         """For the records from `first` up to `stop`."""
         counts = np.bincount(self.noted[first:stop]).tolist()
-        return [(self.notes[way], count) for way, count in enumerate(counts) if count]
+        return [(self.notes[i], count) for i, count in enumerate(counts) if count]
 
     def up_to(self, stop: int) -> "Encoded":
         """Without the record `stop` and those after it."""

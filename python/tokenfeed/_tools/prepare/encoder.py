@@ -87,11 +87,11 @@ class Encoder:
         try:
             self.coverage.check_all(plain.texts)
             ids, lengths = (self._fast or tokenizer).encode_all(plain.texts)
+            documents = self._documents(ids, lengths[lengths > 0])
         except ValueError:  # One by one, the record will be found.
             return nothing
         self._texts += plain.texts if self._fast else []
-        plain = plain.without(np.flatnonzero(lengths == 0).tolist())
-        return plain, self._documents(ids, lengths[lengths > 0])
+        return plain.without(np.flatnonzero(lengths == 0).tolist()), documents
 
     def _documents(self, ids: Tokens, lengths: Numbers) -> Documents:
         """`_document` for each of many texts."""
@@ -113,7 +113,7 @@ class Encoder:
         origins: list[int] = []
         ids: list[str | None] = []
         kept: list[dict[str, kinds.Value]] = []
-        notes, bad, fatal = [], {}, None
+        notes, bad, fatal, stop = [], {}, None, None
         for i, record in enumerate(records):
             try:
                 if i in ready:
@@ -127,6 +127,9 @@ class Encoder:
                 examples += made
                 origins += [i] * len(made)
                 ids += [id] * len(made)
+            except ConfigError as error:
+                lines, stop = lines[:i], error
+                break
             except EmptyRecordError as error:
                 self._notes = [("left out", str(error))]
             except (BadRecordError, OptionError, kinds.KindError, RecursionError) as error:
@@ -145,7 +148,7 @@ class Encoder:
             documents = replace(documents, joins=np.diff(origins, prepend=-1) == 0)
         unreadable = {i for i in bad if records[i].is_bad}
         found = documents, np.array(origins, np.int64), lines
-        return Encoded(*found, *_numbered(notes), kept, bad, unreadable, fatal)
+        return Encoded(*found, *_numbered(notes), kept, bad, unreadable, fatal, stop)
 
     def _examples(self, sample: Sample, record: Record) -> list[Example]:
         if sample.storage != self._storage:

@@ -116,11 +116,15 @@ class File(Source):
     def _is_table(self, content: Any) -> bool:
         return self._options.input_format is None and content.peek(8).startswith(tables.MAGICS)
 
-    def _text(self, content: io.BufferedReader) -> Iterator[Piece]:
+    def _text(self, content: Any) -> Iterator[Piece]:
         options, head = self._options, content.peek(_HEAD_BYTES)
         if head[257:262] == b"ustar":
             raise ShardError(f"{self.name}: this is a tar archive. Unpack it, and name its folder.")
-        encoding = self._encoding_of(head)
+        encoding = options.encoding or "utf-8"
+        if encoding.startswith("utf-8") or head.startswith(_BYTE_ORDER_MARKS):
+            encoding = json.detect_encoding(head)
+        elif not encoding.startswith("utf-"):
+            content = io.BufferedReader(_NotUtf8(self.name, content, encoding), _HEAD_BYTES)
         start = head.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
         self.format = options.input_format or recognise.format_of(self.name, start, options.keys)
         # Bytes that can't be decoded are kept in the text, so that the error can name their record.
@@ -128,10 +132,10 @@ class File(Source):
         text = io.TextIOWrapper(content, encoding, "strict" if is_wide else "surrogateescape")
         try:
             if self.format == "jsonl" or (self.format, options.text_unit) == ("text", "line"):
-                blocks = iter(lambda: content.read(PIECE_BYTES), b"")
+                blocks = iter(lambda: content.read1(PIECE_BYTES), b"")
                 if not encoding.startswith("utf-8"):
-                    texts = iter(lambda: text.read(PIECE_BYTES), "")
-                    blocks = (part.encode(errors="surrogatepass") for part in texts)
+                    texts = iter(lambda: text.read(PIECE_BYTES // 4 + 1), "")
+                    blocks = (part.encode(errors="surrogateescape") for part in texts)
                 yield from lines.pieces(blocks, is_json=self.format == "jsonl")
             else:
                 yield from gathered(self._parse(text))
@@ -146,19 +150,6 @@ class File(Source):
         finally:
             text.detach()
 
-    def _encoding_of(self, head: bytes) -> str:
-        given = self._options.encoding
-        if given is None or given.startswith("utf-8") or head.startswith(_BYTE_ORDER_MARKS):
-            return json.detect_encoding(head)
-        with contextlib.suppress(UnicodeDecodeError):
-            # Text in another encoding is hardly ever valid UTF-8 too, unless it is all ASCII.
-            if "utf-" not in given and not codecs.utf_8_decode(head)[0].isascii():
-                raise ShardError(
-                    f"{self.name}: this is UTF-8, which --encoding {given} would garble. Leave "
-                    "out that option; or if other inputs need it, save those as UTF-8."
-                )
-        return given
-
     def _parse(self, text: TextIO) -> Iterator[Record]:
         keys = self._options.keys
         if self.format == "json":
@@ -168,6 +159,33 @@ class File(Source):
         if self.format == "fasta":
             return syntax.fasta(text)
         return syntax.whole(text) if self._options.text_unit == "file" else syntax.paragraphs(text)
+
+
+class _NotUtf8(io.RawIOBase):
+    """Passes `content` on, but raises if its first block beyond ASCII is valid UTF-8.
+
+    Text in another encoding hardly ever is, and UTF-8 would be garbled without a word.
+    """
+
+    def __init__(self, path: str, content: io.BufferedReader, encoding: str) -> None:
+        self._path, self._content, self._encoding, self._is_settled = path, content, encoding, False
+        self._decoder = codecs.getincrementaldecoder("utf-8")()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = self._content.read(len(buffer))
+        try:
+            if not (self._is_settled or self._decoder.decode(block).isascii()):
+                raise ShardError(
+                    f"{self._path}: this is UTF-8, which --encoding {self._encoding} would garble. "
+                    "Leave out that option; or if other inputs need it, save those as UTF-8."
+                )
+        except UnicodeDecodeError:
+            self._is_settled = True
+        buffer[: len(block)] = block
+        return len(block)
 
 
 def _stamp_of(file: BinaryIO) -> tuple[int, int]:

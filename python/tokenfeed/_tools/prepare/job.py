@@ -206,6 +206,8 @@ class Job:
                 yield result._replace(encoded=encoded.up_to(min(stops)))
                 return
             yield result
+            if encoded.error:
+                raise encoded.error
 
     def _done(self, bytes_read: int, tally: Tally) -> int:
         """How much of `total`, by whichever end is nearest."""
@@ -216,7 +218,7 @@ class Job:
 
     def _out_of_memory(self, progress: Progress) -> OutOfMemoryError:
         """Names the likeliest record."""
-        cause = "memory ran out, or a worker was killed."
+        cause = "memory ran out, or one of the job's processes was killed."
         if found := self._bundler.longest_in_hand():
             cause += f" This was the longest record in hand, with {found[1]:,} characters."
         place = found[0] if found else self._sources[max([progress.file, *self._formats])].name

@@ -37,7 +37,7 @@ class Plain(NamedTuple):
 
 
 class Picker:
-    """It decides nothing itself: `sample_of` reads the first record of each layout."""
+    """`sample_of` reads the first record of each layout, and the others are read alike."""
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
@@ -84,6 +84,7 @@ class Picker:
             # A table's float may be NaN, which counts as missing.
             has_float = any(type(value.get(name)) is float for name in self._keys.names)
             is_text = shape is not None and shape.kind == "text" and not has_float
-        layout = _Layout(key, sample_of(record, self._keys).notes) if is_text else None
+        parsed = record._replace(value=value, form="row")
+        layout = _Layout(key, sample_of(parsed, self._keys).notes) if is_text else None
         self._layouts[sign] = layout
         return layout

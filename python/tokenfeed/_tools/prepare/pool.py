@@ -4,9 +4,9 @@ import contextlib
 import itertools
 import os
 import pickle
+import queue
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from tokenfeed._tools.prepare.channel import Channel, Notice, slots_for
@@ -55,7 +55,7 @@ class Pool(Generic[_Item, _Result]):
         self._processes, self._read, self._work = processes, read, work
         self._depth, self._reads_apart = most_under_way(workers), reads_apart
         self._early: dict[int, Notice] = {}  # Of results that came before their turn.
-        self._sender = processes.enter_context(ThreadPoolExecutor(1))
+        self._unsent: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
         slots = slots_for(self._depth)
         self._items, self._results = Channel(slots, processes), Channel(slots, processes)
         # The reader is told its arguments, and then of each slot that is free again.
@@ -80,12 +80,14 @@ class Pool(Generic[_Item, _Result]):
             del result  # It may be large, and the next may take long.
 
     def _results_read_here(self, items: Iterator[_Item]) -> Iterator[_Result]:
+        # Sending a large item waits for a worker, and the workers may be waiting for us.
+        threading.Thread(target=self._send_all, daemon=True).start()
+        self._processes.callback(self._unsent.put, None)
         sent, failure = 0, None
         for number in itertools.count():
             try:
                 for item in itertools.islice(items, number + self._depth - sent):
-                    # Sending a large item waits for a worker, and those may be waiting for us.
-                    self._sender.submit(self._send, sent, item)
+                    self._unsent.put(item)
                     sent += 1
             except Exception as error:
                 failure = error
@@ -95,9 +97,11 @@ class Pool(Generic[_Item, _Result]):
         if failure:
             raise failure
 
-    def _send(self, number: int, item: _Item) -> None:
-        if isinstance(failure := attempt(self._items.send, number, item), Failure):
-            self._results.send(number, failure)
+    def _send_all(self) -> None:
+        with contextlib.suppress(OSError):  # The job has ended, and the channels are closed.
+            for number, item in enumerate(iter(self._unsent.get, None)):
+                if isinstance(failure := attempt(self._items.send, number, item), Failure):
+                    self._results.send(number, failure)
 
     def _result(self, number: int) -> Any:
         while number not in self._early:

@@ -53,8 +53,7 @@ class Processes(contextlib.ExitStack):
         context = multiprocessing.get_context("fork")
         process = context.Process(target=_run, args=(target, os.getpid()))
         process.start()
-        for step in (process.close, process.join, process.kill):  # They run from last to first.
-            self.callback(step)
+        self.callback(_end, process)
         self._events.register(process.sentinel, select.POLLIN)
 
     def pipe(self) -> tuple[Connection, Connection]:
@@ -109,6 +108,13 @@ class ChecksumsApart(Checksums):
                 self._answering.send(attempt(checksums.sha256_of, path))
             else:
                 attempt(checksums.follow, path)  # An error comes again at the file's end.
+
+
+def _end(process: Any) -> None:
+    process.kill()
+    process.join()
+    with contextlib.suppress(ValueError):  # A program that ignores SIGCHLD never learns of its end.
+        process.close()
 
 
 def _run(target: Callable[[], None], parent: int) -> None:

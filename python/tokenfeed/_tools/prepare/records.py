@@ -9,7 +9,7 @@ MAX_CHARACTERS = 1 << 24
 MAX_PLAIN_CHARACTERS = 1 << 28
 # Stands for the value of a column that no shape uses, and that was therefore not read.
 UNREAD = "(not read)"
-ENCODING_ADVICE = "save it as UTF-8, or name its encoding, as with --encoding cp1252"
+ENCODING_ADVICE = "save it as UTF-8, or give --encoding its true encoding, such as Excel's cp1252"
 _HALF = re.compile(r"\\u[dD][89a-fA-F]")
 _ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 

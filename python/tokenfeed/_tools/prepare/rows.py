@@ -54,8 +54,9 @@ class _Layout:
         except BadRecordError as error:
             return Record(first + 1, 0, error)
         [record] = self.records(first, batch.drop_columns(list(texts)))
-        size = record.size + (long.size if long else sum(map(len, values.values())))
-        return record._replace(size=size, value=record.value | values, long=long)
+        return record._replace(
+            size=long.size if long else 0, value=record.value | values, long=long
+        )
 
 
 @dataclass
@@ -71,16 +72,31 @@ def pieces(path: str, table: tables.Table, keys: Keys, first: int, threads: int)
     """`first` and `threads` are as for Table.batches."""
     if table.names and keys.shape_for(table.names) is None:
         raise ShardError(f"{path}: {keys.misfit(table.names)}.")
-    if threads:  # Only our own process has them. Arrow's usual allocator is slow for new threads.
+    if threads:  # Arrow's usual allocator is slow on new threads. This is never a user's process.
         (pyarrow := tables.arrow()).set_memory_pool(pyarrow.system_memory_pool())
     kept = [name for name in keys.kept if name in table.names]
     layout = _Layout(path, table.names, keys.wanted_among(table.names), kept)
+    if twice := [name for name in layout.wanted.union(kept) if table.names.count(name) > 1]:
+        raise ShardError(f"{path}: two columns are named {min(twice)!r}; rename one.")
     for row, batch in table.batches(layout.wanted.union(kept), first, threads):
-        if (size := batch.nbytes) <= MAX_CHARACTERS:
+        if (size := (batch := _spelled_out(batch)).nbytes) <= MAX_CHARACTERS:
             yield Rows(row, row + batch.num_rows, size, layout, _on_its_own(batch))
             continue
         for i in range(batch.num_rows):
-            yield piece_of(row + i, [layout.long_record(row + i, batch.slice(i, 1))])
+            record = layout.long_record(row + i, batch.slice(i, 1))
+            yield piece_of(
+                row + i, [record if record.long else record._replace(size=size // len(batch))]
+            )
+
+
+def _spelled_out(batch: Any) -> Any:
+    """With each text in its own row. In a dictionary or a view, all rows count the others' too."""
+    pyarrow = tables.arrow()
+    for i, column in enumerate(batch.columns):
+        inner = column.type.value_type if pyarrow.types.is_dictionary(column.type) else None
+        if str(column.type) == "string_view" or str(inner) in ("string", "large_string"):
+            batch = batch.set_column(i, batch.schema.names[i], column.cast("large_string"))
+    return batch
 
 
 def _on_its_own(batch: Any) -> Any:
@@ -99,7 +115,7 @@ def _values(column: Any) -> list[Any]:
 
 def _bytes_of_text(cell: Any) -> memoryview:
     """Empty unless the cell holds text."""
-    is_text = cell.is_valid and str(cell.type) in ("string", "large_string", "string_view")
+    is_text = cell.is_valid and str(cell.type) in ("string", "large_string")
     return memoryview(cell.as_buffer() if is_text else b"")
 
 
