@@ -11,7 +11,7 @@ import pytest
 from support import shards
 from support.helpers import cli
 from support.login_server import LoginServer, own_certificate, private_key
-from support.object_server import TOKEN, ObjectServer
+from support.object_server import KEY, TOKEN, ObjectServer
 from tokenfeed import ConfigError, Corpus, ShardError
 
 AT_ONCE = {"retry_config": {"max_retries": 0}}
@@ -137,6 +137,33 @@ def test_aws_configure_and_keys_that_are_renewed_on_disk(machine):
     machine.server.fault = lambda request: None
     machine.write(".aws/credentials", "[default]\n" + KEYS.format("fourth"))
     assert machine.key_for("s3://bucket/a.bin") == "fourth"
+
+
+def test_a_running_job_waits_for_expired_keys_to_be_renewed_on_disk(machine):
+    machine.write(".aws/credentials", "[default]\n" + KEYS.format("first"))
+    running, expired = Corpus("s3://bucket/a.bin"), (400, {}, "ExpiredToken")
+    machine.server.fault = lambda request: expired
+    with pytest.raises(ShardError, match=r"the login has expired. Run `aws configure`"):
+        Corpus("s3://bucket/a.bin", storage_options=AT_ONCE)
+    with pytest.raises(ShardError, match="permission is denied"):  # Nothing can renew these.
+        Corpus("s3://bucket/a.bin", storage_options=machine.server.options())
+    machine.server.requests.clear()
+
+    def renew_late(request):
+        if len(machine.server.requests) == 3:
+            machine.write(".aws/credentials", "[default]\n" + KEYS.format("second"))
+        return key_in(request) == "first" and expired
+
+    machine.server.fault = renew_late
+    assert running.tokens(0, 2).tolist() == [5, 6]
+
+
+def test_the_endpoint_in_storage_options_overrides_every_variable(machine):
+    machine.set(AWS_ENDPOINT="http://127.0.0.1:9", AWS_ENDPOINT_URL_S3=machine.server.endpoint)
+    assert machine.key_for("s3://bucket/a.bin", storage_options=AT_ONCE) == "key-1"
+    machine.set(AWS_ENDPOINT_URL_S3="http://127.0.0.1:9")
+    options = machine.server.options() | AT_ONCE
+    assert machine.key_for("s3://bucket/a.bin", storage_options=options) == KEY
 
 
 def test_a_profiles_endpoint_and_the_variables_beside_it(machine, tmp_path):
@@ -297,6 +324,9 @@ def test_hf_auth_login(machine):
         Corpus("hf://datasets/org/repo/a.bin")
     machine.write("hub/token", TOKEN)
     assert Corpus("hf://datasets/org/repo/a.bin").tokens(0, 2).tolist() == [5, 6]
+    machine.set(HF_HUB_OFFLINE=1)
+    with pytest.raises(ConfigError, match="Unset HF_HUB_OFFLINE"):
+        Corpus("hf://datasets/org/repo/a.bin")
 
 
 @pytest.mark.parametrize(

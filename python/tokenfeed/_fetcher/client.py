@@ -14,7 +14,7 @@ from tokenfeed._fetcher import descriptors, urls
 from tokenfeed._fetcher.clouds import CLOUDS
 from tokenfeed._fetcher.clouds.cloud import Cloud
 from tokenfeed._fetcher.clouds.login import Access
-from tokenfeed._fetcher.failures import CHANGED, failure_for, harmless_text
+from tokenfeed._fetcher.failures import CHANGED, failure_for, failure_of_login, harmless_text
 from tokenfeed._fetcher.messages import Entry, Failure
 
 _Result = TypeVar("_Result")
@@ -124,8 +124,10 @@ class Client:
             try:
                 return request(access)
             except Exception as error:
-                cloud.learn_from(failure_for(error, {}), bucket, access)
+                cloud.learn_from(failure := failure_for(error, {}), bucket, access)
                 if access == (access := cloud.access(bucket)):
+                    if access.keys and "ExpiredToken" in failure.text:
+                        raise failure_of_login(failure, cloud.scheme) from None  # It is waited for.
                     raise
         return request(access)
 

@@ -85,6 +85,8 @@ def failure_for(error: BaseException, options: dict[str, Any], url: str = "") ->
     if isinstance(error, ImportError):
         return _not_installed(error)
     text, keys = _text_of(error), _CHECK_KEYS.get(url.partition(":")[0], _CHECK_URL)
+    if "OfflineModeIsEnabled" in text:
+        return Failure("the Hub's client is set to be offline. Unset HF_HUB_OFFLINE.", "options")
     if isinstance(response := getattr(error, "response", None), dict):  # From botocore.
         return _refusal(
             response["ResponseMetadata"]["HTTPStatusCode"], response["Error"]["Code"], keys

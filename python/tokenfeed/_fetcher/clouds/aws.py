@@ -20,6 +20,8 @@ _ROLES = (
 _ENDPOINT = ("endpoint_url_s3", "endpoint", "endpoint_url")
 _REGION = ("region", "default_region")
 _AMAZON = "https://s3.amazonaws.com"
+# Hidden from obstore, which would prefer it even to the endpoint in storage_options.
+_S3_ENDPOINT = os.environ.pop("AWS_ENDPOINT_URL_S3", None)
 
 
 class Aws(Cloud):
@@ -27,6 +29,7 @@ class Aws(Cloud):
 
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__(options)
+        self.given |= {"endpoint_url_s3": _S3_ENDPOINT} if _S3_ENDPOINT else {}
         self._regions: dict[str, str] = {}  # Of the buckets that are not in the given one.
         if any(name in self.options and name in self.given for name in (*_KEYS, *_ROLES)):
             return
@@ -78,6 +81,8 @@ class Aws(Cloud):
 
     def arguments(self, access: Access) -> dict[str, Any]:
         arguments = super().arguments(access)
+        if _S3_ENDPOINT and not self.options.keys() & _ENDPOINT:
+            arguments["endpoint"] = _S3_ENDPOINT
         if bundle := arguments.pop("ca_bundle", self.first("ca_bundle")):
             try:
                 certificates = Path(bundle).expanduser().read_bytes()
@@ -97,7 +102,7 @@ class Aws(Cloud):
 
             # S3 names a bucket's region to anyone, even in a refusal.
             settings = self.given | dict(used.settings)
-            endpoint = settings.get("endpoint") or self.first(*_ENDPOINT) or _AMAZON
+            endpoint = self.first(*_ENDPOINT) or settings.get("endpoint") or _AMAZON
             answer = requests.head(
                 f"{endpoint.rstrip('/')}/{bucket}", timeout=20, verify=settings.get("ca_bundle")
             )
