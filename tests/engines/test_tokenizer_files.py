@@ -273,6 +273,8 @@ def test_the_wrapper_of_transformers_runs_on_either_version():
 def test_a_name_beside_version_1_is_told_its_url(tmp_path):
     with pytest.raises(ConfigError, match=r"--tokenizer hf://org/tiny/tokenizer\.json"):
         load("org/tiny")
+    with pytest.raises(ConfigError, match=r"--tokenizer hf://OWNER/gpt2/tokenizer\.json"):
+        load("gpt2")
     with pytest.raises(ConfigError, match=rf"--tokenizer {tmp_path}/tokenizer\.json"):
         load(tmp_path)
 
@@ -293,3 +295,15 @@ def test_a_missing_file_and_another_object_are_refused(tmp_path):
         load(tmp_path / "none.json")
     with pytest.raises(ConfigError, match=r"it is a dict.*tiktoken\.Encoding"):
         load({})
+
+
+@pytest.mark.parametrize("url", ["hf://org/tiny", "hf://org/tiny@main/"])
+def test_a_repository_is_told_its_file(made, server, url):
+    with pytest.raises(ConfigError, match=rf"--tokenizer {url.rstrip('/')}/tokenizer\.json"):
+        made(TEXTS, url, storage_options=server.options("hf"))
+
+
+def test_inspect_asks_for_a_tokenizer_that_was_an_object(made, tmp_path):
+    made(["Hello"], tokenizers.Tokenizer.from_file(str(saved(tmp_path, "bert"))))
+    with pytest.warns(match="was an object in Python. Name its file with --tokenizer"):
+        cli("inspect", made.out, "--show", 1)

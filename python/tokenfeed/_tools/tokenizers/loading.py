@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenfeed._base import ConfigError, ShardError, extras
 from tokenfeed._base.errors import raise_if_out_of_memory
-from tokenfeed._fetcher.urls import is_url
+from tokenfeed._fetcher import urls
 from tokenfeed._storage.storage import LOCAL, Storage
 from tokenfeed._tools.tokenizers import engine, hugging_face
 from tokenfeed._tools.tokenizers.built_in import Bytes, Esm2
@@ -28,6 +28,8 @@ def load(given: Any, storage: Storage = LOCAL, *, chat_template: str | None = No
     tokenizer: Tokenizer
     if isinstance(given, str | os.PathLike):
         name = os.fsdecode(given)
+        if name.startswith("<"):  # As recorded below, which `inspect` finds in a manifest.
+            raise ConfigError(f"{name} was an object in Python. Name its file with --tokenizer.")
         if name in ("bytes", "esm2"):
             tokenizer = Bytes() if name == "bytes" else Esm2()
         elif _names_a_file(name):
@@ -63,7 +65,9 @@ def _names_a_file(name: str) -> bool:
 
 
 def _from_file(location: str, storage: Storage) -> Tokenizer:
-    name = location if is_url(location) else os.path.abspath(os.path.expanduser(location))
+    name = location if urls.is_url(location) else os.path.abspath(os.path.expanduser(location))
+    if name.startswith("hf://") and not urls.split(name)[1]:
+        raise ConfigError(f"{name} is a repository. Write --tokenizer {name}/tokenizer.json.")
     try:
         content = storage.read(name, _MOST_BYTES)
     except ShardError as error:
@@ -85,10 +89,11 @@ def _from_transformers(name: str, given: Any, chat_template: str | None) -> Toke
     except ConfigError:
         if not (importlib.util.find_spec("tokenizers") and engine.is_version_1()):
             raise
+        folder = name if is_local else f"hf://{'' if '/' in name else 'OWNER/'}{name}"
         raise ConfigError(
             f"the tokenizer {name!r} needs transformers, which can't be imported beside tokenizers "
-            f"1.x. For plain text, name the file: --tokenizer {'' if is_local else 'hf://'}{name}"
-            "/tokenizer.json. Or go back to tokenizers 0.2x: in a clone, pip install '.[prepare]'."
+            f"1.x. For plain text, name the file: --tokenizer {folder}/tokenizer.json. Or go back "
+            "to tokenizers 0.2x: in a clone, pip install '.[prepare]'."
         ) from None
     with _loading(name):
         if given is None:
