@@ -226,7 +226,10 @@ def _stems_of(path: str) -> Iterator[str]:
 def _why_none(storage: Storage, entry: str, names_folder: bool, matches: list[str]) -> str:
     if any(map(storage.is_folder, matches)):
         pattern = os.path.join(entry, "**", "*.bin")
-        return f"there are folders here, but no shards. To look inside them, use {pattern!r}."
+        return (
+            f"there are folders here, but no shards. To look inside them, use {pattern!r}, or the "
+            "same with your files' suffix."
+        )
     if any(_TEXT.fullmatch(path.lower()) and not names.is_stray(path) for path in matches):
         return "there is text here, but no shards. Run `tokenfeed prepare` on it first."
     if matches:
