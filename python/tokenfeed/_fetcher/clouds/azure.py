@@ -74,6 +74,8 @@ class Azure(Cloud):
         elif not self.first("skip_signature") and not (credential := self.first(*_SAS)):
             token = AccessToken(self._token(access), int(time.time()) + 3600)
             credential = SimpleNamespace(get_token=lambda *_, **__: token)
+        if self.first("use_emulator") and not self.first("endpoint"):
+            raise Failure("a name in this folder is no path. Remove it, or give the endpoint.")
         endpoint = self.first("endpoint") or f"https://{account}.blob.core.windows.net"
         with ContainerClient(endpoint, container, credential, retry_total=0) as client:
             return {
