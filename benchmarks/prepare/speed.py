@@ -45,7 +45,7 @@ def engine(data: Data) -> Result:
     trials = dict(_bare(run, NEW, data.folder, texts))
     for suffix, folder in _written(data.folder, texts).items():
         trials[f"prepare, {suffix}"] = partial(run, NEW, ours.prepare, folder)
-    result = Result(_title("prepare beside bare tokenizers 1.x", texts), in_turn(trials, 5))
+    result = Result(_title("prepare beside bare tokenizers 1.x", texts), in_turn(trials, 11))
     run.expect_the_same_tokens(result)
     for suffix in prose.SUFFIXES:
         result.expect_ratio(f"prepare, {suffix}", "bare", "at least", 0.7)
