@@ -19,7 +19,6 @@ from tokenfeed._storage.paths import in_natural_order, is_url, series_of
 from tokenfeed._storage.storage import Storage
 
 _INTEGERS = re.compile(r"\w*list<\w+: u?int\d+( not null)?>.*")  # The type of a list of them.
-_GROUPS_AHEAD = 8  # The row groups of a URL that are fetched at once.
 
 
 class HuggingFace(Format):
@@ -104,11 +103,10 @@ def tables_among(storage: Storage, paths: list[str]) -> list[str]:
 
 
 def _read(storage: Storage, path: str, columns: Columns) -> Iterator[Documents]:
-    threads = _GROUPS_AHEAD if is_url(path) else 0
     with storage.open(path, ahead=True) as file:
         if (table := tables.Table(path, file)).names:
             columns.token_key(path, table.names)
-        for first, batch in table.batches(columns.names, threads=threads):
+        for first, batch in table.batches(columns.names, threads=int(is_url(path))):
             found = {
                 field.name: _column(path, first, field.name, batch[field.name])
                 for field in batch.schema

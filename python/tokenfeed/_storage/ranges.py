@@ -90,6 +90,24 @@ def exact_view(file: BinaryIO) -> ExactFile:
     return ExactFile(os.fstat(file.fileno()).st_size, functools.partial(_read_range, file))
 
 
+def holding(file: ExactFile, spans: list[tuple[int, int]]) -> ExactFile:
+    """Fetches these ranges now, neighbours together. Reads within them then wait for nothing."""
+    joined: list[tuple[int, int]] = []
+    for start, stop in sorted(spans):
+        joined.append((joined.pop()[0] if joined and joined[-1][1] == start else start, stop))
+    held = {
+        start: file.fetch(start, stop) for start, stop in joined if 0 <= start < stop <= file.size
+    }
+
+    def fetch(start: int, stop: int) -> bytes:
+        for first, content in held.items():
+            if first <= start and stop <= first + len(content):
+                return content[start - first : stop - first]
+        return file.fetch(start, stop)
+
+    return ExactFile(file.size, fetch)
+
+
 def _read_range(file: BinaryIO, start: int, stop: int) -> bytes:
     found = b""
     # Linux reads at most 2 GiB at a time.

@@ -5,25 +5,36 @@ import functools
 import itertools
 import json
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from tokenfeed._base import ShardError, extras
 from tokenfeed._base.ahead import chain_ahead
 from tokenfeed._base.errors import raise_if_out_of_memory
-from tokenfeed._storage.ranges import exact_view
+from tokenfeed._storage.paths import is_url
+from tokenfeed._storage.ranges import ExactFile, exact_view, holding
 
 MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _MOST_ROWS = 256
 _BATCH_BYTES = 1 << 22
 _READ_BYTES = 1 << 23  # The most of one column that is read at a time, unless a page is larger.
+_GROUPS_AHEAD = 8
 _HELD = 6  # Batches of a row group that is read ahead.
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def arrow(module: str = "pyarrow", purpose: str = "storing or reading columns") -> Any:
     return extras.require(module, purpose, "text")
+
+
+class _Group(NamedTuple):
+    """One row group of a Parquet file."""
+
+    number: int
+    row: int  # The index of its first row.
+    sizes: Any  # Its metadata.
+    file: ExactFile
 
 
 class Table:
@@ -51,36 +62,49 @@ class Table:
         """Record batches of the `wanted` columns, or of all if it has none of those.
 
         Each comes after the index of its first row. Row groups that end before row `first` are
-        passed over, and up to `threads` of the others are read ahead.
+        passed over. With `threads`, so many are unpacked at once, and a URL's are fetched ahead.
         """
         columns = [name for name in self.names if name in wanted] or self.names
         with reading(self._path):
             if self._metadata is None:
                 yield from _numbered(0, self._arrow_slices(columns))
-            elif threads:
-                groups = self._row_groups(columns, first)
-                yield from chain_ahead(groups, lambda done: min(2 * done + 2, threads), _HELD)
+                return
+            groups: Iterator[_Group] = self._groups_from(first)
+            if threads and is_url(self._path):
+                fetches = (map(self._fetched, [group], [columns]) for group in groups)
+                groups = chain_ahead(fetches, lambda done: min(2 * done + 4, _GROUPS_AHEAD), 1)
+            streams = (_numbered(group.row, self._unpacked(group, columns)) for group in groups)
+            if threads:
+                yield from chain_ahead(streams, lambda _: threads, _HELD)
             else:
-                yield from itertools.chain.from_iterable(self._row_groups(columns, first))
+                yield from itertools.chain.from_iterable(streams)
 
-    def _row_groups(self, columns: list[str], first: int) -> Iterator[Iterator[tuple[int, Any]]]:
+    def _groups_from(self, first: int) -> Iterator[_Group]:
         assert self._metadata is not None
         row = 0
-        for group in range(self._metadata.num_row_groups):
-            sizes = self._metadata.row_group(group)
+        for number in range(self._metadata.num_row_groups):
+            sizes = self._metadata.row_group(number)
             if row + sizes.num_rows > max(first, row):
-                rows = _rows_at_once(sizes.num_rows, sizes.total_byte_size)
-                yield _numbered(row, self._row_group(group, rows, columns))
+                yield _Group(number, row, sizes, exact_view(self._file))
             row += sizes.num_rows
 
-    def _row_group(self, group: int, rows: int, columns: list[str]) -> Iterator[Any]:
+    def _fetched(self, group: _Group, columns: list[str]) -> _Group:
+        """With the bytes of these columns in memory, unless they are many."""
+        spans, starts = [], tuple(f"{name}." for name in columns)
+        for chunk in map(group.sizes.column, range(group.sizes.num_columns)):
+            if f"{chunk.path_in_schema}.".startswith(starts):
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                spans.append((start, start + chunk.total_compressed_size))
+        if sum(stop - start for start, stop in spans) > _READ_BYTES:
+            return group
+        return group._replace(file=holding(group.file, spans))
+
+    def _unpacked(self, group: _Group, columns: list[str]) -> Iterator[Any]:
         table = self._parquet.ParquetFile(
-            exact_view(self._file),
-            metadata=self._metadata,
-            buffer_size=_READ_BYTES,
-            pre_buffer=False,
+            group.file, metadata=self._metadata, buffer_size=_READ_BYTES, pre_buffer=False
         )
-        yield from table.iter_batches(rows, [group], columns, use_threads=False)
+        rows = _rows_at_once(group.sizes.num_rows, group.sizes.total_byte_size)
+        yield from table.iter_batches(rows, [group.number], columns, use_threads=False)
 
     def _arrow_slices(self, columns: list[str]) -> Iterator[Any]:
         for batch in self._arrow_batches():

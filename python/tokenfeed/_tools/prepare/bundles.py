@@ -12,7 +12,6 @@ import numpy as np
 
 from tokenfeed._base import ShardError
 from tokenfeed._base.ahead import chain_ahead
-from tokenfeed._storage.paths import is_url
 from tokenfeed._tools.prepare.encoded import Encoded, Numbers
 from tokenfeed._tools.prepare.encoder import Encoder
 from tokenfeed._tools.prepare.inputs import File, Source
@@ -27,7 +26,6 @@ _MOST_BYTES = 1 << 22
 _MOST_FILES, _BYTES_OF_FILES = 16, 1 << 25
 _PIECES_HELD = 4  # By a file, until its turn comes.
 _MOST_HELD_FOR_A_WORKER = 128  # By all files, if one at a time can't keep the workers busy.
-_THREADS_FOR_A_URL = 7  # Beyond those for a file on disk.
 
 
 class Label(NamedTuple):
@@ -52,11 +50,9 @@ class Result(NamedTuple):
 class Bundler:
     """`read` runs in one process, and `encode` in the workers. They share a few numbers."""
 
-    def __init__(
-        self, sources: list[Source], encoder: Encoder, workers: int, *, may_stop: bool
-    ) -> None:
+    def __init__(self, sources: list[Source], workers: int, *, may_stop: bool) -> None:
         """`may_stop` says that the job may well end before its inputs do."""
-        self._sources, self._encoder = sources, encoder
+        self._sources = sources
         self._workers, self._may_stop = workers, may_stop
         self.reads_files = isinstance(sources[0], File)
         self._threads = 1 + workers // 4  # One thread unpacks text for about four workers.
@@ -100,7 +96,7 @@ class Bundler:
             yield from bundle()
             raise
 
-    def encode(self, bundle: Bundle) -> Result:
+    def encode(self, encoder: Encoder, bundle: Bundle) -> Result:
         started, records, places, unreadable = time.process_time(), [], [], None
         try:
             for piece in bundle.pieces:
@@ -114,7 +110,7 @@ class Bundler:
         if records:
             longest = max(records, key=operator.attrgetter("size"))
             note[:] = longest.size, label.file, longest.line, label.format == "table"
-        encoded = self._encoder(records)
+        encoded = encoder(records)
         encoded.error = encoded.error or unreadable
         note[:], size = 0, sum(piece.size for piece in bundle.pieces)
         rate = size / max(time.process_time() - started, 1e-6)
@@ -131,8 +127,7 @@ class Bundler:
     def _pieces(self, file: int, first: int) -> Iterator[tuple[Label, Piece | None]]:
         """None comes at the input's end."""
         source = self._sources[file]
-        threads = self._threads + _THREADS_FOR_A_URL * is_url(source.name)
-        for piece, bytes_read in source.pieces(first, threads):
+        for piece, bytes_read in source.pieces(first, self._threads):
             if piece.stop > first:
                 yield Label(file, source.format, bytes_read), piece
             del piece

@@ -14,7 +14,7 @@ from tokenfeed._corpus import Corpus
 from tokenfeed._formats.manifest import Manifest
 from tokenfeed._storage.paths import absolute, as_path
 from tokenfeed._tools import inspect, tokenizers
-from tokenfeed._tools.prepare.bundles import Bundler, Result
+from tokenfeed._tools.prepare.bundles import Bundle, Bundler, Result
 from tokenfeed._tools.prepare.encoded import Encoded
 from tokenfeed._tools.prepare.encoder import Encoder
 from tokenfeed._tools.prepare.inputs import MEMORY_ADVICE, OutOfMemoryError, Source
@@ -65,14 +65,21 @@ class Job:
 
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
-        workers = self._options.workers or default_workers(self._task)
-        may_stop = bool(self._options.limit or self._options.token_limit)
+        options, template = self._options, self._options.template_source()
+        workers = options.workers or default_workers(self._task)
+        may_stop = bool(options.limit or options.token_limit)
+        survey = Survey(self._sources, options)
         with without_tokenizer_threads(), Processes() as processes:
-            bundler = Bundler(self._sources, self._set_up(), workers, may_stop=may_stop)
             with starting():
-                steps = bundler.read, bundler.encode
-                self._pool = Pool(processes, *steps, workers, reads_apart=bundler.reads_files)
-                self._bundler, self._checksums = bundler, ChecksumsApart(processes)
+                self._bundler = bundler = Bundler(self._sources, workers, may_stop=may_stop)
+                self._pool = pool = Pool[Bundle, Result](processes, bundler.read, workers)
+                self._checksums = ChecksumsApart(processes)
+                if bundler.reads_files:
+                    # For a URL, this starts the reader's fetcher while the tokenizer loads.
+                    pool.fork_reader(lambda: options.storage.read(self._sources[0].name, 1))
+            encoder = self._set_up(survey, template)
+            with starting():
+                pool.fork_workers(functools.partial(bundler.encode, encoder))
             yield
 
     def run(self, on_progress: Callable[[int], None], on_skip: Callable[[str], None]) -> None:
@@ -109,10 +116,8 @@ class Job:
             facts["reused"] = f"{self._reused_shards:,} shards, from an earlier run"
         return facts
 
-    def _set_up(self) -> Encoder:
+    def _set_up(self, survey: Survey, template: str | None) -> Encoder:
         options = self._options
-        template = options.template_source()
-        survey = Survey(self._sources, options)
         self._tokenizer = tokenizer = tokenizers.load(
             options.tokenizer, options.storage, chat_template=template
         )

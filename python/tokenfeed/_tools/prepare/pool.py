@@ -37,38 +37,40 @@ def most_under_way(workers: int) -> int:
 
 
 class Pool(Generic[_Item, _Result]):
-    """`read` gives the items, and the workers run `work` on each.
+    """`read` gives the items, and the workers run a function on each.
 
-    With `reads_apart`, `read` runs in a process of its own, the reader, and no item passes through
-    the caller's. An item and then its result use the same slot of shared memory.
+    After `fork_reader`, `read` runs in a process of its own, and no item passes through the
+    caller's. An item and then its result use the same slot of shared memory.
     """
 
     def __init__(
-        self,
-        processes: Processes,
-        read: Callable[..., Iterator[_Item]],
-        work: Callable[[_Item], _Result],
-        workers: int,
-        *,
-        reads_apart: bool,
+        self, processes: Processes, read: Callable[..., Iterator[_Item]], workers: int
     ) -> None:
-        self._processes, self._read, self._work = processes, read, work
-        self._depth, self._reads_apart = most_under_way(workers), reads_apart
+        self._processes, self._read, self._workers = processes, read, workers
+        self._depth, self._has_reader = most_under_way(workers), False
         self._early: dict[int, Notice] = {}  # Of results that came before their turn.
         self._unsent: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
         slots = slots_for(self._depth)
         self._items, self._results = Channel(slots, processes), Channel(slots, processes)
         # The reader is told its arguments, and then of each slot that is free again.
         self._told, self._telling = processes.pipe()
-        for target in [self._be_a_worker] * workers + [self._be_the_reader] * reads_apart:
-            processes.fork(target)
+
+    def fork_reader(self, get_ready: Callable[[], Any]) -> None:
+        """It calls `get_ready` at once, and `read` when results are asked for."""
+        self._has_reader, self._get_ready = True, get_ready
+        self._processes.fork(self._be_the_reader)
+
+    def fork_workers(self, work: Callable[[_Item], _Result]) -> None:
+        self._work = work
+        for _ in range(self._workers):
+            self._processes.fork(self._be_a_worker)
 
     def results(self, *arguments: Any) -> Iterator[_Result]:
         """The results for `read(*arguments)`. An error comes after the results that precede it.
 
         A result's arrays hold their values only until the next result is asked for.
         """
-        if not self._reads_apart:
+        if not self._has_reader:
             yield from self._results_read_here(self._read(*arguments))
             return
         self._telling.send(arguments)
@@ -115,6 +117,7 @@ class Pool(Generic[_Item, _Result]):
         return unless_failed(result)
 
     def _be_the_reader(self) -> None:
+        attempt(self._get_ready)  # Any error comes again in `read`.
         items = self._read(*self._told.recv())
         for number in itertools.count():
             if number >= self._depth:
