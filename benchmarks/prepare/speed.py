@@ -119,7 +119,7 @@ def from_a_bucket(data: Data) -> Result:
         for suffix, folder in folders.items():
             trials[f"disk, {suffix}"] = partial(run, NEW, ours.prepare, folder)
             trials[f"S3, {suffix}"] = partial(fetching, suffix)
-        figures = in_turn(trials, 5)
+        figures = in_turn(trials, 11)
     result = Result(_title(f"prepare from S3 at {DELAY_MS} ms a request", texts), figures)
     run.expect_the_same_tokens(result)
     for suffix in folders:

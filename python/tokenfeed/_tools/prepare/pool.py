@@ -10,7 +10,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from tokenfeed._tools.prepare.channel import Channel, Notice, slots_for
-from tokenfeed._tools.prepare.processes import DiedError, Failure, Processes, attempt, unless_failed
+from tokenfeed._tools.prepare.processes import (
+    DiedError,
+    Failure,
+    Processes,
+    attempt,
+    reuse_freed_memory,
+    unless_failed,
+)
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -117,6 +124,7 @@ class Pool(Generic[_Item, _Result]):
         return unless_failed(result)
 
     def _be_the_reader(self) -> None:
+        reuse_freed_memory()
         attempt(self._get_ready)  # Any error comes again in `read`.
         items = self._read(*self._told.recv())
         for number in itertools.count():

@@ -1,6 +1,7 @@
 """The processes that a job forks. None has anything to save, so they are simply killed."""
 
 import contextlib
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -108,6 +109,13 @@ class ChecksumsApart(Checksums):
                 self._answering.send(attempt(checksums.sha256_of, path))
             else:
                 attempt(checksums.follow, path)  # An error comes again at the file's end.
+
+
+def reuse_freed_memory() -> None:
+    """Has malloc keep large blocks, for any thread. Getting fresh pages slows the reader down."""
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # As glibc numbers them.
+    for setting, value in ((trim_threshold, 1 << 26), (mmap_threshold, 1 << 25), (arena_max, 1)):
+        ctypes.CDLL(None).mallopt(setting, value)
 
 
 def _end(process: Any) -> None:
