@@ -37,7 +37,8 @@ def paragraphs() -> Iterator[str]:
     for path in files:
         for text in path.read_text(errors="ignore").split("\n\n"):
             text = " ".join(text.split())
-            if 40 < len(text) < 2000 and "<|" not in text and text not in seen:
+            has_marks = "<|" in text or "think>" in text  # Chat templates act on these.
+            if 40 < len(text) < 2000 and not has_marks and text not in seen:
                 seen.add(text)
                 yield text
 
@@ -52,7 +53,7 @@ def cost_of_proving(records: list[Record], template: str | None) -> float:
     options = Options(records, "unused", tokenizer=CHAT_TOKENIZER)
     encoder = Encoder(tokenizer, options, Keys(), "uint16", "no preference pair")
     cpu = Stopwatch(time.process_time)
-    assert not encoder(records).bad
+    assert not (bad := encoder(records).bad), bad
     ours = cpu.ms()
 
     theirs = transformers.AutoTokenizer.from_pretrained(CHAT_TOKENIZER)

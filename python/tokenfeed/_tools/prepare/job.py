@@ -108,7 +108,7 @@ class Job:
             shard = Corpus(os.path.join(self._out, self.manifest.shards[0].name + ".bin"))
             facts["first"] = inspect.first_document(shard, self._tokenizer.decode)
             made, wanted = self.manifest.counts["num_tokens"], self._options.token_limit or 0
-            if made < wanted:
+            if made < wanted and not self._options.limit:
                 facts["short"] = f"the inputs ended {wanted - made:,} tokens before --max-tokens"
         if formats := collections.Counter(self._formats.values()):
             facts["read"] = ", ".join(f"{n:,} file(s) as {f}" for f, n in formats.items())
