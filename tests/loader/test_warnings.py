@@ -23,7 +23,7 @@ WARNINGS = {
     "_corpus/corpus.py _object": [(GUESS, "in tools and drop-ins, which have no way to settle it")],
     "_corpus/delimiters.py __call__": [(GUESS, "the delimiter is the wrong id")],
     "_position/position.py from_length": [(LOSS, "another seq_len passes over tokens")],
-    "_storage/remote.py _read": [(GUESS, "a file with a weak ETag stays the same")],
+    "_storage/remote.py _pinned": [(GUESS, "a file with a weak ETag stays the same")],
     "_torch/delivery.py pins": [(SLOWNESS, "there is no CUDA to pin memory")],
 }
 NOT_THE_LOADER = ("_base", "_cli", "_tools", "_write", "compat")
