@@ -113,7 +113,6 @@ def ahead(
     """
     executor = ThreadPoolExecutor(1, "tokenfeed-text")
     try:
-        for _, result in map_ahead(lambda item: executor.submit(function, item), items, 3):
-            yield result
+        yield from map_ahead(lambda item: executor.submit(function, item).result, items, 3)
     finally:
         executor.shutdown(wait=False, cancel_futures=True)

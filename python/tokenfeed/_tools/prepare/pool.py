@@ -1,6 +1,7 @@
 """Runs a function over items in worker processes, in order and in bounded memory."""
 
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -9,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+from tokenfeed._base.ahead import map_ahead
 from tokenfeed._tools.prepare.channel import Channel, Notice, slots_for
 from tokenfeed._tools.prepare.processes import (
     DiedError,
@@ -56,7 +58,6 @@ class Pool(Generic[_Item, _Result]):
         self._processes, self._read, self._workers = processes, read, workers
         self._depth, self._has_reader = most_under_way(workers), False
         self._early: dict[int, Notice] = {}  # Of results that came before their turn.
-        self._unsent: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
         slots = slots_for(self._depth)
         self._items, self._results = Channel(slots, processes), Channel(slots, processes)
         # The reader is told its arguments, and then of each slot that is free again.
@@ -89,26 +90,20 @@ class Pool(Generic[_Item, _Result]):
             del result  # It may be large, and the next may take long.
 
     def _results_read_here(self, items: Iterator[_Item]) -> Iterator[_Result]:
-        # Sending a large item waits for a worker, and the workers may be waiting for us.
-        threading.Thread(target=self._send_all, daemon=True).start()
-        self._processes.callback(self._unsent.put, None)
-        sent, failure = 0, None
-        for number in itertools.count():
-            try:
-                for item in itertools.islice(items, number + self._depth - sent):
-                    self._unsent.put(item)
-                    sent += 1
-            except Exception as error:
-                failure = error
-            if number == sent:
-                break
-            yield self._result(number)
-        if failure:
-            raise failure
+        unsent: queue.SimpleQueue[tuple[int, _Item] | None] = queue.SimpleQueue()
 
-    def _send_all(self) -> None:
+        def start(numbered: tuple[int, _Item]) -> Callable[[], _Result]:
+            unsent.put(numbered)
+            return functools.partial(self._result, numbered[0])
+
+        # Sending a large item waits for a worker, and the workers may be waiting for us.
+        threading.Thread(target=self._send_all, args=[iter(unsent.get, None)], daemon=True).start()
+        self._processes.callback(unsent.put, None)
+        return map_ahead(start, enumerate(items), self._depth)
+
+    def _send_all(self, numbered: Iterator[tuple[int, _Item]]) -> None:
         with contextlib.suppress(OSError):  # The job has ended, and the channels are closed.
-            for number, item in enumerate(iter(self._unsent.get, None)):
+            for number, item in numbered:
                 if isinstance(failure := attempt(self._items.send, number, item), Failure):
                     self._results.send(number, failure)
 

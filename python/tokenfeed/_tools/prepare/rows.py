@@ -23,7 +23,8 @@ class _Layout:
     wanted: set[str]  # Those whose values the shapes need.
     kept: list[str]
 
-    def records(self, first: int, batch: Any) -> list[Record]:
+    def records(self, first: int, batch: Any, size: int) -> list[Record]:
+        """`size` is that of each record."""
         try:
             columns = {name: _values(batch[name]) for name in batch.schema.names}
         except (RecursionError, ValueError) as error:
@@ -37,10 +38,10 @@ class _Layout:
         if self.kept:
             cells = zip(*map(columns.__getitem__, self.kept), strict=True)
             kept = (dict(zip(self.kept, own, strict=True)) for own in cells)
-        size, numbers = batch.nbytes // len(rows), itertools.count(first + 1)
+        numbers = itertools.count(first + 1)
         return [Record(next(numbers), size, row, "row", own) for row, own in zip(rows, kept)]  # noqa: B905
 
-    def long_record(self, first: int, batch: Any) -> Record:
+    def long_record(self, first: int, batch: Any, size: int) -> Record:
         """The record of a batch that has one row, which may hold a long text."""
         try:
             texts = {
@@ -53,10 +54,8 @@ class _Layout:
             values, long = long_texts.taken_out(texts)
         except BadRecordError as error:
             return Record(first + 1, 0, error)
-        [record] = self.records(first, batch.drop_columns(list(texts)))
-        return record._replace(
-            size=long.size if long else 0, value=record.value | values, long=long
-        )
+        [record] = self.records(first, batch.drop_columns(list(texts)), long.size if long else size)
+        return record._replace(value=record.value | values, long=long)
 
 
 @dataclass
@@ -65,7 +64,7 @@ class Rows(Piece):
     batch: Any
 
     def records(self) -> list[Record]:
-        return self.layout.records(self.first, self.batch)
+        return self.layout.records(self.first, self.batch, self.size // len(self.batch))
 
 
 def pieces(path: str, table: tables.Table, keys: Keys, first: int, threads: int) -> Iterator[Piece]:
@@ -80,13 +79,11 @@ def pieces(path: str, table: tables.Table, keys: Keys, first: int, threads: int)
         raise ShardError(f"{path}: two columns are named {min(twice)!r}; rename one.")
     for row, batch in table.batches(layout.wanted.union(kept), first, threads):
         if (size := (batch := _spelled_out(batch)).nbytes) <= MAX_CHARACTERS:
-            yield Rows(row, row + batch.num_rows, size, layout, _on_its_own(batch))
+            yield Rows(row, row + batch.num_rows, size, layout, _on_its_own(batch, size))
             continue
         for i in range(batch.num_rows):
-            record = layout.long_record(row + i, batch.slice(i, 1))
-            yield piece_of(
-                row + i, [record if record.long else record._replace(size=size // len(batch))]
-            )
+            record = layout.long_record(row + i, batch.slice(i, 1), size // len(batch))
+            yield piece_of(row + i, [record])
 
 
 def _spelled_out(batch: Any) -> Any:
@@ -99,9 +96,9 @@ def _spelled_out(batch: Any) -> Any:
     return batch
 
 
-def _on_its_own(batch: Any) -> Any:
+def _on_its_own(batch: Any, size: int) -> Any:
     """A slice is copied, as its pickle would have all that it was cut from."""
-    if batch.get_total_buffer_size() <= 2 * batch.nbytes:
+    if batch.get_total_buffer_size() <= 2 * size:
         return batch
     pyarrow = tables.arrow()
     with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), batch.schema) as writer:
