@@ -39,7 +39,7 @@ struct Row {
   std::optional<u64> last_target = {};
   /// Unless this is empty, the row's one piece is a crop of this document; see `Crop`.
   Range cropped = {};
-  /// If set, the pieces are read from this twin of the source; see `Excerpt`.
+  /// If set, the pieces are read from this excerpt of the source; see `Excerpt::corpus`.
   const Corpus* excerpt = nullptr;
 };
 
@@ -52,10 +52,8 @@ class Rows {
     entries_.push_back({row, pieces_.size(), excerpt});
   }
 
-  void set_excerpt(u64 i, const std::shared_ptr<const Corpus>& excerpt) {
-    entries_[i].row.excerpt = excerpt.get();
-    entries_[i].excerpt = excerpt;
-  }
+  /// The caller keeps this one alive.
+  void set_excerpt(u64 i, const Corpus& excerpt) { entries_[i].row.excerpt = &excerpt; }
 
   void add_row_of(const Rows& other, u64 i) {
     add_row(other.row(i), other.entries_[i].excerpt);
@@ -94,7 +92,8 @@ class Rows {
   }
 
   u64 size() const { return entries_.size(); }
-  u64 num_pieces() const { return pieces_.size(); }
+  /// The memory that the plan itself takes.
+  u64 bytes() const { return size() * sizeof(Entry) + pieces_.size() * sizeof(Piece); }
   const Row& row(u64 i) const { return entries_[i].row; }
 
   std::span<const Piece> pieces(u64 i) const {

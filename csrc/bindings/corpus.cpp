@@ -67,11 +67,15 @@ py::list list_shards(const Corpus& corpus) {
   return shards;
 }
 
-/// A corpus from which to read these tokens. From afar, a selection's many parts are read at once.
-Corpus at_hand(const Corpus& corpus, Range tokens, Reads reads) {
-  if (corpus.selection() == nullptr || !corpus.is_distant()) return corpus;
-  const std::shared_ptr<const Corpus> copy = Excerpt(corpus, {tokens}, reads).take();
-  return copy ? *copy : corpus;
+/// Calls `read` with a corpus that has these tokens. From afar, a selection's many parts are first
+/// fetched at once.
+template <class Fn>
+void with_tokens(const Corpus& corpus, Range tokens, Reads reads, Fn&& read) {
+  if (corpus.selection() == nullptr || !corpus.is_distant()) return read(corpus);
+  Excerpt excerpt(reads);
+  excerpt.add(excerpt.add_group(corpus), tokens);
+  excerpt.wait();
+  read(excerpt.corpus(0));
 }
 
 py::array read_tokens(const Corpus& self, u64 start, u64 stop) {
@@ -82,7 +86,8 @@ py::array read_tokens(const Corpus& self, u64 start, u64 stop) {
     for (u64 at = start; at < stop; at += kStep) {
       check_interrupt();
       const Range part{at, std::min(at + kStep, stop)};
-      at_hand(corpus, part, {}).read(part, out->data() + (at - start) * width);
+      with_tokens(corpus, part, {},
+                  [&](const Corpus& near) { near.read(part, out->data() + (at - start) * width); });
     }
     return out;
   });
@@ -93,8 +98,9 @@ py::array read_weights(const Corpus& self, u64 start, u64 stop) {
   auto weights = read_corpus(self, [=](const Corpus& corpus) {
     auto out = std::make_unique<Memory>((stop - start) * sizeof(float));
     Scratch scratch;
-    at_hand(corpus, {start, stop}, {.ids = false})
-        .read_weights({start, stop}, scratch, reinterpret_cast<float*>(out->data()));
+    with_tokens(corpus, {start, stop}, {.ids = false}, [&](const Corpus& near) {
+      near.read_weights({start, stop}, scratch, reinterpret_cast<float*>(out->data()));
+    });
     return out;
   });
   return array_of(std::move(weights), py::dtype::of<float>());

@@ -158,6 +158,7 @@ void bind_rows(py::module_& module) {
              return read_without_gil(self->moving_may_stall(),
                                      [=] { return self->count_rows(source); });
            })
+      .def("free_blocks", &Dataset::free_blocks)
       .def("advance", &advance)
       .def("between", &between)
       .def("rows_from",

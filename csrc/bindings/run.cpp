@@ -41,7 +41,7 @@ class Run {
   /// `keys` has each key of a batch, with its side and the name of its field. `torch` is that
   /// module. The stub in _core.pyi says what happens if it is None.
   Run(std::shared_ptr<RowSource> source, const Slicing& slicing, const FillSpec& spec,
-      const Keys& keys, u64 num_threads, u64 depth, bool lent, py::handle torch)
+      const Keys& keys, u64 num_threads, u64 depth, bool lent, u64 bundle_bytes, py::handle torch)
       : layout_(spec.layout), is_trimmed_(spec.trim > 0), buffer_bytes_(spec.buffer_bytes()) {
     if (!torch.is_none()) tensors_.emplace(torch);
     for (const auto& [key, side, name] : keys) {
@@ -52,7 +52,7 @@ class Run {
       entries_.push_back({key, side, field, dtype});
     }
     workshop_->prefetcher.emplace(std::move(source), slicing, spec,
-                                  PrefetchOptions{num_threads, depth, lent});
+                                  PrefetchOptions{num_threads, depth, lent, bundle_bytes});
   }
 
   ~Run() {
@@ -229,7 +229,7 @@ void bind_run(py::module_& module) {
   });
   py::class_<Run>(module, "Run")
       .def(py::init<std::shared_ptr<RowSource>, const Slicing&, const FillSpec&, const Keys&, u64,
-                    u64, bool, py::handle>())
+                    u64, bool, u64, py::handle>())
       .def_property_readonly("is_inherited", &Run::is_inherited)
       .def("lend", &Run::lend)
       .def("__next__", &Run::next)

@@ -35,20 +35,17 @@ void append_edges(const Corpus& corpus, const Extent& extent, Scratch& scratch,
   const Shard& shard = extent.shard;
   const u64 base = extent.base();
   if (shard.layout.boundaries != nullptr) {
-    shard.layout.boundaries->find_starts(extent.tokens, base, edges);
+    extent.find_starts(edges);
     if (extent.tokens.end == shard.layout.num_tokens) edges.push_back(base + extent.tokens.end);
     return;
   }
   const Delimiter delimiter = delimiter_of(corpus).value();
-  if (shard.delimiters != nullptr) {
-    shard.delimiters->find(extent.tokens, base + delimiter.edge_after, edges);
-    return;
-  }
+  if (extent.find_delimiters(delimiter.edge_after, edges)) return;
   u32 found[kScanStep];
   const u64 step = shard.file->is_distant() ? kDistantStep : kScanStep;
   for (u64 start = extent.tokens.begin; start < extent.tokens.end; start += step) {
     const Range span{start, std::min(start + step, extent.tokens.end)};
-    shard.file->visit(shard.bytes_of(span), scratch, [&](const std::byte* tokens) {
+    extent.visit(span, scratch, [&](const std::byte* tokens) {
       for (u64 at = 0; at < span.size(); at += kScanStep) {
         const u64 hits =
             corpus.kernels().find(tokens + at * shard.layout.type.width,
@@ -180,16 +177,16 @@ void throw_missing_delimiter(const Corpus& corpus, Range searched) {
                    "packing=\"concat\", which needs no documents.");
 }
 
-void confirm_indexed_edge(const Corpus& corpus, const Corpus& copy, u64 edge) {
+void confirm_indexed_edge(const Corpus& corpus, u64 edge) {
   if (!corpus.is_remote() || edge == 0 || edge >= corpus.size()) return;
   if (corpus.selection() != nullptr) {
-    return confirm_indexed_edge(corpus.base(), copy.base(), corpus.in_base(edge - 1).begin + 1);
+    return confirm_indexed_edge(corpus.base(), corpus.in_base(edge - 1).begin + 1);
   }
   const Extent place = corpus.locate(edge - 1);
   if (place.shard.delimiters == nullptr) return;
   Scratch scratch;
   std::vector<u64> found;
-  find_edges(copy, {edge, edge + 1}, scratch, found);
+  find_edges(corpus, {edge, edge + 1}, scratch, found);
   if (!found.empty()) return;
   throw ShardError(place.shard.file->path(), "its index ", place.shard.delimiters->path(),
                    " says that a document ends after token ", place.tokens.begin,

@@ -37,9 +37,10 @@ void require_documents(const Corpus& corpus, std::string_view purpose);
 /// reach past the end.
 void find_edges(const Corpus& corpus, Range range, Scratch& scratch, std::vector<u64>& edges);
 
-/// Throws if `edge` came from the index of a shard behind a URL, and is not in `copy`, an excerpt
-/// of the tokens beside it. Such an index was matched with only the shard's size and a sample.
-void confirm_indexed_edge(const Corpus& corpus, const Corpus& copy, u64 edge);
+/// Throws if `edge` came from the index of a shard behind a URL, and is not in the tokens beside
+/// it. `corpus` is an excerpt of those. Such an index was matched with only the shard's size and a
+/// sample.
+void confirm_indexed_edge(const Corpus& corpus, u64 edge);
 
 /// Asks the kernel to start reading the tokens that `find_edges` would scan.
 void will_find_edges(const Corpus& corpus, Range range);

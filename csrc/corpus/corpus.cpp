@@ -143,40 +143,37 @@ u64 Corpus::count_excluded(Range tokens) const {
   return count;
 }
 
-Corpus Corpus::with_copies(std::vector<Shard> copies, std::vector<u64> ends) const {
-  for (u64& end : ends) end += range_.begin;
-  Corpus twin = *this;
-  twin.files_ = std::make_shared<Files>(
-      Files{static_cast<const Traits&>(*files_), std::move(copies), Ends(std::move(ends)), files_});
-  return twin;
-}
-
 void Corpus::read_each(u64 count, const std::function<void(u64)>& read) const {
   if (is_distant()) return in_parallel(count, [&](u64 i) { verified([&] { read(i); }); });
   for (u64 i = 0; i < count; ++i) read(i);
 }
 
+Extent Corpus::locate_in_base(Range tokens) const {
+  const u64 at = range_.begin + tokens.begin, i = files_->ends.first_above(at);
+  const u64 first = at - files_->ends.before(i), left = files_->ends[i] - at;
+  return {files_->shards[i], {first, first + std::min(left, tokens.size())}, tokens.begin};
+}
+
 Extent Corpus::locate(u64 position, Look look) const {
   if (position >= size()) throw std::logic_error("a position lies beyond the corpus");
   const Range ahead = in_base(position);
-  const u64 at = range_.begin + ahead.begin;
-  for (const Files* files = files_.get();; files = files->original.get()) {
-    const u64 i = files->ends.first_above(at);
-    if (i == files->ends.size()) continue;
-    const Shard& shard = files->shards[i];
-    const u64 left = files->ends[i] - at;
-    if (left > shard.readable.size()) continue;
-    const u64 first = shard.readable.end - left;
-    return {look == Look::kOpened ? shard.opened() : shard,
-            {first, first + std::min(left, ahead.size())},
-            position};
+  if (copies_.empty() || look == Look::kAsListed) {
+    const Extent found = locate_in_base(ahead);
+    return {look == Look::kOpened ? found.shard.opened() : found.shard, found.tokens, position};
   }
+  const u64 at = range_.begin + ahead.begin;
+  const auto copy = std::ranges::upper_bound(copies_, at, {}, &Copy::end);
+  if (copy == copies_.end() || copy->end - at > copy->tokens.size()) {
+    throw std::logic_error("an excerpt lacks a token");
+  }
+  if (copy->rest != nullptr && copy->rest->error) std::rethrow_exception(copy->rest->error);
+  const u64 left = copy->end - at, first = copy->tokens.end - left;
+  return {*copy->shard, {first, first + std::min(left, ahead.size())}, position, &*copy};
 }
 
 void Corpus::read(Range tokens, std::byte* out) const {
   for_each_extent(tokens, [&](const Extent& extent) {
-    extent.shard.file->read(extent.shard.bytes_of(extent.tokens),
-                            out + (extent.position - tokens.begin) * type().width);
+    extent.read(out + (extent.position - tokens.begin) * type().width);
   });
 }
 
@@ -189,27 +186,13 @@ bool Corpus::has_id_at(u64 position, std::optional<u64> id) const {
 
 void Corpus::read_weights(Range tokens, Scratch& scratch, float* out) const {
   for_each_extent(tokens, [&](const Extent& extent) {
-    float* const weights = out + (extent.position - tokens.begin);
-    if (extent.shard.weights != nullptr) {
-      extent.shard.weights->read(extent.tokens, scratch, weights);
-    } else {
-      std::fill_n(weights, extent.tokens.size(), 1.0f);
-    }
+    extent.read_weights(scratch, out + (extent.position - tokens.begin));
   });
 }
 
 void Corpus::find_pairs(Range tokens, std::vector<Pair>& pairs) const {
   pairs.clear();
-  for_each_extent(tokens, [&](const Extent& extent) {
-    extent.shard.pairs->find(extent.tokens, extent.base(), pairs);
-  });
-}
-
-void Corpus::will_need(Range tokens) const {
-  for_each_extent<Look::kAsListed>(tokens, [](const Extent& extent) {
-    extent.shard.file->will_need(extent.shard.bytes_of(extent.tokens));
-    if (extent.shard.weights != nullptr) extent.shard.weights->will_need(extent.tokens);
-  });
+  for_each_extent(tokens, [&](const Extent& extent) { extent.find_pairs(pairs); });
 }
 
 }  // namespace tokenfeed

@@ -9,22 +9,11 @@
 
 #include "base/numbers.h"
 #include "corpus/exclusions.h"
+#include "corpus/extent.h"
 #include "corpus/selection.h"
-#include "formats/shard.h"
 #include "simd/kernels.h"
 
 namespace tokenfeed {
-
-/// Tokens that are consecutive both in a corpus and in one shard.
-struct Extent {
-  const Shard& shard;
-  Range tokens;  ///< Counted from the start of the shard.
-  u64 position;  ///< Where its first token is in the corpus.
-
-  /// Add this to a position in the shard to get the position in the corpus. If a slice starts
-  /// inside the shard, the subtraction wraps around below zero, and that addition wraps it back.
-  u64 base() const { return position - tokens.begin; }
-};
 
 /// Whether a shard that has not been opened yet is opened, which takes a read. As it is listed, it
 /// tells only its path and its size.
@@ -65,10 +54,9 @@ class Corpus {
     }
   }
 
-  /// The same corpus, but it reads from these results of `excerpt_of` where it can. They are in
-  /// order, and `ends` has the position after each, in `base()`.
-  Corpus with_copies(std::vector<Shard> copies, std::vector<u64> ends) const;
-  bool has_copies() const { return files_->original != nullptr; }
+  /// From now on it reads only from these copies, which are in order and must outlive it.
+  void read_from(std::span<const Copy> copies) { copies_ = copies; }
+  bool has_copies() const { return !copies_.empty(); }
 
   /// This corpus, with those tokens excluded too. They can still be read; see `RowCutter`.
   Corpus without(std::vector<Range> tokens) const;
@@ -112,6 +100,9 @@ class Corpus {
   /// From a token on, those that follow it both in this corpus and in its shard.
   Extent locate(u64 position, Look look = Look::kOpened) const;
 
+  /// The first of these tokens of `base()` that lie in one shard, which is as it is listed.
+  Extent locate_in_base(Range tokens) const;
+
   /// Calls `fn(const Extent&)` for each stretch of a shard that `tokens` is made of.
   template <Look look = Look::kOpened, class Fn>
   void for_each_extent(Range tokens, Fn&& fn) const {
@@ -124,13 +115,12 @@ class Corpus {
   }
 
   /// Calls `fn(const std::byte*)` once, with all the tokens. They are copied to `scratch` only if
-  /// they are not one extent, or their file is not mapped.
+  /// they are not one extent, or are not in memory.
   template <class Fn>
   void visit(Range tokens, Scratch& scratch, Fn&& fn) const {
     const Extent first = locate(tokens.begin);
     if (tokens.size() <= first.tokens.size()) {
-      const Range part{first.tokens.begin, first.tokens.begin + tokens.size()};
-      first.shard.file->visit(first.shard.bytes_of(part), scratch, fn);
+      first.visit({first.tokens.begin, first.tokens.begin + tokens.size()}, scratch, fn);
     } else {
       std::byte* copy = scratch.reserve(tokens.size() * type().width);
       read(tokens, copy);
@@ -149,18 +139,11 @@ class Corpus {
   /// Replaces `pairs` with the preference pairs that start in `tokens`.
   void find_pairs(Range tokens, std::vector<Pair>& pairs) const;
 
-  /// Where a token is, for prefetching only; null unless it can be read in place.
-  const std::byte* address_of(u64 position) const {
-    const Extent extent = locate(position, Look::kAsListed);
-    return extent.shard.file->address_of(extent.shard.bytes_of(extent.tokens).begin);
-  }
-
-  /// Asks the kernel to start reading these tokens.
-  void will_need(Range tokens) const;
-
  private:
-  /// What is true of all the shards together.
-  struct Traits {
+  /// The shards, and what is true of them all together.
+  struct Files {
+    std::vector<Shard> shards;
+    Ends ends{};  ///< The position after each shard.
     TokenType type;
     Kernels kernels;
     Vocabulary vocabulary;
@@ -175,12 +158,6 @@ class Corpus {
     bool logps = false;
   };
 
-  struct Files : Traits {
-    std::vector<Shard> shards = {};
-    Ends ends{};                                      ///< The position after each shard.
-    std::shared_ptr<const Files> original = nullptr;  ///< Set if `shards` are copies of parts.
-  };
-
   /// The exclusions of a corpus that is made of these parts of this one.
   std::shared_ptr<const Exclusions> exclusions_in(std::span<const Range> parts) const;
 
@@ -188,6 +165,7 @@ class Corpus {
   Range range_;
   std::shared_ptr<const Selection> selection_;
   std::shared_ptr<const Exclusions> exclusions_;
+  std::span<const Copy> copies_;
 };
 
 /// A hash of a few samples of the corpus: their tokens, any stored weights and pairs, and if

@@ -4,102 +4,62 @@
 #include <vector>
 
 #include "base/job.h"
-#include "corpus/boundaries.h"
 #include "corpus/corpus.h"
-#include "formats/shard.h"
 
 namespace tokenfeed {
 
-/// Parts of a corpus on their way into memory, so that their rows need no further reads. They are
-/// fetched in the background, all at once, from when this object is made until it is destroyed.
+/// Parts of corpora, copied into memory in their stored type, so that their rows need no file any
+/// more. Each file is checked once, after it has been read.
 ///
-/// Parts that lie close together are merged into one read. A part of a file that can't stall is not
-/// copied; the kernel is told that it will be needed.
+///     Excerpt excerpt(reads);
+///     const u32 group = excerpt.add_group(corpus);
+///     excerpt.add(group, {100, 200});
+///     excerpt.wait();
+///     excerpt.corpus(group).read({150, 160}, out);
+///
+/// The parts of one **group** are sorted, and those that lie close together share a read. If a file
+/// fails, its error is thrown where one of its parts is used.
 class Excerpt {
  public:
-  Excerpt(const Corpus& corpus, const std::vector<Range>& tokens, Reads reads) : corpus_(corpus) {
-    const Corpus base = corpus.base();
-    const bool is_selection = corpus.selection() != nullptr;
-    std::vector<Range> parts;
-    for (const Range& each : tokens) {
-      // The token after a part is the target of its last.
-      corpus.for_each_in_base({each.begin, std::min(each.end + 1, corpus.size())},
-                              [&](Range part) { parts.push_back(part); });
-    }
-    std::ranges::sort(parts, {}, &Range::begin);
-    for (u64 i = 0; i < parts.size();) {
-      Range merged = parts[i];
-      for (u64 wanted = merged.size(); ++i < parts.size();) {
-        const Range more{merged.begin, std::max(merged.end, parts[i].end)};
-        wanted += more.end - std::max(merged.end, parts[i].begin);
-        const bool is_worth_it = is_selection && more.size() <= kMostWaste * wanted;
-        if (parts[i].begin > merged.end + (is_worth_it ? kLongestSelectedGap : kLongestGap)) break;
-        merged = more;
-      }
-      if (reads.boundaries) merged.begin -= std::min(merged.begin, look_back(corpus));
-      // `confirm_indexed_edge` reads the token after an extract.
-      fetch(base, {merged.begin, std::min(merged.end + is_selection, base.size())}, reads);
-    }
-  }
+  explicit Excerpt(Reads reads);
+  Excerpt(const Excerpt&) = delete;
 
-  /// About how many tokens an excerpt of so many consecutive ones holds, at most.
-  static u64 tokens_held(const Corpus& corpus, u64 tokens) {
-    const Selection* const selection = corpus.selection();
-    if (selection == nullptr) return tokens;
-    const u128 gaps = u128{tokens} * selection->size() / corpus.size() * kLongestGap;
-    const u128 spread = u128{tokens} * corpus.range().size() / corpus.size();
-    return static_cast<u64>(std::max<u128>(tokens, std::min(spread, kMostWaste * tokens + gaps)));
-  }
+  u32 add_group(const Corpus& corpus);
+  /// The token after `tokens` is included, as it is the target of their last.
+  void add(u32 group, Range tokens);
 
-  /// The bytes of its tokens, but at least 64 KiB for each read. So a limit on the bytes that are
-  /// fetched ahead also limits the reads.
+  /// Starts to read in the background, which goes on until this object is destroyed.
+  void start();
+  /// Reads all that is not being read yet, and waits for the rest.
+  void wait();
+
+  /// The group's corpus, but it reads only from this excerpt. It may be read after `wait`.
+  const Corpus& corpus(u32 group) const;
+  Reads reads() const;
+  /// Whether some part could not be read, as far as is known yet.
+  bool has_failed() const;
+
+  /// About how much memory it takes. Until the reading starts, that is an upper bound.
   u64 bytes() const { return bytes_; }
-
-  /// Waits for the copies. The result is the same corpus, but reads those parts from memory; it is
-  /// null if nothing was copied. Call it once.
-  std::shared_ptr<const Corpus> take() {
-    if (parts_.empty()) return nullptr;
-    for (u64 i = parts_.size(); i > 1; --i) parts_[i - 1].job.hurry();
-    std::vector<Shard> copies;
-    std::vector<u64> ends;
-    for (Part& part : parts_) {
-      part.job.wait();
-      copies.push_back(std::move(*part.copy));
-      ends.push_back(part.end);
-    }
-    return std::make_shared<const Corpus>(corpus_.with_copies(std::move(copies), std::move(ends)));
-  }
+  /// Once the reading has started: how many reads it takes of each kind of file.
+  u64 num_reads() const;
+  /// About how many tokens an excerpt of so many consecutive ones holds, at most.
+  static u64 tokens_held(const Corpus& corpus, u64 tokens);
 
  private:
-  /// So many needless tokens cost less than another read.
-  static constexpr u64 kLongestGap = 2048;
-  /// A selection would take a read for every few documents. So it reads across longer gaps, while
-  /// that takes at most `kMostWaste` times the tokens that are wanted.
-  static constexpr u64 kLongestSelectedGap = 1 << 16;
-  static constexpr u64 kMostWaste = 4;
-  static constexpr u64 kFewestBytes = 64 << 10;
+  struct Shared;
 
   struct Part {
-    u64 end;  ///< In the corpus's base.
-    std::shared_ptr<Shard> copy;
-    Job job;
+    u32 group;
+    Range tokens;  ///< In the corpus's base.
   };
 
-  void fetch(const Corpus& base, Range tokens, Reads reads) {
-    base.for_each_extent<Look::kAsListed>(tokens, [&](const Extent& extent) {
-      const Range part{extent.position, extent.position + extent.tokens.size()};
-      if (!extent.shard.may_stall) return base.will_need(part);
-      const auto copy = std::make_shared<Shard>();
-      Job job([base, copy, first = part.begin, own = extent.tokens, reads] {
-        verified([&] { *copy = excerpt_of(base.locate(first).shard, own, reads); });
-      });
-      parts_.push_back({part.end, copy, std::move(job)});
-      bytes_ += std::max(part.size() * corpus_.type().width, kFewestBytes);
-    });
-  }
+  void list_copies();
+  void list_copies_of(const Corpus& corpus, std::span<Part> parts);
 
-  Corpus corpus_;
-  std::vector<Part> parts_;
+  std::shared_ptr<Shared> shared_;
+  std::vector<Part> parts_;  ///< Until the reading starts.
+  std::vector<Job> jobs_;
   u64 bytes_ = 0;
 };
 

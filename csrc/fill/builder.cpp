@@ -100,13 +100,8 @@ void BatchBuilder::fill_side(const BatchPlan& plan, u64 side, std::byte* buffer,
   spans_.clear();
   const bool counts_own = spec_.counts_losses() || layout_.has(kNumItems);
   roundings_.clear();
-  if (side == 0) {
-    copier_.look_up_pages(plan.rows);
-    copier_.expect(plan.rows, 0, false);
-  }
   for (u64 index = 0; index < layout_.shape().batch_size; ++index) {
     check_interrupt();
-    if (side == 0) copier_.expect(plan.rows, index + 1, true);
     const CutRow& row = cutter_.cut(plan.rows, index, side);
     list_segments(row, scalars);
     if (spec_.transform) scalars.num_labels += mask(row);
@@ -165,7 +160,6 @@ void BatchBuilder::write_row(const CutRow& row, u64 index, Constants constants, 
   slice.find_parts(row.spans, parts_);
   Id* const ids = fields.at<Id>(buffer, kInputIds, 0);
   if (!spec_.transform) {
-    if (slice.size > 1) copier_.expect(row, parts_);
     copier_.copy(row, parts_, ids, fields.at<i64>(buffer, kTargets, 0),
                  fields.at<i64>(buffer, kLabels, 0));
   }

@@ -46,7 +46,7 @@ class BatchBuilder {
         corpora_(corpora),
         layout_(spec_.layout),
         cutter_(spec_, corpora),
-        copier_(spec_, corpora) {}
+        copier_(spec_) {}
   BatchBuilder(const BatchBuilder&) = delete;
 
   Counts fill(const BatchPlan& plan, std::byte* buffer);

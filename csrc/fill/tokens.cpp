@@ -5,15 +5,6 @@
 namespace tokenfeed {
 namespace {
 
-constexpr u64 kPage = 4096;
-
-/// Starts loading the first of these tokens into the CPU's cache. Copying them loads the rest.
-void prefetch(const Corpus& corpus, Range tokens) {
-  const std::byte* const first = tokens.size() > 0 ? corpus.address_of(tokens.begin) : nullptr;
-  const u64 bytes = first == nullptr ? 0 : std::min(tokens.size() * corpus.type().width, kPage);
-  for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(first + at, 0, 2);
-}
-
 /// Calls `fn(piece, slot, part)` for each run of a row's tokens that lies in one of the parts and
 /// is consecutive in the corpus. `slot` is that of its first token. Where a part ends just before
 /// such a run, `piece` is empty: the part may need that token as its last target.
@@ -36,38 +27,6 @@ void for_each_in(std::span<const Part> parts, const CutRow& row, Fn&& fn) {
 
 }  // namespace
 
-void TokenCopier::look_up_pages(const Rows& rows) const {
-  if (rows.num_pieces() != rows.size() || spec_.layout.shape().slice.size > 1) return;
-  for (u64 i = 0; i < std::min<u64>(rows.size(), 16); ++i) {
-    const Corpus& corpus = corpus_of(rows.row(i), corpora_);
-    for (const Piece& piece : rows.pieces(i)) {
-      const std::byte* const first = piece.length > 0 ? corpus.address_of(piece.start) : nullptr;
-      if (first == nullptr) continue;
-      __builtin_prefetch(first, 0, 2);
-      __builtin_prefetch(first + std::min(piece.length * corpus.type().width, kPage), 0, 2);
-    }
-  }
-}
-
-void TokenCopier::expect(const Rows& rows, u64 index, bool after_another) {
-  next_row_ = nullptr;
-  if (index >= rows.size() || spec_.layout.shape().slice.size > 1) return;
-  const Corpus& corpus = corpus_of(rows.row(index), corpora_);
-  const std::span<const Piece> pieces = rows.pieces(index);
-  // For a row of one piece, it is quickest to let `copy` prefetch it while copying the row before.
-  if (after_another && pieces.size() == 1 && pieces[0].length > 0) {
-    next_row_ = corpus.address_of(pieces[0].start);
-    return;
-  }
-  for_each_joined(pieces, [&](const Piece& each) { prefetch(corpus, {each.start, each.end()}); });
-}
-
-void TokenCopier::expect(const CutRow& row, std::span<const Part> parts) const {
-  for_each_in(parts, row, [&](const Piece& piece, u32, const Part&) {
-    prefetch(*row.corpus, {piece.start, piece.end()});
-  });
-}
-
 template <class Id>
 void TokenCopier::copy(const CutRow& row, std::span<const Part> parts, Id* ids, i64* targets,
                        i64* labels) {
@@ -83,11 +42,7 @@ void TokenCopier::copy(const CutRow& row, std::span<const Part> parts, Id* ids, 
     const u64 at = part.element_of(slot);
     const Range range{piece.start, piece.end() + (targets != nullptr && piece.continues)};
     read(*row.corpus, range, [&](const std::byte* tokens) {
-      // Prefetch the next row, unless the piece is long. Then prefetch its own later tokens, as
-      // the CPU's prefetcher stops at the edge of a page.
-      const std::byte* ahead = next_row_ ? next_row_ + (slot - row.first) * width : nullptr;
-      if (piece.length * width > (ahead ? kPage : kPage / 2)) ahead = tokens + kPage / 2;
-      if (ids != nullptr) kernels.widen(tokens, piece.length, ids + at, ahead);
+      if (ids != nullptr) kernels.widen(tokens, piece.length, ids + at);
       if (labels != nullptr) kernels.widen(tokens, piece.length, labels + at);
       if (is_target) kernels.widen(tokens, 1, targets + at - 1);
       if (targets != nullptr) kernels.widen(tokens + width, range.size() - 1, targets + at);
@@ -109,7 +64,8 @@ void TokenCopier::copy_compact(const CutRow& row, std::byte* batch, CompactSpan*
   if (const Corpus* const corpus = row.corpus;
       corpus &&
       (corpus->type() != spec_.compact || corpus->has_weights() || corpus->exclusions())) {
-    throw ConfigError("cuda_expand=True can't serve ", corpus->locate(0).shard.file->path(),
+    throw ConfigError("cuda_expand=True can't serve ",
+                      corpus->locate(0, Look::kAsListed).shard.file->path(),
                       ", whose source was paused at first. Leave cuda_expand out.");
   }
   const u64 width = spec_.compact->width;

@@ -6,22 +6,10 @@
 
 namespace tokenfeed {
 
-/// Copies the tokens of rows out of their files, and checks their ids. Every thread has its own.
+/// Copies the tokens of rows out of their excerpts, and checks their ids. Every thread has its own.
 class TokenCopier {
  public:
-  TokenCopier(const FillSpec& spec, const std::vector<Corpus>& corpora)
-      : spec_(spec), corpora_(corpora) {}
-
-  /// If each row is one piece, makes the CPU look up the first rows' pages, which it can do for
-  /// several at once. A lookup may take as long as copying a row.
-  void look_up_pages(const Rows& rows) const;
-
-  /// Starts loading row `index` into the CPU's cache, as the CPU can't guess where a shuffled row
-  /// lies. `after_another` says that one other row will be copied before this one.
-  void expect(const Rows& rows, u64 index, bool after_another);
-
-  /// The same for a rank that copies only these parts of a row, and does so next.
-  void expect(const CutRow& row, std::span<const Part> parts) const;
+  explicit TokenCopier(const FillSpec& spec) : spec_(spec) {}
 
   /// Writes each token of the row's `parts` to `ids` and `labels`, and the token that follows it to
   /// `targets`. Each of the three points to the field's start, or is null if that field is not
@@ -48,9 +36,6 @@ class TokenCopier {
   void check_ids(const Corpus& corpus, Range range, const std::byte* tokens);
 
   const FillSpec& spec_;
-  const std::vector<Corpus>& corpora_;
-  /// The tokens of the row after the one that is copied next. `copy` prefetches them as it goes.
-  const std::byte* next_row_ = nullptr;
   Scratch scratch_;
   bool saw_negative_id_ = false;
 };

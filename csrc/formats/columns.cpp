@@ -78,25 +78,18 @@ WeightColumn::WeightColumn(const Bytes& bytes, Kind kind, IoMode io, const File&
   if (count != num_tokens) throw_mismatch(data, num_tokens, bytes.path, count);
 }
 
-std::unique_ptr<const WeightColumn> WeightColumn::excerpt(Range tokens) const {
-  return std::unique_ptr<const WeightColumn>(
-      new WeightColumn(file_->excerpt(bytes_of(tokens)), offset_, kind_));
-}
-
 Range WeightColumn::bytes_of(Range tokens) const {
   const u64 width = kind_ == Kind::kFlags ? 1 : sizeof(float);
   return {offset_ + tokens.begin * width, offset_ + tokens.end * width};
 }
 
-void WeightColumn::read(Range tokens, Scratch& scratch, float* out) const {
+void WeightColumn::decode(Range tokens, const std::byte* bytes, float* out) const {
   const u64 count = tokens.size();
-  file_->visit(bytes_of(tokens), scratch, [&](const std::byte* bytes) {
-    if (kind_ == Kind::kFloats) {
-      std::memcpy(out, bytes, count * sizeof(float));
-    } else {
-      std::copy_n(reinterpret_cast<const u8*>(bytes), count, out);
-    }
-  });
+  if (kind_ == Kind::kFloats) {
+    std::memcpy(out, bytes, count * sizeof(float));
+  } else {
+    std::copy_n(reinterpret_cast<const u8*>(bytes), count, out);
+  }
   const float highest = kind_ == Kind::kFlags ? 1 : std::numeric_limits<float>::max();
   const auto is_bad = [highest](float weight) { return !((weight >= 0) & (weight <= highest)); };
   if (std::count_if(out, out + count, is_bad) == 0) return;
@@ -118,21 +111,7 @@ PairColumn::PairColumn(const Bytes& bytes, IoMode io, u64 num_tokens)
   has_logps_ = first.has_logps();
 }
 
-std::unique_ptr<const PairColumn> PairColumn::excerpt(Range tokens) const {
-  std::unique_ptr<PairColumn> part(new PairColumn);
-  part->has_logps_ = has_logps_;
-  find(tokens, 0, part->copied_);
-  return part;
-}
-
 void PairColumn::find(Range tokens, u64 base, std::vector<Pair>& found) const {
-  if (file_ == nullptr) {
-    auto pair = std::ranges::lower_bound(copied_, tokens.begin, {}, &Pair::start);
-    for (; pair != copied_.end() && pair->start < tokens.end; ++pair) {
-      found.emplace_back(*pair).start += base;
-    }
-    return;
-  }
   IndexArray<Pair> pairs(*file_, 0, size_);
   const u64 first = pairs.lower_bound(tokens.begin, num_tokens_);
   for (u64 i = first - (first > 0); i < size_; ++i) {

@@ -41,18 +41,15 @@ class WeightColumn {
 
   WeightColumn(const Bytes& bytes, Kind kind, IoMode io, const File& data, u64 num_tokens);
 
-  void read(Range tokens, Scratch& scratch, float* out) const;
+  const File& file() const { return *file_; }
+  Range bytes_of(Range tokens) const;
   void will_need(Range tokens) const { file_->will_need(bytes_of(tokens)); }
 
-  /// A column of which only the weights of `tokens` can be read, from a copy in memory.
-  std::unique_ptr<const WeightColumn> excerpt(Range tokens) const;
+  /// Checks the weights of `tokens`, which `bytes` has as they are stored, and writes them to
+  /// `out`.
+  void decode(Range tokens, const std::byte* bytes, float* out) const;
 
  private:
-  WeightColumn(std::unique_ptr<const File> file, u64 offset, Kind kind)
-      : file_(std::move(file)), offset_(offset), kind_(kind) {}
-
-  Range bytes_of(Range tokens) const;
-
   std::unique_ptr<const File> file_;
   u64 offset_;
   Kind kind_;
@@ -85,17 +82,11 @@ class PairColumn {
   /// Appends the pairs that start in `tokens`, with `base` added to their starts.
   void find(Range tokens, u64 base, std::vector<Pair>& found) const;
 
-  /// A column of only the pairs that start in `tokens`, from a copy in memory.
-  std::unique_ptr<const PairColumn> excerpt(Range tokens) const;
-
  private:
-  PairColumn() = default;
-
   std::unique_ptr<const File> file_;
-  u64 size_ = 0;
-  u64 num_tokens_ = 0;
+  u64 size_;
+  u64 num_tokens_;
   bool has_logps_ = false;
-  std::vector<Pair> copied_;  ///< An excerpt has these, and no file.
 };
 
 }  // namespace tokenfeed

@@ -46,8 +46,6 @@ struct Shard {
   bool is_distant = false;  ///< Whether its file or any companion is.
   /// If set, this shard has no boundaries or columns, and nothing may be read from it.
   std::unique_ptr<const Unopened> unopened = nullptr;
-  /// The tokens that may be read. Only an excerpt has fewer than all.
-  Range readable{0, layout.num_tokens};
 
   const Shard& opened() const { return unopened ? unopened->open(layout) : *this; }
   /// A shard that has the same kinds of boundaries and columns. Finding it takes no read.
@@ -72,15 +70,5 @@ inline constexpr u64 kFewShards = 16;
 /// from their sizes, and are validated at their first use.
 std::vector<Shard> open_shards(const std::vector<ShardSource>& sources,
                                const ShardOptions& options);
-
-/// What will be read of some tokens, besides their loss weights and preference pairs.
-struct Reads {
-  bool ids = true;
-  bool boundaries = false;
-};
-
-/// A shard of which only `tokens` can be read. What `reads` names is copied into memory now, and so
-/// are their weights and pairs. The rest is read from `shard`, which must outlive the result.
-Shard excerpt_of(const Shard& shard, Range tokens, Reads reads);
 
 }  // namespace tokenfeed

@@ -22,8 +22,7 @@ u64 hash_of_head(const Descriptor& file, u64 size) {
 }  // namespace
 
 std::unique_ptr<const File> File::open(const Bytes& bytes, IoMode mode) {
-  if (bytes.memory != nullptr)
-    return std::make_unique<const File>(bytes.path, bytes.memory, Range{0, bytes.memory->size()});
+  if (bytes.memory != nullptr) return std::make_unique<const File>(bytes.path, bytes.memory);
   if (bytes.remote != nullptr) return std::make_unique<const File>(bytes.path, bytes.remote);
   return std::make_unique<const File>(Descriptor(bytes.path), mode);
 }
@@ -53,27 +52,30 @@ File::File(std::string url, std::shared_ptr<const RemoteFile> remote)
 
 File::Counts File::opened() { return opened_by_thread; }
 
-File::File(std::string name, std::shared_ptr<const Memory> memory, Range bytes)
+File::File(std::string name, std::shared_ptr<const Memory> memory)
     : path_(std::move(name)),
-      identity_{.size = bytes.end},
+      identity_{.size = memory->size()},
       memory_(std::move(memory)),
-      data_(memory_->data()),
-      first_(bytes.begin) {}
+      data_(memory_->data()) {}
 
 File::~File() {
   if (data_ == nullptr) forget_descriptor(this);
 }
 
-void File::read(Range bytes, std::byte* out) const {
-  if (bytes.size() == 0) return;
+void File::read(std::span<const Read> reads) const {
+  if (reads.empty()) return;
   if (data_ != nullptr) {
-    Scratch unused;
-    visit(bytes, unused, [&](const std::byte* found) { std::memcpy(out, found, bytes.size()); });
+    const std::byte* const data = in_place();
+    for (const auto& [bytes, out] : reads) std::memcpy(out, data + bytes.begin, bytes.size());
+    if (mapping_ != nullptr && mapping_->has_faulted()) require_unchanged();
     return;
   }
-  if (is_remote()) return remote_->read(path_, bytes, out);
+  if (is_remote()) {
+    for (const auto& [bytes, out] : reads) remote_->read(path_, bytes, out);
+    return;
+  }
   const auto read_from = [&](const Descriptor& opened) {
-    opened.read(bytes.begin, bytes.size(), out);
+    for (const auto& [bytes, out] : reads) opened.read(bytes.begin, bytes.size(), out);
     if (!opened.identity().matches(identity_)) throw_changed(path_);
   };
   try {
@@ -84,12 +86,6 @@ void File::read(Range bytes, std::byte* out) const {
     forget_descriptor(this);
     read_from(*descriptor());
   }
-}
-
-std::unique_ptr<const File> File::excerpt(Range bytes) const {
-  const auto copy = recycled_memory(bytes.size());
-  read(bytes, copy->data());
-  return std::make_unique<const File>(path_, copy, bytes);
 }
 
 std::shared_ptr<const Descriptor> File::descriptor() const {
@@ -107,11 +103,11 @@ std::shared_ptr<const Descriptor> File::descriptor() const {
   return opened;
 }
 
-void File::require_unchanged() const {
+void File::require_unchanged(bool is_one_of_many) const {
   // A file that was deleted, or replaced by a rename, is no error: the mapping still holds the
   // original. Only a change to the same inode shows through.
   // On a shared file system, though, the inode's number may change by itself.
-  const auto now = is_local_ ? watch_.identity(path_) : identity_at(path_);
+  const auto now = is_local_ ? watch_.identity(path_, is_one_of_many) : identity_at(path_);
   if (now && !now->matches(identity_)) throw_changed(path_);
   if (mapping_->has_faulted()) {
     throw ShardError(path_, "reading it failed, as it has shrunk or the disk can't deliver it. ",

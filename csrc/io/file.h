@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -48,8 +49,7 @@ class File {
   static std::unique_ptr<const File> open(const Bytes& bytes, IoMode mode);
 
   File(const Descriptor& opened, IoMode mode);
-  /// `memory` holds these bytes of the file. No others may be read.
-  File(std::string name, std::shared_ptr<const Memory> memory, Range bytes);
+  File(std::string name, std::shared_ptr<const Memory> memory);
   File(std::string url, std::shared_ptr<const RemoteFile> remote);
   ~File();
   File(const File&) = delete;
@@ -80,7 +80,7 @@ class File {
   template <class Fn>
   void visit(Range bytes, Scratch& scratch, Fn&& fn) const {
     if (data_ != nullptr) {
-      fn(in_place() + (bytes.begin - first_));
+      fn(in_place() + bytes.begin);
       if (mapping_ != nullptr && mapping_->has_faulted()) require_unchanged();
     } else {
       std::byte* copy = scratch.reserve(bytes.size());
@@ -89,10 +89,16 @@ class File {
     }
   }
 
-  void read(Range bytes, std::byte* out) const;
+  struct Read {
+    Range bytes;
+    std::byte* out;
+  };
 
-  /// A file of which only these bytes may be read, by `visit` or `read`, from a copy in memory.
-  std::unique_ptr<const File> excerpt(Range bytes) const;
+  /// With pread, one check that the file is unchanged covers them all.
+  void read(std::span<const Read> reads) const;
+  void read(Range bytes, std::byte* out) const {
+    if (const Read only{bytes, out}; bytes.size() > 0) read({&only, 1});
+  }
 
   template <class T>
   T at(u64 offset) const {
@@ -112,11 +118,6 @@ class File {
     return data_;
   }
 
-  /// Where a byte is, for prefetching only; null unless it can be read in place.
-  const std::byte* address_of(u64 offset) const {
-    return data_ ? data_ + (offset - first_) : nullptr;
-  }
-
   /// Asks the kernel to start reading these bytes.
   void will_need(Range bytes) const;
 
@@ -125,7 +126,7 @@ class File {
 
   /// Throws if the file has changed since it was opened, or a read of it has failed. Only for a
   /// mapped file.
-  void require_unchanged() const;
+  void require_unchanged(bool is_one_of_many = false) const;
 
   /// Opens the file again if need be, and then throws unless it is still the same.
   std::shared_ptr<const Descriptor> descriptor() const;
@@ -139,10 +140,8 @@ class File {
   std::shared_ptr<const RemoteFile> remote_;
   /// Points into `mapping_` or `memory_`, or is null.
   const std::byte* data_ = nullptr;
-  u64 first_ = 0;  ///< The byte that `data_` points to. Above zero only in an excerpt.
+  mutable std::atomic<u64> last_listed_in_ = 0;  ///< The number of an `Evidence`.
   mutable Watch watch_{identity_.inode};
-  /// When the file was last seen to be unchanged, by the `ticks` of witness.cpp.
-  mutable std::atomic<u64> verified_at_ = 0;
 };
 
 /// A value at `offset` of a header.

@@ -79,14 +79,16 @@ Memory::~Memory() {
 
 std::shared_ptr<Memory> recycled_memory(u64 size) {
   if (size < kLeastRecycled) return std::make_shared<Memory>(size);
-  size = round_up(size, kStep);
+  size = round_up(size, size < 2 * kHugePage ? kStep : kHugePage);
   std::unique_ptr<Memory> memory;
   if (const std::lock_guard lock(stock.mutex); !stock.spares.empty()) {
-    // If none has this size, another is dropped, so that spares don't add to the memory in use.
-    const auto found = stock.spares.find(size);
-    memory = std::move(
-        stock.spares.extract(found != stock.spares.end() ? found : stock.spares.begin()).mapped());
-    stock.spare_bytes -= memory->size();
+    // If none has this size, a smaller one is dropped, so that spares don't pile up.
+    auto found = stock.spares.find(size);
+    if (found == stock.spares.end()) found = stock.spares.begin();
+    if (found->first <= size) {
+      memory = std::move(stock.spares.extract(found).mapped());
+      stock.spare_bytes -= memory->size();
+    }
   }
   if (memory == nullptr || memory->size() != size) memory = std::make_unique<Memory>(size);
   {

@@ -40,8 +40,10 @@ Watch::~Watch() {
   if (descriptor_ >= 0 && if_inode(identity_of(descriptor_), inode_)) close(descriptor_);
 }
 
-std::optional<FileIdentity> Watch::identity(const std::string& path) {
-  if (descriptor_ < 0 && ++looks_by_path_ == kOften) descriptor_ = spare_descriptor(path, inode_);
+std::optional<FileIdentity> Watch::identity(const std::string& path, bool is_one_of_many) {
+  if (is_one_of_many && descriptor_ < 0 && ++looks_by_path_ == kOften) {
+    descriptor_ = spare_descriptor(path, inode_);
+  }
   if (const int descriptor = descriptor_; descriptor >= 0) {
     if (const auto now = if_inode(identity_of(descriptor), inode_)) return now;
   }

@@ -10,8 +10,8 @@ namespace tokenfeed {
 
 /// Looks up the identity of a mapped file on a local disk, again and again. Any thread may ask.
 ///
-/// `stat` by path takes three times as long as `fstat`. So a file that is asked about often gets a
-/// descriptor, if the process can spare one.
+/// `stat` by path takes three times as long as `fstat`. So a file that is asked about often,
+/// together with many others, gets a descriptor if the process can spare one.
 class Watch {
  public:
   explicit Watch(u64 inode) : inode_(inode) {}
@@ -20,7 +20,7 @@ class Watch {
   Watch& operator=(const Watch&) = delete;
 
   /// The identity of the file that had this path and inode. Nothing if it can't be found any more.
-  std::optional<FileIdentity> identity(const std::string& path);
+  std::optional<FileIdentity> identity(const std::string& path, bool is_one_of_many);
 
  private:
   const u64 inode_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "base/numbers.h"
@@ -8,28 +9,21 @@ namespace tokenfeed {
 
 class File;
 
-/// The list of mapped files that were read to make some result, such as a batch. A mapping shows
+/// The list of mapped files that were read to make some result, such as an excerpt. A mapping shows
 /// every later write to its file, so the result may be used only after `verify` has found those
 /// files unchanged.
 class Evidence {
  public:
-  void add(const File* file) {
-    if (files_.empty() || files_.back() != file) append(file);
-  }
+  void add(const File* file);
 
-  bool empty() const { return files_.empty(); }
-
-  /// Throws if one of the files has changed. A file is not checked again if it has been checked
-  /// since this list was completed, so one `stat` serves many batches.
+  /// Throws if one of the files has changed.
   void verify() const;
 
  private:
-  friend class Witness;
+  static inline std::atomic<u64> last_number_ = 0;
 
-  void append(const File* file);
-
+  const u64 number_ = ++last_number_;
   std::vector<const File*> files_;
-  u64 completed_at_ = 0;
 };
 
 /// While this object lives, each mapped file that this thread reads is added to `evidence`.

@@ -10,6 +10,8 @@ struct Grid {
   u64 seq_len = 0;     ///< The length of the rows in which `block_rows` is counted.
   u64 lanes = 0;       ///< A power of two; or 0 if there is no grid.
   u64 block_rows = 0;  ///< In a full block.
+
+  bool operator==(const Grid&) const = default;
 };
 
 /// How far one source has been read. Each order reads an epoch as a series of groups of rows: order

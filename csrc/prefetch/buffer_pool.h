@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "base/fork.h"
@@ -17,7 +16,6 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
  public:
   struct Return {
     std::shared_ptr<BufferPool> pool;  ///< Null for memory that was only lent to us.
-    std::thread::id filler;            ///< The thread that took it, if the buffer is small.
     void operator()(std::byte* buffer) const;
   };
 
@@ -26,24 +24,18 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   BufferPool(u64 buffer_bytes, u64 most_kept);
   ~BufferPool() { close(); }
 
-  /// Prefers the latest buffer that this thread filled, which may still be in its CPU's cache.
-  /// Filling one that lies in another CPU's cache is much slower.
+  /// The buffer that came back last, as it may still be in the CPU's cache.
   Buffer take();
 
   /// Frees the idle buffers. Any buffer that comes back later is freed too, instead of being kept.
   void close();
 
  private:
-  struct Idle {
-    std::byte* buffer;
-    std::thread::id filler;
-  };
-
   u64 buffer_bytes_;
   ProcessMark process_;
   std::mutex mutex_;
   u64 most_kept_;
-  std::vector<Idle> idle_;
+  std::vector<std::byte*> idle_;
 };
 
 }  // namespace tokenfeed

@@ -57,7 +57,7 @@ CpuAvoider::CpuAvoider() : is_off_(is_turned_off()) {
 }
 
 void CpuAvoider::avoid(int cpu) {
-  if (avoids(cpu)) return;
+  if (is_off_ || cpu == asked_) return;
   asked_ = cpu;
   cpu_set_t found;
   cpu_set_t main_threads;

@@ -21,8 +21,6 @@ class CpuAvoider {
   /// inherited that binding. It is given all the job's CPUs instead.
   CpuAvoider();
 
-  bool avoids(int cpu) const { return is_off_ || cpu == asked_; }
-
   /// Keeps off `cpu` from here on, instead of the CPU avoided before. A negative `cpu` means none.
   void avoid(int cpu);
 

@@ -5,59 +5,26 @@
 #include "base/interrupt.h"
 #include "base/thread.h"
 #include "prefetch/cpu_avoider.h"
-#include "prefetch/read_ahead.h"
 
 namespace tokenfeed {
 namespace {
 
-// The first three constants limit the queue of plans. The planning thread sleeps when the queue is
-// full, and is woken when it is half empty. Half of `kTokensPlannedAhead` is a whole window's
-// tokens, so the workers have that much to fill while the next window is planned.
-constexpr u64 kTokensPlannedAhead = u64{1} << 26;
-constexpr u64 kMostPlans = 4096;
-constexpr u64 kMostQueuedPieces = u64{1} << 18;
-constexpr u64 kMostTokensForCallers = u64{1} << 22;
-constexpr auto kPatience = std::chrono::microseconds(100);
+constexpr u64 kMostBundles = 3;
+/// Ctrl-C is not noticed while the consumer fills a batch, so it fills none that is larger.
+constexpr u64 kMostSmallTokens = u64{1} << 22;
 constexpr auto kShortStep = std::chrono::microseconds(250);
 constexpr auto kPatienceAtStop = std::chrono::milliseconds(100);
 
-/// A pause for a spinning loop. It leaves the core to its other hardware thread, which may be
-/// running the worker that we are waiting for.
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-u64 plans_ahead(const BatchShape& shape) {
-  return std::clamp<u64>(kTokensPlannedAhead / (shape.batch_size * shape.seq_len), 4, kMostPlans);
-}
-
-/// Whether batches are quick enough to fill on the caller's thread, where Ctrl-C is not noticed
-/// until a batch is finished. They must be small, and come from files that can't stall.
-bool is_brief(const FillSpec& spec, const Slicing& slicing, const std::vector<Corpus>& corpora) {
+bool is_small(const FillSpec& spec, const Slicing& slicing) {
   const u64 ranks = spec.needs_other_ranks() ? slicing.world_size : 1;
-  const BatchShape& shape = spec.layout.shape();
-  return ranks * shape.batch_size * shape.seq_len <= kMostTokensForCallers &&
-         std::ranges::none_of(corpora, &Corpus::may_stall);
+  return ranks * spec.layout.shape().batch_size * spec.layout.shape().seq_len <= kMostSmallTokens;
 }
 
-/// How many batches are verified together. The consumer needs the other half of `depth` to go on
-/// with meanwhile, and beside a large batch a `stat` costs nothing.
-u64 group_size(u64 depth, u64 buffer_bytes) {
-  constexpr u64 kGroupBytes = 4 << 20;
-  return std::clamp<u64>(kGroupBytes / (buffer_bytes + 1), 1, ceil_div(depth, 2));
-}
-
-/// The plan's pieces. What is copied into memory for it counts as pieces too, at a rate that makes
-/// `kMostQueuedPieces` stand for 64 MiB.
-u64 pieces_in(const BatchPlan& plan, const std::vector<FetchAhead>& fetches) {
-  constexpr u64 kBytesPerPiece = (64 << 20) / kMostQueuedPieces;
-  u64 bytes = plan.rows.fetched_bytes();
-  for (const FetchAhead& fetch : fetches) bytes += fetch.bytes();
-  return plan.rows.num_pieces() + plan.other_ranks.num_pieces() + bytes / kBytesPerPiece;
+/// Each local file is checked once for a bundle. So with many files, bundles are larger.
+u64 growth_for(const std::vector<Corpus>& corpora) {
+  u64 files = 0;
+  for (const Corpus& corpus : corpora) files += corpus.is_distant() ? 0 : corpus.shards().size();
+  return std::clamp<u64>(ceil_div(files, 256), 1, 4);
 }
 
 }  // namespace
@@ -67,21 +34,15 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
     : corpora_(source->corpora()),
       spec_(std::move(spec)),
       options_(options),
-      is_distant_(std::ranges::any_of(corpora_, &Corpus::is_distant)),
-      most_plans_(plans_ahead(spec_.layout.shape())),
-      most_unverified_(group_size(options.depth, spec_.buffer_bytes())),
       pool_(std::make_shared<BufferPool>(spec_.buffer_bytes(), 2 * options.depth + 2)),
       batcher_(std::move(source), slicing, spec_.needs_other_ranks()),
       slots_(options.depth),
-      callers_fill_(is_brief(spec_, slicing, corpora_)),
-      has_deputy_(!callers_fill_ && !is_distant_ && options.depth > 1),
-      callers_builder_(spec_, corpora_) {
-  if (spec_.cutting() == Segmentation::kDocuments) batcher_.source().expect_boundaries();
+      is_small_(is_small(spec_, slicing)),
+      consumers_builder_(spec_, corpora_) {
   try {
-    start("tokenfeed-plan", &Prefetcher::plan_batches);
+    start("tokenfeed-plan", &Prefetcher::read_bundles);
     for (u64 i = 0; i < options.num_threads; ++i)
       start("tokenfeed-fill", &Prefetcher::fill_batches);
-    if (has_deputy_) start("tokenfeed-help", &Prefetcher::fill_for_caller);
   } catch (...) {
     stop();
     join();
@@ -95,11 +56,11 @@ Prefetcher::~Prefetcher() {
 }
 
 void Prefetcher::start(const char* name, void (Prefetcher::*work)()) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   threads_.push_back(start_thread(name, [this, work] {
     const InterruptScope scope(stopping_);
     (this->*work)();
-    const std::lock_guard ending(mutex_);
+    const Lock ending(mutex_);
     --running_;
     stopper_wakeup_.notify_all();
   }));
@@ -107,25 +68,21 @@ void Prefetcher::start(const char* name, void (Prefetcher::*work)()) {
 }
 
 void Prefetcher::join() {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   std::vector<std::thread> threads = std::exchange(threads_, {});
   lock.unlock();
   for (std::thread& thread : threads) thread.join();
 }
 
 bool Prefetcher::stop() {
-  const auto all_ended = [this] { return running_ == 0 && !caller_is_filling_; };
-  std::unique_lock lock(mutex_);
+  const auto all_ended = [this] { return running_ == 0 && !consumer_is_filling_; };
+  Lock lock(mutex_);
   if (!stopping_.exchange(true)) {
-    planner_wakeup_.notify_all();
-    worker_wakeup_.notify_all();
-    deputy_wakeup_.notify_all();
-    consumer_wakeup_.notify_all();
+    for (auto* each : {&reader_wakeup_, &worker_wakeup_, &consumer_wakeup_}) each->notify_all();
     stopper_wakeup_.wait_for(lock, kPatienceAtStop, all_ended);
     pool_->close();
     for (Slot& slot : slots_) slot = {};
-    unverified_.clear();
-    plans_.clear();  // This ends their fetching.
+    bundles_.clear();
   }
   if (!all_ended()) return false;
   lock.unlock();
@@ -136,261 +93,151 @@ bool Prefetcher::stop() {
 bool Prefetcher::ready() const {
   const Slot& slot = slots_[taken_ % slots_.size()];
   return stopping_ || slot.batch || slot.error ||
-         (planning_done_ && plans_.empty() && claimed_ == taken_);
+         (has_read_all_ && bundles_.empty() && begun_ == taken_);
 }
 
 bool Prefetcher::can_fill() const {
-  return !plans_.empty() && claimed_ - taken_ < slots_.size() && (!options_.lent || !lent_.empty());
+  return !bundles_.empty() && begun_ - taken_ < slots_.size() && (!options_.lent || !lent_.empty());
 }
 
-// The groups start small, so that the first batch does not wait for others.
-bool Prefetcher::should_verify() const {
-  return !unverified_.empty() &&
-         (!can_fill() || unverified_.size() >= std::min(most_unverified_, taken_ + 1));
+// With so few CPUs, a worker would take turns with the reader or a hurried consumer, which would
+// then wait for the batch that it has begun. So on two CPUs the reader fills in its spare time
+// instead.
+bool Prefetcher::is_crowded() const { return is_hurried_ && cpus_ <= 2; }
+
+// Waking a thread takes as long as filling a small batch, so that waits until half the slots are
+// free.
+void Prefetcher::wake_fillers(Lock& lock) {
+  const bool is_due = can_fill() && begun_ - taken_ <= slots_.size() / 2;
+  const bool wakes_workers = is_due && !is_crowded(),
+             wakes_reader = is_due && is_crowded() && cpus_ == 2;
+  lock.unlock();
+  if (wakes_workers) worker_wakeup_.notify_all();
+  if (wakes_reader) reader_wakeup_.notify_one();
 }
 
-bool Prefetcher::runs_low() const { return can_fill() && claimed_ - taken_ <= slots_.size() / 2; }
-
-// Without a CPU of its own, a worker would take turns with the caller or the planning thread. A
-// caller that asks without a pause would then often wait for a batch that the worker has begun, so
-// it is quicker alone.
-bool Prefetcher::is_left_to_caller() const { return is_hurried_ && cpus_ <= 1u + is_planning_; }
-
-bool Prefetcher::should_wake_workers() const { return !is_left_to_caller() && runs_low(); }
-
-/// Whether the queue of plans is at least one `divisor`-th full.
-bool Prefetcher::plans_exceed(u64 divisor) const {
-  return plans_.size() >= most_plans_ / divisor ||
-         (plans_.size() > 1 && queued_pieces_ >= kMostQueuedPieces / divisor);
-}
-
-void Prefetcher::plan_batches() {
-  std::exception_ptr error;
-  try {
-    ReadAhead read_ahead(corpora_);
-    CpuAvoider cpus;
-    while (std::optional<BatchPlan> plan = next_plan()) {
-      read_ahead.announce(plan->rows);
-      cpus.avoid(consumers_cpu_);
-      if (!enqueue(std::move(*plan))) break;
+// The first bundle is one batch, so that the start is instant. Each later one is as large as all
+// those before it together, up to a limit.
+void Prefetcher::read_bundles() try {
+  const u64 most_bytes = options_.bundle_bytes * growth_for(corpora_);
+  BatchBuilder builder(spec_, corpora_);
+  CpuAvoider cpus;
+  std::vector<std::shared_ptr<const Bundle>> made;  // So that the consumer needn't free them.
+  for (u64 bytes_read = 0;; bytes_read += made.back()->bytes()) {
+    std::erase_if(made, [](const auto& each) { return each.use_count() == 1; });
+    made.push_back(
+        std::make_shared<Bundle>(batcher_, corpora_, spec_, std::min(bytes_read, most_bytes)));
+    Lock lock(mutex_);
+    if (stopping_) return;
+    if (made.back()->size() > 0) bundles_.push_back(made.back());
+    has_read_all_ = made.back()->is_last();
+    reading_error_ = made.back()->error();
+    const bool is_ahead = bundles_.size() == kMostBundles;
+    consumer_wakeup_.notify_all();
+    wake_fillers(lock);
+    if (has_read_all_) return;
+    // A reader that is behind takes any CPU, and so do its jobs, as the consumer will wait anyway.
+    cpus.avoid(is_ahead ? consumers_cpu_.load() : -1);
+    for (lock.lock(); !stopping_ && bundles_.size() == kMostBundles;) {
+      can_fill() && is_crowded() && cpus_ == 2 ? fill_next(builder, lock)
+                                               : reader_wakeup_.wait(lock);
     }
-  } catch (const std::exception&) {
-    error = std::current_exception();
+    if (stopping_) return;
   }
-  batcher_.source().expect_nothing();
-  const std::lock_guard lock(mutex_);
-  planning_done_ = true;
-  is_planning_ = false;
-  planning_error_ = std::move(error);
-  if (should_wake_workers()) worker_wakeup_.notify_all();
+} catch (const std::exception&) {
+  const Lock lock(mutex_);
+  has_read_all_ = true;
+  reading_error_ = std::current_exception();
   consumer_wakeup_.notify_all();
-}
-
-std::optional<BatchPlan> Prefetcher::next_plan() {
-  Evidence evidence;
-  std::optional<BatchPlan> plan = [&] {
-    const Witness witness(evidence);
-    return batcher_.next();
-  }();
-  if (plan) {
-    plan->evidence = std::move(evidence);
-  } else {
-    evidence.verify();  // A changed file can make the rows seem to end early.
-  }
-  return plan;
-}
-
-bool Prefetcher::enqueue(BatchPlan plan) {
-  std::vector<FetchAhead> fetches;
-  if (is_distant_) {
-    const bool boundaries = spec_.cutting() == Segmentation::kDocuments;
-    fetches.emplace_back(corpora_, plan.rows, Reads{true, boundaries});
-    if (spec_.counts_losses()) {
-      fetches.emplace_back(corpora_, plan.other_ranks, Reads{spec_.counts_from_ids, boundaries});
-    }
-  }
-  const u64 pieces = pieces_in(plan, fetches);
-  std::unique_lock lock(mutex_);
-  if (stopping_) return false;
-  queued_pieces_ += pieces;
-  plans_.push_back({std::move(plan), pieces, std::move(fetches)});
-  is_planning_ = !plans_exceed(1);
-  if (should_wake_workers()) worker_wakeup_.notify_all();
-  if (!is_planning_) planner_wakeup_.wait(lock, [this] { return stopping_ || !plans_exceed(2); });
-  is_planning_ = true;
-  return !stopping_;
 }
 
 void Prefetcher::fill_batches() {
   BatchBuilder builder(spec_, corpora_);
   CpuAvoider cpus;
   const u64 allowed = count_allowed_cpus();
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   cpus_ = allowed;
-  const auto has_work = [this] { return can_fill() && !is_left_to_caller(); };
   while (true) {
-    worker_wakeup_.wait(lock, [&] { return stopping_ || has_work() || should_verify(); });
+    worker_wakeup_.wait(lock, [this] { return stopping_ || (can_fill() && !is_crowded()); });
     if (stopping_) return;
-    if (const int cpu = consumers_cpu_; !cpus.avoids(cpu)) {
-      lock.unlock();
-      cpus.avoid(cpu);
-      lock.lock();
-    }
-    if (should_verify()) verify_finished(lock);
-    if (!stopping_ && has_work()) fill_next(builder, lock);
-  }
-}
-
-void Prefetcher::fill_for_caller() {
-  BatchBuilder builder(spec_, corpora_);
-  std::unique_lock lock(mutex_);
-  while (true) {
-    deputy_wakeup_.wait(lock, [this] { return stopping_ || is_deputy_called_; });
-    if (stopping_) return;
-    while (!stopping_ && runs_low()) {
-      fill_next(builder, lock);
-      if (should_verify()) verify_finished(lock);
-    }
-    is_deputy_called_ = false;
-    if (!unverified_.empty()) verify_finished(lock);
-  }
-}
-
-void Prefetcher::fill_next(BatchBuilder& builder, std::unique_lock<std::mutex>& lock) {
-  const u64 number = claimed_++;
-  Slot result;
-  Evidence evidence;
-  {
-    Queued queued = std::move(plans_.front());
-    plans_.pop_front();
-    queued_pieces_ -= queued.pieces;
-    BatchPlan& plan = queued.plan;
-    BufferPool::Buffer buffer;
-    if (options_.lent) {
-      buffer.reset(lent_.front());
-      lent_.pop_front();
-    }
-    const bool wake_planner = !plans_exceed(2);
+    fill_next(builder, lock);
     lock.unlock();
-    if (wake_planner) planner_wakeup_.notify_one();
-    try {
-      if (!options_.lent) buffer = pool_->take();
-      const Counts counts = [&] {
-        const Witness witness(plan.evidence);
-        for (u64 i = 0; i < queued.fetches.size(); ++i) {
-          queued.fetches[i].attach(corpora_, i == 0 ? plan.rows : plan.other_ranks);
-        }
-        return builder.fill(plan, buffer.get());
-      }();
-      result.batch = {std::move(buffer), counts};
-      evidence = std::move(plan.evidence);
-    } catch (const std::exception&) {
-      result.error = std::current_exception();
-    }
-  }
-  lock.lock();
-  if (evidence.empty()) {
-    publish(number, std::move(result));
-  } else {
-    unverified_.push_back({number, std::move(result), std::move(evidence)});
+    cpus.avoid(consumers_cpu_);
+    lock.lock();
   }
 }
 
-void Prefetcher::verify_finished(std::unique_lock<std::mutex>& lock) {
-  std::vector<Unverified> finished = std::exchange(unverified_, {});
+void Prefetcher::fill_next(BatchBuilder& builder, Lock& lock) {
+  const u64 number = begun_++, index = begun_of_bundle_++;
+  std::shared_ptr<const Bundle> bundle = bundles_.front();
+  const bool ends_bundle = begun_of_bundle_ == bundle->size();
+  if (ends_bundle) {
+    bundles_.pop_front();
+    begun_of_bundle_ = 0;
+  }
+  BufferPool::Buffer buffer;
+  if (options_.lent) {
+    buffer.reset(lent_.front());
+    lent_.pop_front();
+  }
   lock.unlock();
-  for (Unverified& each : finished) {
-    try {
-      each.evidence.verify();
-    } catch (const std::exception&) {
-      each.slot = {std::nullopt, std::current_exception()};
-    }
+  Slot result;
+  try {
+    if (!options_.lent) buffer = pool_->take();
+    const Counts counts = bundle->fill(index, builder, buffer.get());
+    result.batch = {std::move(buffer), counts};
+  } catch (const std::exception&) {
+    result.error = std::current_exception();
   }
+  bundle.reset();  // First, so that the next bundle can have its memory.
+  if (ends_bundle) reader_wakeup_.notify_one();
   lock.lock();
-  for (Unverified& each : finished) publish(each.number, std::move(each.slot));
-}
-
-void Prefetcher::publish(u64 number, Slot slot) {
-  if (stopping_) return;
-  slots_[number % slots_.size()] = std::move(slot);
-  ++published_;
+  if (!stopping_) slots_[number % slots_.size()] = std::move(result);
   if (number == taken_) consumer_wakeup_.notify_all();
 }
 
 void Prefetcher::lend(std::byte* buffer) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   lent_.push_back(buffer);
-  const bool wake = should_wake_workers();
-  lock.unlock();
-  if (wake) worker_wakeup_.notify_all();
+  wake_fillers(lock);
 }
 
 bool Prefetcher::is_ready() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return ready();
-}
-
-void Prefetcher::fill_meanwhile(std::chrono::steady_clock::time_point until) {
-  // Ctrl-C is not checked during these fills, as it would be stored as the batch's error.
-  const InterruptScope scope(stopping_);
-  std::unique_lock lock(mutex_);
-  if (std::exchange(caller_is_filling_, true)) return;
-  while (!ready() && std::chrono::steady_clock::now() < until) {
-    if (std::ranges::count(unverified_, taken_, &Unverified::number) > 0) {
-      verify_finished(lock);
-    } else if (can_fill()) {
-      fill_next(callers_builder_, lock);
-    } else {
-      break;
-    }
-  }
-  if (should_verify()) worker_wakeup_.notify_one();
-  caller_is_filling_ = false;
-  if (stopping_) stopper_wakeup_.notify_all();
 }
 
 bool Prefetcher::wait_for(std::chrono::milliseconds timeout) {
   const auto until = std::chrono::steady_clock::now() + timeout;
-  if (callers_fill_) fill_meanwhile(until);
-
-  // Spin briefly before sleeping: a small batch is filled in less time than it takes to fall asleep
-  // and be woken.
-  const u64 seen = published_;
-  std::unique_lock lock(mutex_);
-  if (ready()) return true;
-  if (std::exchange(is_hurried_, false) && can_fill()) worker_wakeup_.notify_all();
-  const bool calls = has_deputy_ && can_fill() && !std::exchange(is_deputy_called_, true);
-  lock.unlock();
-  if (calls) deputy_wakeup_.notify_one();
-  const auto give_up = std::chrono::steady_clock::now() + kPatience;
-  while (published_ == seen && std::chrono::steady_clock::now() < give_up) {
-    for (int i = 0; i < 64 && published_ == seen; ++i) relax();
-    if (published_ == seen) std::this_thread::yield();
+  // Ctrl-C is not checked while filling, as it would be stored as the batch's error.
+  const InterruptScope scope(stopping_);
+  Lock lock(mutex_);
+  const auto has_work = [this] { return is_small_ && !consumer_is_filling_ && can_fill(); };
+  while (consumer_wakeup_.wait_until(lock, until, [&] { return ready() || has_work(); })) {
+    if (ready()) return true;
+    consumer_is_filling_ = true;
+    fill_next(consumers_builder_, lock);
+    consumer_is_filling_ = false;
+    if (stopping_) stopper_wakeup_.notify_all();
   }
-
-  lock.lock();
-  return consumer_wakeup_.wait_until(lock, until, [this] { return ready(); });
+  return false;
 }
 
 std::optional<Batch> Prefetcher::take() {
   if (const int cpu = sched_getcpu(); cpu != consumers_cpu_) consumers_cpu_ = cpu;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (stopping_) return std::nullopt;
   Slot& slot = slots_[taken_ % slots_.size()];
   if (slot.error) std::rethrow_exception(slot.error);
   if (!slot.batch) {
-    if (planning_error_) std::rethrow_exception(planning_error_);
+    if (reading_error_) std::rethrow_exception(reading_error_);
     return std::nullopt;
   }
   std::optional<Batch> batch = std::exchange(slot.batch, std::nullopt);
   ++taken_;
-  if (callers_fill_) {
-    const auto now = std::chrono::steady_clock::now();
-    is_hurried_ = now - std::exchange(last_taken_at_, now) < kShortStep;
-  }
-  const bool wake = should_wake_workers();
-  lock.unlock();
-  if (wake) worker_wakeup_.notify_all();
+  const auto now = std::chrono::steady_clock::now();
+  is_hurried_ = is_small_ && now - std::exchange(last_taken_at_, now) < kShortStep;
+  wake_fillers(lock);
   return batch;
 }
 

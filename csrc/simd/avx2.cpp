@@ -13,7 +13,7 @@
 namespace tokenfeed {
 namespace {
 
-// How far ahead `find` prefetches. The CPU's own prefetcher stops at the edge of every page.
+// How far ahead to prefetch. The CPU's own prefetcher stops at the edge of every page.
 constexpr u64 kBytesAhead = 2048;
 
 /// Compares the tokens in the 32 bytes at `at` with `id`. The result has one bit for each byte,
@@ -87,13 +87,13 @@ struct Avx2 {
   }
 
   template <class T, class Out>
-  AVX2 static void widen(const std::byte* tokens, u64 count, Out* out, const std::byte* ahead) {
+  AVX2 static void widen(const std::byte* tokens, u64 count, Out* out) {
     u64 i = 0;
     if constexpr (sizeof(T) < sizeof(Out)) {
       constexpr u64 kStep = 32 / sizeof(Out);
       constexpr u64 kLine = 64 / sizeof(T);
       for (; i + kLine <= count; i += kLine) {
-        if (ahead != nullptr) __builtin_prefetch(ahead + i * sizeof(T), 0, 2);
+        __builtin_prefetch(tokens + i * sizeof(T) + 2 * kBytesAhead, 0, 2);
 #pragma GCC unroll 16
         for (u64 at = 0; at < kLine; at += kStep) store<T>(tokens, i + at, out);
       }

@@ -16,17 +16,16 @@ struct Kernels {
   u64 (*find)(const std::byte* tokens, u64 count, u64 id, u32* found);
   /// The largest token when all are read as unsigned, so that negative ones rank highest.
   u64 (*highest)(const std::byte* tokens, u64 count);
-  void (*to_int32)(const std::byte* tokens, u64 count, i32* out, const std::byte* ahead);
-  void (*to_int64)(const std::byte* tokens, u64 count, i64* out, const std::byte* ahead);
+  void (*to_int32)(const std::byte* tokens, u64 count, i32* out);
+  void (*to_int64)(const std::byte* tokens, u64 count, i64* out);
 
-  /// Copies `count` tokens to `out`, as int32 or int64. While copying, it may prefetch the same
-  /// number of bytes from `ahead`. That is only a hint, so `ahead` needn't be readable.
+  /// Copies `count` tokens to `out`, as int32 or int64.
   template <class Out>
-  void widen(const std::byte* tokens, u64 count, Out* out, const std::byte* ahead = nullptr) const {
+  void widen(const std::byte* tokens, u64 count, Out* out) const {
     if constexpr (sizeof(Out) == 4) {
-      to_int32(tokens, count, out, ahead);
+      to_int32(tokens, count, out);
     } else {
-      to_int64(tokens, count, out, ahead);
+      to_int64(tokens, count, out);
     }
   }
 };

@@ -76,7 +76,7 @@ struct Neon : Scalar {
   }
 
   template <class T, class Out>
-  static void widen(const std::byte* tokens, u64 count, Out* out, const std::byte*) {
+  static void widen(const std::byte* tokens, u64 count, Out* out) {
     u64 i = 0;
     if constexpr (sizeof(T) <= sizeof(Out)) {
       constexpr u64 kStep = 16 / sizeof(T);

@@ -33,8 +33,7 @@ struct Scalar {
   }
 
   template <class T, class Out>
-  [[gnu::always_inline]] static inline void widen(const std::byte* tokens, u64 count, Out* out,
-                                                  const std::byte* = nullptr) {
+  [[gnu::always_inline]] static inline void widen(const std::byte* tokens, u64 count, Out* out) {
     for (u64 i = 0; i < count; ++i) out[i] = static_cast<Out>(load<T>(tokens + i * sizeof(T)));
   }
 };

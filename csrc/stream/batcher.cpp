@@ -25,6 +25,7 @@ Batcher::Batcher(std::shared_ptr<RowSource> source, const Slicing& slicing, bool
   }
   if (slicing.max_batches <= (slicing.balance ? slicing.balance->steps : 1))
     source_->expect_little();
+  source_->expect_at_most(slicing.max_batches);
 }
 
 std::optional<BatchPlan> Batcher::next() {

@@ -35,7 +35,6 @@ struct BatchPlan {
   Rows rows;              ///< This rank's rows. Filler makes up for any that are missing.
   Rows other_ranks;       ///< The other ranks' rows, if the batcher was made `with_other_ranks`.
   double busy_share = 1;  ///< The share of the ranks that have any row.
-  Evidence evidence;      ///< The mapped files that were read to plan and fill the batch.
 };
 
 /// Sorts the rows of an optimiser update by what their attention costs, so that the rows of each

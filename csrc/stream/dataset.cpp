@@ -150,10 +150,10 @@ Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless,
                       schedule.period() == kUnlimited ? kWeightScale : schedule.period())),
       endless_(endless) {
   const auto make = order.has_windows() ? packed_stream : concat_stream;
-  for (const auto& [name, corpus, weight] : sources_) {
+  for (const auto& [name, corpus, weight, shelf] : sources_) {
     const u64 i = streams_.size();
     if (order.has_blocks()) {
-      streams_.push_back(std::make_unique<BlockStream>(corpus, order, name, lanes_[i]));
+      streams_.push_back(std::make_unique<BlockStream>(corpus, order, name, lanes_[i], shelf));
     } else {
       streams_.push_back(counted ? counted->streams_[i]->clone() : make(corpus, order, name));
     }
@@ -162,9 +162,16 @@ Dataset::Dataset(std::vector<Source> sources, const Order& order, bool endless,
 
 std::shared_ptr<Dataset> Dataset::reweighted(const Schedule& schedule) const {
   std::vector<Source> sources = sources_;
-  for (u64 i = 0; i < sources.size(); ++i) sources[i].weight = schedule.weight_of(i);
+  for (u64 i = 0; i < sources.size(); ++i) {
+    sources[i].weight = schedule.weight_of(i);
+    if (sources[i].weight == 0) sources[i].shelf->take();
+  }
   return std::shared_ptr<Dataset>(
       new Dataset(std::move(sources), order_, endless_, schedule, this));
+}
+
+void Dataset::free_blocks() const {
+  for (const Source& source : sources_) source.shelf->take();
 }
 
 u64 Dataset::count_rows(u64 source) const {

@@ -41,6 +41,9 @@ class Dataset : public std::enable_shared_from_this<Dataset> {
 
   std::shared_ptr<RowSource> rows_from(Place place) const;
 
+  /// Frees the blocks that the last run has left for the next; see `Shelf`.
+  void free_blocks() const;
+
   Tally audit(u64 source) const;
 
   /// A description of a document that was truncated or dropped, once one has been planned.

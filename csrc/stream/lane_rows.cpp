@@ -1,6 +1,7 @@
 #include "stream/lane_rows.h"
 
 #include <deque>
+#include <numeric>
 #include <utility>
 
 #include "plan/blocks/block_stream.h"
@@ -13,6 +14,9 @@ namespace {
 constexpr u64 kBytesAhead = 64 << 20;
 constexpr u64 kTokensAhead = u64{1} << 28;
 constexpr u64 kStepsAheadAtOnce = 64;
+// How many blocks of a round a rank may hold: so many for each of its lanes, and so many more.
+constexpr u64 kBlocksForLane = 4;
+constexpr u64 kSpareBlocks = 64;
 
 using Streams = std::deque<BlockStream>;
 
@@ -89,18 +93,27 @@ class LaneRows final : public RowSource {
         schedule_(std::move(schedule)),
         seq_len_(order.seq_len),
         end_row_(end_row),
-        walk_(sources, schedule_, std::move(place)) {
+        lanes_(order.lanes),
+        walk_(sources, schedule_, place) {
     for (u64 i = 0; i < sources.size(); ++i) {
-      streams_.emplace_back(sources[i].corpus, order, sources[i].name, lanes[i]);
-      if (sources[i].weight > 0 && sources[i].corpus.may_stall() && !scout_) scout_ = walk_;
+      const auto& [name, corpus, weight, shelf] = sources[i];
+      streams_.emplace_back(corpus, order, name, lanes[i], shelf);
+      const u64 now = place.cursors.at(i).grid.lanes;
+      const u64 later = grid_for(corpus.size(), order, lanes[i]).lanes;
+      held_lanes_.push_back(weight > 0 && corpus.may_stall() ? std::max(now, later) : 0);
+      lanes_ = std::max(lanes_, now);
+      if (held_lanes_.back() > 0 && !scout_) scout_ = walk_;
     }
   }
 
   std::vector<Corpus> corpora() const override { return corpora_; }
 
-  void expect_little() override { is_brief_ = true; }
+  void expect_little() override {
+    is_brief_ = true;
+    for (BlockStream& stream : streams_) stream.expect_little();
+  }
 
-  void expect_nothing() override { streams_.clear(); }
+  void expect_at_most(u64 batches) override { batches_left_ = batches; }
 
   void expect_boundaries() override {
     for (BlockStream& stream : streams_) stream.expect_boundaries();
@@ -109,6 +122,10 @@ class LaneRows final : public RowSource {
   u64 available(u64 wanted) override { return std::min(wanted, end_row_ - walk_.rows()); }
 
   void deal(u64 count, Range own, Rows& out, Rows* others) override {
+    if (scout_ && own.size() > 0 && !std::exchange(has_shared_out_, true)) {
+      share_out_blocks(ceil_div(lanes_ * own.size(), count));
+    }
+    --batches_left_;
     walk_.step(streams_, count,
                [&](u64 source, const Cursor& first) { streams_[source].release_before(first); });
     if (scout_) scout(count, own);
@@ -119,6 +136,16 @@ class LaneRows final : public RowSource {
   }
 
  private:
+  /// In a blend, a rank's place among the lanes shifts from batch to batch, so it meets many more
+  /// blocks than `own_lanes`, its share. This bounds those that it holds.
+  void share_out_blocks(u64 own_lanes) {
+    const u64 blocks = kBlocksForLane * own_lanes + kSpareBlocks;
+    const u64 all = std::reduce(held_lanes_.begin(), held_lanes_.end());
+    for (u64 i = 0; i < streams_.size(); ++i) {
+      streams_[i].hold_at_most(std::max<u64>(blocks * held_lanes_[i] / all, 1));
+    }
+  }
+
   void append(Range places, Rows& out, bool is_in_use) {
     const u64 before = out.fetched_bytes();
     walk_.for_each_row(places, [&](u64 source, const Cursor& after) {
@@ -138,7 +165,7 @@ class LaneRows final : public RowSource {
     // The lead grows from nothing, so that the first batch has the network to itself.
     const u64 most_bytes = is_brief_ ? 0 : used_bytes_ + std::min(16 * used_bytes_, kBytesAhead);
     const u64 most_steps = kTokensAhead / (std::max<u64>(own.size(), 1) * seq_len_);
-    const u64 end = std::min(end_row_, walk_.rows() + most_steps * count);
+    const u64 end = std::min(end_row_, walk_.rows() + std::min(most_steps, batches_left_) * count);
     for (u64 i = 0;
          i < kStepsAheadAtOnce && expected_bytes_ < most_bytes && scout_->rows() + count <= end;
          ++i) {
@@ -151,7 +178,11 @@ class LaneRows final : public RowSource {
   Schedule schedule_;
   u64 seq_len_;
   u64 end_row_;
+  u64 lanes_;
+  std::vector<u64> held_lanes_;  ///< Each source's lanes; or 0 if it holds no blocks in memory.
+  bool has_shared_out_ = false;
   bool is_brief_ = false;
+  u64 batches_left_ = kUnlimited;
   Streams streams_;
   Walk walk_;
   std::optional<Walk> scout_;

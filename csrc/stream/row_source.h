@@ -33,8 +33,8 @@ class RowSource {
 
   /// Says that only one batch or update will be dealt, so that nothing need be done for later ones.
   virtual void expect_little() {}
-  /// Says that no more rows will be dealt, so that any fetching ahead can stop.
-  virtual void expect_nothing() {}
+  /// Says that no more batches than these will be dealt, so that nothing is fetched beyond them.
+  virtual void expect_at_most(u64 /*batches*/) {}
   /// Says that the documents' boundaries in each row will be looked up.
   virtual void expect_boundaries() {}
 };

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "corpus/corpus.h"
+#include "plan/blocks/open_rounds.h"
 #include "plan/cursor.h"
 
 namespace tokenfeed {
@@ -12,6 +13,7 @@ struct Source {
   std::string name;
   Corpus corpus;
   u64 weight;
+  std::shared_ptr<Shelf> shelf = std::make_shared<Shelf>();  ///< Only order 2 uses it.
 };
 
 /// What the weights of a blend add up to, but for rounding; see _corpus/blend.py.

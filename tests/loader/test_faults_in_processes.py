@@ -62,7 +62,7 @@ def test_an_idle_loader_never_wakes_and_leaves_nothing_in_shared_memory(path, io
     while before != (before := wakings()) or any(state != "S" for state, _ in before):
         time.sleep(0.1)
     time.sleep(0.5)
-    assert (wakings(), len(before)) == (before, 5 if io == "pread" else 4)
+    assert (wakings(), len(before)) == (before, 4)
     assert Path("/proc/self/maps").read_text().count("/dev/shm") == shared
 
 

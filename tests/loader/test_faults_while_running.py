@@ -149,7 +149,7 @@ def test_a_state_from_before_an_error_resumes_and_knows_regenerated_data(tmp_pat
     next(loader)
     os.truncate(tmp_path / "a.bin", 0)
     with pytest.raises(ShardError, match=r"a\.bin: .*(changed|shrunk)"):
-        take(loader, 5)
+        take(loader, 2000)
     state = loader.state_dict()
     (restored := loader_of(range(9000))).load_state_dict(state)
     assert next(restored)["input_ids"][0, 0] == 4 * state["step"]

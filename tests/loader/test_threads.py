@@ -52,7 +52,9 @@ def test_threads_start_at_first_use_and_end_with_close_or_the_loader(counting):
 def test_workers_keep_off_the_consumers_cpu_but_within_what_they_are_given(counting):
     def consume(cpu):
         os.sched_setaffinity(0, {cpu})
-        take(loader, 5000)  # More than is planned ahead.
+        for _ in range(3 * loader.step + 40):  # More than is read ahead.
+            next(loader)
+            time.sleep(0.0005)
 
     def run_on(cpu):
         with ThreadPoolExecutor() as pool:
@@ -81,24 +83,23 @@ def test_workers_keep_off_the_consumers_cpu_but_within_what_they_are_given(count
 )
 def test_workers_use_the_jobs_cpus_though_openmp_binds_the_main_thread(counting, setting, job):
     code = """
-        import os, sys
+        import os, sys, time
         os.sched_setaffinity(0, eval(sys.argv[2]))
         import tokenfeed
-        corpus = tokenfeed.Corpus(sys.argv[1], io="pread")
-        loader = tokenfeed.Loader(corpus, seq_len=1, batch_size=1, repeat=True)
-        for _ in range(9000):
+        loader = tokenfeed.Loader(tokenfeed.Corpus(sys.argv[1]), seq_len=1, batch_size=1, repeat=True)
+        for _ in range(40):
             next(loader)
+            time.sleep(0.005)
         os.chdir("/proc/self/task")
         ours = [id for id in os.listdir() if "tokenfeed-" in open(f"{id}/comm").read()]
         print([os.sched_getaffinity(int(id)) for id in [0, *ours]])
     """
     given = os.sched_getaffinity(0) if job == "all CPUs" else {max(os.sched_getaffinity(0))}
     env = {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads", "TOKENFEED_AFFINITY": setting}
-    main, *workers, deputy = eval(run_python(code, counting(9).shards[0].path, given, env=env))
+    main, *workers = eval(run_python(code, counting(9).shards[0].path, given, env=env))
     if len(main) > 1:
         pytest.skip("this torch's OpenMP does not bind the main thread")
     assert workers == [given - main if (setting, job) == ("1", "all CPUs") else main] * 2
-    assert deputy == main
 
 
 @pytest.mark.parametrize("cpus", [1, 2])

@@ -183,7 +183,7 @@ u64 run_case(const std::string& folder) {
     for (u64 i = 0; i < expander.size(); ++i) expander(i);
   }
 
-  const PrefetchOptions options{1 + up_to(3), 1 + up_to(8), up_to(1) == 0};
+  const PrefetchOptions options{1 + up_to(3), 1 + up_to(8), up_to(1) == 0, up_to(1) << up_to(20)};
   Prefetcher prefetcher(rows(), slicing, spec, options);
   const bool shrinks = up_to(7) == 0;
   const bool stops = up_to(7) == 0;

@@ -147,7 +147,8 @@ def test_rows_that_follow_one_another_share_a_request(server, tmp_path):
     shards.llmc(tmp_path / "a.bin", np.arange(32_000))
     loader = Loader(server.corpus(tmp_path), seq_len=100, batch_size=32)
     server.requests.clear()
-    assert len(list(loader)) == len(server.requests) == 10
+    assert len(list(loader)) == 10
+    assert len(server.requests) <= 5  # For 1 batch, 1, 2, 4 and the rest.
 
 
 @pytest.mark.parametrize(

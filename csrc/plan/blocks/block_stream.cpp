@@ -7,9 +7,24 @@
 #include "plan/blocks/dense.h"
 
 namespace tokenfeed {
+namespace {
+
+/// A read counts as at least this much, so that a limit on the bytes ahead also limits the reads.
+constexpr u64 kFewestBytes = 64 << 10;
+
+u64 cost_of(const Excerpt& excerpt) {
+  return std::max(excerpt.bytes(), excerpt.num_reads() * kFewestBytes);
+}
+
+}  // namespace
+
+// Mapped files leave nothing worth keeping, and their last blocks may not have been checked.
+BlockStream::~BlockStream() {
+  if (has_started_ && shelf_ != nullptr && corpus_.may_stall()) shelf_->put(std::move(open_));
+}
 
 std::unique_ptr<RowStream> BlockStream::clone(u64) const {
-  return std::make_unique<BlockStream>(corpus_, order_, is_dense_);
+  return std::make_unique<BlockStream>(corpus_, order_, is_dense_, shelf_);
 }
 
 void BlockStream::append_last(const Cursor& cursor, i32 source, Rows& out) {
@@ -17,70 +32,99 @@ void BlockStream::append_last(const Cursor& cursor, i32 source, Rows& out) {
   append(cursor, source, out, true);
 }
 
+// The run may end before those rows are taken, and the next would then need the round again.
 void BlockStream::release_before(const Cursor& cursor) {
-  open_.erase(open_.begin(), open_.lower_bound({cursor.epoch, cursor.group}));
-}
-
-BlockStream::OpenRound& BlockStream::round_at(const Cursor& cursor) {
-  const std::pair when(cursor.epoch, cursor.group);
-  if (const auto found = open_.find(when); found != open_.end()) return found->second;
-  OpenRound round{order_.rounds_at(cursor), order_.stretches_at(cursor), {}};
-  round.blocks.resize(round.stretches.size());
-  return open_.emplace(when, std::move(round)).first->second;
-}
-
-std::pair<BlockStream::Block&, u64> BlockStream::find(const Cursor& cursor) {
-  OpenRound& round = round_at(cursor);
-  const auto [lane, pass, width, passes_left] =
-      round.rounds.turn(cursor.group, cursor.group_row - 1);
-  if (round.blocks[lane] == nullptr) {
-    check_interrupt();
-    const u64 stretch = round.stretches[lane];
-    round.blocks[lane].reset(
-        new Block{order_.block_at(cursor, stretch), order_.passes_at(cursor, stretch)});
+  while (!open_.empty() && open_.begin()->first < std::pair(cursor.epoch, cursor.group) &&
+         open_.begin()->second.use_count() == 1) {
+    open_.erase(open_.begin());
   }
-  return {*round.blocks[lane], pass};
+}
+
+// It keeps the cursor's round and those after it, unless the cursor is far from them.
+void BlockStream::start_from_shelf(const Cursor& cursor) {
+  OpenRounds kept = shelf_->take();
+  auto next = kept.lower_bound({cursor.epoch, cursor.group});
+  if (next == kept.end() || next->first > std::pair(cursor.epoch, cursor.group + 1)) return;
+  for (u64 held = 0; next != kept.end() && (held += next->second->num_held) / 2 <= most_held_;) {
+    OpenRound& round = *open_.insert(*next++).first->second;
+    for (std::unique_ptr<Block>& block : round.blocks) {
+      if (block == nullptr || block->excerpt == nullptr) continue;
+      block->is_expected = block->has_come = false;
+      if (block->excerpt->has_failed() || block->excerpt->reads().boundaries < reads_boundaries_) {
+        round.num_held -= std::exchange(block, nullptr)->is_held;
+      }
+    }
+  }
+}
+
+BlockStream::Found BlockStream::find(const Cursor& cursor) {
+  if (!std::exchange(has_started_, true) && shelf_ != nullptr) start_from_shelf(cursor);
+  const std::pair when(cursor.epoch, cursor.group);
+  auto found = open_.find(when);
+  // A round from the shelf has another grid if new weights came before its epoch began.
+  if (found == open_.end() || found->second->grid != cursor.grid) {
+    const auto fresh = std::make_shared<OpenRound>(
+        OpenRound{cursor.grid, order_.rounds_at(cursor), order_.stretches_at(cursor), {}});
+    fresh->blocks.resize(fresh->stretches.size());
+    found = open_.insert_or_assign(when, fresh).first;
+  }
+  const std::shared_ptr<OpenRound>& round = found->second;
+  const Rounds::Turn turn = round->rounds.turn(cursor.group, cursor.group_row - 1);
+  std::unique_ptr<Block>& block = round->blocks[turn.lane];
+  if (block == nullptr) {
+    check_interrupt();
+    const u64 stretch = round->stretches[turn.lane];
+    block.reset(new Block{order_.block_at(cursor, stretch), order_.passes_at(cursor, stretch)});
+  }
+  return {round, *block, turn.pass};
 }
 
 u64 BlockStream::expect(const Cursor& cursor, bool is_in_use) {
   if (!corpus_.may_stall() || !(is_in_use || is_dense_)) return 0;
-  return fetch(cursor, find(cursor).first, is_in_use);
+  return fetch(cursor, find(cursor), is_in_use);
 }
 
-u64 BlockStream::fetch(const Cursor& cursor, Block& block, bool is_in_use) const {
-  // A block that is not in use is read only to pack it.
-  const bool is_due =
-      is_in_use ? !block.is_in_use : is_dense_ && !block.coming && block.packed.pieces.empty();
-  if (!is_due) return 0;
-  block.is_in_use = is_in_use;
-  const u64 replaced = block.coming ? block.coming->bytes() : 0;
-  const Reads reads{.ids = is_in_use, .boundaries = reads_boundaries_};
-  Range tokens = block.tokens;
-  // The token before a block tells whether a document starts with it.
-  if (is_dense_ && tokens.begin > 0) --tokens.begin;
-  std::vector<Range> parts;
-  order_.for_each_piece(cursor, tokens,
-                        [&](Piece part) { parts.push_back({part.start, part.end()}); });
-  return block.coming.emplace(corpus_, parts, reads).bytes() - replaced;
+u64 BlockStream::fetch(const Cursor& cursor, const Found& found, bool is_in_use) const {
+  if (!corpus_.may_stall()) return 0;
+  Block& block = found.block;
+  const bool is_to_hold = is_in_use && !block.is_held && found.round->num_held < most_held_;
+  if (is_to_hold || (is_dense_ && block.excerpt == nullptr && block.packed.pieces.empty())) {
+    auto excerpt = std::make_unique<Excerpt>(Reads{is_to_hold, reads_boundaries_});
+    const u32 group = excerpt->add_group(corpus_);
+    Range tokens = block.tokens;
+    // The token before a block tells whether a document starts with it.
+    if (is_dense_ && tokens.begin > 0) --tokens.begin;
+    order_.for_each_piece(cursor, tokens,
+                          [&](Piece part) { excerpt->add(group, {part.start, part.end()}); });
+    excerpt->start();
+    block.excerpt = std::move(excerpt);
+    block.is_held = is_to_hold;
+    block.is_expected = block.has_come = false;
+    found.round->num_held += is_to_hold;
+  }
+  return block.excerpt && !std::exchange(block.is_expected, true) ? cost_of(*block.excerpt) : 0;
 }
 
 void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
-  const auto [block, pass] = find(cursor);
-  fetch(cursor, block, is_in_use);
-  if (block.coming) {
-    block.excerpt = block.coming->take();
-    out.count_fetched(block.coming->bytes());
-    block.coming.reset();
+  const Found found = find(cursor);
+  const auto& [round, block, pass] = found;
+  fetch(cursor, found, is_in_use);
+  if (block.excerpt != nullptr && !block.has_come) {
+    block.excerpt->wait();
+    block.has_come = true;
+    out.count_fetched(cost_of(*block.excerpt));
   }
+  const Corpus& corpus = block.excerpt != nullptr ? block.excerpt->corpus(0) : corpus_;
   if (is_dense_ && block.packed.pieces.empty()) {
-    const Packed packed = pack_block(block.excerpt ? *block.excerpt : corpus_, block.tokens);
+    const Packed packed = pack_block(corpus, block.tokens);
     block.packed.pieces.reserve(packed.pieces.size());
     block.packed.row_starts.reserve(packed.num_rows());
     for (u64 i = 0; i < packed.num_rows(); ++i) block.packed.add_row(packed.row(block.passes(i)));
   }
-  if (!block.is_in_use) block.excerpt.reset();
+  if (!block.is_held) block.excerpt.reset();
 
-  out.add_row({source, cursor.epoch, cursor.row - 1}, block.excerpt);
+  out.add_row({source, cursor.epoch, cursor.row - 1},
+              block.is_held ? std::shared_ptr<const Corpus>(round, &corpus) : nullptr);
   if (is_dense_) return out.add_pieces(block.packed.row(pass));
   const u64 start = block.tokens.begin + block.passes(pass) * seq_len_;
   order_.for_each_piece(cursor, {start, std::min(start + seq_len_, block.tokens.end)},
@@ -118,7 +162,7 @@ Tally BlockStream::audit() {
   };
   std::vector<Count> counts(rounds.lanes());
   corpus_.read_each(counts.size(), [&](u64 stretch) {
-    BlockStream packer(corpus_, order_, true);
+    BlockStream packer(corpus_, order_, true, nullptr);
     auto& [cuts, first_edge, last_edge] = counts[stretch];
     for (u64 index = 0; index < rounds.size(); ++index) {
       check_interrupt();

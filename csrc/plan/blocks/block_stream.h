@@ -1,25 +1,24 @@
 #pragma once
 
-#include <map>
 #include <memory>
 
-#include "corpus/excerpt.h"
-#include "plan/blocks/block_order.h"
-#include "plan/packed.h"
+#include "plan/blocks/open_rounds.h"
 #include "plan/row_stream.h"
 
 namespace tokenfeed {
 
 /// The rows of one corpus in order 2. A block is planned, and read if its files may stall, only
 /// when one of its rows is expected or asked for. It is then kept until `release_before` drops its
-/// round.
+/// round. What is left at the end goes to `shelf`, from which the next stream starts.
 class BlockStream final : public RowStream {
  public:
-  BlockStream(Corpus corpus, const BlockOrder& order, bool is_dense)
-      : corpus_(std::move(corpus)), order_(order), is_dense_(is_dense) {}
-  BlockStream(const Corpus& corpus, const Order& order, std::string_view name, u64 most_lanes)
+  BlockStream(Corpus corpus, const BlockOrder& order, bool is_dense, std::shared_ptr<Shelf> shelf)
+      : corpus_(std::move(corpus)), order_(order), is_dense_(is_dense), shelf_(std::move(shelf)) {}
+  BlockStream(const Corpus& corpus, const Order& order, std::string_view name, u64 most_lanes,
+              std::shared_ptr<Shelf> shelf)
       : BlockStream(corpus, {corpus.size(), order, name, most_lanes},
-                    order.packing == Packing::kDense) {}
+                    order.packing == Packing::kDense, std::move(shelf)) {}
+  ~BlockStream() override;
 
   const BlockOrder& order() const { return order_; }
 
@@ -40,29 +39,26 @@ class BlockStream final : public RowStream {
   /// Says that the rows will be cut where documents end, so that boundaries come with each block.
   void expect_boundaries() { reads_boundaries_ = true; }
 
-  /// Frees the blocks of the rounds before the cursor's.
+  /// Says that only a batch or two will be read, which must not disturb the blocks on the shelf.
+  void expect_little() { shelf_.reset(); }
+
+  /// Of each round, at most so many blocks are held. The rows of any others are read one by one.
+  void hold_at_most(u64 blocks) { most_held_ = blocks; }
+
+  /// Frees the blocks of the rounds before the cursor's, once their rows have been filled.
   void release_before(const Cursor& cursor);
 
  private:
-  struct Block {
-    Range tokens;
-    PassOrder passes;
-    bool is_in_use = false;
-    std::optional<Excerpt> coming = {};
-    std::shared_ptr<const Corpus> excerpt = nullptr;  ///< Null if the files are read in place.
-    Packed packed = {};  ///< For the dense packing: the row of each pass.
+  /// Where the row lies that a cursor has just moved past.
+  struct Found {
+    const std::shared_ptr<OpenRound>& round;
+    Block& block;
+    u64 pass;
   };
 
-  struct OpenRound {
-    Rounds rounds;
-    std::vector<u32> stretches;                  ///< For each lane.
-    std::vector<std::unique_ptr<Block>> blocks;  ///< For each lane; null until it is needed.
-  };
-
-  OpenRound& round_at(const Cursor& cursor);
-  /// The block of the row that the cursor has just moved past, and that row's pass.
-  std::pair<Block&, u64> find(const Cursor& cursor);
-  u64 fetch(const Cursor& cursor, Block& block, bool is_in_use) const;
+  void start_from_shelf(const Cursor& cursor);
+  Found find(const Cursor& cursor);
+  u64 fetch(const Cursor& cursor, const Found& found, bool is_in_use) const;
   Packed pack_block(const Corpus& corpus, Range block);
 
   Corpus corpus_;
@@ -70,7 +66,10 @@ class BlockStream final : public RowStream {
   u64 seq_len_ = order_.seq_len();
   bool is_dense_;
   bool reads_boundaries_ = is_dense_;
-  std::map<std::pair<u64, u64>, OpenRound> open_;  ///< By epoch and round.
+  std::shared_ptr<Shelf> shelf_;
+  u64 most_held_ = kUnlimited;
+  OpenRounds open_;
+  bool has_started_ = false;
   Scratch scratch_;
   std::vector<u64> edges_;  ///< Those in the block that was packed last, and at its end.
 };

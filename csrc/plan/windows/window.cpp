@@ -4,9 +4,17 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
+#include "io/hints.h"
 #include "plan/permutation.h"
 
 namespace tokenfeed {
+namespace {
+
+// How many chunks are read in one step. Until it ends, each of their documents takes 8 bytes.
+constexpr u64 kLocalChunks = 8;
+constexpr u64 kDistantChunks = 256;
+
+}  // namespace
 
 WindowPlanner::WindowPlanner(const Corpus& corpus, const Order& order, std::string_view name)
     : corpus_(corpus),
@@ -71,17 +79,17 @@ std::vector<Range> WindowPlanner::chunks_of(u64 window) const {
 template <class Item, class Find>
 std::vector<Item> WindowPlanner::gather(u64 window, Window& planned, Find find) {
   const std::vector<Range> chunks = chunks_of(window);
-  // Shuffled chunks are scattered, so announce them. Consecutive ones the kernel reads ahead by
-  // itself.
-  if (order_.shuffle) {
-    for (const Range& chunk : chunks) finder_.expect(chunk);
-  }
-  std::vector<std::invoke_result_t<Find, Range>> found(chunks.size());
-  corpus_.read_each(chunks.size(), [&](u64 i) { found[i] = find(chunks[i]); });
+  // Shuffled chunks are scattered. Consecutive ones the kernel reads ahead by itself.
+  Hints hints(order_.shuffle ? chunks.size() : 0, corpus_.is_local());
   std::vector<Item> items;
   items.reserve(last_items_ + last_items_ / 8);
-  for (u64 i = 0; i < chunks.size(); ++i)
-    collect(chunks[i], std::exchange(found[i], {}), items, planned);
+  const u64 step = corpus_.is_distant() ? kDistantChunks : kLocalChunks;
+  for (u64 first = 0; first < chunks.size(); first += step) {
+    hints.before(first, [&](u64 i) { finder_.expect(chunks[i]); });
+    std::vector<std::invoke_result_t<Find, Range>> found(std::min(step, chunks.size() - first));
+    corpus_.read_each(found.size(), [&](u64 i) { found[i] = find(chunks[first + i]); });
+    for (u64 i = 0; i < found.size(); ++i) collect(chunks[first + i], found[i], items, planned);
+  }
   last_items_ = items.size();
   if (order_.shuffle) shuffle(std::span(items), piece_key_.with(window));
   return items;

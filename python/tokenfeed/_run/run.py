@@ -14,6 +14,8 @@ Batch: TypeAlias = dict[str, Any]
 Filled: TypeAlias = tuple[Batch, int, int, float, int, int]
 
 _BYTES_AHEAD = 8 << 20
+# How much is read at a time; see csrc/prefetch/bundle.h. The rows don't depend on it.
+_BUNDLE_BYTES = 8 << 20
 
 
 class Run(_core.Run):
@@ -47,7 +49,7 @@ class Run(_core.Run):
                 f"{depth} batches made ahead would take {ahead:,} bytes, more than this machine "
                 "has. Lower prefetch, num_threads or batch_size."
             )
-        super().__init__(rows, slicing, spec, keys, num_threads, depth, lent, torch)
+        super().__init__(rows, slicing, spec, keys, num_threads, depth, lent, _BUNDLE_BYTES, torch)
 
     def __iter__(self) -> Iterator[Filled]:
         return self

@@ -38,6 +38,7 @@ class Supply:
         try:
             batch, rows, tokens, waited, width, found = self._feed.next(tracker.step, self._ahead)
         except StopIteration:
+            tracker.stream.native.free_blocks()
             hazards.warn()
             raise
         if hazards.may_lose or found & hazards.unsaid:
@@ -79,6 +80,7 @@ class Supply:
                 self._feed.stop()  # Again, as that thread may have been starting a run just then.
             finally:
                 self.tracker.lock.release()
+        self.tracker.stream.native.free_blocks()
 
     def _ahead(self, _: int) -> Run:
         tracker = self.tracker

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+
+#include "base/fork.h"
+#include "corpus/excerpt.h"
+#include "plan/blocks/block_order.h"
+#include "plan/packed.h"
+
+namespace tokenfeed {
+
+/// A block that a rank has met.
+struct Block {
+  Range tokens;
+  PassOrder passes;
+  /// Null if the files can't stall. Unless `is_held`, it serves only to pack the block.
+  std::unique_ptr<Excerpt> excerpt = nullptr;
+  bool is_held = false;  ///< Whether the block's rows are read from `excerpt`.
+  /// Whether this run has counted the excerpt among those that are coming, and those that have
+  /// come.
+  bool is_expected = false, has_come = false;
+  Packed packed = {};  ///< For the dense packing: the row of each pass.
+};
+
+struct OpenRound {
+  Grid grid;
+  Rounds rounds;
+  std::vector<u32> stretches;                  ///< For each lane.
+  std::vector<std::unique_ptr<Block>> blocks;  ///< For each lane; null until it is needed.
+  u64 num_held = 0;
+};
+
+/// By epoch and round. A row that is read from a block shares its round.
+using OpenRounds = std::map<std::pair<u64, u64>, std::shared_ptr<OpenRound>>;
+
+/// Keeps a source's blocks from the end of one run for the next, so that new weights or a nearby
+/// seek fetch nothing again. Any thread may use it. It takes no lock, so a forked child can go on.
+class Shelf {
+ public:
+  ~Shelf() { take(); }
+
+  void put(OpenRounds rounds) { delete kept_.exchange(new Kept{std::move(rounds), {}}); }
+
+  /// A forked child gets nothing, as it lacks the threads that were fetching.
+  OpenRounds take() {
+    const std::unique_ptr<Kept> kept(kept_.exchange(nullptr));
+    return kept && !kept->process.is_inherited() ? std::move(kept->rounds) : OpenRounds();
+  }
+
+ private:
+  struct Kept {
+    OpenRounds rounds;
+    ProcessMark process;
+  };
+
+  std::atomic<Kept*> kept_ = nullptr;
+};
+
+}  // namespace tokenfeed
