@@ -14,7 +14,7 @@ constexpr u64 kLongestPlainGap = 2048;
 /// that takes at most `kMostWaste` times the tokens that are wanted.
 constexpr u64 kLongestSelectedGap = 1 << 16;
 constexpr u64 kMostWaste = 4;
-/// Longer parts are cut, so that several threads can read them. A block is shorter.
+/// A longer part of a distant file is cut, so that several threads can read it. A block is shorter.
 constexpr u64 kLongestCopy = 1 << 20;
 /// Each read of a distant file is a job of its own. Other reads are shared among a few jobs.
 constexpr u64 kLocalJobs = 4;
@@ -101,7 +101,8 @@ void Excerpt::list_copies_of(const Corpus& corpus, std::span<Part> parts) {
     }
     for (u64 at = merged.begin; at < merged.end;) {
       const Extent found = corpus.locate_in_base({at, merged.end});
-      const u64 size = found.tokens.size() / ceil_div(found.tokens.size(), kLongestCopy);
+      const u64 cuts = found.shard.is_distant ? ceil_div(found.tokens.size(), kLongestCopy) : 1;
+      const u64 size = found.tokens.size() / cuts;
       at += size;
       copies.push_back({&found.shard,
                         {found.tokens.begin, found.tokens.begin + size},

@@ -8,8 +8,8 @@
 namespace tokenfeed {
 namespace {
 
-/// How many planned pieces the sources of a blend may hold in all. They take 128 MiB, and the lists
-/// of where their rows start come on top.
+/// How many planned pieces the sources of a blend may hold in all. They take up to 160 MiB, and the
+/// lists of where their rows start come on top.
 constexpr u64 kBlendPieces = u64{1} << 23;
 constexpr u64 kFewestPieces = 256;
 

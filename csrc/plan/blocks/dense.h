@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/packed.h"
+#include "plan/blocks/packed.h"
 
 namespace tokenfeed {
 

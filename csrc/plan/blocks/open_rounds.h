@@ -7,7 +7,7 @@
 #include "base/fork.h"
 #include "corpus/excerpt.h"
 #include "plan/blocks/block_order.h"
-#include "plan/packed.h"
+#include "plan/blocks/packed.h"
 
 namespace tokenfeed {
 

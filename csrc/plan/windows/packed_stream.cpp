@@ -79,7 +79,7 @@ class PackedStream final : public RowStream {
 
   void trim() override {
     if (counted_ &&
-        counted_->second.packed.pieces.size() + held_rows_.pieces.size() > piece_budget_) {
+        counted_->second.packed.items.size() + held_rows_.packed.items.size() > piece_budget_) {
       counted_.reset();
     }
   }
@@ -87,14 +87,21 @@ class PackedStream final : public RowStream {
   void append_last(const Cursor& cursor, i32 source, Rows& out) override {
     const u64 index = cursor.group_row - 1;
     if (held_.epoch != cursor.epoch || held_.group != cursor.group ||
-        !Range{held_.group_row, held_.group_row + held_rows_.num_rows()}.contains(index)) {
+        !Range{held_.group_row, held_.group_row + held_rows_.packed.num_rows()}.contains(index)) {
       hold_from({cursor.epoch, cursor.row - 1, cursor.group, index});
     }
-    const u64 i = index - held_.group_row;
-    const Range document = held_cropped_.empty() ? Range{} : held_cropped_[i];
+    const std::span<const PieceTable::Id> ids = held_rows_.packed.row(index - held_.group_row);
+    Range document;
+    if (const Piece first = held_rows_.pieces[ids[0]];
+        first.continues && !held_rows_.cropped.empty()) {
+      document = *std::ranges::lower_bound(held_rows_.cropped, first.start, {}, &Range::begin);
+    }
     out.add_row(
         {.source = source, .epoch = cursor.epoch, .number = cursor.row - 1, .cropped = document});
-    if (document.size() == 0) return out.add_pieces(held_rows_.row(i));
+    if (document.size() == 0) {
+      for (const PieceTable::Id id : ids) out.add_piece(held_rows_.pieces[id]);
+      return;
+    }
     const u64 seq_len = shared_->order.seq_len;
     const u64 start = document.begin + below(key("crops", cursor.epoch).bits(document.begin),
                                              document.size() - seq_len + 1);
@@ -107,7 +114,8 @@ class PackedStream final : public RowStream {
       const Window planned = plan(window);
       const Tally& part = planned.tally;
       if (shared_->corpus.exclusions() != nullptr) {
-        for (const Piece& piece : planned.packed.pieces) {
+        for (const PieceTable::Id id : planned.packed.items) {
+          const Piece piece = planned.pieces[id];
           total.excluded_tokens += shared_->corpus.count_excluded({piece.start, piece.end()});
         }
       }
@@ -166,6 +174,7 @@ class PackedStream final : public RowStream {
   /// the window is planned again for the next part.
   void hold_from(const Cursor& first) {
     const u64 window = window_at(first);
+    held_rows_ = {};
     Window planned;
     if (counted_ && counted_->first == window) {
       planned = std::move(counted_->second);
@@ -173,11 +182,11 @@ class PackedStream final : public RowStream {
     } else {
       planned = plan(window);
     }
-    const Packed& packed = planned.packed;
+    const Grouped<PieceTable::Id>& packed = planned.packed;
     if (piece_budget_ != kUnlimited) counted_.reset();
 
-    std::vector<u64> order(packed.num_rows());
-    std::iota(order.begin(), order.end(), u64{0});
+    std::vector<u32> order(packed.num_rows());
+    std::iota(order.begin(), order.end(), u32{0});
     if (shared_->order.shuffle) {
       shuffle(std::span(order), key("rows", first.epoch).with(window));
     } else if (shared_->order.packing == Packing::kBestFit) {
@@ -185,22 +194,19 @@ class PackedStream final : public RowStream {
       shuffle(std::span(order), Key().with(window));
     }
 
-    Packed rows;
-    rows.pieces.reserve(std::min(packed.pieces.size(), piece_budget_));
+    Grouped<PieceTable::Id> rows{.items = {}, .per_row = packed.per_row};
+    rows.items.reserve(std::min(packed.items.size(), piece_budget_));
     for (u64 i = first.group_row; i < order.size(); ++i) {
-      const std::span<const Piece> pieces = packed.row(order[i]);
-      if (i > first.group_row && rows.pieces.size() + pieces.size() > piece_budget_) break;
-      rows.add_row(pieces);
+      const std::span<const PieceTable::Id> ids = packed.row(order[i]);
+      if (i > first.group_row && rows.items.size() + ids.size() > piece_budget_) break;
+      if (!packed.row_starts.empty())
+        rows.row_starts.push_back(static_cast<u32>(rows.items.size()));
+      rows.items.insert(rows.items.end(), ids.begin(), ids.end());
     }
-    held_cropped_.assign(planned.cropped.empty() ? 0 : rows.num_rows(), {});
-    for (u64 i = 0; i < held_cropped_.size(); ++i) {
-      if (const Piece& piece = rows.row(i)[0]; piece.continues) {
-        held_cropped_[i] =
-            *std::ranges::lower_bound(planned.cropped, piece.start, {}, &Range::begin);
-      }
-    }
+    planned.pieces.keep_only(rows.items);
+    planned.packed = std::move(rows);
     held_ = first;
-    held_rows_ = std::move(rows);
+    held_rows_ = std::move(planned);
   }
 
   std::shared_ptr<Shared> shared_;
@@ -211,8 +217,7 @@ class PackedStream final : public RowStream {
   /// again.
   std::optional<std::pair<u64, Window>> counted_;
   Cursor held_;  ///< The cursor just before the first of `held_rows_`.
-  Packed held_rows_;
-  std::vector<Range> held_cropped_;  ///< Each one's `Row::cropped`; or empty if none is cropped.
+  Window held_rows_;
 };
 
 }  // namespace

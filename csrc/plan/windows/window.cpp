@@ -27,7 +27,7 @@ WindowPlanner::WindowPlanner(const Corpus& corpus, const Order& order, std::stri
 
 Window WindowPlanner::plan(u64 window) {
   Window planned;
-  Packed& packed = planned.packed;
+  Grouped<Id>& packed = planned.packed;
   if (corpus_.has_pairs()) {
     const auto find = [&](Range chunk) {
       check_interrupt();
@@ -35,13 +35,15 @@ Window WindowPlanner::plan(u64 window) {
       corpus_.find_pairs(chunk, pairs);
       return pairs;
     };
-    packed = pack_pairs(gather<Sides>(window, planned, find));
+    packed = pack_pairs(gather<Sides>(window, planned, find), planned.pieces);
   } else {
     const auto find = [&](Range chunk) { return finder_.edges_around(chunk); };
-    packed = pack(order_.packing, gather<Piece>(window, planned, find), order_.seq_len,
-                  order_.pad_segments_to);
+    const auto slots = [&](Id id) {
+      return round_up(planned.pieces.length_of(id), order_.pad_segments_to);
+    };
+    packed = pack(order_.packing, gather<Id>(window, planned, find), order_.seq_len, slots);
   }
-  for (const Piece& piece : packed.pieces) planned.tally.tokens += piece.length;
+  for (const Id id : packed.items) planned.tally.tokens += planned.pieces.length_of(id);
   planned.tally.rows = packed.num_rows();
   return planned;
 }
@@ -81,6 +83,7 @@ std::vector<Item> WindowPlanner::gather(u64 window, Window& planned, Find find) 
   const std::vector<Range> chunks = chunks_of(window);
   // Shuffled chunks are scattered. Consecutive ones the kernel reads ahead by itself.
   Hints hints(order_.shuffle ? chunks.size() : 0, corpus_.is_local());
+  planned.pieces = PieceTable(chunks.size());
   std::vector<Item> items;
   items.reserve(last_items_ + last_items_ / 8);
   const u64 step = corpus_.is_distant() ? kDistantChunks : kLocalChunks;
@@ -89,24 +92,25 @@ std::vector<Item> WindowPlanner::gather(u64 window, Window& planned, Find find) 
     std::vector<std::invoke_result_t<Find, Range>> found(std::min(step, chunks.size() - first));
     corpus_.read_each(found.size(), [&](u64 i) { found[i] = find(chunks[first + i]); });
     for (u64 i = 0; i < found.size(); ++i) collect(chunks[first + i], found[i], items, planned);
+    if (items.size() >= PieceTable::kMostPieces / 4) {
+      throw ConfigError("seq_len is ", order_.seq_len,
+                        ", at which too many of these documents are packed at a time. Lower it, or "
+                        "use packing=\"dense\".");
+    }
   }
   last_items_ = items.size();
   if (order_.shuffle) shuffle(std::span(items), piece_key_.with(window));
   return items;
 }
 
-void WindowPlanner::collect(Range chunk, const std::vector<u64>& edges, std::vector<Piece>& pieces,
+void WindowPlanner::collect(Range chunk, const std::vector<u64>& edges, std::vector<Id>& pieces,
                             Window& window) {
   const u64 seq_len = order_.seq_len;
   const auto add_piece = [&](u64 start, Range document) {
     const u64 length = std::min(seq_len, document.end - start);
-    // The piece is built inside the vector. Copying a local one would stall the CPU until the
-    // writes to its members had finished.
-    Piece& piece = pieces.emplace_back();
-    piece.start = start;
-    piece.length = static_cast<u32>(length);
-    piece.continues = start + length < document.end;
-    piece.is_tail = start > document.begin;
+    const Piece piece{start, static_cast<u32>(length),
+                      start + length<document.end, start> document.begin};
+    pieces.push_back(window.pieces.add(piece, chunk.begin));
   };
   for (u64 i = 0; i + 1 < edges.size(); ++i) {
     const Range document{edges[i], edges[i + 1]};
@@ -137,7 +141,7 @@ void WindowPlanner::collect(Range chunk, const std::vector<u64>& edges, std::vec
   }
 }
 
-void WindowPlanner::collect(Range, const std::vector<Pair>& found, std::vector<Sides>& pairs,
+void WindowPlanner::collect(Range chunk, const std::vector<Pair>& found, std::vector<Sides>& pairs,
                             Window& window) {
   for (const Pair& pair : found) {
     const std::array<u64, 2> kept = kept_of(pair);
@@ -147,7 +151,7 @@ void WindowPlanner::collect(Range, const std::vector<Pair>& found, std::vector<S
     const auto is_only_prompt = [&](const Piece& each) {
       return each.continues && each.length <= std::max(pair.prompt_length, 1u);
     };
-    const Sides sides{side(0, pair.start), side(1, pair.start + pair.lengths[0])};
+    const std::array sides{side(0, pair.start), side(1, pair.start + pair.lengths[0])};
     if (const u64 cut = pair.size() - sides[0].length - sides[1].length; cut > 0) {
       const Range whole{pair.start, pair.start + pair.size()};
       if (order_.overflow == Overflow::kError || order_.overflow == Overflow::kSplit) {
@@ -164,7 +168,8 @@ void WindowPlanner::collect(Range, const std::vector<Pair>& found, std::vector<S
       }
       window.tally.truncated_tokens += cut;
     }
-    pairs.push_back(sides);
+    pairs.push_back(
+        {window.pieces.add(sides[0], chunk.begin), window.pieces.add(sides[1], chunk.begin)});
   }
 }
 
@@ -182,20 +187,19 @@ std::array<u64, 2> WindowPlanner::kept_of(const Pair& pair) const {
   return {first, std::min<u64>(rejected, row - round_up(first, multiple))};
 }
 
-Packed WindowPlanner::pack_pairs(const std::vector<Sides>& pairs) const {
-  // The packer sees each pair as one piece, with the pair's index for a start.
-  std::vector<Piece> items;
-  for (const auto& [chosen, rejected] : pairs) {
-    const u64 slots = round_up(chosen.length, order_.pad_segments_to) + rejected.length;
-    items.push_back({items.size(), static_cast<u32>(slots)});
-  }
-  const Packed placed =
-      pack(order_.packing, std::move(items), order_.seq_len, order_.pad_segments_to);
-  Packed packed;
-  for (const u64 start : placed.row_starts) packed.row_starts.push_back(2 * start);
-  for (const Piece& item : placed.pieces) {
-    std::ranges::copy(pairs[item.start], std::back_inserter(packed.pieces));
-  }
+Grouped<PieceTable::Id> WindowPlanner::pack_pairs(std::vector<Sides> pairs,
+                                                  const PieceTable& pieces) const {
+  const u64 multiple = order_.pad_segments_to;
+  const auto slots = [&](const Sides& sides) {
+    return round_up(pieces.length_of(sides[0]), multiple) +
+           round_up(pieces.length_of(sides[1]), multiple);
+  };
+  const Grouped<Sides> placed = pack(order_.packing, std::move(pairs), order_.seq_len, slots);
+  Grouped<Id> packed{{}, placed.row_starts, 2};
+  for (u32& start : packed.row_starts) start *= 2;
+  packed.items.reserve(2 * placed.items.size());
+  for (const Sides& sides : placed.items)
+    std::ranges::copy(sides, std::back_inserter(packed.items));
   return packed;
 }
 

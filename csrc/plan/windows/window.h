@@ -3,22 +3,20 @@
 #include <string>
 
 #include "corpus/documents.h"
-#include "plan/packed.h"
 #include "plan/row_stream.h"
+#include "plan/windows/packers.h"
+#include "plan/windows/piece_table.h"
 
 namespace tokenfeed {
 
 struct Window {
-  Packed packed;
+  PieceTable pieces;
+  Grouped<PieceTable::Id> packed;
   Tally tally;
   std::optional<Range> first_loss;  ///< A document that was truncated or dropped.
   /// The documents to crop, in order. Each has a row in `packed`, as if it were truncated.
   std::vector<Range> cropped;
 };
-
-/// Groups whole pieces into rows. No piece may be empty or longer than `seq_len`. Each takes room
-/// for its length rounded up to a `multiple`.
-Packed pack(Packing packing, std::vector<Piece> pieces, u64 seq_len, u64 multiple);
 
 /// Divides a corpus into windows, and packs any one window by itself, the same way in every epoch.
 ///
@@ -40,19 +38,19 @@ class WindowPlanner {
   std::string describe_overflow(Range document) const;
 
  private:
-  using Sides = std::array<Piece, 2>;  ///< A preference pair: chosen, then rejected.
+  using Id = PieceTable::Id;
+  using Sides = std::array<Id, 2>;  ///< A preference pair: chosen, then rejected.
 
   std::vector<Range> chunks_of(u64 window) const;
   /// `find(chunk)` reads the chunk's edges or pairs, which `collect` then turns into items.
   template <class Item, class Find>
   std::vector<Item> gather(u64 window, Window& planned, Find find);
-  void collect(Range chunk, const std::vector<u64>& edges, std::vector<Piece>& pieces,
-               Window& window);
+  void collect(Range chunk, const std::vector<u64>& edges, std::vector<Id>& pieces, Window& window);
   void collect(Range chunk, const std::vector<Pair>& found, std::vector<Sides>& pairs,
                Window& window);
 
   std::array<u64, 2> kept_of(const Pair& pair) const;
-  Packed pack_pairs(const std::vector<Sides>& pairs) const;
+  Grouped<Id> pack_pairs(std::vector<Sides> pairs, const PieceTable& pieces) const;
 
   Corpus corpus_;
   Order order_;
