@@ -1,6 +1,5 @@
 // The limit: a loader's reads and writes in a bare loop on one thread, into one reused batch.
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <cstdint>
@@ -46,19 +45,6 @@ void read_rows(const std::int64_t (*reads)[2], std::int64_t count, std::int64_t 
       batch->write(i * each + row, tokens.data() + row * batch->seq_len);
     }
   }
-}
-
-/// Opens each llm.c shard and reads its header. Returns the sum of their token counts.
-std::int64_t headers(const char* const* paths, std::int64_t count) {
-  std::int64_t tokens = 0;
-  for (std::int64_t i = 0; i < count; ++i) {
-    std::int32_t header[256];
-    const int file = open(paths[i], O_RDONLY);
-    if (pread(file, header, sizeof header, 0) != sizeof header) std::abort();
-    close(file);
-    tokens += header[2];
-  }
-  return tokens;
 }
 
 /// Finds every EOS and widens every token. Returns how many documents ended.

@@ -113,7 +113,7 @@ def concat(data: Data) -> Result:
     title = "Shuffled concat: 250M uint16 tokens, 8 x 2,048, int64 inputs and targets"
     result = race(data, title, contenders)
     result.expect_ratio("tokenfeed", "limit", "at least", 0.9)
-    result.expect_ratio("tokenfeed", "NumPy", "at least", 1.5)
+    result.expect_ratio("tokenfeed", "NumPy", "at least", 2)
     result.expect_ratio("compat.megatron", "megatron-core", "at least", 40)
     return result
 

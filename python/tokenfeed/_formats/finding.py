@@ -114,12 +114,12 @@ class Search:
         name, is_named = path.rpartition("/")[2].lower(), path in self._named
         if self._given_masks and real_path(path) in self._given_masks:
             return False
-        if _MASK_WORD.search(name) and self._holds_only_flags(path):
+        if "mask" in name and _MASK_WORD.search(name) and self._holds_only_flags(path):
             self._masks.append(path)
             return False
         if name.endswith(registry.SUFFIXES):
             is_other = name.endswith(".idx.npy") or (name == "tokenizer.bin" and not is_named)
-            return not (is_other or registry.COMPANION.fullmatch(name))
+            return not (is_other or (name.endswith(".npy") and registry.COMPANION.fullmatch(name)))
         if _NEVER_TOKENS.fullmatch(name) or names.is_stray(name):
             self._others += [path] * (is_named and self.are_bytes)
             return False
@@ -144,11 +144,13 @@ class Search:
         """The shards among `matches`. If any has a shard's suffix, all must have."""
         storage, known = self.storage, set(matches)
         ours = [
-            m for m in matches if registry.shard_of(m) in known or not _is_foreign_index(storage, m)
+            shard
+            for match in matches
+            if (shard := registry.shard_of(match)) in known or not _is_foreign_index(storage, match)
         ]
         files = [
             path
-            for path in dict.fromkeys(sorted(map(registry.shard_of, ours)))
+            for path in dict.fromkeys(sorted(ours))
             if not storage.is_folder(path) and self._holds_tokens(path)
         ]
         shards = [path for path in files if path.lower().endswith(registry.SUFFIXES)] or files

@@ -85,7 +85,8 @@ class Format:
     # The core's parser for a user who passes format=name. Empty if users can't pass that name.
     parser: ClassVar[str] = ""
     suffix: ClassVar[str] = ".bin"  # How the names of its shards end.
-    companions: ClassVar[str] = ""  # A regular expression for the names of its other files.
+    # A regular expression for the names of its other files. A .bin or .ds file is never one.
+    companions: ClassVar[str] = ""
     # How the name of a shard's index ends, such as ".idx". An index stands for its shard, so a
     # shard that has gone missing is an error, and not a silent gap in the data.
     index_suffix: ClassVar[str] = ""
@@ -101,6 +102,10 @@ class Format:
         self.storage, self.stated, self.dtype, self.indexes = storage, stated, dtype, indexes
         # `self.once(read, folder)` calls `read(storage, folder)` once for all the folder's shards.
         self.once = functools.cache(lambda read, folder: read(storage, folder))
+
+    def may_be_in(self, folder: str) -> bool:
+        """False spares each of the folder's shards a call of `claims`. It ends in a slash."""
+        return self.storage.may_hold(folder, self.suffix)
 
     def claims(self, path: str) -> bool:
         """Whether the shard may be of this format, so that `describe` should be called."""

@@ -128,6 +128,10 @@ class IndexFinder:
         self._storage, self.folder = storage, folder
         self.unfit: list[str] = []
 
+    def may_be_for(self, folder: str) -> bool:
+        """False if none of the shards in `folder`, which ends in a slash, has an index."""
+        return self.folder is not None or self._storage.may_hold(folder, SUFFIX)
+
     def find(self, shard: str, delimiter: int | None, table: str | None = None) -> Index | None:
         if self.folder is None and not self._storage.is_file(shard + SUFFIX):
             return None

@@ -63,6 +63,9 @@ class Litdata(Format):
     name = parser = "litdata"
     marks: ClassVar = {INDEX: {"chunks", "config"}}
 
+    def may_be_in(self, folder: str) -> bool:
+        return self.storage.may_hold(folder, INDEX)
+
     def claims(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
         return name.startswith("chunk-") and self.once(self.owns, folder)

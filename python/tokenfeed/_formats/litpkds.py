@@ -6,13 +6,17 @@ know from us is whether a file is the last.
 
 from tokenfeed._formats.format import Format, ShardFiles
 
+_NEXT_DIGIT = {str(digit): digit + 1 for digit in range(9)}
+
 
 class Litpkds(Format):
     name = parser = "litpkds"
 
     def describe(self, files: ShardFiles) -> None:
-        stem = files.path.removesuffix(".bin")
-        series = stem.rstrip("0123456789")
-        if stem != files.path and (number := stem[len(series) :]).strip("9"):
-            successor = series + str(int(number) + 1).zfill(len(number)) + ".bin"
+        stem = (path := files.path).removesuffix(".bin")
+        head = stem.rstrip(
+            "9"
+        )  # Counting on from a_0199 changes the 1, and the nines become zeros.
+        if stem != path and (digit := _NEXT_DIGIT.get(head[-1:])):
+            successor = f"{head[:-1]}{digit}{'0' * (len(stem) - len(head))}.bin"
             files.ends_series = not self.storage.is_file(successor)

@@ -9,6 +9,9 @@ class Megatron(Format):
     # The last two patterns match the arrays that Megatron caches beside the data.
     companions = r".*\.idx|.*_indexmap_.*_idx\.npy|.*-(gpt|blended)dataset-.*_index\.npy"
 
+    def may_be_in(self, folder: str) -> bool:
+        return self.storage.may_hold(folder, self.index_suffix)
+
     def describe(self, files: ShardFiles) -> None:
         index = files.path.removesuffix(".bin") + ".idx"
         if self.stated or self.storage.exists(index):

@@ -17,9 +17,10 @@ _SIGNED = {b"\2": "int8", b"\3": "int16", b"\4": "int32", b"\5": "int64"}
 
 def labels_of(storage: Storage, path: str) -> str | None:
     """The file of labels that lies beside a shard, if there is one."""
+    if not path.endswith(_TOKENS):
+        return None
     labels = path.removesuffix(_TOKENS) + _LABELS
-    is_there = path.endswith(_TOKENS) and storage.is_file(labels)
-    return labels if is_there and is_labels(storage, labels) else None
+    return labels if storage.is_file(labels) and is_labels(storage, labels) else None
 
 
 def is_labels(storage: Storage, path: str) -> bool:

@@ -111,6 +111,15 @@ class Describer:
             # Skip the formats that have no `describe` of their own, as asking them only costs time.
             if format.describe is not Format.describe
         ]
+        self._in_folders: dict[str, tuple[list[Format], bool]] = {}
+
+    def _in_folder(self, folder: str) -> tuple[list[Format], bool]:
+        """The formats that the folder's shards may have, and whether they may have an index."""
+        if folder not in self._in_folders:
+            stated = self._options.format
+            formats = [f for f in self._formats if f.name == stated or f.may_be_in(folder)]
+            self._in_folders[folder] = formats, self.indexes.may_be_for(folder)
+        return self._in_folders[folder]
 
     def describe(
         self, path: str, mask: str | None = None, like: ShardFiles | None = None
@@ -122,14 +131,15 @@ class Describer:
         first_mask = like.mask if like else None
         chosen_mask = None if mask is None else masks.bytes_of(self._storage, mask, first_mask)
         files = ShardFiles(Bytes(path), mask=chosen_mask, like=like)
-        for format in self._formats:
+        formats, may_have_index = self._in_folder(path[: path.rfind("/") + 1])
+        for format in formats:
             if files.parser is None and (format.name == stated or format.claims(path)):
                 format.describe(files)
         if chosen_mask:  # This mask wins over any weights that the format has found.
             files.mask, files.weights = chosen_mask, None
         if self._options.has_no_masks:
             files.mask = files.weights = None
-        if delimiter is None or files.ends or files.index:
+        if delimiter is None or not may_have_index or files.ends or files.index:
             return files
         if like and (guessed := self.indexes.guess(path)):
             files.delimiters, files.is_index_unchecked = Bytes(guessed, HEADER_BYTES), True

@@ -12,6 +12,9 @@ class Written(Format):
     name = "tokenfeed"
     companions = r".*\.(idx|ends|loss|weights|pairs)|tokenfeed-.*\.(ids|joins|parquet)"
 
+    def may_be_in(self, folder: str) -> bool:
+        return self.storage.may_hold(folder, self.suffix, prefix="tokenfeed-")
+
     def claims(self, path: str) -> bool:
         """Whether the shard is named like ours, and the user has stated no other format for it.
 

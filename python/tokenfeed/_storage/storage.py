@@ -1,6 +1,7 @@
 """Lists and reads files, on this machine or behind URLs. Its failures are ShardErrors."""
 
 import contextlib
+import fnmatch
 import functools
 import glob
 import hashlib
@@ -23,7 +24,8 @@ _MOST_JSON = 1 << 30  # Bytes. A manifest of a million shards has about half of 
 
 
 class _Listing(NamedTuple):
-    files: set[str]  # The names of a folder's plain files, without links.
+    names: list[str]  # Of a folder's entries, but for those that start with a dot.
+    files: set[str]  # The names of its plain files, without links.
     suffixes: set[str]  # Of all its entries, in lower case, as some file systems ignore case.
 
 
@@ -90,10 +92,19 @@ class Storage:
         if is_url(pattern):
             return self.remote.glob(pattern)
         require_searchable(pattern)
+        folder, slash, name = pattern.rpartition("/")
+        is_in_one_folder = not glob.has_magic(folder) and not name.startswith((".", "**"))
+        if is_in_one_folder and glob.has_magic(name) and (found := self._list(folder + slash)):
+            prefix = os.path.join(os.path.dirname(pattern), "")
+            return [prefix + match for match in fnmatch.filter(found.names, name)]
         return glob.glob(pattern, recursive=True)
 
     def twins_among(self, entry: str, files: list[str]) -> str | None:
         """The text of an error, if links make a glob or a folder reach one of its `files` twice."""
+        first = files[0][: files[0].rfind("/") + 1] if files else ""
+        listing = (self._listings or {}).get(first)
+        if listing and listing.files.issuperset(path.removeprefix(first) for path in files):
+            return None  # They are all in one folder, and none is a link.
         real_folder = functools.cache(lambda folder: os.path.join(os.path.realpath(folder), ""))
         seen: dict[str, str] = {}
         for path in files if len(files) > 1 and not is_url(entry) else ():
@@ -174,7 +185,7 @@ class Storage:
 
     @contextlib.contextmanager
     def keeping_listings(self) -> Iterator[None]:
-        """Only within this does `list_folders_of` act. It must not last while files are written."""
+        """Only within this are listings kept. It must not last while files are written."""
         self._listings = {}
         try:
             yield
@@ -187,28 +198,41 @@ class Storage:
         Opening a shard asks for each companion that it may have. A `stat` for each question would
         take longer than opening the shard, and far longer on a shared file system.
         """
-        if self._listings is None:
-            return
-        for folder, count in Counter(path[: path.rfind("/") + 1] for path in paths).items():
-            if count < at_least or is_url(folder) or folder in self._listings:
-                continue
-            with contextlib.suppress(OSError), os.scandir(absolute(folder)) as entries:
-                found = _Listing(set(), set())
-                for entry in entries:
-                    found.suffixes.add(entry.name.rpartition(".")[2].lower())
-                    if entry.is_file(follow_symlinks=False):
-                        found.files.add(entry.name)
+        for folder, count in Counter([path[: path.rfind("/") + 1] for path in paths]).items():
+            if count >= at_least:
+                self._list(folder)
+
+    def may_hold(self, folder: str, suffix: str, *, prefix: str = "") -> bool:
+        """False if the listing of `folder`, which ends in a slash, shows that it has no such name."""
+        if (found := (self._listings or {}).get(folder)) is None:
+            return True
+        has_suffix = suffix.rpartition(".")[2] in found.suffixes
+        return has_suffix and (not prefix or any(name.startswith(prefix) for name in found.names))
+
+    def _list(self, folder: str) -> _Listing | None:
+        if self._listings is None or is_url(folder):
+            return None
+        if folder not in self._listings:
+            with contextlib.suppress(OSError), os.scandir(absolute(folder)) as scan:
+                entries = list(scan)
+                names = [entry.name for entry in entries]
                 # The folder may later be named in either of these two ways.
-                self._listings[folder] = self._listings[absolute(folder)] = found
+                self._listings[folder] = self._listings[absolute(folder)] = _Listing(
+                    [name for name in names if name[0] != "."],
+                    {entry.name for entry in entries if entry.is_file(follow_symlinks=False)},
+                    {suffix.lower() for suffix in {name.rpartition(".")[2] for name in names}},
+                )
+        return self._listings.get(folder)
 
     def _listed(self, path: str) -> bool | None:
         """True for a plain file, False if nothing is there, or None if the file system must say."""
         folder, slash, name = path.rpartition("/")
         if not self._listings or (found := self._listings.get(folder + slash)) is None:
             return None
-        if (suffix := name.rpartition(".")[2]) and suffix.lower() not in found.suffixes:
-            return False
-        return name in found.files or None
+        if name in found.files:
+            return True
+        suffix = name.rpartition(".")[2]
+        return False if suffix and suffix.lower() not in found.suffixes else None
 
 
 LOCAL = Storage()  # For files that can only be on this machine, such as those that we write.
