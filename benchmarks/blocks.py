@@ -8,8 +8,9 @@ from benchmarks.harness.data import MEAN_LENGTH, SEQ_LEN, TEXT_TOKENS, Data, loa
 from benchmarks.harness.process import counter, megabytes, peaks_by_part
 from benchmarks.harness.race import ROUNDS, ours, race
 from benchmarks.harness.result import Figures, Result
+from benchmarks.harness.sizes import scaled
 from benchmarks.harness.timing import in_turn, medians, milliseconds
-from tokenfeed import Corpus
+from tokenfeed import Blend, Corpus
 
 # The text is repeated to 5B tokens, which is enough for 1,024 lanes of full-sized blocks.
 REPEATS = 20
@@ -19,7 +20,7 @@ def memory_bound_mb(lanes: int, block_rows: int, world_size: int, *, fetches: bo
     """As docs/internals/faults.md has it: two rounds of blocks, and what is made ahead."""
     tokens = SEQ_LEN * block_rows
     block = 16 * tokens / MEAN_LENGTH + 32 * block_rows + 2 * tokens * fetches
-    return (2 * lanes / world_size * block + (32 + 128 * fetches) * 2**20) / 1e6
+    return (2 * lanes / world_size * block + (48 + 112 * fetches) * 2**20) / 1e6
 
 
 def speed(data: Data) -> Result:
@@ -116,4 +117,37 @@ def memory(data: Data) -> Result:
     result = Result("dense, over an epoch of 5B tokens", in_turn(trials, 1, fork=True))
     result.expect_all("Bound / peak", "at least", 1)
     result.expect_all("First half / second", "at least", 0.9)
+    return result
+
+
+def blends(data: Data) -> Result:
+    """Sources of 5B tokens, or ten times as many, with weights 1, 1/2, 1/3 and so on."""
+
+    def trial(sources: int, ranks: int, rows: int, repeats: int) -> Figures:
+        corpus = data.corpus(repeats, io="pread")
+        blend = Blend({str(i): (corpus, 1 / (1 + i)) for i in range(sources)})
+        steps = scaled(10 * 256 * 1024 // (ranks * rows))  # Ten rounds of one source.
+        sizes = {"batch_size": rows, "rank": ranks // 3, "world_size": ranks, "num_batches": steps}
+        before = megabytes("RssAnon")
+        with loader_of(blend, shuffle="blocks", **sizes) as loader:
+            peak = max(peaks_by_part(loader, steps, "RssAnon", parts=1, every=20)) - before
+        size, calls = counter("io", "rchar"), counter("io", "syscr")
+        used = rows * sum(1 for _ in loader_of(blend, shuffle="blocks", **sizes))
+        bound = (6 * 1024 / ranks + 160) * 2**20 / 1e6  # As docs/internals/faults.md has it.
+        return {
+            "Bytes read / used": (counter("io", "rchar") - size) / (2 * SEQ_LEN * used),
+            "Reads for 1,000 rows": 1000 * (counter("io", "syscr") - calls) / used,
+            "Private MB": peak,
+            "Bound / peak": bound / max(peak, 1),
+        }
+
+    assert data.text.is_file()
+    shapes = [(1, 64, 1), (2, 64, 1), (7, 64, 1), (30, 64, 1), (7, 64, 4), (30, 64, 4), (30, 8, 4)]
+    trials = {
+        "{} source(s), {} ranks of {}".format(*shape) + name: partial(trial, *shape, repeats)
+        for shape in shapes
+        for name, repeats in [("", REPEATS), (", ten times as large", 10 * REPEATS)]
+    }
+    result = Result("A blend under blocks, by pread", in_turn(trials, 1, fork=True))
+    result.expect_all("Bound / peak", "at least", 1)
     return result

@@ -4,16 +4,19 @@ Private memory is the peak of anonymous memory. The kernel's page tables come on
 0.2% of the mapped bytes that a process has touched, which is why the core limits what it maps.
 """
 
+import itertools
+import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness.data import EOS, Data, corpus_of, loader_of
+from benchmarks.harness.data import BATCH, EOS, VOCAB_SIZE, Data, corpus_of, loader_of
 from benchmarks.harness.process import isolated, megabytes, peaks_by_part
 from benchmarks.harness.result import Figures, Result
 from benchmarks.harness.sizes import scaled
-from tokenfeed import Blend, Corpus
+from tokenfeed import Blend, Corpus, Loader
 
 
 def _peaks_by_tenth(shards: list[Path], io: str, batches: int, field: str) -> list[float]:
@@ -34,6 +37,57 @@ def growth(data: Data) -> Result:
         result.figures[row] = {"50M tokens": small, "500M tokens": first, "1M batches on": last}
         result.expect(f"{row}: 500M / 50M tokens", first / small, "under", 1.05)
         result.expect(f"{row}: after / before a million batches", last / first, "under", 1.05)
+    return result
+
+
+def _gained(make: Callable[[], Loader], batches: int) -> float:
+    """The most that a loader adds at any moment, also while it packs a window."""
+    before, peak, done = megabytes("RssAnon"), 0.0, threading.Event()
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.005):
+            peak = max(peak, megabytes("RssAnon"))
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        with make() as loader:
+            for _ in itertools.islice(loader, batches):
+                pass
+    finally:
+        done.set()
+        watcher.join()
+    return max(peak - before, 0)
+
+
+def shapes(data: Data) -> Result:
+    """The corpora that take the most: of many files, and of very short documents."""
+
+    def of_length(tokens: int) -> list[Path]:
+        document = np.array([*[VOCAB_SIZE - 1] * (tokens - 1), EOS], np.uint16)
+        return data.llmc(f"of_{tokens}", [np.tile(document, data.size // tokens)])
+
+    def loader(paths: list[Path], packing: str) -> Loader:
+        # With a document in each row, it takes this many rows to get through as many tokens.
+        options = {"seq_len": 1, "batch_size": BATCH} if packing == "single" else {}
+        return loader_of(Corpus(paths, eos_id=EOS), packing=packing, repeat=True, **options)
+
+    ones, shards = of_length(1), data.llmc("shards", np.array_split(data.mapped(), 1000))
+    cases = {
+        "one file": (data.llmc("whole", [data.mapped()]), "best_fit", 55),
+        "1,000 files": (shards, "best_fit", 150),
+        "documents of 10 tokens": (of_length(10), "best_fit", 100),
+        **{f"documents of 1 token, {p}": (ones, p, 450) for p in ("greedy", "best_fit", "single")},
+    }
+    result = Result("The private memory that a loader adds over 70M tokens, in MB")
+    for name, (paths, packing, bound) in cases.items():
+        result.figures[name] = figures = {
+            column: isolated(
+                partial(_gained, partial(loader, times * paths, packing), scaled(4300))
+            )
+            for column, times in [("250M tokens", 1), ("2.5B tokens", 10)]
+        }
+        result.expect(name, max(figures.values()), "under", bound)
     return result
 
 

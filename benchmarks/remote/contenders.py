@@ -39,11 +39,13 @@ class Tokenfeed:
     def load_modules(self) -> None:
         """This module has imported them."""
 
-    def open(self, port: int, cache: Path) -> Any:
+    def corpus(self, port: int) -> Corpus:
         shards = [url(f"{self.prefix}/*.bin")] * self.repeats
-        corpus = Corpus(shards, eos_id=EOS, storage_options=servers.s3_options(port))
+        return Corpus(shards, eos_id=EOS, storage_options=servers.s3_options(port))
+
+    def open(self, port: int, cache: Path) -> Any:
         ranks = {"rank": 0, "world_size": self.world_size}
-        return loader_of(corpus, shuffle="blocks", packing=self.packing, **ranks)
+        return loader_of(self.corpus(port), shuffle="blocks", packing=self.packing, **ranks)
 
     def batches(self, loader: Any) -> Iterator[int]:
         return (batch["input_ids"].numel() for batch in loader)

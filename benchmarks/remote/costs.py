@@ -2,19 +2,22 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.blocks import REPEATS, memory_bound_mb
-from benchmarks.harness.data import BATCH, ROWS, Data
+from benchmarks.harness.data import BATCH, ROWS, Data, loader_of
 from benchmarks.harness.process import children, megabytes
 from benchmarks.harness.result import TIME, Figures, Result
 from benchmarks.harness.sizes import scaled
 from benchmarks.harness.timing import Stopwatch, milliseconds, waits_ms
 from benchmarks.remote.bucket import bucket_of, write_llmc
 from benchmarks.remote.contenders import Tokenfeed, grid_in
+from tokenfeed import Blend
 
 _MANY_SHARDS, _SMALL_SHARD_TOKENS = scaled(10_000), 2048
 _KEYS_PER_LISTING = 1000  # S3's limit.
@@ -102,6 +105,26 @@ def fetching(data: Data) -> Result:
             result.figures[packing] = figures | memory
     result.expect_all("Bytes fetched / used", "at most", 1.25)
     _expect_bounded_memory(result)
+    return result
+
+
+def _steps_of_a_blend(contender: Tokenfeed, port: int, cache: Path, *, changes: bool) -> None:
+    sources = {name: (contender.corpus(port), 1.0) for name in "ab"}
+    loader = loader_of(Blend(sources), shuffle="blocks", rank=0, world_size=8)
+    for step in range(100):
+        if changes:
+            loader.set_weights({"a": 1 + step / 1000})
+        next(loader)
+        time.sleep(0.01)
+
+
+def reweighting(data: Data) -> Result:
+    result = Result("100 steps of a blend from object storage, as one rank of 8")
+    with bucket_of(data.folder, write_llmc) as bucket:
+        for name, changes in [("fixed weights", False), ("set_weights at each step", True)]:
+            bucket.run(partial(_steps_of_a_blend, changes=changes), Tokenfeed())
+            result.figures[name] = {"MiB fetched": bucket.proxy.take_traffic().size / 2**20}
+    result.expect_ratio("set_weights at each step", "fixed weights", "at most", 1.25, "MiB fetched")
     return result
 
 

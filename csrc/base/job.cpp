@@ -76,10 +76,12 @@ Job::Job(std::function<void()> work) : state_(std::make_shared<State>()) {
   const std::lock_guard lock(pool->mutex);
   pool->queue.push_back(state_);
   pool->wakeup.notify_one();
-  if (pool->queue.size() <= pool->idle || pool->threads == kMostJobs) return;
+  has_thread_ = pool->queue.size() <= pool->idle;
+  if (has_thread_ || pool->threads == kMostJobs) return;
   try {
     start_thread("tokenfeed-fetch", run_jobs).detach();
     ++pool->threads;
+    has_thread_ = true;
   } catch (const std::system_error&) {
     // No thread could be started, so `wait` will do the work.
   }
@@ -95,8 +97,11 @@ void Job::hurry() {
 }
 
 void Job::wait() {
-  state_->run_unless_claimed();
-  while (state_->done.wait_for(kPollInterval) != std::future_status::ready) check_interrupt();
+  if (!has_thread_) state_->run_unless_claimed();
+  while (state_->done.wait_for(kPollInterval) != std::future_status::ready) {
+    check_interrupt();
+    state_->run_unless_claimed();
+  }
   state_->done.get();
 }
 

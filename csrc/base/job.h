@@ -22,7 +22,8 @@ class Job {
   /// Moves the job to the front of the queue.
   void hurry();
 
-  /// Returns when the work is done, or throws its error. If no thread has begun it, this one does.
+  /// Returns when the work is done, or throws its error. If no thread was free for it, this one
+  /// does it. Otherwise it goes on even if the wait is interrupted.
   void wait();
 
   /// Tells the work to end at its next `check_interrupt()`, or not to begin.
@@ -34,6 +35,7 @@ class Job {
 
  private:
   std::shared_ptr<State> state_;
+  bool has_thread_ = false;
 };
 
 /// Calls `fn(i)` for each i below `count`, many at once. If a call throws, so does this.

@@ -21,7 +21,7 @@ bool wants_huge_pages(u64 size) { return size >= 2 * kHugePage; }
 /// It leaves room to start at the edge of a huge page. Pages that are never touched cost nothing.
 u64 mapped_size(u64 size) { return wants_huge_pages(size) ? size + kHugePage : size; }
 
-constexpr u64 kStep = 16 << 10;  ///< Sizes are rounded up to this, so that more of them agree.
+constexpr u64 kStep = 16 << 10;  ///< Small sizes are rounded up to this, so that more agree.
 constexpr u64 kLeastRecycled = 8 * kStep;
 constexpr u64 kMostSpareBytes = 64 << 20;
 
@@ -52,6 +52,22 @@ void give_back(Memory* given) {
   }
 }
 
+/// Null if none has this size. As many bytes of others are then freed, so that the spares never add
+/// to the most that was in use.
+std::unique_ptr<Memory> take_spare(u64 size) {
+  Spares freed;  // After the lock.
+  const std::lock_guard lock(stock.mutex);
+  if (auto found = stock.spares.extract(size)) {
+    stock.spare_bytes -= size;
+    return std::move(found.mapped());
+  }
+  for (const u64 before = stock.spare_bytes;
+       before - stock.spare_bytes < size && !stock.spares.empty();) {
+    stock.spare_bytes -= freed.insert(stock.spares.extract(stock.spares.begin()))->first;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 Memory::Memory(u64 size) : size_(size) {
@@ -80,17 +96,8 @@ Memory::~Memory() {
 std::shared_ptr<Memory> recycled_memory(u64 size) {
   if (size < kLeastRecycled) return std::make_shared<Memory>(size);
   size = round_up(size, size < 2 * kHugePage ? kStep : kHugePage);
-  std::unique_ptr<Memory> memory;
-  if (const std::lock_guard lock(stock.mutex); !stock.spares.empty()) {
-    // If none has this size, a smaller one is dropped, so that spares don't pile up.
-    auto found = stock.spares.find(size);
-    if (found == stock.spares.end()) found = stock.spares.begin();
-    if (found->first <= size) {
-      memory = std::move(stock.spares.extract(found).mapped());
-      stock.spare_bytes -= memory->size();
-    }
-  }
-  if (memory == nullptr || memory->size() != size) memory = std::make_unique<Memory>(size);
+  std::unique_ptr<Memory> memory = take_spare(size);
+  if (memory == nullptr) memory = std::make_unique<Memory>(size);
   {
     const std::lock_guard lock(stock.mutex);
     ++stock.in_use;

@@ -25,7 +25,7 @@ class Memory {
   void* mapped_ = nullptr;  ///< The mapping that holds `data_`, or null if it is on the heap.
 };
 
-/// At least `size` bytes for a copy of a block. Fresh memory takes longer to fault in than the copy
+/// At least `size` bytes for an excerpt. Fresh memory takes longer to fault in than the copy
 /// takes, so up to 64 MiB of freed ones are kept for the next, for as long as any is still in use.
 std::shared_ptr<Memory> recycled_memory(u64 size);
 

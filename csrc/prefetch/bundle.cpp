@@ -10,11 +10,19 @@ constexpr auto kLongestPlanning = std::chrono::milliseconds(50);
 
 bool finds_documents(const FillSpec& spec) { return spec.cutting() == Segmentation::kDocuments; }
 
+/// Each local file is checked once for a bundle. So with many files, an excerpt may be larger.
+u64 growth_for(const std::vector<Corpus>& corpora) {
+  u64 files = 0;
+  for (const Corpus& corpus : corpora) files += corpus.is_distant() ? 0 : corpus.shards().size();
+  return std::clamp<u64>(ceil_div(files, 256), 1, 4);
+}
+
 }  // namespace
 
 Bundle::Bundle(Batcher& batcher, const std::vector<Corpus>& corpora, const FillSpec& spec,
                u64 most_bytes)
-    : own_(corpora, {true, finds_documents(spec)}),
+    : growth_(growth_for(corpora)),
+      own_(corpora, {true, finds_documents(spec)}),
       others_(corpora, {spec.counts_from_ids, finds_documents(spec)}) {
   if (finds_documents(spec)) batcher.source().expect_boundaries();
   verified([&] { plan(batcher, spec, most_bytes); });

@@ -17,7 +17,10 @@ class Bundle {
          u64 most_bytes);
 
   u64 size() const { return plans_.size(); }
-  u64 bytes() const { return plans_bytes_ + own_.excerpt.bytes() + others_.excerpt.bytes(); }
+  /// Its memory. With many files, the excerpt counts for as little as a quarter.
+  u64 bytes() const {
+    return plans_bytes_ + (own_.excerpt.bytes() + others_.excerpt.bytes()) / growth_;
+  }
 
   /// Whether no batch follows: because the rows have ended, or because of `error`.
   bool is_last() const { return is_last_; }
@@ -42,6 +45,7 @@ class Bundle {
 
   std::vector<BatchPlan> plans_;
   u64 plans_bytes_ = 0;  ///< With the blocks that they are the first to use.
+  u64 growth_;
   Gatherer own_;
   Gatherer others_;  ///< Of the other ranks' rows, if their losses are counted.
   bool is_last_ = false;

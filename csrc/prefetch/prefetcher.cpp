@@ -20,13 +20,6 @@ bool is_small(const FillSpec& spec, const Slicing& slicing) {
   return ranks * spec.layout.shape().batch_size * spec.layout.shape().seq_len <= kMostSmallTokens;
 }
 
-/// Each local file is checked once for a bundle. So with many files, bundles are larger.
-u64 growth_for(const std::vector<Corpus>& corpora) {
-  u64 files = 0;
-  for (const Corpus& corpus : corpora) files += corpus.is_distant() ? 0 : corpus.shards().size();
-  return std::clamp<u64>(ceil_div(files, 256), 1, 4);
-}
-
 }  // namespace
 
 Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing, FillSpec spec,
@@ -119,14 +112,13 @@ void Prefetcher::wake_fillers(Lock& lock) {
 // The first bundle is one batch, so that the start is instant. Each later one is as large as all
 // those before it together, up to a limit.
 void Prefetcher::read_bundles() try {
-  const u64 most_bytes = options_.bundle_bytes * growth_for(corpora_);
   BatchBuilder builder(spec_, corpora_);
   CpuAvoider cpus;
   std::vector<std::shared_ptr<const Bundle>> made;  // So that the consumer needn't free them.
   for (u64 bytes_read = 0;; bytes_read += made.back()->bytes()) {
     std::erase_if(made, [](const auto& each) { return each.use_count() == 1; });
-    made.push_back(
-        std::make_shared<Bundle>(batcher_, corpora_, spec_, std::min(bytes_read, most_bytes)));
+    made.push_back(std::make_shared<Bundle>(batcher_, corpora_, spec_,
+                                            std::min(bytes_read, options_.bundle_bytes)));
     Lock lock(mutex_);
     if (stopping_) return;
     if (made.back()->size() > 0) bundles_.push_back(made.back());

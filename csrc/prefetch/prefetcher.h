@@ -19,7 +19,7 @@ struct PrefetchOptions {
   u64 num_threads = 1;
   u64 depth = 2;         ///< How many batches may be filled ahead.
   bool lent = false;     ///< Buffers come from `lend`, not from a pool.
-  u64 bundle_bytes = 0;  ///< About how large a `Bundle` is, if there are few files.
+  u64 bundle_bytes = 0;  ///< The limit on `Bundle::bytes`.
 };
 
 struct Batch {

@@ -12,6 +12,7 @@ namespace {
 /// lists of where their rows start come on top.
 constexpr u64 kBlendPieces = u64{1} << 23;
 constexpr u64 kFewestPieces = 256;
+constexpr u64 kMostShelvedAhead = 112 << 20;  ///< A little more than one run fetches ahead.
 
 Schedule schedule_of(const std::vector<Source>& sources, const Order& order) {
   std::vector<Schedule::Share> shares;
@@ -249,6 +250,9 @@ u64 Dataset::bytes_held(const Place& place, u64 ranks) const {
 }
 
 std::shared_ptr<RowSource> Dataset::rows_from(Place place) const {
+  std::vector<Shelf*> shelves;
+  for (const Source& source : sources_) shelves.push_back(source.shelf.get());
+  limit_shelves(shelves, kMostShelvedAhead);
   if (order_.has_blocks() && order_.shuffle) {
     const u64 end = is_lone() ? advance(place, kUnlimited).rows : end_row();
     return lane_rows(sources_, order_, schedule_, lanes_, std::move(place), end);

@@ -15,8 +15,8 @@ constexpr u64 kBytesAhead = 64 << 20;
 constexpr u64 kTokensAhead = u64{1} << 28;
 constexpr u64 kStepsAheadAtOnce = 64;
 // How many blocks of a round a rank may hold: so many for each of its lanes, and so many more.
-constexpr u64 kBlocksForLane = 4;
-constexpr u64 kSpareBlocks = 64;
+constexpr u64 kBlocksForLane = 6;
+constexpr u64 kSpareBlocks = 40;
 
 using Streams = std::deque<BlockStream>;
 

@@ -176,8 +176,6 @@ def test_dropping_a_stuck_loader_neither_waits_nor_frees_what_its_threads_write_
             buffers.append(weakref.ref(buffer := torch.empty(size, dtype=torch.uint8)))
             return buffer
         torch.cuda.is_available, delivery._pinned_buffer = lambda: True, allocate
-        if io == "pread":  # From a shared file system, a worker would only wait for other threads.
-            mount.odd_set_type(0xEF53)
 
         loader, idle = blend(pin_memory=True, prefetch=1, packing="concat"), corpus()
         idle.tokens(0, 9)
@@ -192,7 +190,8 @@ def test_dropping_a_stuck_loader_neither_waits_nor_frees_what_its_threads_write_
         while buffers[0]() is not None:  # The end of any later run frees it.
             blend().batch_at(0)
     """
-    assert on_mount(code, io) == "[True]\n"
+    # With pread only a job is stuck, and a job holds nothing of the run's.
+    assert on_mount(code, io) == f"[{io == 'mmap'}]\n"
 
 
 def test_other_threads_run_while_a_loader_is_dropped(on_mount, io):
@@ -211,6 +210,20 @@ def test_other_threads_run_while_a_loader_is_dropped(on_mount, io):
         is_dropping = True
         del loader, run
         print(any(seen))
+    """
+    assert on_mount(code, io) == "True\n"
+
+
+def test_batches_that_were_gathered_before_a_stall_need_no_file(on_mount, io):
+    code = f"""
+        options = dict(seq_len=9, batch_size=1, shuffle=True, isolate=True, fields="position_ids")
+        loader, unbroken = (tokenfeed.Loader(corpus(), prefetch=1, **options) for _ in "12")
+        expected = [next(unbroken)["position_ids"] for _ in range(128)]
+        unbroken.close()
+        batches = [next(loader) for _ in range(90)]  # Batches 64 to 127 are gathered together.
+        mount.odd_stall({DATA | METADATA})
+        batches += [next(loader) for _ in range(20)]
+        print(all(batch["position_ids"].equal(ids) for batch, ids in zip(batches, expected)))
     """
     assert on_mount(code, io) == "True\n"
 

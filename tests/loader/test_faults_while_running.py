@@ -80,6 +80,28 @@ def test_a_changed_file_gives_the_original_or_an_error(tmp_path, change, packing
         next(loader)
 
 
+@pytest.mark.parametrize("change", ["emptied", "overwritten in place"])
+@in_child
+def test_among_many_files_a_change_ends_the_run_at_the_first_batch_that_needs_it(
+    tmp_path, change, io
+):
+    paths = [shards.llmc(tmp_path / f"{i}.bin", [i] * 20) for i in range(500)]
+    options = dict(seq_len=4, batch_size=2, shuffle=True, fields=("input_ids", "targets"))
+    expected = [batch["input_ids"] for batch in Loader(Corpus(aged(tmp_path)), **options)]
+    # The file whose first row comes latest. The one before it needs its first token as a target.
+    firsts = {
+        id: step for step, ids in reversed([*enumerate(expected)]) for id in ids[:, 0].tolist()
+    }
+    last = max(range(1, 500), key=lambda id: min(firsts[id], firsts[id - 1]))
+    loader, batches = Loader(Corpus(tmp_path, io=io), **options), []
+    loader.state_dict()
+    CHANGES[change](paths[last])
+    with pytest.raises(ShardError, match=rf"/{last}\.bin: .*(changed|shrunk)"):
+        batches.extend(batch["input_ids"] for batch in loader)
+    assert 100 < min(firsts[last], firsts[last - 1]) <= len(batches) <= firsts[last]
+    assert torch.stack(batches).equal(torch.stack(expected[: len(batches)]))
+
+
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize(("most_open", "held"), [(1024, 0), (1064, 10), (2048, 30)])
 @in_child

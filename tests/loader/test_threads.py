@@ -13,6 +13,7 @@ import pytest
 from support import shards
 from support.helpers import firsts, geometry, in_child, run_python, take
 from tokenfeed import Corpus, Loader, ShardError
+from tokenfeed._run import run
 
 
 def native_threads(known=()):
@@ -52,9 +53,9 @@ def test_threads_start_at_first_use_and_end_with_close_or_the_loader(counting):
 def test_workers_keep_off_the_consumers_cpu_but_within_what_they_are_given(counting):
     def consume(cpu):
         os.sched_setaffinity(0, {cpu})
-        for _ in range(3 * loader.step + 40):  # More than is read ahead.
+        for _ in range(100):  # More than is read ahead.
             next(loader)
-            time.sleep(0.0005)
+            time.sleep(0.001)
 
     def run_on(cpu):
         with ThreadPoolExecutor() as pool:
@@ -62,6 +63,7 @@ def test_workers_keep_off_the_consumers_cpu_but_within_what_they_are_given(count
         time.sleep(0.2)
         return [os.sched_getaffinity(int(id)) for id in native_threads()]
 
+    run._BUNDLE_BYTES = 1000
     allowed = os.sched_getaffinity(0)
     first, second, *_ = allowed
     loader = Loader(counting(9), seq_len=1, batch_size=1, repeat=True)

@@ -7,16 +7,6 @@
 #include "plan/blocks/dense.h"
 
 namespace tokenfeed {
-namespace {
-
-/// A read counts as at least this much, so that a limit on the bytes ahead also limits the reads.
-constexpr u64 kFewestBytes = 64 << 10;
-
-u64 cost_of(const Excerpt& excerpt) {
-  return std::max(excerpt.bytes(), excerpt.num_reads() * kFewestBytes);
-}
-
-}  // namespace
 
 // Mapped files leave nothing worth keeping, and their last blocks may not have been checked.
 BlockStream::~BlockStream() {
@@ -43,15 +33,15 @@ void BlockStream::release_before(const Cursor& cursor) {
 // It keeps the cursor's round and those after it, unless the cursor is far from them.
 void BlockStream::start_from_shelf(const Cursor& cursor) {
   OpenRounds kept = shelf_->take();
-  auto next = kept.lower_bound({cursor.epoch, cursor.group});
+  const auto next = kept.lower_bound({cursor.epoch, cursor.group});
   if (next == kept.end() || next->first > std::pair(cursor.epoch, cursor.group + 1)) return;
-  for (u64 held = 0; next != kept.end() && (held += next->second->num_held) / 2 <= most_held_;) {
-    OpenRound& round = *open_.insert(*next++).first->second;
-    for (std::unique_ptr<Block>& block : round.blocks) {
+  open_.insert(next, kept.end());
+  for (const auto& [when, round] : open_) {
+    for (std::unique_ptr<Block>& block : round->blocks) {
       if (block == nullptr || block->excerpt == nullptr) continue;
       block->is_expected = block->has_come = false;
       if (block->excerpt->has_failed() || block->excerpt->reads().boundaries < reads_boundaries_) {
-        round.num_held -= std::exchange(block, nullptr)->is_held;
+        round->num_held -= std::exchange(block, nullptr)->is_held;
       }
     }
   }
@@ -102,7 +92,7 @@ u64 BlockStream::fetch(const Cursor& cursor, const Found& found, bool is_in_use)
     block.is_expected = block.has_come = false;
     found.round->num_held += is_to_hold;
   }
-  return block.excerpt && !std::exchange(block.is_expected, true) ? cost_of(*block.excerpt) : 0;
+  return !std::exchange(block.is_expected, true) ? block.cost() : 0;
 }
 
 void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
@@ -112,7 +102,7 @@ void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in
   if (block.excerpt != nullptr && !block.has_come) {
     block.excerpt->wait();
     block.has_come = true;
-    out.count_fetched(cost_of(*block.excerpt));
+    out.count_fetched(block.cost());
   }
   const Corpus& corpus = block.excerpt != nullptr ? block.excerpt->corpus(0) : corpus_;
   if (is_dense_ && block.packed.pieces.empty()) {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 #include <memory>
+#include <ranges>
 
 #include "base/fork.h"
 #include "corpus/excerpt.h"
@@ -22,6 +23,10 @@ struct Block {
   /// come.
   bool is_expected = false, has_come = false;
   Packed packed = {};  ///< For the dense packing: the row of each pass.
+
+  /// The bytes of its excerpt, but at least 64 KiB for each read. So a limit on what is fetched
+  /// ahead also limits the reads.
+  u64 cost() const { return excerpt ? std::max(excerpt->bytes(), excerpt->num_reads() << 16) : 0; }
 };
 
 struct OpenRound {
@@ -57,5 +62,23 @@ class Shelf {
 
   std::atomic<Kept*> kept_ = nullptr;
 };
+
+/// Each run fetches only so far ahead, but runs under different weights do so for different
+/// sources. If together that has grown past `most_bytes`, this frees all but the first round of
+/// each shelf.
+inline void limit_shelves(const std::vector<Shelf*>& shelves, u64 most_bytes) {
+  std::vector<OpenRounds> all;
+  u64 ahead = 0;
+  for (Shelf* shelf : shelves) {
+    for (const auto& [when, round] : all.emplace_back(shelf->take()) | std::views::drop(1)) {
+      for (const auto& block : round->blocks) ahead += block ? block->cost() : 0;
+    }
+  }
+  for (u64 i = 0; i < all.size(); ++i) {
+    if (all[i].empty()) continue;
+    if (ahead > most_bytes) all[i].erase(std::next(all[i].begin()), all[i].end());
+    shelves[i]->put(std::move(all[i]));
+  }
+}
 
 }  // namespace tokenfeed
