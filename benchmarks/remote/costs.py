@@ -123,7 +123,7 @@ def reweighting(data: Data) -> Result:
     with bucket_of(data.folder, write_llmc) as bucket:
         for name, changes in [("fixed weights", False), ("set_weights at each step", True)]:
             bucket.run(partial(_steps_of_a_blend, changes=changes), Tokenfeed())
-            result.figures[name] = {"MiB fetched": bucket.proxy.take_traffic().size / 2**20}
+            result.figures[name] = {"MiB fetched": bucket.proxy.take_traffic().bytes / 2**20}
     result.expect_ratio("set_weights at each step", "fixed weights", "at most", 1.25, "MiB fetched")
     return result
 

@@ -58,6 +58,7 @@ void Bundle::Gatherer::add(Rows& rows) {
     const Corpus& corpus = corpora[static_cast<u64>(row.source)];
     const bool is_read =
         excerpt.reads() != Reads{false, false} || corpus.has_weights() || corpus.has_pairs();
+    has_blocks |= row.excerpt != nullptr;
     if (row.excerpt != nullptr || pieces.empty() || !is_read) continue;
     std::optional<u32>& group = groups[static_cast<u64>(row.source)];
     const bool follows_on = std::exchange(last_end, pieces.back().end()) == pieces[0].start;

@@ -26,6 +26,9 @@ class Bundle {
   bool is_last() const { return is_last_; }
   std::exception_ptr error() const { return error_; }
 
+  /// Whether some row is read from a block, which stays in memory while this bundle lives.
+  bool has_blocks() const { return own_.has_blocks; }
+
   Counts fill(u64 index, BatchBuilder& builder, std::byte* buffer) const;
 
  private:
@@ -39,6 +42,7 @@ class Bundle {
     Excerpt excerpt;
     std::vector<std::optional<u32>> groups;  ///< Each source's latest.
     u64 last_end = 0;                        ///< Of the latest row.
+    bool has_blocks = false;
   };
 
   void plan(Batcher& batcher, const FillSpec& spec, u64 most_bytes);

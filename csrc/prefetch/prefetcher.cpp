@@ -96,17 +96,19 @@ bool Prefetcher::can_fill() const {
 // With so few CPUs, a worker would take turns with the reader or a hurried consumer, which would
 // then wait for the batch that it has begun. So on two CPUs the reader fills in its spare time
 // instead.
-bool Prefetcher::is_crowded() const { return is_hurried_ && cpus_ <= 2; }
+Prefetcher::Filler Prefetcher::filler() const {
+  if (!can_fill()) return Filler::kNone;
+  if (!is_hurried_ || cpus_ > 2) return Filler::kWorkers;
+  return cpus_ == 2 ? Filler::kReader : Filler::kNone;
+}
 
 // Waking a thread takes as long as filling a small batch, so that waits until half the slots are
 // free.
 void Prefetcher::wake_fillers(Lock& lock) {
-  const bool is_due = can_fill() && begun_ - taken_ <= slots_.size() / 2;
-  const bool wakes_workers = is_due && !is_crowded(),
-             wakes_reader = is_due && is_crowded() && cpus_ == 2;
+  const Filler due = begun_ - taken_ <= slots_.size() / 2 ? filler() : Filler::kNone;
   lock.unlock();
-  if (wakes_workers) worker_wakeup_.notify_all();
-  if (wakes_reader) reader_wakeup_.notify_one();
+  if (due == Filler::kWorkers) worker_wakeup_.notify_all();
+  if (due == Filler::kReader) reader_wakeup_.notify_one();
 }
 
 // The first bundle is one batch, so that the start is instant. Each later one is as large as all
@@ -131,8 +133,7 @@ void Prefetcher::read_bundles() try {
     // A reader that is behind takes any CPU, and so do its jobs, as the consumer will wait anyway.
     cpus.avoid(is_ahead ? consumers_cpu_.load() : -1);
     for (lock.lock(); !stopping_ && bundles_.size() == kMostBundles;) {
-      can_fill() && is_crowded() && cpus_ == 2 ? fill_next(builder, lock)
-                                               : reader_wakeup_.wait(lock);
+      filler() == Filler::kReader ? fill_next(builder, lock) : reader_wakeup_.wait(lock);
     }
     if (stopping_) return;
   }
@@ -150,7 +151,7 @@ void Prefetcher::fill_batches() {
   Lock lock(mutex_);
   cpus_ = allowed;
   while (true) {
-    worker_wakeup_.wait(lock, [this] { return stopping_ || (can_fill() && !is_crowded()); });
+    worker_wakeup_.wait(lock, [this] { return stopping_ || filler() == Filler::kWorkers; });
     if (stopping_) return;
     fill_next(builder, lock);
     lock.unlock();
@@ -181,6 +182,7 @@ void Prefetcher::fill_next(BatchBuilder& builder, Lock& lock) {
   } catch (const std::exception&) {
     result.error = std::current_exception();
   }
+  if (bundle->has_blocks()) result.bundle = bundle;
   bundle.reset();  // First, so that the next bundle can have its memory.
   if (ends_bundle) reader_wakeup_.notify_one();
   lock.lock();
@@ -226,6 +228,7 @@ std::optional<Batch> Prefetcher::take() {
     return std::nullopt;
   }
   std::optional<Batch> batch = std::exchange(slot.batch, std::nullopt);
+  slot.bundle.reset();
   ++taken_;
   const auto now = std::chrono::steady_clock::now();
   is_hurried_ = is_small_ && now - std::exchange(last_taken_at_, now) < kShortStep;

@@ -64,7 +64,12 @@ class Prefetcher {
   struct Slot {
     std::optional<Batch> batch;
     std::exception_ptr error;
+    /// Until the batch is taken, its blocks are kept for a run that may start there; see `Shelf`.
+    std::shared_ptr<const Bundle> bundle;
   };
+
+  /// Who fills the next batch ahead of the consumer.
+  enum class Filler { kNone, kWorkers, kReader };
 
   void start(const char* name, void (Prefetcher::*work)());
   void join();
@@ -75,7 +80,7 @@ class Prefetcher {
   void fill_next(BatchBuilder& builder, Lock& lock);
   bool ready() const;
   bool can_fill() const;
-  bool is_crowded() const;
+  Filler filler() const;
   /// Also unlocks.
   void wake_fillers(Lock& lock);
 

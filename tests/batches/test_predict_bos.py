@@ -30,6 +30,13 @@ def test_a_small_case(corpus):
     }
 
 
+def test_another_ranks_targets_are_counted_without_labels(tmp_path):
+    corpus = written(tmp_path, [BOS, 11], [BOS, 21], [BOS, 31], [BOS, 41], bos_id=BOS)
+    options = dict(seq_len=4, batch_size=1, isolate=True, predict_bos=True, rank=0, world_size=2)
+    batch = next(Loader(corpus, fields=("num_targets", "num_items_in_batch"), **options))
+    assert batch == {"num_targets": 8, "num_items_in_batch": 3}
+
+
 @pytest.mark.filterwarnings("ignore:.*truncated")
 @given(cases.cases() | cases.block_cases(), cases.storages(), cases.clusters)
 def test_only_the_ends_of_documents_change(case, storage, cluster):

@@ -167,7 +167,7 @@ def test_ctrl_c_interrupts_every_call_that_reads_and_the_run_goes_on_later(on_mo
     assert on_mount(code, io) == "True\n"
 
 
-def test_dropping_a_stuck_loader_neither_waits_nor_frees_what_its_threads_write_to(on_mount, io):
+def test_dropping_a_stuck_loader_does_not_wait_and_its_memory_is_freed_later(on_mount, io):
     code = f"""
         import torch, weakref
         from tokenfeed._torch import delivery
@@ -177,7 +177,7 @@ def test_dropping_a_stuck_loader_neither_waits_nor_frees_what_its_threads_write_
             return buffer
         torch.cuda.is_available, delivery._pinned_buffer = lambda: True, allocate
 
-        loader, idle = blend(pin_memory=True, prefetch=1, packing="concat"), corpus()
+        loader, idle = blend(pin_memory=True, prefetch=1), corpus()
         idle.tokens(0, 9)
         mount.odd_stall({DATA | METADATA})
         signal_when_stuck(signal.SIGINT)
@@ -190,8 +190,7 @@ def test_dropping_a_stuck_loader_neither_waits_nor_frees_what_its_threads_write_
         while buffers[0]() is not None:  # The end of any later run frees it.
             blend().batch_at(0)
     """
-    # With pread only a job is stuck, and a job holds nothing of the run's.
-    assert on_mount(code, io) == f"[{io == 'mmap'}]\n"
+    assert on_mount(code, io) == "[True]\n"
 
 
 def test_other_threads_run_while_a_loader_is_dropped(on_mount, io):

@@ -41,6 +41,7 @@ def with_changes(loader, steps=60):
     for step in range(steps):
         loader.set_weights({"0": 1 + step % 3 / 10})
         batches.append(plain(next(loader)))
+        time.sleep(0.003)  # So that batches are made ahead, also beyond the end of a round.
     return batches
 
 

@@ -45,7 +45,7 @@ class BlockStream final : public RowStream {
   /// Of each round, at most so many blocks are held. The rows of any others are read one by one.
   void hold_at_most(u64 blocks) { most_held_ = blocks; }
 
-  /// Frees the blocks of the rounds before the cursor's, once their rows have been filled.
+  /// Frees the blocks of the rounds before the cursor's, once their rows have been handed out.
   void release_before(const Cursor& cursor);
 
  private:

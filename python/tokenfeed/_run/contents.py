@@ -56,7 +56,8 @@ class Contents:
     def has_losses_by_id(self) -> bool:
         """Whether a row's ids, and not only its documents' lengths, decide which have loss."""
         settings = self.settings
-        is_by_bos = bool(settings.bos_targets) and settings.has_field("labels", "num_labels")
+        has_labels = settings.has_field("labels", "num_labels", NUM_ITEMS)
+        is_by_bos = bool(settings.bos_targets) and has_labels
         return self.transform is not None or settings.overflow == "crop" or is_by_bos
 
     def max_segments(self, batch_size: int) -> int | None:
