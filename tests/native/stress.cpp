@@ -164,10 +164,12 @@ u64 run_case(const std::string& folder) {
   if (kind == 3 || kind == 4)
     spec.transform.emplace(MaskedLM::Settings{1, {3, 9}, {2}, 0.3, 0.8, 0.1}, 0,
                            std::vector<std::string>{"a", "b"});
+  spec.counts_from_ids = spec.transform || order.overflow == Overflow::kCrop;
 
   // Buffers start out as zeros, so that the bytes between fields are equal too.
   std::deque<std::vector<std::byte>> expected, lent;
   Batcher batcher(rows(), slicing, true);
+  batcher.source().expect_boundaries();
   const std::vector<Corpus> corpora = rows()->corpora();
   for (const Corpus& each : corpora) {
     spec.documents.push_back(std::make_shared<Ends>(DocumentTable(each).ends()));
@@ -184,6 +186,8 @@ u64 run_case(const std::string& folder) {
   }
 
   const PrefetchOptions options{1 + up_to(3), 1 + up_to(8), up_to(1) == 0, up_to(1) << up_to(20)};
+  // An earlier run leaves its blocks on the shelf, some of them still on their way.
+  if (up_to(2) == 0) Prefetcher(rows(), slicing, spec, {}).wait_for(kPollInterval);
   Prefetcher prefetcher(rows(), slicing, spec, options);
   const bool shrinks = up_to(7) == 0;
   const bool stops = up_to(7) == 0;

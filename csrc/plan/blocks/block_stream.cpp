@@ -18,6 +18,7 @@ std::unique_ptr<RowStream> BlockStream::clone(u64) const {
 }
 
 void BlockStream::append_last(const Cursor& cursor, i32 source, Rows& out) {
+  expect_boundaries();  // Only `LaneRows` is told whether they are needed.
   release_before(cursor);
   append(cursor, source, out, true);
 }
