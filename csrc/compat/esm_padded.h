@@ -40,7 +40,7 @@ class EsmPaddedRows final : public RowSequence {
   void open_next_shard();
   u64 scan(u64 most_tokens);
 
-  /// A planning thread that was stuck in a read may still be here when `after_reset` is called.
+  /// A reader thread that was stuck in a read may still be here when `after_reset` is called.
   std::recursive_mutex mutex_;
   Corpus corpus_;
   EsmShape shape_;

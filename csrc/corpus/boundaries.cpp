@@ -182,14 +182,15 @@ void confirm_indexed_edge(const Corpus& corpus, u64 edge) {
   if (corpus.selection() != nullptr) {
     return confirm_indexed_edge(corpus.base(), corpus.in_base(edge - 1).begin + 1);
   }
-  const Extent place = corpus.locate(edge - 1);
-  if (place.shard.delimiters == nullptr) return;
-  Scratch scratch;
-  std::vector<u64> found;
-  find_edges(corpus, {edge, edge + 1}, scratch, found);
-  if (!found.empty()) return;
+  if (corpus.all_boundaries_stored() || !has_documents(corpus)) return;
+  const auto [name, id, edge_after] = *delimiter_of(corpus);
+  const Extent place = corpus.locate(edge - edge_after);
+  if (place.shard.delimiters == nullptr || corpus.has_id_at(edge - edge_after, id)) return;
+  // A shard that stores its boundaries has an edge at each of its ends.
+  const u64 in_shard = place.tokens.begin + edge_after;
+  if (corpus.any_boundaries_stored() && in_shard % place.shard.layout.num_tokens == 0) return;
   throw ShardError(place.shard.file->path(), "its index ", place.shard.delimiters->path(),
-                   " says that a document ends after token ", place.tokens.begin,
+                   " says that a document ends after token ", std::max<u64>(in_shard, 1) - 1,
                    ", but none does. The shard has changed since. Run `tokenfeed index` again.");
 }
 

@@ -60,7 +60,7 @@ u32 Excerpt::add_group(const Corpus& corpus) {
 
 void Excerpt::add(u32 group, Range tokens) {
   const Corpus& whole = corpus(group);
-  const u64 back = look_back(whole);
+  const u64 back = reads().boundaries ? look_back(whole) : 0;
   const u64 token_bytes = (whole.type().width + (whole.has_weights() ? sizeof(float) : 0)) *
                           (reads_across_gaps(whole) ? kMostWaste : 1);
   whole.for_each_in_base({tokens.begin, std::min(tokens.end + 1, whole.size())}, [&](Range part) {

@@ -39,9 +39,8 @@ struct Copy {
   u64 weights_bytes() const;
 };
 
-/// Fills the copies, and then checks once
-/// that each of their files is unchanged. A copy whose files fail gets that `error`, and the result
-/// is then false. `is_local` is as in `Hints`.
+/// Fills the copies, and then checks once that each of their files is unchanged. A copy whose files
+/// fail gets that `error`, and the result is then false. `is_local` is as in `Hints`.
 bool gather(std::span<Copy* const> copies, Reads reads, bool is_local);
 
 }  // namespace tokenfeed

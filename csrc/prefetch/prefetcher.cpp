@@ -28,7 +28,7 @@ Prefetcher::Prefetcher(std::shared_ptr<RowSource> source, const Slicing& slicing
       spec_(std::move(spec)),
       options_(options),
       pool_(std::make_shared<BufferPool>(spec_.buffer_bytes(), 2 * options.depth + 2)),
-      batcher_(std::move(source), slicing, spec_.needs_other_ranks()),
+      batcher_(std::in_place, std::move(source), slicing, spec_.needs_other_ranks()),
       slots_(options.depth),
       is_small_(is_small(spec_, slicing)),
       consumers_builder_(spec_, corpora_) {
@@ -78,6 +78,7 @@ bool Prefetcher::stop() {
     bundles_.clear();
   }
   if (!all_ended()) return false;
+  batcher_.reset();  // Its blocks go to their shelves now.
   lock.unlock();
   join();
   return true;
@@ -119,7 +120,7 @@ void Prefetcher::read_bundles() try {
   std::vector<std::shared_ptr<const Bundle>> made;  // So that the consumer needn't free them.
   for (u64 bytes_read = 0;; bytes_read += made.back()->bytes()) {
     std::erase_if(made, [](const auto& each) { return each.use_count() == 1; });
-    made.push_back(std::make_shared<Bundle>(batcher_, corpora_, spec_,
+    made.push_back(std::make_shared<Bundle>(*batcher_, corpora_, spec_,
                                             std::min(bytes_read, options_.bundle_bytes)));
     Lock lock(mutex_);
     if (stopping_) return;

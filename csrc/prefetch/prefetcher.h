@@ -88,7 +88,7 @@ class Prefetcher {
   const FillSpec spec_;
   const PrefetchOptions options_;
   const std::shared_ptr<BufferPool> pool_;
-  Batcher batcher_;  ///< Only the reader uses it.
+  std::optional<Batcher> batcher_;  ///< Only the reader uses it.
 
   std::mutex mutex_;
   std::condition_variable reader_wakeup_, worker_wakeup_, consumer_wakeup_, stopper_wakeup_;

@@ -10,7 +10,7 @@
 namespace tokenfeed {
 namespace {
 
-// How far blocks are fetched before the planning thread needs them. The tokens are a rank's own.
+// How far blocks are fetched before the planning needs them. The tokens are a rank's own.
 constexpr u64 kBytesAhead = 64 << 20;
 constexpr u64 kTokensAhead = u64{1} << 28;
 constexpr u64 kStepsAheadAtOnce = 64;
@@ -149,7 +149,7 @@ class LaneRows final : public RowSource {
   void append(Range places, Rows& out, bool is_in_use) {
     const u64 before = out.fetched_bytes();
     walk_.for_each_row(places, [&](u64 source, const Cursor& after) {
-      streams_[source].append(after, static_cast<i32>(source), out, is_in_use);
+      expected_bytes_ += streams_[source].append(after, static_cast<i32>(source), out, is_in_use);
     });
     used_bytes_ += out.fetched_bytes() - before;
   }

@@ -243,3 +243,11 @@ def test_a_huge_manifest_is_refused_unread(tmp_path):
         file.truncate(32 << 30)
     with pytest.raises(ShardError, match=r"tokenfeed\.json: .*34,359,738,368 bytes, and the limit"):
         Corpus(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["shard.00000.mds", "shard.00000.mds.zstd"])
+@pytest.mark.parametrize("pattern", ["", "/shard.*"])
+def test_mds_shards_are_refused_though_their_folder_has_no_index(tmp_path, name, pattern):
+    shards.raw(tmp_path / name, range(1000, 3000))
+    with pytest.raises(ShardError, match="an MDS shard"):
+        Corpus(f"{tmp_path}{pattern}", dtype="uint16")

@@ -88,7 +88,8 @@ def test_workers_use_the_jobs_cpus_though_openmp_binds_the_main_thread(counting,
         import os, sys, time
         os.sched_setaffinity(0, eval(sys.argv[2]))
         import tokenfeed
-        loader = tokenfeed.Loader(tokenfeed.Corpus(sys.argv[1]), seq_len=1, batch_size=1, repeat=True)
+        corpus = tokenfeed.Corpus(sys.argv[1])
+        loader = tokenfeed.Loader(corpus, seq_len=1, batch_size=1, repeat=True)
         for _ in range(40):
             next(loader)
             time.sleep(0.005)

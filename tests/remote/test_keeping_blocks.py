@@ -1,6 +1,7 @@
 """A rank keeps its blocks from one run to the next, and holds only so many."""
 
-import contextlib
+import os
+import signal
 import time
 
 import numpy as np
@@ -60,24 +61,45 @@ def test_a_nearby_seek_fetches_no_block_again_and_a_far_one_gives_its_own_rows(s
         loader.seek(step)
         assert plain(next(loader)) == plain(local.batch_at(step))
         assert plain(loader.batch_at(4000)) == plain(local.batch_at(4000))
-    blocks = [each for each, got in zip(ranges(server), server.requests) if got.size > 100]
+    blocks = [(each.name, each.headers["range"]) for each in server.requests if each.size > 100]
     assert 0 < len(blocks) == len(set(blocks))
     for step in (3000, 7):
         loader.seek(step)
         assert plain(next(loader)) == plain(local.batch_at(step))
 
 
-def test_a_block_that_failed_is_fetched_again(server, make):
-    loader = make()
+def test_after_ctrl_c_a_block_that_hangs_is_asked_for_again(server, make):
+    def hang_once(request):
+        if len(server.requests) == 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+            return "hang"
+
+    expected, loader = plain(next(make(Corpus, sources=1, lanes=1))), make(sources=1, lanes=1)
+    server.fault = hang_once
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        next(loader)
+    signal.signal(signal.SIGUSR1, before)
+    assert plain(next(loader)) == expected
+    assert loader.stats()["wait_seconds"] < 15  # The first request is given up only after 20 s.
+
+
+def test_after_an_error_the_blocks_are_fetched_again(server, make):
+    expected, loader = plain(next(make(Corpus))), make()
     server.fault = lambda request: 403
     with pytest.raises(ShardError, match="ermission"):
         next(loader)
     server.fault = lambda request: None
-    batch = None
-    for _ in range(20):  # A request that was still under way may fail once more.
-        with contextlib.suppress(ShardError):
-            batch = batch or next(loader)
-    assert plain(batch) == plain(next(make(Corpus)))
+    assert plain(next(loader)) == expected
+
+
+def test_the_end_of_a_loop_frees_the_blocks(server, make):
+    loader = make(num_batches=3)
+    list(loader)
+    fetched = sorted(ranges(server))
+    loader.seek(0)
+    list(loader)
+    assert sorted(ranges(server)) == sorted(2 * fetched) != []
 
 
 def test_a_forked_child_does_not_wait_for_its_parents_blocks(server, make):

@@ -218,3 +218,19 @@ def test_pieces_name_urls_and_can_be_excluded(server, tmp_path):
     assert corpus.find(piece) == 1
     [batch] = Loader(corpus.without([piece]), seq_len=5, batch_size=1)
     assert batch["input_ids"].tolist() == [[5, 6, 2, 0, 0]]
+
+
+@pytest.mark.parametrize("ids", [dict(eos_id=2), dict(bos_id=2), dict(bos_id=2, eos_id=2)])
+def test_indexed_shards_among_those_that_store_boundaries(server, tmp_path, ids):
+    for i in range(4):
+        if i % 2:
+            shards.megatron(tmp_path / f"part_{i}", [[30, 31], [32, 2]])
+        else:
+            shards.llmc(tmp_path / f"part_{i}.bin", [10, 2, 2, 11, 12, 2, 13][: 7 - i // 2])
+    paths = sorted(tmp_path.glob("*.bin"))
+    cli("index", *paths[::2], *(("--eos-id", 2) if "eos_id" in ids else ("--bos-id", 2)))
+    local, remote = (
+        [plain(batch) for batch in Loader(corpus, seq_len=8, batch_size=1, packing="single")]
+        for corpus in (Corpus(paths, **ids), server.corpus(paths, **ids))
+    )
+    assert remote == local

@@ -96,10 +96,10 @@ u64 BlockStream::fetch(const Cursor& cursor, const Found& found, bool is_in_use)
   return !std::exchange(block.is_expected, true) ? block.cost() : 0;
 }
 
-void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
+u64 BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use) {
   const Found found = find(cursor);
   const auto& [round, block, pass] = found;
-  fetch(cursor, found, is_in_use);
+  const u64 unexpected = fetch(cursor, found, is_in_use);
   if (block.excerpt != nullptr && !block.has_come) {
     block.excerpt->wait();
     block.has_come = true;
@@ -116,10 +116,14 @@ void BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in
 
   out.add_row({source, cursor.epoch, cursor.row - 1},
               block.is_held ? std::shared_ptr<const Corpus>(round, &corpus) : nullptr);
-  if (is_dense_) return out.add_pieces(block.packed.row(pass));
-  const u64 start = block.tokens.begin + block.passes(pass) * seq_len_;
-  order_.for_each_piece(cursor, {start, std::min(start + seq_len_, block.tokens.end)},
-                        [&](const Piece& piece) { out.add_piece(piece); });
+  if (is_dense_) {
+    out.add_pieces(block.packed.row(pass));
+  } else {
+    const u64 start = block.tokens.begin + block.passes(pass) * seq_len_;
+    order_.for_each_piece(cursor, {start, std::min(start + seq_len_, block.tokens.end)},
+                          [&](const Piece& piece) { out.add_piece(piece); });
+  }
+  return unexpected;
 }
 
 Packed BlockStream::pack_block(const Corpus& corpus, Range block) {

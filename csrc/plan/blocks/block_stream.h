@@ -30,8 +30,9 @@ class BlockStream final : public RowStream {
   void append_last(const Cursor& cursor, i32 source, Rows& out) override;
 
   /// Appends the row that the cursor has just moved past, of any round. If not `is_in_use`, the
-  /// block's other rows will hardly be read, so no copy of it is kept.
-  void append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use);
+  /// block's other rows will hardly be read, so no copy of it is kept. Returns what `expect` would
+  /// have.
+  u64 append(const Cursor& cursor, i32 source, Rows& out, bool is_in_use);
 
   /// Starts to fetch what that call of `append` will need. Returns how many more bytes that is.
   u64 expect(const Cursor& cursor, bool is_in_use);

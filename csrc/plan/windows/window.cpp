@@ -108,8 +108,8 @@ void WindowPlanner::collect(Range chunk, const std::vector<u64>& edges, std::vec
   const u64 seq_len = order_.seq_len;
   const auto add_piece = [&](u64 start, Range document) {
     const u64 length = std::min(seq_len, document.end - start);
-    const Piece piece{start, static_cast<u32>(length),
-                      start + length<document.end, start> document.begin};
+    const bool continues = start + length < document.end;
+    const Piece piece{start, static_cast<u32>(length), continues, start > document.begin};
     pieces.push_back(window.pieces.add(piece, chunk.begin));
   };
   for (u64 i = 0; i + 1 < edges.size(); ++i) {

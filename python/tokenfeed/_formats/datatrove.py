@@ -13,6 +13,9 @@ class Datatrove(Format):
     companions = r".*\.(index|loss|metadata)"
     widths = (2, 4)
 
+    def may_be_in(self, folder: str) -> bool:
+        return self.storage.may_hold(folder, self.suffix)
+
     def describe(self, files: ShardFiles) -> None:
         index, loss, metadata = (f"{files.path}.{kind}" for kind in ("index", "loss", "metadata"))
         if self.storage.exists(index):

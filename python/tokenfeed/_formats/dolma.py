@@ -21,6 +21,9 @@ class Dolma(Format):
     suffix = ".npy"
     companions = r".*\.csv\.gz"
 
+    def may_be_in(self, folder: str) -> bool:
+        return self.storage.may_hold(folder, self.suffix)
+
     def describe(self, files: ShardFiles) -> None:
         table = os.path.splitext(files.path)[0] + ".csv.gz"
         is_listed = self.storage.exists(table)

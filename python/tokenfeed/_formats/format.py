@@ -105,7 +105,7 @@ class Format:
 
     def may_be_in(self, folder: str) -> bool:
         """False spares each of the folder's shards a call of `claims`. It ends in a slash."""
-        return self.storage.may_hold(folder, self.suffix)
+        return True
 
     def claims(self, path: str) -> bool:
         """Whether the shard may be of this format, so that `describe` should be called."""

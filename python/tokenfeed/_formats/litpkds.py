@@ -14,9 +14,8 @@ class Litpkds(Format):
 
     def describe(self, files: ShardFiles) -> None:
         stem = (path := files.path).removesuffix(".bin")
-        head = stem.rstrip(
-            "9"
-        )  # Counting on from a_0199 changes the 1, and the nines become zeros.
+        # Counting on from a_0199 changes the 1, and the nines become zeros.
+        head = stem.rstrip("9")
         if stem != path and (digit := _NEXT_DIGIT.get(head[-1:])):
             successor = f"{head[:-1]}{digit}{'0' * (len(stem) - len(head))}.bin"
             files.ends_series = not self.storage.is_file(successor)

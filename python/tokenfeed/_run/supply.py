@@ -37,9 +37,11 @@ class Supply:
         tracker.ranks()
         try:
             batch, rows, tokens, waited, width, found = self._feed.next(tracker.step, self._ahead)
-        except StopIteration:
+        except BaseException as ending:
+            # The loop is over; or else a block may be stuck, and the next try must ask anew.
             tracker.stream.native.free_blocks()
-            hazards.warn()
+            if isinstance(ending, StopIteration):
+                hazards.warn()
             raise
         if hazards.may_lose or found & hazards.unsaid:
             hazards.warn(found)

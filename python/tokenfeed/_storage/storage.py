@@ -203,7 +203,7 @@ class Storage:
                 self._list(folder)
 
     def may_hold(self, folder: str, suffix: str, *, prefix: str = "") -> bool:
-        """False if the listing of `folder`, which ends in a slash, shows that it has no such name."""
+        """False if the listing of `folder`, which ends in a slash, has no such name."""
         if (found := (self._listings or {}).get(folder)) is None:
             return True
         has_suffix = suffix.rpartition(".")[2] in found.suffixes
