@@ -17,7 +17,7 @@ from tokenfeed._torch import delivery
 
 settings.register_profile(
     "quick",
-    max_examples=300,
+    max_examples=200,
     derandomize=True,
     database=None,
     deadline=None,

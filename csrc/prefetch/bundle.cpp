@@ -21,8 +21,7 @@ u64 growth_for(const std::vector<Corpus>& corpora) {
 
 Bundle::Bundle(Batcher& batcher, const std::vector<Corpus>& corpora, const FillSpec& spec,
                u64 most_bytes)
-    : growth_(growth_for(corpora)),
-      own_(corpora, {true, finds_documents(spec)}),
+    : own_(corpora, {true, finds_documents(spec)}),
       others_(corpora, {spec.counts_from_ids, finds_documents(spec)}) {
   if (finds_documents(spec)) batcher.source().expect_boundaries();
   verified([&] { plan(batcher, spec, most_bytes); });
@@ -32,6 +31,8 @@ Bundle::Bundle(Batcher& batcher, const std::vector<Corpus>& corpora, const FillS
 
 void Bundle::plan(Batcher& batcher, const FillSpec& spec, u64 most_bytes) {
   const auto until = std::chrono::steady_clock::now() + kLongestPlanning;
+  const u64 growth = growth_for(own_.corpora);
+  u64 plans_bytes = 0;  // With the blocks that they are the first to use.
   do {
     std::optional<BatchPlan> next;
     try {
@@ -43,9 +44,10 @@ void Bundle::plan(Batcher& batcher, const FillSpec& spec, u64 most_bytes) {
     BatchPlan& added = plans_.emplace_back(std::move(*next));
     own_.add(added.rows);
     if (spec.counts_losses()) others_.add(added.other_ranks);
-    plans_bytes_ +=
+    plans_bytes +=
         sizeof added + added.rows.bytes() + added.other_ranks.bytes() + added.rows.fetched_bytes();
-  } while (bytes() < most_bytes && std::chrono::steady_clock::now() < until);
+    bytes_ = plans_bytes + (own_.excerpt.bytes() + others_.excerpt.bytes()) / growth;
+  } while (bytes_ < most_bytes && std::chrono::steady_clock::now() < until);
 }
 
 // The rows of a distant source are one group, so that they can share reads. Otherwise

@@ -17,10 +17,8 @@ class Bundle {
          u64 most_bytes);
 
   u64 size() const { return plans_.size(); }
-  /// Its memory. With many files, the excerpt counts for as little as a quarter.
-  u64 bytes() const {
-    return plans_bytes_ + (own_.excerpt.bytes() + others_.excerpt.bytes()) / growth_;
-  }
+  /// What it counts towards `most_bytes`: its memory, but with many files less for the excerpt.
+  u64 bytes() const { return bytes_; }
 
   /// Whether no batch follows: because the rows have ended, or because of `error`.
   bool is_last() const { return is_last_; }
@@ -48,8 +46,7 @@ class Bundle {
   void plan(Batcher& batcher, const FillSpec& spec, u64 most_bytes);
 
   std::vector<BatchPlan> plans_;
-  u64 plans_bytes_ = 0;  ///< With the blocks that they are the first to use.
-  u64 growth_;
+  u64 bytes_ = 0;
   Gatherer own_;
   Gatherer others_;  ///< Of the other ranks' rows, if their losses are counted.
   bool is_last_ = false;

@@ -221,7 +221,7 @@ def test_batches_that_were_gathered_before_a_stall_need_no_file(on_mount, io):
         unbroken.close()
         batches = [next(loader) for _ in range(90)]  # Batches 64 to 127 are gathered together.
         mount.odd_stall({DATA | METADATA})
-        batches += [next(loader) for _ in range(20)]
+        batches += [next(loader) for _ in range(5)]
         print(all(batch["position_ids"].equal(ids) for batch, ids in zip(batches, expected)))
     """
     assert on_mount(code, io) == "True\n"

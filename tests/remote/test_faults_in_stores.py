@@ -240,7 +240,8 @@ def test_a_lasting_fault_is_an_error_and_the_state_stays_valid(
     urls = [server.url(prefix, scheme) + query for prefix in prefixes]
     loader = loader_of(corpus := Corpus(urls, storage_options=options), **order)
     expected, found = epoch(Corpus(prefixes), **order), list(map(plain, take(loader, 2)))
-    loader.seek(2)  # Drops what was fetched ahead.
+    (loader := loader_of(corpus, **order)).seek(2)  # This one has fetched nothing ahead.
+    loader.state_dict()
     original = (path := tmp_path / "part_1.bin").read_bytes()
     cause_fault(server, path)
     with pytest.raises(ShardError, match=rf"^{scheme}://\S+/part_\d\.\w+: .*{words}") as raised:

@@ -208,6 +208,8 @@ class _Handler(BaseHTTPRequestHandler):
         with path.open("rb") as file:
             file.seek(start)
             body = file.read(len(self.span))
+        if server.etag_of(path) != etag:  # A real store never gives new bytes under an old ETag.
+            return self.get(path, request)
         headers["Content-Range"] = f"bytes {start}-{start + len(body) - 1}/{size}"
         self.reply(206, body, headers)
 
