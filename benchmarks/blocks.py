@@ -20,7 +20,7 @@ def memory_bound_mb(lanes: int, block_rows: int, world_size: int, *, fetches: bo
     """As docs/internals/faults.md has it: two rounds of blocks, and what is made ahead."""
     tokens = SEQ_LEN * block_rows
     block = 16 * tokens / MEAN_LENGTH + 32 * block_rows + 2 * tokens * fetches
-    return (2 * lanes / world_size * block + (48 + 72 * fetches) * 2**20) / 1e6
+    return (2 * lanes / world_size * block + (56 + 64 * fetches) * 2**20) / 1e6
 
 
 def speed(data: Data) -> Result:

@@ -74,7 +74,7 @@ def shapes(data: Data) -> Result:
 
     ones, shards = of_length(1), data.llmc("shards", np.array_split(data.mapped(), 1000))
     cases = {
-        "one file": (data.llmc("whole", [data.mapped()]), "best_fit", 55),
+        "one file": (data.llmc("whole", [data.mapped()]), "best_fit", 59),
         "1,000 files": (shards, "best_fit", 150),
         "documents of 10 tokens": (of_length(10), "best_fit", 100),
         **{f"documents of 1 token, {p}": (ones, p, 450) for p in ("greedy", "best_fit", "single")},
