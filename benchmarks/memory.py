@@ -5,7 +5,6 @@ Private memory is the peak of anonymous memory. The kernel's page tables come on
 """
 
 import itertools
-import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness.data import BATCH, EOS, VOCAB_SIZE, Data, corpus_of, loader_of
-from benchmarks.harness.process import isolated, megabytes, peaks_by_part
+from benchmarks.harness.process import isolated, megabytes, peaks_by_part, watching_peaks
 from benchmarks.harness.result import Figures, Result
 from benchmarks.harness.sizes import scaled
 from tokenfeed import Blend, Corpus, Loader
@@ -42,22 +41,12 @@ def growth(data: Data) -> Result:
 
 def _gained(make: Callable[[], Loader], batches: int) -> float:
     """The most that a loader adds at any moment, also while it packs a window."""
-    before, peak, done = megabytes("RssAnon"), 0.0, threading.Event()
-
-    def watch() -> None:
-        nonlocal peak
-        while not done.wait(0.005):
-            peak = max(peak, megabytes("RssAnon"))
-
-    (watcher := threading.Thread(target=watch)).start()
-    try:
-        with make() as loader:
-            for _ in itertools.islice(loader, batches):
-                pass
-    finally:
-        done.set()
-        watcher.join()
-    return max(peak - before, 0)
+    before = megabytes("RssAnon")
+    gauge = {"gained": lambda: megabytes("RssAnon") - before}
+    with watching_peaks(gauge, 0.005) as peaks, make() as loader:
+        for _ in itertools.islice(loader, batches):
+            pass
+    return peaks["gained"]
 
 
 def shapes(data: Data) -> Result:

@@ -8,10 +8,11 @@ import multiprocessing
 import os
 import re
 import signal
+import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TypeVar
@@ -125,6 +126,26 @@ def peaks_by_part(
             part = parts * step // count
             peaks[part] = max(peaks[part], megabytes(field))
     return peaks
+
+
+@contextlib.contextmanager
+def watching_peaks(
+    gauges: dict[str, Callable[[], float]], seconds: float
+) -> Iterator[dict[str, float]]:
+    """The highest reading of each gauge, which a thread takes every so many seconds."""
+
+    def watch() -> None:
+        while not done.wait(seconds):
+            for name, gauge in gauges.items():
+                peaks[name] = max(peaks[name], gauge())
+
+    peaks, done = dict.fromkeys(gauges, 0.0), threading.Event()
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield peaks
+    finally:
+        done.set()
+        watcher.join()
 
 
 def cpu_seconds_of(pid: str) -> float:

@@ -1,9 +1,7 @@
 """What tokenfeed alone is held to: requests, bytes, waiting and memory."""
 
 import contextlib
-import threading
 import time
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +9,7 @@ import numpy as np
 
 from benchmarks.blocks import REPEATS, memory_bound_mb
 from benchmarks.harness.data import BATCH, ROWS, Data, loader_of
-from benchmarks.harness.process import children, megabytes
+from benchmarks.harness.process import children, megabytes, watching_peaks
 from benchmarks.harness.result import TIME, Figures, Result
 from benchmarks.harness.sizes import scaled
 from benchmarks.harness.timing import Stopwatch, milliseconds, waits_ms
@@ -27,26 +25,15 @@ _STEP_TOKENS_PER_SECOND = 200_000
 _LOADER, _CHILD, _BOUND = "The loader's peak MB", "Its child's peak MB", "The loader's bound, MB"
 
 
-@contextlib.contextmanager
-def _watching_memory() -> Iterator[Figures]:
+def _watching_memory() -> contextlib.AbstractContextManager[Figures]:
     """What this process gains, other than pages of files, and all that its children hold."""
 
     def own() -> float:
         return megabytes("RssAnon") + megabytes("RssShmem")
 
-    def watch() -> None:
-        while not done.wait(0.02):
-            peaks[_CHILD] = max(peaks[_CHILD], megabytes("VmRSS", children()))
-            peaks[_LOADER] = max(peaks[_LOADER], own() - before)
-
-    peaks, before, done = {_CHILD: 0.0, _LOADER: 0.0}, own(), threading.Event()
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield peaks
-    finally:
-        done.set()
-        watcher.join()
+    before = own()
+    gauges = {_CHILD: lambda: megabytes("VmRSS", children()), _LOADER: lambda: own() - before}
+    return watching_peaks(gauges, 0.02)
 
 
 def _expect_bounded_memory(result: Result) -> None:

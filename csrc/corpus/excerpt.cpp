@@ -1,7 +1,6 @@
 #include "corpus/excerpt.h"
 
 #include <deque>
-#include <numeric>
 
 #include "corpus/boundaries.h"
 

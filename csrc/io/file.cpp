@@ -65,9 +65,11 @@ File::~File() {
 void File::read(std::span<const Read> reads) const {
   if (reads.empty()) return;
   if (data_ != nullptr) {
-    const std::byte* const data = in_place();
-    for (const auto& [bytes, out] : reads) std::memcpy(out, data + bytes.begin, bytes.size());
-    if (mapping_ != nullptr && mapping_->has_faulted()) require_unchanged();
+    Scratch unused;
+    for (const Read& each : reads) {
+      visit(each.bytes, unused,
+            [&](const std::byte* found) { std::memcpy(each.out, found, each.bytes.size()); });
+    }
     return;
   }
   if (is_remote()) {

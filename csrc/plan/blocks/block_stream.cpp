@@ -79,7 +79,7 @@ u64 BlockStream::fetch(const Cursor& cursor, const Found& found, bool is_in_use)
   if (!corpus_.may_stall()) return 0;
   Block& block = found.block;
   const bool is_to_hold = is_in_use && !block.is_held && found.round->num_held < most_held_;
-  if (is_to_hold || (is_dense_ && block.excerpt == nullptr && block.packed.pieces.empty())) {
+  if (is_to_hold || (is_dense_ && block.excerpt == nullptr && block.packed.items.empty())) {
     auto excerpt = std::make_unique<Excerpt>(Reads{is_to_hold, reads_boundaries_});
     const u32 group = excerpt->add_group(corpus_);
     Range tokens = block.tokens;
@@ -106,11 +106,11 @@ u64 BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_
     out.count_fetched(block.cost());
   }
   const Corpus& corpus = block.excerpt != nullptr ? block.excerpt->corpus(0) : corpus_;
-  if (is_dense_ && block.packed.pieces.empty()) {
-    const Packed packed = pack_block(corpus, block.tokens);
-    block.packed.pieces.reserve(packed.pieces.size());
+  if (is_dense_ && block.packed.items.empty()) {
+    const Packed<Piece> packed = pack_block(corpus, block.tokens);
+    block.packed.items.reserve(packed.items.size());
     block.packed.row_starts.reserve(packed.num_rows());
-    for (u64 i = 0; i < packed.num_rows(); ++i) block.packed.add_row(packed.row(block.passes(i)));
+    for (u64 i = 0; i < packed.num_rows(); ++i) block.packed.add_row_of(packed, block.passes(i));
   }
   if (!block.is_held) block.excerpt.reset();
 
@@ -126,7 +126,7 @@ u64 BlockStream::append(const Cursor& cursor, i32 source, Rows& out, bool is_in_
   return unexpected;
 }
 
-Packed BlockStream::pack_block(const Corpus& corpus, Range block) {
+Packed<Piece> BlockStream::pack_block(const Corpus& corpus, Range block) {
   find_edges(corpus, {block.begin, block.end + 1}, scratch_, edges_);
   bool is_tail = edges_.empty() || edges_.front() != block.begin;
   if (!is_tail) edges_.erase(edges_.begin());
@@ -163,7 +163,7 @@ Tally BlockStream::audit() {
       check_interrupt();
       const Range block = rounds.block(stretch, index);
       if (block.size() == 0) continue;
-      cuts += packer.pack_block(corpus_, block).pieces.size();
+      cuts += packer.pack_block(corpus_, block).items.size();
       for (const u64 edge : packer.edges_) {
         if (first_edge == 0) first_edge = last_edge = edge;
         cuts -= ceil_div(edge - std::exchange(last_edge, edge), seq_len_);

@@ -60,7 +60,7 @@ class BlockStream final : public RowStream {
   void start_from_shelf(const Cursor& cursor);
   Found find(const Cursor& cursor);
   u64 fetch(const Cursor& cursor, const Found& found, bool is_in_use) const;
-  Packed pack_block(const Corpus& corpus, Range block);
+  Packed<Piece> pack_block(const Corpus& corpus, Range block);
 
   Corpus corpus_;
   BlockOrder order_;

@@ -119,13 +119,13 @@ void fill_row(Pool& pool, u64 seq_len, std::vector<Piece>& out) {
 
 }  // namespace
 
-Packed pack_dense(std::vector<Piece> pieces, u64 seq_len) {
-  Packed packed;
-  packed.pieces.reserve(pieces.size() + pieces.size() / 8);
+Packed<Piece> pack_dense(std::vector<Piece> pieces, u64 seq_len) {
+  Packed<Piece> packed;
+  packed.items.reserve(pieces.size() + pieces.size() / 8);
   Pool pool(std::move(pieces), seq_len);
   while (pool.longest(seq_len) > 0) {
-    packed.row_starts.push_back(packed.pieces.size());
-    fill_row(pool, seq_len, packed.pieces);
+    packed.start_row();
+    fill_row(pool, seq_len, packed.items);
   }
   return packed;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "plan/blocks/packed.h"
+#include "base/rows.h"
+#include "plan/packed.h"
 
 namespace tokenfeed {
 
@@ -17,6 +18,6 @@ namespace tokenfeed {
 /// Step 3 takes no shorter piece, as the row would still need a cut, and short pieces close others.
 ///
 /// Pieces of equal length are used in the order given, except that a tail goes before them.
-Packed pack_dense(std::vector<Piece> pieces, u64 seq_len);
+Packed<Piece> pack_dense(std::vector<Piece> pieces, u64 seq_len);
 
 }  // namespace tokenfeed

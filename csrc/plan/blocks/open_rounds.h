@@ -8,7 +8,7 @@
 #include "base/fork.h"
 #include "corpus/excerpt.h"
 #include "plan/blocks/block_order.h"
-#include "plan/blocks/packed.h"
+#include "plan/packed.h"
 
 namespace tokenfeed {
 
@@ -22,7 +22,7 @@ struct Block {
   /// Whether this run has counted the excerpt among those that are coming, and those that have
   /// come.
   bool is_expected = false, has_come = false;
-  Packed packed = {};  ///< For the dense packing: the row of each pass.
+  Packed<Piece> packed = {};  ///< For the dense packing: the row of each pass.
 
   /// The bytes of its excerpt, but at least 64 KiB for each read. So a limit on what is fetched
   /// ahead also limits the reads.

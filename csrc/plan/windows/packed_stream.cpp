@@ -182,7 +182,7 @@ class PackedStream final : public RowStream {
     } else {
       planned = plan(window);
     }
-    const Grouped<PieceTable::Id>& packed = planned.packed;
+    const Packed<PieceTable::Id>& packed = planned.packed;
     if (piece_budget_ != kUnlimited) counted_.reset();
 
     std::vector<u32> order(packed.num_rows());
@@ -194,14 +194,12 @@ class PackedStream final : public RowStream {
       shuffle(std::span(order), Key().with(window));
     }
 
-    Grouped<PieceTable::Id> rows{.items = {}, .per_row = packed.per_row};
+    Packed<PieceTable::Id> rows;
     rows.items.reserve(std::min(packed.items.size(), piece_budget_));
     for (u64 i = first.group_row; i < order.size(); ++i) {
-      const std::span<const PieceTable::Id> ids = packed.row(order[i]);
-      if (i > first.group_row && rows.items.size() + ids.size() > piece_budget_) break;
-      if (!packed.row_starts.empty())
-        rows.row_starts.push_back(static_cast<u32>(rows.items.size()));
-      rows.items.insert(rows.items.end(), ids.begin(), ids.end());
+      const u64 pieces = rows.items.size() + packed.row(order[i]).size();
+      if (i > first.group_row && pieces > piece_budget_) break;
+      rows.add_row_of(packed, order[i]);
     }
     planned.pieces.keep_only(rows.items);
     planned.packed = std::move(rows);

@@ -2,34 +2,18 @@
 
 #include <numeric>
 #include <optional>
-#include <span>
 #include <stdexcept>
 #include <vector>
 
 #include "plan/order.h"
+#include "plan/packed.h"
 #include "plan/successor_set.h"
 
 // The packers group items into rows. An item stands for a piece, or for a preference pair, and
 // `slots(item)` is the room that it takes: at least 1, and at most `seq_len`.
 namespace tokenfeed {
 
-template <class Item>
-struct Grouped {
-  std::vector<Item> items;
-  /// For each row, the index of its first item. It is empty if each row has `per_row` items.
-  std::vector<u32> row_starts = {};
-  u64 per_row = 1;
-
-  u64 num_rows() const { return row_starts.empty() ? items.size() / per_row : row_starts.size(); }
-
-  std::span<const Item> row(u64 i) const {
-    if (row_starts.empty()) return {items.data() + i * per_row, per_row};
-    const u64 end = i + 1 < num_rows() ? row_starts[i + 1] : items.size();
-    return {items.data() + row_starts[i], items.data() + end};
-  }
-};
-
-/// The rows so far, grouped by how much room they have left. Of several rows with equal room, the
+/// The rows so far, packed by how much room they have left. Of several rows with equal room, the
 /// one that got a piece most recently is chosen.
 class OpenRows {
  public:
@@ -79,7 +63,7 @@ void sort_by_slots(std::vector<Item>& items, u64 seq_len, Slots slots) {
 /// Best-fit-decreasing: longest item first, each into the fullest row that has room for it. Takes
 /// time linear in the number of items plus `seq_len`.
 template <class Item, class Slots>
-Grouped<Item> pack_best_fit(std::vector<Item> items, u64 seq_len, Slots slots) {
+Packed<Item> pack_best_fit(std::vector<Item> items, u64 seq_len, Slots slots) {
   sort_by_slots(items, seq_len, slots);
   // Short items mostly go to the same row as the one before, so this list stays small.
   struct Run {
@@ -92,20 +76,20 @@ Grouped<Item> pack_best_fit(std::vector<Item> items, u64 seq_len, Slots slots) {
     if (runs.empty() || runs.back().row != row) runs.push_back({row, 0});
     ++runs.back().count;
   }
-  Grouped<Item> grouped{std::vector<Item>(items.size()), std::vector<u32>(rows.size())};
-  std::vector<u32>& starts = grouped.row_starts;
+  Packed<Item> packed{std::vector<Item>(items.size()), std::vector<u32>(rows.size())};
+  std::vector<u32>& starts = packed.row_starts;
   for (const Run& run : runs) starts[run.row] += run.count;
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (; !runs.empty(); runs.pop_back()) {
     for (u32 left = runs.back().count; left > 0; --left, items.pop_back()) {
-      grouped.items[--starts[runs.back().row]] = items.back();
+      packed.items[--starts[runs.back().row]] = items.back();
     }
   }
-  return grouped;
+  return packed;
 }
 
 template <class Item, class Slots>
-Grouped<Item> pack_greedy(std::vector<Item> items, u64 seq_len, Slots slots) {
+Packed<Item> pack_greedy(std::vector<Item> items, u64 seq_len, Slots slots) {
   std::vector<u32> row_starts;
   u64 room = 0;
   for (u32 i = 0; i < items.size(); ++i) {
@@ -120,7 +104,7 @@ Grouped<Item> pack_greedy(std::vector<Item> items, u64 seq_len, Slots slots) {
 }
 
 template <class Item, class Slots>
-Grouped<Item> pack(Packing packing, std::vector<Item> items, u64 seq_len, Slots slots) {
+Packed<Item> pack(Packing packing, std::vector<Item> items, u64 seq_len, Slots slots) {
   if (packing == Packing::kBestFit) return pack_best_fit(std::move(items), seq_len, slots);
   if (packing == Packing::kGreedy) return pack_greedy(std::move(items), seq_len, slots);
   if (packing == Packing::kSingle) return {std::move(items)};

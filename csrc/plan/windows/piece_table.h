@@ -18,8 +18,8 @@ class PieceTable {
  public:
   using Id = u32;
 
-  /// The fewer chunks there are, the more bits are left for the length: with 1,024, it is up to 64.
   PieceTable() = default;
+  /// The fewer chunks there are, the more bits are left for the length: with 1,024, it is up to 64.
   explicit PieceTable(u64 num_chunks)
       : length_bits_(16 - std::min(static_cast<u32>(std::bit_width(num_chunks - 1)), 16u)) {}
 

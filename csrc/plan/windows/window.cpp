@@ -27,7 +27,7 @@ WindowPlanner::WindowPlanner(const Corpus& corpus, const Order& order, std::stri
 
 Window WindowPlanner::plan(u64 window) {
   Window planned;
-  Grouped<Id>& packed = planned.packed;
+  Packed<Id>& packed = planned.packed;
   if (corpus_.has_pairs()) {
     const auto find = [&](Range chunk) {
       check_interrupt();
@@ -187,15 +187,15 @@ std::array<u64, 2> WindowPlanner::kept_of(const Pair& pair) const {
   return {first, std::min<u64>(rejected, row - round_up(first, multiple))};
 }
 
-Grouped<PieceTable::Id> WindowPlanner::pack_pairs(std::vector<Sides> pairs,
-                                                  const PieceTable& pieces) const {
+Packed<PieceTable::Id> WindowPlanner::pack_pairs(std::vector<Sides> pairs,
+                                                 const PieceTable& pieces) const {
   const u64 multiple = order_.pad_segments_to;
   const auto slots = [&](const Sides& sides) {
     return round_up(pieces.length_of(sides[0]), multiple) +
            round_up(pieces.length_of(sides[1]), multiple);
   };
-  const Grouped<Sides> placed = pack(order_.packing, std::move(pairs), order_.seq_len, slots);
-  Grouped<Id> packed{{}, placed.row_starts, 2};
+  const Packed<Sides> placed = pack(order_.packing, std::move(pairs), order_.seq_len, slots);
+  Packed<Id> packed{{}, placed.row_starts, 2};
   for (u32& start : packed.row_starts) start *= 2;
   packed.items.reserve(2 * placed.items.size());
   for (const Sides& sides : placed.items)

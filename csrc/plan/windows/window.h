@@ -11,7 +11,7 @@ namespace tokenfeed {
 
 struct Window {
   PieceTable pieces;
-  Grouped<PieceTable::Id> packed;
+  Packed<PieceTable::Id> packed;
   Tally tally;
   std::optional<Range> first_loss;  ///< A document that was truncated or dropped.
   /// The documents to crop, in order. Each has a row in `packed`, as if it were truncated.
@@ -50,7 +50,7 @@ class WindowPlanner {
                Window& window);
 
   std::array<u64, 2> kept_of(const Pair& pair) const;
-  Grouped<Id> pack_pairs(std::vector<Sides> pairs, const PieceTable& pieces) const;
+  Packed<Id> pack_pairs(std::vector<Sides> pairs, const PieceTable& pieces) const;
 
   Corpus corpus_;
   Order order_;
