@@ -13,7 +13,7 @@ from tokenfeed._tools.convert.api import convert
 from tokenfeed._tools.prepare.api import prepare
 from tokenfeed._write.writer import Writer
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from tokenfeed._loader import Loader
