@@ -140,11 +140,12 @@ def test_every_rank_of_a_script_may_call_it(path, tmp_path, inputs):
 
 def test_strings_outside_a_list_are_texts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("a", "b"):
+    for name in ("a", "b", "c.txt"):
         (tmp_path / name).write_text("inside")
     assert documents(prepare(iter("ab"), "out", tokenizer="bytes")) == [[97, 255], [98, 255]]
-    with pytest.raises(ConfigError, match="Pass paths as a list"):
-        prepare(glob.iglob(f"{tmp_path}/?"), "other", tokenizer="bytes")
+    for pattern in (f"{tmp_path}/?", f"{tmp_path}/a", "*.txt"):
+        with pytest.raises(ConfigError, match="Pass paths as a list"):
+            prepare(glob.iglob(pattern), "other", tokenizer="bytes")
 
 
 def test_the_summary_goes_to_standard_error(made, capsys):

@@ -61,7 +61,7 @@ def _found(inputs: Any, options: Options) -> Found | Source:
         return find_data(options.storage, "inputs", [*first, *rest])
     if is_text and _is_a_path(first[0]):
         first += itertools.islice(rest, 1)
-        if len(first) == 2 and _is_a_path(first[1]):
+        if _is_a_path(first[-1]):
             raise ConfigError(
                 f"inputs gives strings such as {first[0]!r}, which name files but would be taken "
                 "for texts. Pass paths as a list; or give each text as {'text': ...}."
@@ -72,6 +72,6 @@ def _found(inputs: Any, options: Options) -> Found | Source:
 def _is_a_path(text: Any) -> bool:
     return (
         isinstance(text, str)
-        and "/" in text
+        and ("/" in text or "." in text)
         and (os.path.isfile(text) or _NAMES_DATA.fullmatch(text) is not None)
     )
