@@ -165,9 +165,10 @@ def test_the_training_loader_may_be_evaluated_too(folder):
     assert sorted(id for ids, _ in log for id in ids if id) == runs.IDS
 
 
-def test_a_saved_position_of_version_1(folder):
+@pytest.mark.parametrize("name", ["trainer_state_v1", "trainer_state_v1_with_accumulation"])
+def test_a_saved_position_of_version_1(folder, name):
     whole = rows_trained(folder, options={"repeat": True}, max_steps=4)
-    fixture = ROOT / "tests" / "fixtures" / "trainer_state_v1.json"
+    fixture = ROOT / "tests" / "fixtures" / f"{name}.json"
     shutil.copy(fixture, folder / "trainer" / "checkpoint-2" / "tokenfeed_state.json")
     assert rows_trained(folder, 2, {"repeat": True}, max_steps=4) == whole[4:]
 
