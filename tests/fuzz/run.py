@@ -13,8 +13,10 @@ from types import FunctionType
 import atheris
 import numpy as np
 
-from support import fuzz_targets, shards
+from support import fuzz_targets, fuzz_texts, shards
 from support.helpers import written
+
+TARGETS = fuzz_targets.TARGETS | fuzz_texts.TARGETS
 
 
 def instrument():
@@ -54,7 +56,7 @@ def start(build, name, seeds, seconds):
     (corpus := build / name).mkdir(exist_ok=True)
     for i, seed in enumerate(seeds):
         (corpus / f"seed{i}").write_bytes(seed)
-    program = [sys.executable, __file__, name] if name in fuzz_targets.TARGETS else [build / "fuzz"]
+    program = [sys.executable, __file__, name] if name in TARGETS else [build / "fuzz"]
     limits = [f"-max_total_time={seconds}", "-timeout=20", "-max_len=4096", "-rss_limit_mb=4096"]
     with (build / f"{name}.log").open("w") as log:
         return subprocess.Popen(
@@ -66,14 +68,14 @@ def start(build, name, seeds, seconds):
 
 
 def main(folder):
-    if sys.argv[1] in fuzz_targets.TARGETS:
-        target = fuzz_targets.TARGETS[sys.argv.pop(1)](folder)
+    if sys.argv[1] in TARGETS:
+        target = TARGETS[sys.argv.pop(1)](folder)
         instrument()
         atheris.Setup(sys.argv, lambda data: target(data))
         atheris.Fuzz()
     build, seconds = Path(sys.argv[1]), sys.argv[2]
     seeds = native_seeds(folder)
-    seeds |= {name: make(folder / name).seeds() for name, make in fuzz_targets.TARGETS.items()}
+    seeds |= {name: make(folder / name).seeds() for name, make in TARGETS.items()}
     running = {name: start(build, name, seeds[name], seconds) for name in sys.argv[3:] or seeds}
     failed = False
     for name, process in running.items():
