@@ -6,7 +6,7 @@ import re
 import pytest
 
 from support.fuzz_targets import TARGETS
-from tokenfeed import ShardError, TokenfeedError
+from tokenfeed import ShardError, StateError, TokenfeedError
 
 ODD_VALUES = [
     b"-1",
@@ -33,6 +33,13 @@ def test_any_number_may_be_anything(tmp_path, name):
                 except (TokenfeedError, UserWarning):
                     refused += 1
     assert refused > 100
+
+
+def test_a_finite_loaders_state_with_another_weight_is_refused(tmp_path):
+    """Its next epoch would start before the weights did."""
+    target = TARGETS["states"](tmp_path)
+    with pytest.raises(StateError, match="damaged"):
+        target.run(2, target.originals[2].replace(b"%d" % 2**48, b"1"))
 
 
 @pytest.mark.parametrize("dtype", ["uint,,16", "(,)u2", "01u2", "u2,u2"])

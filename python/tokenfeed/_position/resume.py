@@ -66,6 +66,8 @@ def _moved_on(state: Mapping[str, Any], first: Position) -> Position:
     position, mix = parse(state, first)
     settings, behind = first.stream.settings, state["steps_behind"]
     position = position.reweighted(_weighted_as_saved(state, settings.data), mix)
+    if position.stream.mix.first_row and not settings.repeat:
+        raise ValueError("a finite loader's weights never change")
     if behind and position.stream.mix.shares != mix.shares:
         raise StateError(
             "the state was saved while its files were failing, so it needs the sources and "
