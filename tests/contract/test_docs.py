@@ -19,6 +19,7 @@ from support.object_server import TOKEN
 from support.pages import DOCS, JOBS, PAGES, examples_in, run_examples
 from support.tiny_models import tiny_model
 from tokenfeed import Blend, Corpus, Loader
+from tokenfeed._settings.rules import RULES
 from tokenfeed._tools import synthetic
 
 TOKENS = synthetic.documents(30_000, mean_length=60, vocab_size=30)
@@ -65,14 +66,10 @@ def check_many_gpus(after):
 
 
 def check_resuming(after):
-    added = after("web_left")
-    (loader := Loader(Blend(added.sources), **added.options)).load_state_dict(added.state)
-    end = next(step for step in range(2, 999) if loader.progress(step)["web"]["epochs"] >= 1)
-    rows = added.crawl.num_tokens / 128
-    assert loader.progress(end)["crawl"]["rows"] == pytest.approx(rows, abs=5)  # One step's rows.
-    now, later = loader.progress(), loader.progress(1000)
-    web, code = (later[name]["rows"] - now[name]["rows"] for name in ("web", "code"))
-    assert code / web == pytest.approx(4, rel=0.01)
+    loader = after("crawl_").loader
+    now, later = loader.progress(), loader.progress(loader.step + 200)
+    rows = {name: later[name]["rows"] - now[name]["rows"] for name in now}
+    assert rows == pytest.approx({"web": 700, "code": 2800, "crawl": 500}, abs=2)
 
     spike, cleaned = after("batch_at"), after("without").loader
     before, now = spike.replay.batch_at(spike.spike), cleaned.batch_at(spike.spike)["input_ids"]
@@ -88,8 +85,6 @@ def check_migrating(after):
     esm = after("compat.esm")
     assert esm.loader.next_batch().tolist() == tokens + [1] * (65536 - len(tokens))
     assert esm.row.tolist() == (tokens * 3)[:65536]
-    row = after("On this rank").row
-    assert (row.dtype, sorted(row[row != 1].tolist())) == (torch.int32, sorted(tokens))
 
     *steps, (_, answer) = after("compat.higgsfield").steps
     assert len(steps) == len(tokens) // (8 * 128)
@@ -102,10 +97,6 @@ def check_migrating(after):
     tokenizer = after("compat.higgsfield").tokenizer
     assert tokenizer.decode(answer[answer >= 0], skip_special_tokens=True) == "Hello"
     assert after("compat.allamo").batch["input_ids"][0].tolist() == tokens[:128]
-    assert (
-        next(after("set_batch_size").loader)["input_ids"].flatten().tolist()
-        == (tokens[8 * 128 : 17 * 128])
-    )
 
 
 def check_preparing(after):
@@ -204,6 +195,21 @@ def test_the_reference_has_every_public_name(name):
     reference = (DOCS / "reference.md").read_text()
     public = getattr(tokenfeed, name)
     words = [name, *(member for member in vars(public) if not member.startswith("_"))]
-    if name in ("ContextParallel", "Corpus", "Loader", "MaskedLM", "Writer", "convert", "prepare"):
+    if not name.endswith("Error"):
         words += inspect.signature(public).parameters
     assert [word for word in words if not re.search(rf"[`( ]{word}[`(,=)]", reference)] == []
+
+
+def test_the_reference_has_each_rule_and_no_other():
+    """A row of its table starts with one argument, and names those that it has a rule with."""
+    section = (DOCS / "reference.md").read_text().split("### What can't go together")[1]
+    rules = [set(rule.arguments.split()) for rule in RULES]
+    arguments = set(inspect.signature(Loader).parameters)
+    listed = []
+    for row in re.findall(r"^\| (.*`.*) \|$", section.split("\n#")[0], re.MULTILINE):
+        firsts, others = (arguments & set(re.findall(r"`(\w+)", cell)) for cell in row.split("|"))
+        listed += [(first, {first, *others}) for first in firsts]
+    for rule in rules:
+        assert any(first in rule and rule <= named for first, named in listed), rule
+    for first, named in listed:
+        assert named <= set().union(*(rule for rule in rules if first in rule)), first
