@@ -15,7 +15,7 @@ native = CXXFLAGS='-g1 -fno-sanitize-recover=all $(3)' $(BIN)/cmake -S . -B buil
 # ThreadSanitizer fails to start where addresses are too random, and some containers forbid this.
 NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 
-.PHONY: run test test-tokenizers-1 test-peers test-gpu test-arm sanitize fuzz lint types format bench peers rivals seaweedfs build wheel clean
+.PHONY: run test test-tokenizers-1 test-peers test-install test-gpu test-arm sanitize fuzz lint types format bench peers rivals seaweedfs build wheel clean
 
 ## Stream a corpus through the loader: make run [DATA='shards/*.bin'] [ARGS='--eos-id 2']
 run: build
@@ -36,6 +36,12 @@ test-peers: peers build build/oldest/.installed seaweedfs build/azurite/.install
 	.venv-peers/bin/pip install --quiet --no-deps --group torchtitan
 	.venv-peers/bin/pytest tests/peers tests/frameworks $(ARGS)
 	build/oldest/bin/python -m pytest -p no:huggingface_hub tests/frameworks $(ARGS)
+
+## Build wheels, install them outside the checkout, and try every extra. The script explains ARGS.
+test-install: ARGS ?= oldest 3.10 3.11 3.12 3.13 3.14 git
+test-install: $(VENV)/.cmake
+	$(BIN)/pip install --quiet --group packaging
+	tests/install/run $(ARGS)
 
 ## With the Python on PATH as it is. The script says what that needs.
 test-gpu: PATH := $(SYSTEM_PATH)
@@ -113,7 +119,7 @@ build/azurite/.installed:
 
 build: $(VENV)/.built
 
-wheel: $(VENV)/.tools
+wheel: $(VENV)/.cmake
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 clean:

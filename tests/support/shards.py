@@ -4,6 +4,7 @@ import csv
 import gzip
 import itertools
 import json
+import re
 import struct
 from pathlib import Path
 
@@ -14,6 +15,9 @@ ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 SHARED = ROOT.parent / "shared"
 needs_samples = pytest.mark.skipif(not SHARED.is_dir(), reason="no ../shared folder of samples")
+
+# Real English, from the licence.
+SENTENCES = re.findall(r"[A-Z][^.]+\.", " ".join((ROOT / "LICENSE").read_text().split()))
 
 # For the fixture `tokenizers`.
 GPT2, SMOL = "like GPT-2", "like SmolLM2"
