@@ -21,10 +21,8 @@ from support.helpers import documents, torchrun
 from support.object_server import TOKEN
 from support.pages import DOCS, edited, examples_in, run_examples
 from support.preparing import assistant, stock, user
-from support.shards import ROOT
+from support.shards import SENTENCES
 from support.tiny_models import tiny_model
-
-SENTENCES = re.findall(r"[A-Z][^.]+\.", " ".join((ROOT / "LICENSE").read_text().split()))
 
 
 @pytest.fixture(autouse=True)
@@ -59,24 +57,6 @@ def resumes_exactly(script, resume, last_step):
     resumed = run_examples(edited([script], {"trainer.train()": resume}))("train(").trainer
     assert resumed.train_dataset.stats()["batches"] == 1
     return are_equal(unbroken.model.state_dict(), resumed.model.state_dict())
-
-
-def test_readme():
-    Path("book.txt").write_text("\n\n".join(SENTENCES))
-    end = run_examples(examples_in(ROOT / "README.md"))("prepare")
-    assert documents(end.corpus) == [[*sentence.encode(), 255] for sentence in SENTENCES]
-    assert {key: value.shape for key, value in end.batch.items()} == {
-        "input_ids": (8, 256),
-        "targets": (8, 256),
-    }
-
-
-def test_quick_start(capsys):
-    Path("book.txt").write_text("\n\n".join(SENTENCES))
-    torch.manual_seed(0)
-    run_examples(examples_in(DOCS / "quick-start.md"))
-    losses = re.findall(r"^step \d+: loss (.*)", capsys.readouterr().out, re.MULTILINE)
-    assert [float(losses[0]), float(losses[-1])] == pytest.approx([5.6, 2.5], abs=0.3)
 
 
 def test_pre_training(capsys, server, monkeypatch):

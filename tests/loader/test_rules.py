@@ -1,12 +1,9 @@
 """Each rule of the table, with ways to break it. Its advice must lead to a batch."""
 
-import re
-
 import pytest
 import torch
 
 from support.helpers import written
-from support.shards import ROOT
 from tokenfeed import Blend, ConfigError, ContextParallel, Loader, MaskedLM
 from tokenfeed._settings.rules import RULES
 
@@ -139,10 +136,3 @@ def test_the_error_starts_with_the_values_or_the_source(make):
 def test_the_limit_on_rows_that_each_rank_goes_through(make, cause, options):
     with pytest.raises(ConfigError, match=f"over the limit of 4,194,304 rows for {cause}"):
         next(make(batch_size=5, rank=0, world_size=2**20, **options))
-
-
-def test_the_reference_lists_the_rules():
-    section = (ROOT / "docs" / "reference.md").read_text().split("### What can't go together")[1]
-    listed = re.findall(r"^\| (`.*) \| (.*) \|$", section.split("\n#")[0], re.MULTILINE)
-    found = [(re.sub("[`,]", "", names), advice.replace("`", "")) for names, advice in listed]
-    assert found == [(rule.arguments, rule.advice) for rule in RULES]

@@ -108,21 +108,24 @@ def test_labels_of_0_and_1_are_flags(made, saved):
     assert texts(made(saved({"text": "a", "label": 0}), "bytes")) == ["a$"]
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("rejected_response", "Green."), ("rejected_messages", TRIES[:2]), ("images", ["a.png"]),
-        ("video", "a.mp4"), ("Complex_CoT", "Hm."), ("reasoning", "Hm."), ("loss_mask", [0, 1, 1]),
-        ("message_loss_mask", [1, 0, 0, 1]), ("mask", "Assistant"), ("loss_multiplier", 0.5),
-        ("train_on_last_turn", True), ("roles_to_train", ["user"]), ("train", False),
-        ("history", [["a", "b", "c"]]), ("history", "User: a"), ("rejected_answer", 41),
-    ],
-)  # fmt: skip
+UNFIT = [
+    ("rejected_response", "Green."), ("rejected_messages", TRIES[:2]), ("images", ["a.png"]),
+    ("video", "a.mp4"), ("Complex_CoT", "Hm."), ("reasoning", "Hm."), ("loss_mask", [0, 1, 1]),
+    ("message_loss_mask", [1, 0, 0, 1]), ("mask", "Assistant"), ("loss_multiplier", 0.5),
+    ("train_on_last_turn", True), ("roles_to_train", ["user"]), ("train", False),
+    ("history", [["a", "b", "c"]]), ("history", "User: a"), ("rejected_answer", 41),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("name", "value"), UNFIT)
 def test_a_column_that_cannot_be_applied_is_an_error(made, saved, name, value):
     for record in ({"messages": TRIES}, ANSWERED):
         with pytest.raises(ShardError, match=f"{name!r}, which .*--ignore {name}\\."):
             made(saved(record | {name: value}))
-    ignored = made(saved({"messages": TRIES, name: value}), ignore=name)
+
+
+def test_such_columns_can_be_ignored(made, saved):
+    ignored = made(saved({"messages": TRIES, **dict(UNFIT)}), ignore=list(dict(UNFIT)))
     assert answers(ignored) == ["Red.", "Blue."]
 
 

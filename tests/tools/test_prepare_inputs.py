@@ -65,6 +65,8 @@ SAVINGS = {
     "no final newline": lambda text: text[:-1].encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 BE without BOM": lambda text: text.encode("utf-16-be"),
+}
+COMPRESSIONS = {
     "gzip in parts": lambda text: (
         gzip.compress(text.encode()[:9]) + gzip.compress(text.encode()[9:])
     ),
@@ -99,6 +101,12 @@ def texts(corpus):
 @pytest.mark.parametrize("kind", FILES)
 def test_every_way_of_saving_gives_the_same_tokens(prepared, kind, saving):
     assert texts(prepared(SAVINGS[saving](FILES[kind]))) == TEXTS
+
+
+@pytest.mark.parametrize("compression", COMPRESSIONS)
+@pytest.mark.parametrize("kind", ["jsonl", "indented array", "text", "titled"])
+def test_every_compression_gives_the_same_tokens(prepared, kind, compression):
+    assert texts(prepared(COMPRESSIONS[compression](FILES[kind]))) == TEXTS
 
 
 @pytest.mark.parametrize("saving", ["CRLF", "CR", "BOM", "UTF-16", "no final newline"])

@@ -62,9 +62,8 @@ def test_a_tokenizer_that_wants_spaces_gets_them_and_its_own_case(made, letters,
     assert documents(made("seq,n\nMKVdp,1\n", "a.csv", tokenizer, text_key="seq")) == tokens
 
 
-@pytest.mark.parametrize("cell", ["MKV DP", " M K V D P ", '"MKV\nDP*"', "mkvdp"])
 @pytest.mark.parametrize("kind", ["spaced", "esm2", "progen", "transformers"])
-def test_a_cell_gives_the_tokens_of_the_same_protein_in_fasta(made, tmp_path, cell, kind):
+def test_a_cell_gives_the_tokens_of_the_same_protein_in_fasta(made, tmp_path, kind):
     (tmp_path / "vocab.txt").write_text("\n".join(load("esm2").ids))
     tokenizer = {
         "spaced": lambda: spaced_tokenizer(AMINO_ACIDS),
@@ -73,7 +72,8 @@ def test_a_cell_gives_the_tokens_of_the_same_protein_in_fasta(made, tmp_path, ce
         "transformers": lambda: transformers.EsmTokenizer(str(tmp_path / "vocab.txt")),
     }[kind]()
     expected = documents(made(">a\nMKVDP\n", tokenizer=tokenizer))
-    assert documents(made(f"seq,n\n{cell},1\n", "a.csv", tokenizer, text_key="seq")) == expected
+    table = 'seq,n\nMKV DP,1\n M K V D P ,2\n"MKV\nDP*",3\nmkvdp,4\n'
+    assert documents(made(table, "a.csv", tokenizer, text_key="seq")) == expected * 4
 
 
 def progen():

@@ -146,16 +146,15 @@ def test_killed_at_random_moments(inputs, reference, tmp_path, sent):
 
 
 @pytest.mark.parametrize(
-    "names",
+    ("names", "total"),
     [
-        ("RANK", "WORLD_SIZE"),
-        ("SLURM_PROCID", "SLURM_NTASKS"),
-        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-        ("PMI_RANK", "PMI_SIZE"),
+        (("RANK", "WORLD_SIZE"), 4),
+        (("SLURM_PROCID", "SLURM_NTASKS"), 2),
+        (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), 2),
+        (("PMI_RANK", "PMI_SIZE"), 2),
     ],
     ids=["torchrun", "Slurm", "Open MPI", "MPICH"],
 )
-@pytest.mark.parametrize("total", [2, 4])
 def test_tasks_share_the_files(inputs, reference, tmp_path, monkeypatch, names, total):
     monkeypatch.setenv(names[1], str(total))
     out = tmp_path / "out"

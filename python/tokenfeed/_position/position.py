@@ -167,10 +167,11 @@ class Position:
             sources[name] = Reading(cursor, rows, before + tokens, in_epoch)
             skipped, padding = skipped + tokens, padding + slots
         if skipped or padding:
+            padded = f" The blocks that are left of it will have {padding:,} slots of padding."
             warn(
                 f"seq_len changes from {old_length:,} to {settings.seq_len:,}, so {skipped:,} "
-                "tokens of the blocks that were being read are passed over for this epoch. The "
-                f"blocks that are left of it will have {padding:,} slots of padding."
+                "tokens of the blocks that were being read are passed over for this epoch."
+                + (padded if padding else "")
             )
         return self.begun_at(self.here._replace(sources=sources))
 
