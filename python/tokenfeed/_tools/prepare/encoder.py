@@ -1,22 +1,16 @@
-"""Turns records into documents."""
+"""Turns records into documents. It encodes plain texts itself, and leaves the rest to `Replies`."""
 
-import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokenfeed._base import ConfigError
 from tokenfeed._formats import kinds
-from tokenfeed._formats.documents import Documents, Tokens, Weights, pair_entry
+from tokenfeed._formats.documents import Documents, Tokens
 from tokenfeed._tools.prepare import proteins
-from tokenfeed._tools.prepare.chat.messages import Message
-from tokenfeed._tools.prepare.chat.serving import Server
-from tokenfeed._tools.prepare.chat.template import Setting, Template
-from tokenfeed._tools.prepare.encoded import Encoded, Numbers
+from tokenfeed._tools.prepare.encoded import Encoded, Example, Numbers
 from tokenfeed._tools.prepare.fast import Fast
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.long_texts import steps_of, used_up
@@ -28,20 +22,15 @@ from tokenfeed._tools.prepare.records import (
     LongText,
     OptionError,
     Record,
-    checked_text,
+    as_bad_record,
     too_long,
 )
-from tokenfeed._tools.prepare.shapes import Sample, sample_of
+from tokenfeed._tools.prepare.replies import Replies
+from tokenfeed._tools.prepare.sample import NO_PAIR, Sample
+from tokenfeed._tools.prepare.shapes import sample_of
 from tokenfeed._tools.prepare.specials import Specials
-from tokenfeed._tools.prepare.summary import RENDERED, Note
-from tokenfeed._tools.prepare.values import Content
-from tokenfeed._tools.tokenizers import Coverage, Span, Tokenizer
-
-
-class Example(NamedTuple):
-    tokens: Tokens
-    weights: Weights | None = None
-    pair: tuple[Any, ...] | None = None
+from tokenfeed._tools.prepare.summary import Note
+from tokenfeed._tools.tokenizers import Coverage, Tokenizer
 
 
 class Encoder:
@@ -57,12 +46,13 @@ class Encoder:
         split = False if self.speller.is_for_residues else options.split_special
         self.specials, self.coverage = Specials(tokenizer, split), Coverage(tokenizer)
         self._fast = Fast.of(tokenizer) if options.fast else None
-        self._whole_chats = options.whole_chats
-        self._server = functools.cache(self._new_server)
+        self._replies = Replies(
+            tokenizer, self.specials, self.coverage, dtype, keys.allowed, options.whole_chats
+        )
         self._notes: list[Note] = []  # Of the record in hand.
         self._texts: list[str] = []  # Those of the records in hand that the fast engine encoded.
         is_simple = not (keys.id or keys.kept or self.speller.may_take_texts)
-        self._picker = Picker(keys) if is_simple and storage == Sample("", "").storage else None
+        self._picker = Picker(keys) if is_simple and storage == NO_PAIR else None
 
     def __call__(self, records: Sequence[Record]) -> Encoded:
         self._texts = []
@@ -94,7 +84,7 @@ class Encoder:
         return plain.without(np.flatnonzero(lengths == 0).tolist()), documents
 
     def _documents(self, ids: Tokens, lengths: Numbers) -> Documents:
-        """`_document` for each of many texts."""
+        """Puts the tokenizer's head and tail around each of many texts."""
         self._tokenizer.require_edges(is_answer=False)
         head, tail, stops = self._head, self._tail, np.cumsum(lengths)
         places = np.repeat([stops - lengths, stops], [len(head), len(tail)], axis=0).T.ravel()
@@ -167,10 +157,9 @@ class Encoder:
         elif not sample.replies:
             assert isinstance(sample.prompt, str)
             examples = [self._text(sample.prompt, sample.id, record.form == "fasta")]
-        elif len(sample.replies) == 1:
-            examples = self._reply(sample.prompt, sample.replies[0], sample.setting)
         else:
-            examples = [self._pair(sample)]
+            examples, notes = self._replies.encode(sample)
+            self._notes += notes
         changes = {
             "mended": sample.is_mended or bool(long and long.is_mended),
             "quoted": self.specials.count > quoted,
@@ -187,7 +176,7 @@ class Encoder:
             text = self.speller.spelled(text)
         quoted = self.specials.count
         ready, _ = self.specials.plain(text)
-        with _as_bad_record():
+        with as_bad_record():
             if len(text) > MOST_AT_ONCE:
                 self.coverage.check_all(list(steps_of(text)))
                 return self._in_steps(steps_of(ready), split=False)
@@ -199,7 +188,9 @@ class Encoder:
                 self._texts += [ready] * bool(self._fast)
         if not len(ids):
             raise EmptyRecordError("empty")
-        return Example(self._document(ids))
+        self._tokenizer.require_edges(is_answer=False)
+        parts = self._head, ids, self._tail
+        return Example(np.concatenate(parts, dtype=self._dtype, casting="unsafe"))
 
     def _long_text(self, text: LongText) -> Example:
         def steps() -> Iterator[str]:
@@ -208,7 +199,7 @@ class Encoder:
                 yield step
 
         split = self.specials.long(text)
-        with _as_bad_record():
+        with as_bad_record():
             return self._in_steps(steps(), split=split)
 
     def _in_steps(self, steps: Iterator[str], *, split: bool) -> Example:
@@ -228,122 +219,9 @@ class Encoder:
         tokens += self._tail.data
         return Example(np.frombuffer(tokens, self._dtype))
 
-    def _document(self, ids: Tokens, *, is_answer: bool = False) -> Tokens:
-        self._tokenizer.require_edges(is_answer=is_answer)
-        return np.concatenate((self._head, ids, self._tail), dtype=self._dtype, casting="unsafe")
-
-    def _reply(
-        self, prompt: Content, reply: Content, setting: Setting, *, may_be_blank: bool = False
-    ) -> list[Example]:
-        """The prompt followed by the reply, with loss on that. Only a chat may give several."""
-        if isinstance(prompt, list) and isinstance(reply, list):
-            examples = self._chat(prompt, reply, setting, may_be_blank)
-        else:
-            assert isinstance(prompt, str)
-            assert isinstance(reply, str)
-            text, start = self.specials.plain(prompt, reply)
-            if not (text[start:].strip() or may_be_blank):
-                raise EmptyRecordError("empty")
-            ids, weights = self._encode(text, [Span(start, len(text), 1)])
-            around = np.zeros(len(self._head)), weights, np.ones(len(self._tail))
-            tokens = self._document(ids, is_answer=True)
-            examples = [Example(tokens, np.concatenate(around, dtype=np.float32))]
-        if not examples or not all(e.weights is None or e.weights.any() for e in examples):
-            raise BadRecordError("none of its tokens would have loss")
-        return examples
-
-    def _chat(
-        self, prompt: list[Message], reply: list[Message], setting: Setting, may_be_blank: bool
-    ) -> list[Example]:
-        if (source := self._tokenizer.chat_template(setting.tools != "null")) is None:
-            raise ConfigError(
-                f"the records hold messages, but the tokenizer {self._tokenizer.name!r} has no "
-                "chat template. Use one that has, or give a Hugging Face tokenizer --chat-template."
-            )
-        if self._tokenizer.bos_id is not None:
-            raise ConfigError(
-                "the records hold messages, and the chat template says how those start. Leave out "
-                "--bos-token, which is for plain text."
-            )
-        if not any(message.role == "assistant" for message in reply):
-            roles = ", ".join(sorted({repr(message.role) for message in reply}))
-            raise BadRecordError(f"no message has the role 'assistant', only {roles or 'none'}")
-        trained = [m for m in reply if m.role == "assistant" and m.weight]
-        if not may_be_blank and (blanks := sum(message.is_blank for message in trained)):
-            if blanks == len(trained):
-                raise EmptyRecordError("empty")
-            self._notes.append(("changed", "blank"))
-            reply = [replace(m, weight=0) if m.is_blank else m for m in reply]
-        context = [replace(m, weight=0) if m.role == "assistant" else m for m in prompt]
-        messages, setting = self.specials.chat(context + reply, setting)
-        server = self._server(source)
-        documents = server.documents(messages, setting, whole=self._whole_chats)
-        extras = (key for message in messages for key in message.extras)
-        self._notes.append(RENDERED)
-        self._notes += [("unused", f"{k} of a message") for k in extras if server.ignores(k)]
-        unread = server.unread_variables(setting)
-        self._notes += [("unused", f"{name} of chat_template_kwargs") for name in unread]
-        encoded = (self._encode(*document) for document in documents)
-        return [Example(ids.astype(self._dtype), weights) for ids, weights in encoded]
-
-    def _encode(self, text: str, loss: list[Span]) -> tuple[Tokens, Weights]:
-        with _as_bad_record():
-            self.coverage.check(self._tokenizer.unquoted(checked_text("", text)))
-            return self._tokenizer.encode_weighing(text, loss)
-
-    def _new_server(self, source: str) -> Server:
-        template = Template(source, self._tokenizer.variables)
-        return Server(template, self._tokenizer.marks, self._keys.allowed)
-
-    def _pair(self, sample: Sample) -> Example:
-        # Silence may well be the worse answer.
-        chosen = self._reply(sample.prompt, sample.replies[0], sample.setting)
-        rejected = self._reply(sample.prompt, sample.replies[1], sample.setting, may_be_blank=True)
-        if len(chosen + rejected) > 2:
-            raise BadRecordError(
-                "a reply has several turns, and the chat template rewrites the earlier ones. A "
-                "pair is never divided; to train on it as it is written, pass --whole-chats"
-            )
-        if np.array_equal(chosen[0].tokens, rejected[0].tokens):
-            raise EmptyRecordError("equal")
-        sides = [
-            (side.tokens, side.weights) for side in chosen + rejected if side.weights is not None
-        ]
-        return _joined(sides, sample)
-
-
-@contextlib.contextmanager
-def _as_bad_record() -> Iterator[None]:
-    """A tokenizer raises ValueError for a text that it can't encode."""
-    try:
-        yield
-    except ConfigError:
-        raise
-    except ValueError as error:
-        raise BadRecordError(error) from None
-
 
 def _numbered(notes: list[tuple[Note, ...]]) -> tuple[list[tuple[Note, ...]], Numbers]:
     """The distinct ones, in the order in which they first come; and for each, which of those."""
     ways: dict[tuple[Note, ...], int] = {}
     runs = [(ways.setdefault(same, len(ways)), len(list(run))) for same, run in groupby(notes)]
     return list(ways), np.repeat(*np.array(runs, np.int64).reshape(-1, 2).T)
-
-
-def _joined(sides: list[tuple[Tokens, Weights]], sample: Sample) -> Example:
-    (chosen, _), (rejected, _) = sides
-    firsts = [int((weights > 0).argmax()) for _, weights in sides]
-    prompt_length = min(firsts)
-    # The prompt's last tokens may merge with the start of one reply, and not of the other. Then
-    # both sides are scored from where their ids part. Chats may also part much earlier, in turns
-    # that must have no loss, so there this reaches back by only one token.
-    differs = chosen[:prompt_length] != rejected[:prompt_length]
-    parting = int(differs.argmax()) if differs.any() else prompt_length
-    is_merged = [isinstance(sample.prompt, str) or first - parting <= 1 for first in firsts]
-    prompt_length = parting if any(is_merged) else prompt_length
-    # `prompt_length` already keeps loss off the prompt, so it needs no weights of zero.
-    for first, merged, (_, weights) in zip(firsts, is_merged, sides, strict=True):
-        weights[: first if merged else prompt_length] = 1
-    entry = pair_entry(len(chosen), len(rejected), prompt_length, *filter(None, [sample.logps]))
-    ids, weights = (np.concatenate(both) for both in zip(*sides, strict=True))
-    return Example(ids, None if (weights == 1).all() else weights, entry)

@@ -1,9 +1,13 @@
 """A record of an input, and what can be wrong with one."""
 
+import contextlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+from tokenfeed._base import ConfigError
 
 MAX_CHARACTERS = 1 << 24
 MAX_PLAIN_CHARACTERS = 1 << 28
@@ -28,6 +32,17 @@ class OptionError(Exception):
 
 class EmptyRecordError(Exception):
     """The record has nothing to train on, so it is left out. The argument says why, in a word."""
+
+
+@contextlib.contextmanager
+def as_bad_record() -> Iterator[None]:
+    """A tokenizer raises ValueError for a text that it can't encode."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except ValueError as error:
+        raise BadRecordError(error) from None
 
 
 def too_long() -> BadRecordError:

@@ -1,16 +1,13 @@
-"""Turns a record of any shape into one form: a text, or a prompt with its replies."""
+"""Finds the text, or the prompt and the replies, in a record of any shape."""
 
 import contextlib
 import math
 import os
 import re
-from dataclasses import dataclass, field
-from typing import Any
 
-from tokenfeed._formats.names import split_named
 from tokenfeed._tools.prepare import columns
 from tokenfeed._tools.prepare.chat.messages import Message
-from tokenfeed._tools.prepare.chat.template import Setting
+from tokenfeed._tools.prepare.context import add_context
 from tokenfeed._tools.prepare.keys import OTHER_PROMPTS, Keys, Shape
 from tokenfeed._tools.prepare.records import (
     BadRecordError,
@@ -19,54 +16,14 @@ from tokenfeed._tools.prepare.records import (
     ShapeError,
     checked_text,
     from_json,
-    to_json,
 )
-from tokenfeed._tools.prepare.summary import Note
-from tokenfeed._tools.prepare.values import Content, Values
+from tokenfeed._tools.prepare.sample import Sample
+from tokenfeed._tools.prepare.values import Content, Values, as_messages
 
 # Anthropic's preference sets write a whole chat as one string, with these before the turns.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _ASSISTANT = "\n\nAssistant:"
 _VERDICTS = {"true": 1, "desirable": 1, "false": 0, "undesirable": 0, "rejected": 0}
-_RENDERERS_OWN = {"messages", "tools", "add_generation_prompt", "continue_final_message"}
-
-
-@dataclass
-class Sample:
-    """A record in its one form.
-
-    A text has no `replies`, a pair has two, and any other record one. The prompt and the replies
-    are either all strings, to be joined, or all lists of messages.
-    """
-
-    shape: str  # In the summary's words.
-    prompt: Content
-    replies: tuple[Content, ...] = ()
-    id: str | None = None
-    setting: Setting = field(default_factory=Setting)
-    logps: tuple[float, float] | None = None
-    has_turns: bool = False  # Whether it has a system prompt or a history.
-    has_prompt: bool = True  # False if its column for the prompt is blank.
-    label: float | None = None  # Its "label", if that is not applied. NaN if that is no number.
-    split: str | None = None  # What its column "split" says.
-    is_mended: bool = False  # Whether U+FFFD has replaced half of a character.
-    unused: tuple[str, ...] = ()
-    columns: dict[str, Any] | None = None  # With --keep, all that the record has.
-
-    @property
-    def notes(self) -> tuple[Note, ...]:
-        """What the summary counts it as."""
-        notes: list[Note] = [("shape", self.shape), *(("unused", key) for key in self.unused)]
-        if split := self.split and split_named(self.split):
-            notes.append(("split", split))
-        return tuple(notes)
-
-    @property
-    def storage(self) -> str:
-        """How it is stored, which must be the same for all of a dataset."""
-        if len(self.replies) < 2:
-            return "no preference pair"
-        return "a preference pair" + " with reference log-probabilities" * bool(self.logps)
 
 
 def sample_of(record: Record, keys: Keys) -> Sample:
@@ -114,7 +71,7 @@ class _Reader:
             sample = Sample("text", checked_text(shape.keys[0], values.take(shape.keys[0])))
         else:
             sample = self._pair(shape) if shape.kind == "pair" else self._answered(shape)
-            self._settle_form(sample)
+            add_context(sample, values, self._keys)
             sample.label = self._label(is_pair=shape.kind == "pair")
             sample.has_prompt = self._has_prompt
             self._refuse_unapplied(sample)
@@ -149,7 +106,7 @@ class _Reader:
         users = [message.text.strip() for message in start if message.role == "user"]
         self._has_prompt |= bool(users)
         if not prompt or not start or start[0].role not in ("system", "user"):
-            return _as_messages(prompt, "user") + start if prompt or not start else start
+            return as_messages(prompt, "user") + start if prompt or not start else start
         if isinstance(prompt, list):
             if any(map(prompt[-1].says_the_same, start)):
                 prompt = [m for m in prompt if not any(map(m.says_the_same, start))]
@@ -189,7 +146,7 @@ class _Reader:
         }
         if watched:
             # A column may only repeat the reasoning that the reply has.
-            reply = _as_messages(sample.replies[0], "assistant")
+            reply = as_messages(sample.replies[0], "assistant")
             said = "".join(m.reasoning + m.text for m in reply if m.role == "assistant")
             watched = {
                 key: value
@@ -215,7 +172,7 @@ class _Reader:
         prompt, reply = self._prompt(shape.keys[0]), values.content(shape.keys[1])
         if isinstance(reply, list):
             # Turns that repeat the prompt have no loss, though the assistant's may be among them.
-            last = _as_messages(prompt, "user")[-1:]
+            last = as_messages(prompt, "user")[-1:]
             is_repeat = bool(last and reply) and reply[0].role in ("system", "user")
             repeats = (i + 1 for i, m in enumerate(reply) if is_repeat and m.says_the_same(last[0]))
             cut = next(repeats, 0) or next(
@@ -294,76 +251,6 @@ class _Reader:
                         return chosen, rejected
                 raise BadRecordError(f"{both[0]!r} and {both[1]!r} must both be finite numbers")
         return None
-
-    def _settle_form(self, sample: Sample) -> None:
-        """Makes all parts messages if any is, and puts the system prompt and the history first."""
-        key = self._values.first_of(columns.SYSTEM)
-        system = checked_text(key, self._values.left[key]) if key else ""
-        system = system if system.strip() else ""
-        history = self._history(sample)
-        sample.has_turns = bool(system or history)
-        parts = (sample.prompt, *sample.replies)
-        if not self._keys.chat and all(isinstance(part, str) for part in parts):
-            sample.shape += ", joined as plain text"
-            texts = (system, *(message.text for message in history))
-            sample.prompt = "\n\n".join([*filter(None, texts), str(sample.prompt)])
-        else:
-            sample.shape += ", as a chat" * (sample.shape != "chat")
-            prompt = _as_messages(sample.prompt, "user")
-            replies = [_as_messages(reply, "assistant") for reply in sample.replies]
-            if len(replies) == 1 and history:  # Its answers are trained on too.
-                prompt, replies = [], [history + prompt + replies[0]]
-            else:
-                prompt = history + prompt
-            if own := [m.text for m in (prompt + replies[0])[:1] if m.role == "system"]:
-                key = key if system in ("", *own) else None  # The messages' own one holds.
-            elif system:
-                prompt = [Message("system", system), *prompt]
-            sample.prompt, sample.replies, sample.setting = prompt, tuple(replies), self._setting()
-        if key:
-            self._values.take(key)
-
-    def _history(self, sample: Sample) -> list[Message]:
-        """The turns before a prompt that is a string: messages, or [question, answer] pairs."""
-        values = self._values
-        if (key := values.first_of(columns.HISTORY)) is None or not isinstance(sample.prompt, str):
-            return []
-        if not isinstance(history := values.parsed_or_same(values.left[key]), list):
-            return []
-        if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            history = [
-                {"role": role, "content": text}
-                for pair in history
-                for role, text in zip(("user", "assistant"), pair, strict=True)
-            ]
-        with contextlib.suppress(BadRecordError):  # Then it stays, to be refused as unapplied.
-            messages = values.messages(key, history)
-            values.take(key)
-            return messages
-        return []
-
-    def _setting(self) -> Setting:
-        values = self._values
-        filled = (key for key in columns.TOOLS if columns.holds_a_value(values.left.get(key)))
-        key = "tools" if "tools" in self._keys.ignored else next(filled, "tools")
-        is_list = key == "tools" or isinstance(values.parsed_or_same(values.left[key]), list)
-        tools = values.structure(key, list) if is_list else []
-        variables: dict[str, Any] = {}
-        for name in filter(values.left.__contains__, columns.VARIABLES):
-            if columns.holds_a_value(value := values.take(name)):
-                number = columns.number_in(value) if name == "enable_thinking" else None
-                variables[name] = value if number is None else bool(number)
-        given = values.structure("chat_template_kwargs", dict)
-        variables |= {name: value for name, value in given.items() if value is not None}
-        if reserved := _RENDERERS_OWN & variables.keys():
-            raise BadRecordError(f"'chat_template_kwargs' may not set {min(reserved)!r}")
-        return (
-            Setting(to_json(tools or None), to_json(variables)) if tools or variables else Setting()
-        )
-
-
-def _as_messages(value: Content, role: str) -> list[Message]:
-    return [Message(role, value)] if isinstance(value, str) else value
 
 
 def _transcript(text: Content) -> Content:

@@ -8,7 +8,7 @@ from typing import Any
 from tokenfeed._tools.prepare.chat.messages import Call, Message
 from tokenfeed._tools.prepare.chat.template import Setting
 from tokenfeed._tools.prepare.records import LongText, to_json
-from tokenfeed._tools.prepare.shapes import Sample
+from tokenfeed._tools.prepare.sample import Sample
 from tokenfeed._tools.tokenizers import Tokenizer
 
 _LONGEST_TOKEN = 1000

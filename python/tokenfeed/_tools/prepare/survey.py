@@ -9,7 +9,8 @@ from tokenfeed._tools.prepare.inputs import MEMORY_ADVICE, OutOfMemoryError, Sou
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.options import Options
 from tokenfeed._tools.prepare.records import BadRecordError, EmptyRecordError, ShapeError
-from tokenfeed._tools.prepare.shapes import Sample, sample_of
+from tokenfeed._tools.prepare.sample import Sample
+from tokenfeed._tools.prepare.shapes import sample_of
 from tokenfeed._tools.tokenizers import Tokenizer
 
 SKIP_ADVICE = " To leave such records out, pass --skip-bad."

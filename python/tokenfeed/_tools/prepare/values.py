@@ -28,6 +28,10 @@ _ANSWER = re.compile(r"""\{(?=.*["'](role|from)["']: *["'](assistant|gpt)["'])""
 _STRING_OR_GAP = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|([})\]])\s+(?=[{\[]|array)""")
 
 
+def as_messages(value: Content, role: str) -> list[Message]:
+    return [Message(role, value)] if isinstance(value, str) else value
+
+
 class Values:
     """`all` are the record's values, less those of --ignore. `left` are those not taken yet."""
 
