@@ -14,7 +14,6 @@ from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
 from tokenfeed._formats.trees import find_files
 from tokenfeed._formats.written import Written
-from tokenfeed._storage.fetching import checked_options
 from tokenfeed._storage.paths import Paths, absolute, is_url, series_of
 from tokenfeed._storage.remote import Remote
 from tokenfeed._storage.storage import Storage
@@ -40,12 +39,12 @@ class Options:
     check_tokenizers: bool = True
 
     def __post_init__(self) -> None:
-        self.storage_options = checked_options(self.storage_options)
+        self.storage = Storage(Remote(self.storage_options, self.addresses))
+        self.storage_options = self.storage.remote.options
         self.check_tokenizers = check.flag("check_tokenizers", self.check_tokenizers)
         self.has_no_masks = isinstance(self.label_masks, tuple) and not self.label_masks
         # Whether an id that is both BOS and EOS may start a document. An old pickle's doesn't.
         self.joins_bos = True
-        self.storage = Storage(Remote(self.storage_options, self.addresses))
         if self.format is not None:
             check.choice("format", self.format, registry.PARSERS)
         check.choice("io", self.io, _core.IO_MODES)

@@ -16,7 +16,7 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError, extras, warn
 from tokenfeed._fetcher import urls
 from tokenfeed._fetcher.messages import Entry, Failure, Look, Read
-from tokenfeed._storage.fetching import store_for
+from tokenfeed._storage.fetching import checked_options, store_for
 from tokenfeed._storage.ranges import RangeFile
 
 # Plain HTTP can't list. There, a folder is known by a file that lists its shards.
@@ -30,12 +30,12 @@ class Remote:
     A URL that has passed `adopt` has no secrets, and so may be shown.
 
     Args:
-        options: The user's storage_options.
+        options: The user's storage_options, which are checked here.
         addresses: `self.addresses` of the corpus that this one is a copy of.
     """
 
-    def __init__(self, options: dict[str, Any], addresses: dict[str, Any] | None = None) -> None:
-        self._options = options
+    def __init__(self, options: Any = None, addresses: dict[str, Any] | None = None) -> None:
+        self.options = checked_options(options)
         # What must be added to URLs to ask for them. For a file or folder on the web, that is its
         # user and query. For a repository on the Hub, it is its commit.
         self.addresses = dict(addresses or {})
@@ -251,7 +251,7 @@ class Remote:
 
     @functools.cached_property
     def _store(self) -> _core.Store:
-        return store_for(self._options)
+        return store_for(self.options)
 
 
 def _error(url: str, failure: Failure) -> Exception:

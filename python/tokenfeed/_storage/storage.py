@@ -37,7 +37,7 @@ class Storage:
     """
 
     def __init__(self, remote: Remote | None = None) -> None:
-        self.remote = remote or Remote({})
+        self.remote = remote or Remote()
         self._takes_urls = remote is not None
         self._listings: dict[str, _Listing] | None = None
 

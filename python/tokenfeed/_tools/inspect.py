@@ -146,7 +146,7 @@ def _packings(corpus: Corpus, seq_len: int, lanes: int | None) -> Iterator[dict[
 def _decoder(named: str | None, own: str | None) -> Callable[[Tokens], str]:
     tokenizer = None
     try:
-        tokenizer = tokenizers.load(name, Storage(Remote({}))) if (name := named or own) else None
+        tokenizer = tokenizers.load(name, Storage(Remote())) if (name := named or own) else None
     except ConfigError as error:
         if named:
             raise

@@ -17,7 +17,6 @@ from tokenfeed._formats.documents import Documents
 from tokenfeed._formats.format import Reader
 from tokenfeed._formats.hugging_face import is_beside_tables, matches_of
 from tokenfeed._formats.rows import Columns
-from tokenfeed._storage.fetching import checked_options
 from tokenfeed._storage.paths import Paths, entries_of, in_natural_order
 from tokenfeed._storage.remote import Remote
 from tokenfeed._storage.storage import Storage
@@ -137,7 +136,7 @@ def _strays_in(storage: Storage, entry: str, matches: list[str]) -> list[str]:
 def from_paths(paths: Paths, key: str | None, **options: Any) -> Input:
     """`key` names a table's column of ids; `options` go to Corpus."""
     given = entries_of("source", paths)  # Here, URLs still have their secrets.
-    storage = Storage(Remote(checked_options(options["storage_options"])))
+    storage = Storage(Remote(options["storage_options"]))
     matched = [
         (entry, (glob.has_magic(entry) and matches_of(storage, entry)) or [entry])
         for entry in [storage.location(name, entry) for name, entry in given]

@@ -9,7 +9,6 @@ from fractions import Fraction
 from typing import Annotated, Any, NamedTuple
 
 from tokenfeed._base import ConfigError, check
-from tokenfeed._storage.fetching import checked_options
 from tokenfeed._storage.paths import as_path
 from tokenfeed._storage.remote import Remote
 from tokenfeed._storage.storage import LOCAL, Storage
@@ -116,7 +115,7 @@ class Options:
         check.choice("--text-unit", self.text_unit, _TEXT_UNITS)
         if self.input_format is not None:
             check.choice("--from", self.input_format, _FORMATS)
-        self.storage = Storage(Remote(checked_options(self.storage_options)))
+        self.storage = Storage(Remote(self.storage_options))
 
     def _checked_keys(self) -> Keys:
         columns = (self.text_key, self.prompt_key, self.completion_key, self.messages_key)
