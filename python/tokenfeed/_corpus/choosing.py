@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenfeed._base import ConfigError
-from tokenfeed._corpus.metadata import Numbers
+from tokenfeed._formats.documents import Numbers
 
 _FEWEST_FLAGS = 8  # So many numbers that are all 0 or 1 are hardly meant as numbers.
 

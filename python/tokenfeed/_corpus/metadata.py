@@ -1,7 +1,7 @@
 """What a dataset stores about its documents besides their tokens: ids, columns and records."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -10,11 +10,10 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError
 from tokenfeed._corpus import scan
 from tokenfeed._formats import columns, ids
+from tokenfeed._formats.documents import Numbers
 from tokenfeed._formats.format import ShardFiles
 from tokenfeed._formats.joins import joins_of
 from tokenfeed._storage.storage import Storage
-
-Numbers: TypeAlias = npt.NDArray[np.int64]
 
 
 class Metadata:

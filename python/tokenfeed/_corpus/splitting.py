@@ -16,8 +16,8 @@ from tokenfeed._corpus.choosing import (
     one_dimensional,
     refuse_reordered,
 )
-from tokenfeed._corpus.metadata import Numbers
 from tokenfeed._corpus.view import View
+from tokenfeed._formats.documents import Numbers
 from tokenfeed._formats.kinds import is_missing
 
 

@@ -8,8 +8,9 @@ from tokenfeed import _core
 from tokenfeed._base import ConfigError, check, logged_when_slow
 from tokenfeed._corpus.delimiters import DelimiterCheck
 from tokenfeed._corpus.identity import sample_hash
-from tokenfeed._corpus.metadata import Metadata, Numbers
+from tokenfeed._corpus.metadata import Metadata
 from tokenfeed._corpus.pieces import PieceFinder
+from tokenfeed._formats.documents import Numbers
 from tokenfeed._formats.format import ShardFiles
 
 _BYTES_PER_END = 16  # See csrc/base/ends.h.

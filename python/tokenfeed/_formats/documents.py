@@ -12,6 +12,7 @@ from tokenfeed import _core
 
 Tokens: TypeAlias = npt.NDArray[np.integer[Any]]
 Weights: TypeAlias = npt.NDArray[np.float32]
+Numbers: TypeAlias = npt.NDArray[np.int64]  # Such as lengths, positions or indices.
 
 # An entry of a .pairs file: the core's Pair, with the fields start, lengths, prompt_length, unused
 # and logps. A pair is one document: the chosen sequence, then the rejected one.
@@ -30,7 +31,7 @@ class Documents:
     """Documents joined in `tokens`, with their `lengths`. `weights` has a value for each token."""
 
     tokens: Tokens
-    lengths: npt.NDArray[np.int64]
+    lengths: Numbers
     weights: Weights | None = None
     pairs: npt.NDArray[np.void] | None = None
     ids: Sequence[str | None] | None = None
@@ -63,7 +64,7 @@ class Documents:
         return len(self.lengths)
 
     @cached_property
-    def edges(self) -> npt.NDArray[np.int64]:
+    def edges(self) -> Numbers:
         """Where each document starts, and then the end: lengths 3 and 4 give 0, 3 and 7."""
         return np.concatenate(([0], np.cumsum(self.lengths)))
 

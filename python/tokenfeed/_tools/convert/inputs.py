@@ -10,10 +10,9 @@ import numpy as np
 
 from tokenfeed._base import ConfigError, ShardError, check
 from tokenfeed._corpus import Corpus, scan
-from tokenfeed._corpus.metadata import Numbers
 from tokenfeed._corpus.view import View
 from tokenfeed._formats import names, registry
-from tokenfeed._formats.documents import Documents
+from tokenfeed._formats.documents import Documents, Numbers
 from tokenfeed._formats.format import Reader
 from tokenfeed._formats.hugging_face import is_beside_tables, matches_of
 from tokenfeed._formats.rows import Columns

@@ -12,7 +12,8 @@ import numpy as np
 
 from tokenfeed._base import ShardError
 from tokenfeed._base.ahead import chain_ahead
-from tokenfeed._tools.prepare.encoded import Encoded, Numbers
+from tokenfeed._formats.documents import Numbers
+from tokenfeed._tools.prepare.encoded import Encoded
 from tokenfeed._tools.prepare.encoder import Encoder
 from tokenfeed._tools.prepare.inputs import File, Source
 from tokenfeed._tools.prepare.pieces import Piece

@@ -1,17 +1,14 @@
 """What became of some consecutive records of one input."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from tokenfeed._base import TokenfeedError
 from tokenfeed._formats import kinds
-from tokenfeed._formats.documents import Documents, Tokens, Weights
+from tokenfeed._formats.documents import Documents, Numbers, Tokens, Weights
 from tokenfeed._tools.prepare.summary import Note
-
-Numbers: TypeAlias = npt.NDArray[np.int64]
 
 
 class Example(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 
 from tokenfeed._base import ConfigError
 from tokenfeed._formats import kinds
-from tokenfeed._formats.documents import Documents, Tokens
+from tokenfeed._formats.documents import Documents, Numbers, Tokens
 from tokenfeed._tools.prepare import proteins
-from tokenfeed._tools.prepare.encoded import Encoded, Example, Numbers
+from tokenfeed._tools.prepare.encoded import Encoded, Example
 from tokenfeed._tools.prepare.fast import Fast
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.long_texts import steps_of, used_up

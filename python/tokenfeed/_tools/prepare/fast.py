@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenfeed._base import TokenfeedError, extras, warn
-from tokenfeed._formats.documents import Tokens
-from tokenfeed._tools.tokenizers import Coverage, Lengths, Tokenizer
+from tokenfeed._formats.documents import Numbers, Tokens
+from tokenfeed._tools.tokenizers import Coverage, Tokenizer
 
 # One character in so many is checked, and at least these. The reference is 10 to 20 times slower,
 # so that adds about a quarter to the time of encoding.
@@ -39,7 +39,7 @@ class Fast:
     def encode(self, text: str) -> Tokens:
         return self.encode_all([text])[0]
 
-    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
+    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Numbers]:
         # `Coverage.check_all` relies on a strict tokenizer to raise, but fastokens drops the text.
         for text in texts if self._reference.is_strict else ():
             self._coverage.check(text)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from tokenfeed._base import ConfigError
 from tokenfeed._tools.prepare import columns
-from tokenfeed._tools.prepare.records import ShapeError
+from tokenfeed._tools.prepare.records import ShapeError, listed
 
 # Where a pair that has no "prompt" may have its prompt.
 OTHER_PROMPTS = ("question", "instruction", "conversations", "conversation", "messages", "input")
@@ -105,10 +105,9 @@ class Keys:
         return (shape for shape in self.shapes if all(key in present for key in shape.keys))
 
     def misfit(self, present: Collection[Any]) -> ShapeError:
-        found = ", ".join(repr(key)[:40] for key in list(present)[:30]) or "none"
         wanted = "; or ".join(" and ".join(map(repr, shape.keys)) for shape in self.shapes)
         return ShapeError(
-            f"the keys found are {found}, but a record needs {wanted}. Name other keys with "
-            "--text-key; --prompt-key and --completion-key, with --chat if they are turns; "
+            f"the keys found are {listed(present)}, but a record needs {wanted}. Name other keys "
+            "with --text-key; --prompt-key and --completion-key, with --chat if they are turns; "
             "--messages-key; or --chosen-key and --rejected-key"
         )

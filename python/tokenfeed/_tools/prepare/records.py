@@ -1,9 +1,10 @@
 """A record of an input, and what can be wrong with one."""
 
 import contextlib
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -50,6 +51,11 @@ def too_long() -> BadRecordError:
         f"the record is longer than the limit of {MAX_CHARACTERS:,} characters, or of "
         f"{MAX_PLAIN_CHARACTERS:,} for one plain text outside CSV and FASTA; cut it into several"
     )
+
+
+def listed(keys: Iterable[Any]) -> str:
+    """For an error. Keys can be data themselves, so only the first few are shown, cut short."""
+    return ", ".join(repr(key)[:40] for key in itertools.islice(keys, 30)) or "none"
 
 
 def checked_text(key: str, value: Any) -> str:

@@ -16,6 +16,7 @@ from tokenfeed._tools.prepare.records import (
     ShapeError,
     checked_text,
     from_json,
+    listed,
 )
 from tokenfeed._tools.prepare.sample import Sample
 from tokenfeed._tools.prepare.values import Content, Values, as_messages
@@ -85,8 +86,7 @@ class _Reader:
         if (key := self._keys.id) is None:
             return None
         if key not in values.all:
-            found = ", ".join(repr(name)[:40] for name in list(values.all)[:30])
-            raise ShapeError(f"it has no {key!r}, which --id-key names, only {found}")
+            raise ShapeError(f"it has no {key!r}, which --id-key names, only {listed(values.all)}")
         if not isinstance(id := values.all[key], str | int | None):
             raise BadRecordError(f"{key!r} is {repr(id)[:40]}, not a string or a whole number")
         if not any(key in shape.keys for shape in self._keys.shapes):
@@ -237,7 +237,7 @@ class _Reader:
             words = re.match(r".*\S(?=\s)", shared, re.DOTALL)
             if words and set(texts) <= set(columns.SYSTEM):
                 return words[0]
-        others = ", ".join(repr(key)[:40] for key in list(self._values.left)[:30]) or "none"
+        others = listed(self._values.left)
         raise ShapeError(
             f"the pair has no 'prompt' (its other keys: {others}); name that with --prompt-key"
         )

@@ -8,7 +8,7 @@ from tokenfeed._tools.prepare.encoder import Encoder
 from tokenfeed._tools.prepare.inputs import MEMORY_ADVICE, OutOfMemoryError, Source
 from tokenfeed._tools.prepare.keys import Keys
 from tokenfeed._tools.prepare.options import Options
-from tokenfeed._tools.prepare.records import BadRecordError, EmptyRecordError, ShapeError
+from tokenfeed._tools.prepare.records import BadRecordError, EmptyRecordError, ShapeError, listed
 from tokenfeed._tools.prepare.sample import Sample
 from tokenfeed._tools.prepare.shapes import sample_of
 from tokenfeed._tools.tokenizers import Tokenizer
@@ -92,11 +92,10 @@ class Survey:
     def _require_kept(self) -> None:
         found = dict.fromkeys(name for sample in self._samples for name in sample.columns or ())
         if missing := [name for name in self._keys.kept if name not in found]:
-            names = ", ".join(repr(name)[:40] for name in list(found)[:30]) or "none"
             raise ShardError(
                 f"{self._places[0]}: --keep names {missing[0]!r}, but none of the first "
-                f"{len(self._samples):,} record(s) has that. The columns found are {names}. Give "
-                "each name as it is spelled there, with a --keep of its own."
+                f"{len(self._samples):,} record(s) has that. The columns found are "
+                f"{listed(found)}. Give each name as it is spelled there, with a --keep of its own."
             )
 
     def _require_prompts(self) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenfeed._base import extras
-from tokenfeed._formats.documents import Tokens
+from tokenfeed._formats.documents import Numbers, Tokens
 from tokenfeed._tools.tokenizers import byte_level
-from tokenfeed._tools.tokenizers.interface import LACKS_A_TOKEN, Lengths, joined
+from tokenfeed._tools.tokenizers.interface import LACKS_A_TOKEN, joined
 
 _NO_SUCH_TOKEN = "\U000f0000 no such token"
 # The normalizers and pre-tokenizers that remove nothing, unless their settings say so.
@@ -74,7 +74,7 @@ class Engine(ABC):
         """The library's object, ready to encode without dropping unknown text."""
 
     @abstractmethod
-    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]: ...
+    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Numbers]: ...
 
     def encode_with_offsets(self, text: str) -> tuple[Tokens, npt.NDArray[np.int64]]:
         """The ids, and each one's start and stop in the text. Only if it `has_offsets`."""
@@ -129,7 +129,7 @@ class _Version0(Engine):
             native.model.unk_token = _NO_SUCH_TOKEN
         return native
 
-    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
+    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Numbers]:
         with _unknown_text_as_value_error():
             encodings = self._native.encode_batch_fast(texts, add_special_tokens=False)
         return joined([np.fromiter(each.ids, np.uint32, len(each)) for each in encodings])
@@ -156,7 +156,7 @@ class _Version1(Engine):
             self._first_moved = int(np.argmax(self._true_ids != np.arange(trap + 1)))
         return compiled
 
-    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
+    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Numbers]:
         # There is a worker process for each core. The limit is the whole program's, so put it back.
         threads = self._library.get_max_threads()
         self._library.set_max_threads(1)

@@ -12,10 +12,8 @@ import numpy.typing as npt
 
 from tokenfeed._base import ConfigError
 from tokenfeed._formats import vocabulary
-from tokenfeed._formats.documents import Tokens, Weights
+from tokenfeed._formats.documents import Numbers, Tokens, Weights
 from tokenfeed._tools.tokenizers.pieces import Encode, encode_pieces
-
-Lengths = npt.NDArray[np.int64]
 
 ROLES = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
 LACKS_A_TOKEN = "the tokenizer has no token for some of the text"
@@ -37,7 +35,7 @@ def any_of(texts: Collection[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"
 
 
-def joined(parts: Sequence[npt.NDArray[Any]]) -> tuple[Tokens, Lengths]:
+def joined(parts: Sequence[npt.NDArray[Any]]) -> tuple[Tokens, Numbers]:
     ids = np.concatenate(parts or [np.empty(0)], dtype=np.uint32, casting="unsafe")
     return ids, np.fromiter(map(len, parts), np.int64, len(parts))
 
@@ -83,7 +81,7 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Tokens) -> str: ...
 
-    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
+    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Numbers]:
         """The ids that `encode` gives for each text, in one array; and how many each text has."""
         return joined(list(map(self.encode, texts)))
 

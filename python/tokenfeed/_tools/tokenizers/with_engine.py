@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from tokenfeed._formats.documents import Tokens, Weights
+from tokenfeed._formats.documents import Numbers, Tokens, Weights
 from tokenfeed._formats.vocabulary import fingerprint
 from tokenfeed._tools.tokenizers.engine import Engine, edges_of, library
-from tokenfeed._tools.tokenizers.interface import ROLES, Lengths, Span, Tokenizer, joined
+from tokenfeed._tools.tokenizers.interface import ROLES, Span, Tokenizer, joined
 
 
 class WithEngine(Tokenizer):
@@ -27,7 +27,7 @@ class WithEngine(Tokenizer):
         ids, _ = self._engine.encode_all([text])
         return self._encode_with_aliases(text) if self._has_look_alike(text, ids) else ids
 
-    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Lengths]:
+    def encode_all(self, texts: Sequence[str]) -> tuple[Tokens, Numbers]:
         ids, lengths = self._engine.encode_all(texts)
         if not self._count_specials(ids):
             return ids, lengths

@@ -11,12 +11,12 @@ import torch
 
 from tokenfeed import _core
 from tokenfeed._base import ConfigError, ShardError
+from tokenfeed._formats.documents import Numbers
 from tokenfeed._run import Batch, Contents, Run
 from tokenfeed._torch import Delivery
 from tokenfeed.compat._allamo import alm
 from tokenfeed.compat._feeding import in_memory, listed_run, open_tokens, settings_for
 
-Indices: TypeAlias = npt.NDArray[np.int64]
 _Columns: TypeAlias = dict[str, npt.NDArray[Any]]
 
 PAIR_KEYS = ("chosen_input_ids", "chosen_target_ids", "rejected_input_ids", "rejected_target_ids")
@@ -47,9 +47,9 @@ class Samples(ABC):
     count: int  # The samples on this rank. Zero if the file has fewer samples than there are ranks.
 
     @abstractmethod
-    def run(self, indices: Indices, batch_size: int) -> Run: ...
+    def run(self, indices: Numbers, batch_size: int) -> Run: ...
 
-    def finish(self, batch: Batch, indices: Indices) -> Batch:
+    def finish(self, batch: Batch, indices: Numbers) -> Batch:
         """Turns a batch from `run` into one with just the keys that these samples have.
 
         On padding, its `input_pos` is NO_POSITION.
@@ -68,7 +68,7 @@ class _Windows(Samples):
         step = settings.world_size * (settings.block_size + 1)
         self.count = -(-corpus.num_tokens // step) if corpus.num_tokens >= step else 0
 
-    def run(self, indices: Indices, batch_size: int) -> Run:
+    def run(self, indices: Numbers, batch_size: int) -> Run:
         settings, total = self._settings, self._corpus.num_tokens
         size = settings.block_size + 1
         starts = (indices * settings.world_size + settings.rank) * size % total
@@ -116,14 +116,14 @@ class _Listed(Samples):
         self._corpus = in_memory(path, np.concatenate([np.zeros(0, np.int32), *columns]))
         self._width = int(self._lengths.max(initial=settings.block_size))
 
-    def run(self, indices: Indices, batch_size: int) -> Run:
+    def run(self, indices: Numbers, batch_size: int) -> Run:
         pieces = self._starts[indices], self._lengths[indices]
         sides = tuple({key: "input_ids"} for key in self._has)
         pad_ids = tuple(map(self._settings.pad_for, self._has))
         contents = Contents(settings_for(self._width, batch_size), sides, pad_ids)
         return listed_run(self._corpus, *pieces, contents, self._settings.delivery)
 
-    def finish(self, batch: Batch, indices: Indices) -> Batch:
+    def finish(self, batch: Batch, indices: Numbers) -> Batch:
         longest = self._lengths[indices].max(0)
         least = self._settings.block_size if self._settings.pad_token_id >= 0 else 0
         finished: Batch = {}

@@ -18,9 +18,9 @@ from unittest.mock import patch
 import torch
 from torch.nn.functional import pad
 
+from tokenfeed._run import Batch
 from tokenfeed._settings.fields import IGNORE, TRANSFORMERS
 
-Batch = dict[str, Any]
 _SIDES = ("chosen", "rejected")
 
 
