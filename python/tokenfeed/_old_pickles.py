@@ -1,4 +1,4 @@
-"""Keeps the pickles of versions 1 and 2 loading.
+"""Keeps the pickles of releases 0.1 and 0.2 loading.
 
 Some name private modules that no longer exist. Importing this module registers it in sys.modules
 under their names. They also name tokenfeed._corpus, _loader and _torch, which exist.
@@ -17,7 +17,7 @@ from tokenfeed._settings.masked_lm import MaskedLM as MaskedLM
 def upgraded(
     arguments: dict[str, Any], state: Any, is_restored: bool, in_loop: bool
 ) -> tuple[Any, ...]:
-    """A Loader's pickle as version 3, with arguments that give the batches that it had."""
+    """A Loader's pickle in today's form, with arguments that give the batches that it had."""
     # Leave out those that had no effect, and are now refused.
     old = Settings(**arguments)
     idle = {name for name, fields in rules.ACTED_ON.items() if not old.has_field(*fields)}

@@ -77,15 +77,22 @@ class Corpus(Deferring):
         check_tokenizers: bool = True,
     ) -> None:
         self._options = Options(
-            *(format, dtype, io, eos_id, bos_id, vocab_size, label_masks, index_dir),
+            format=format,
+            dtype=dtype,
+            io=io,
+            eos_id=eos_id,
+            bos_id=bos_id,
+            vocab_size=vocab_size,
+            label_masks=label_masks,
+            index_dir=index_dir,
             storage_options=storage_options,
             check_tokenizers=check_tokenizers,
         )
         with self._options.storage.keeping_listings():
-            self._paths = self._options.shards_in(paths, self._object, may_mix=self._may_mix)
+            self._paths = self._options.shards_in(paths, self._on_fault, may_mix=self._may_mix)
             unindexed = self._open()
             for fault in filter(None, self._faults()):
-                self._object(fault)
+                self._on_fault(fault)
             for doubt in self._doubts(unindexed):
                 warn(doubt)
 
@@ -278,7 +285,7 @@ class Corpus(Deferring):
         self._view = View(whole, self._files, metadata, check_delimiter)
         return set(describer.indexes.unfit)
 
-    def _object(self, fault: str) -> None:
+    def _on_fault(self, fault: str) -> None:
         raise ShardError(fault)
 
     def _faults(self) -> Iterator[str | None]:
@@ -362,5 +369,5 @@ class TolerantCorpus(Corpus):
 
     _may_mix = True
 
-    def _object(self, fault: str) -> None:
+    def _on_fault(self, fault: str) -> None:
         warn(fault)

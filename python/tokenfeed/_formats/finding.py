@@ -13,7 +13,7 @@ from tokenfeed._formats.manifest import NAME
 from tokenfeed._storage.paths import Paths, absolute, in_natural_order, is_url, real_path, series_of
 from tokenfeed._storage.storage import Storage
 
-# Beside strays, these lie among shards.
+# Files that often lie among shards, besides those that `names.is_stray` knows.
 _NEVER_TOKENS = re.compile(
     rf"tokenfeed\.skipped-.*|.*\{index.SUFFIX}|.*\.(json|pkl|metadata|png|svg|pdf|out|pl)"
 )
@@ -101,7 +101,7 @@ class Search:
             )
 
     def _check_files_left_out(self, shards: list[str]) -> None:
-        """Objects to those that belong to none of the `shards`."""
+        """A file that was left out as a companion is a fault if it belongs to no shard."""
         stems = {os.path.splitext(shard)[0] for shard in shards} if self._others else set()
         if strays := sorted(path for path in self._others if stems.isdisjoint(_stems_of(path))):
             self.on_fault(

@@ -134,7 +134,10 @@ def _mixed_splits(folder: str, files: list[str]) -> str | None:
 
 
 def _are_essays(splits: dict[str, str]) -> bool:
-    """Beside data.txt, test.txt and data_test.txt are splits, but blood_test.txt is an essay."""
+    """Whether the words that name splits are only parts of the titles of texts.
+
+    Beside data.txt, test.txt and data_test.txt are splits, but blood_test.txt is an essay.
+    """
     if len(set(splits.values()) - {""}) > 1 or set(map(_kind_of, splits)) != {"text"}:
         return False
     usual = {word for name in splits if not splits[name] for word in _WORD.findall(name)} | {"of"}

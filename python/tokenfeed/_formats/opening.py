@@ -81,7 +81,7 @@ class Options:
     def shards_in(
         self, paths: Paths, on_fault: Callable[[str], None] = warn, *, may_mix: bool = True
     ) -> list[str]:
-        """By default, as those need them who only look at the files."""
+        """The defaults suit the commands that only look at the files, such as `verify`."""
         are_bytes = self.format == "raw" and self.dtype in ("uint8", "int8")
         return Search(self.storage, self.label_masks, on_fault, are_bytes, may_mix).shards_in(paths)
 

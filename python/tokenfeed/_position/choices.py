@@ -34,7 +34,9 @@ class BatchSize(NamedTuple):
 
     def after_loading(self, state: Mapping[str, Any]) -> "BatchSize":
         if "batch_sizes" in state:
-            first, last = (check.integer("a size", n, 1, 2**62) for n in state["batch_sizes"])
+            first, last = (
+                check.integer("a size", n, 1, check.MAX_COUNT) for n in state["batch_sizes"]
+            )
             return self._replace(loaded=(first, last))
         return self._replace(loaded=(0, state["global_batch"]) if self.is_changed else None)
 

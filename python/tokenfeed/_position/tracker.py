@@ -18,7 +18,7 @@ from tokenfeed._settings import rules
 
 
 class Ranks(Protocol):
-    """Both give this process's rank and the world size. Only `get` settles them."""
+    """Both methods give this process's rank and the world size. Only `get` settles them."""
 
     def get(self) -> tuple[int, int]: ...
     def guess(self) -> tuple[int, int]: ...

@@ -19,7 +19,7 @@ from tokenfeed._write.checksums import Checksums
 _LLMC_HEADER_BYTES = 1024
 _MEGATRON_CODES = dict(uint8=1, int8=2, int16=3, int32=4, int64=5, uint16=8, uint32=9, uint64=10)
 _STEP = 1 << 20
-_FOLLOWED = 1 << 22
+_FOLLOWED = 1 << 22  # After so many more tokens, `checksums` is told to catch up.
 
 
 class ShardWriter:

@@ -19,8 +19,7 @@ class Cloud(abc.ABC):
     prefix: ClassVar[str]  # Of its variables. obstore's options have the same names, or drop it.
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self.client_options = options.get("client_options") or {}
-        # Both go by the names without the prefix. `given` also has the environment.
+        # `options` and `given` use names without the prefix. `given` also has the environment's.
         self.options = self._named((options.get("config") or {}) | options)
         own = {k: v for k, v in os.environ.items() if k.isupper() and re.match(self.prefix, k)}
         self.given = self._named(own) | self.options

@@ -138,7 +138,7 @@ class Options:
             raise ConfigError("--chat-template takes the path of a file. Save the template to one.")
         if path.endswith(".json"):  # Such as tokenizer_config.json.
             with LOCAL.json_in(path) as content:
-                return str.__str__(content["chat_template"])
+                return str.__str__(content["chat_template"])  # Unlike str(), it refuses a list.
         try:
             return LOCAL.read(path).decode("utf-8-sig")
         except UnicodeDecodeError:

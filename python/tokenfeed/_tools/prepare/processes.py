@@ -83,7 +83,7 @@ def starting() -> Iterator[None]:
 
 
 class ChecksumsApart(Checksums):
-    """Takes them in a process of its own, as that would be a third of the main one's work."""
+    """Takes the checksums in another process, as they would be a third of the main one's work."""
 
     def __init__(self, processes: Processes) -> None:
         self._processes = processes

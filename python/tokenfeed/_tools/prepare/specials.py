@@ -68,7 +68,7 @@ class Specials:
                 self.chat([*sample.prompt, *reply], sample.setting)
         return self.count > before
 
-    def divide(self, sample: Sample) -> bool:
+    def keep_coming_in(self, sample: Sample) -> bool:
         """Whether it is plain text in which one special token keeps coming."""
         found = [] if sample.replies else self._tokenizer.special.findall(str(sample.prompt))
         return len(found) > len(set(found)) + 1

@@ -73,7 +73,7 @@ class Survey:
             spelled = [i for i, s in enumerate(self._samples) if encoder.specials.are_text_in(s)]
             # One record shows no habit, unless it is a whole file of texts with EOS between them.
             is_habit = len(spelled) > 1 or any(
-                encoder.specials.divide(self._samples[i]) for i in spelled
+                encoder.specials.keep_coming_in(self._samples[i]) for i in spelled
             )
             if is_habit and len(spelled) > len(self._samples) / 10:
                 raise ShardError(

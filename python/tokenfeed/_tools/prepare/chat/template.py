@@ -191,6 +191,7 @@ class Template:
     def _tried(
         self, messages: Sequence[Message], spelling: _Spelling, setting: Setting | None = None
     ) -> str:
+        """The rendered text, or "" if the template refuses the messages."""
         with contextlib.suppress(BadRecordError):
             return self._run(messages, spelling, setting or Setting())[0]
         return ""
