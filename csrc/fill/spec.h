@@ -27,7 +27,8 @@ struct FillSpec {
   Segmentation segmentation = Segmentation::kWholeRow;
   std::optional<MaskedLM> transform = {};
   std::optional<EndOfDocument> end_of_document = {};
-  /// If set, batches are made in the compact form of expand.h, with tokens of this type.
+  /// If set, batches are made in the compact form of expand.h, with tokens of this type. Every
+  /// source must store that type, and have neither weights nor exclusions; see _run/contents.py.
   std::optional<TokenType> compact = {};
   i64 first_position = 0;  ///< What each segment's position_ids start from.
   i64 ignore_index = -100;

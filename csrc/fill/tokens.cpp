@@ -60,14 +60,6 @@ template void TokenCopier::copy(const CutRow&, std::span<const Part>, i32*, i64*
 template void TokenCopier::copy(const CutRow&, std::span<const Part>, i64*, i64*, i64*);
 
 void TokenCopier::copy_compact(const CutRow& row, std::byte* batch, CompactSpan* span) {
-  // The Loader has checked the sources that had a weight when it was made.
-  if (const Corpus* const corpus = row.corpus;
-      corpus &&
-      (corpus->type() != spec_.compact || corpus->has_weights() || corpus->exclusions())) {
-    throw ConfigError("cuda_expand=True can't serve ",
-                      corpus->locate(0, Look::kAsListed).shard.file->path(),
-                      ", whose source was paused at first. Leave cuda_expand out.");
-  }
   const u64 width = spec_.compact->width;
   u64 at = row.first;
   for (const Piece& piece : row.pieces) {
