@@ -11,7 +11,7 @@ import pytest
 
 from support import shards
 from support.helpers import cli, documents, for_a_child, geometry, rows, written
-from tokenfeed import ConfigError, Corpus, Loader, ShardError, Writer
+from tokenfeed import Blend, ConfigError, Corpus, Loader, ShardError, Writer
 
 
 def names(corpus, folder):
@@ -354,6 +354,30 @@ def test_wrong_storage_options(server, options, cause):
     assert "hidden" not in str(raised.value)
     with pytest.raises(ConfigError, match="storage_options must be a dict, not a str"):
         Corpus("s3://bucket/a.bin", storage_options="hidden")
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("http://me:hidden@127.0.0.1:9/a.bin?sig=hidden&b=hidden", "http://…@127.0.0.1:9/a.bin?…"),
+        ("HTTPS://hidden@127.0.0.1/a.bin?hidden", "HTTPS://…@127.0.0.1/a.bin?…"),
+        ("s3://hidden:hidden/hidden@bucket/a.bin", "s3://…@bucket/a.bin"),
+        ("az://container@account/a.bin?sig=hidden", "az://container@account/a.bin?…"),
+        ("hf://datasets/a/b@main/part_?.bin", "hf://datasets/a/b@main/part_?.bin"),
+    ],
+)
+def test_a_url_in_the_wrong_place_is_shown_without_its_keys(tmp_path, url, shown):
+    corpus = written(tmp_path, [5, 6])
+    for mistake in (
+        lambda: Corpus([[url]]),
+        lambda: Blend({"web": (url, 0.7)}),
+        lambda: Blend({url: 0.7}),
+        lambda: corpus.find((url, 0, 1)),
+    ):
+        with pytest.raises(ConfigError) as raised:
+            mistake()
+        assert shown in str(raised.value)
+        assert "hidden" not in str(raised.value)
 
 
 def test_nothing_is_written_to_a_url():

@@ -2,11 +2,16 @@
 
 import itertools
 import os
+import re
 import sys
 import traceback
 import warnings
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
+_URL = re.compile(r"""\b\w+://\S*[^\s'")\],.:]""")
+_KEYS_ON_THE_WEB = re.compile(r"(?<=://)[^/]*(?=@)|(?<=\?).+")  # A user, or a query.
+# Elsewhere "@" may follow a container or a repository, and "?" may be part of a glob.
+_KEYS_ELSEWHERE = re.compile(r"(?<=://)[^/]*:[^@]*(?=@)|(?<=\?)[\w-]+=.*")
 
 
 class TokenfeedError(Exception):
@@ -26,11 +31,20 @@ class ConfigError(TokenfeedError, ValueError):
 
     __module__ = "tokenfeed"
 
+    def __str__(self) -> str:
+        # These errors quote the wrong argument, which may hold a URL with its password.
+        return _URL.sub(_without_keys, super().__str__())
+
 
 class StateError(TokenfeedError):
     """A saved position is damaged, or belongs to other data or settings."""
 
     __module__ = "tokenfeed"
+
+
+def _without_keys(url: re.Match[str]) -> str:
+    keys = _KEYS_ON_THE_WEB if url[0].lower().startswith("http") else _KEYS_ELSEWHERE
+    return keys.sub("…", url[0])
 
 
 def warn(text: str) -> None:
