@@ -147,7 +147,6 @@ class Journals(Target):
     """A stopped `prepare` continues."""
 
     NAMES = ("tokenfeed.task-00000.json", ".tokenfeed.task-00000.shards", ".tokenfeed.inputs")
-    OPTIONS = dict(tokenizer="bytes", shard_tokens=4, skip_bad=True, id_key="id", keep="n")
 
     def __init__(self, folder):
         self.folder = shutil.copytree(shards.FIXTURES / "prepare_v3", folder / "a")
@@ -161,7 +160,8 @@ class Journals(Target):
         shutil.rmtree(out := self.folder / "out", ignore_errors=True)
         shutil.copytree(self.folder / "unfinished", out)
         (out / self.NAMES[kind]).write_bytes(content)
-        documents(prepare(self.inputs, out, workers=1, quiet=True, **self.OPTIONS))
+        options = dict(tokenizer="bytes", shard_tokens=4, skip_bad=True, id_key="id", keep="n")
+        documents(prepare(self.inputs, out, workers=1, quiet=True, **options))
 
 
 class Inputs(Target):

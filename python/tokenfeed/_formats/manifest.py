@@ -114,7 +114,9 @@ class Manifest:
             and np.dtype(self.dtype).kind in "iu"
             and (self.vocab_size is None or 0 < operator.index(self.vocab_size) < 2**63)
             and (self.tokenizer is None or vocabulary.is_sound(self.tokenizer))
-            and all(0 <= operator.index(id or 0) < 2**64 for id in (self.first_id, self.eos_id))
+            and all(
+                id is None or 0 <= operator.index(id) < 2**64 for id in (self.first_id, self.eos_id)
+            )
             and len(self.by_name) == len(self.shards) > 0
             and all(
                 SHARD_NAME.fullmatch(shard.name)

@@ -133,6 +133,7 @@ def parse(state: Mapping[str, Any], first: Position) -> tuple[Position, Mix]:
         if (
             steps < 0
             or earlier.place.rows < first_row
+            or earlier.global_batch % max(earlier.ranks, 1)
             or not 0 <= rows <= steps * earlier.global_batch
         ):
             raise ValueError("its steps and rows don't add up")

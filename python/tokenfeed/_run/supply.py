@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from tokenfeed import _core
-from tokenfeed._base import ConfigError
+from tokenfeed._base import ConfigError, StateError
 from tokenfeed._position.choices import Masking
 from tokenfeed._position.stream import Stream
 from tokenfeed._position.tracker import Ranks, Tracker
@@ -62,7 +62,9 @@ class Supply:
 
     def batch_at(self, step: int) -> Batch:
         rows, slicing = self.tracker.rows_at(step)
-        filled = next(self._run(rows, slicing, self.tracker.masking_at(step), is_brief=True))
+        run = self._run(rows, slicing, self.tracker.masking_at(step), is_brief=True)
+        if (filled := next(run, None)) is None:
+            raise StateError("the saved position is damaged. Load an earlier one.")
         if hazards := filled[-1] & self._hazards.unsaid:
             self._hazards.warn(hazards)
         return filled[0]

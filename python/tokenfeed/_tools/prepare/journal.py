@@ -11,7 +11,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any, BinaryIO
 
 from tokenfeed._base import ShardError
@@ -44,6 +44,13 @@ class Progress:
     tally: Tally = field(default_factory=Tally)
     done: bool = False
     kinds: Kinds = field(default_factory=dict)  # Of the kept columns so far.
+
+    def __post_init__(self) -> None:
+        *totals, notes = astuple(self.tally)
+        counts = [self.tasks, self.num_shards, *self.log_bytes, self.file, self.record, *totals]
+        counts += (count for names in notes.values() for count in names.values())
+        if not all(type(count) is int and 0 <= count < 2**63 for count in counts):
+            raise ValueError("a count is no whole number")
 
 
 class Journal:
@@ -204,7 +211,7 @@ class Journal:
     def _shards_of(self, task: int, page: Progress) -> list[ShardEntry]:
         if not page.num_shards:
             return []
-        lines = LOCAL.read(path := self._logs_of(task)[0], page.log_bytes[0]).splitlines()
+        lines = LOCAL.read(path := self._logs_of(task)[0])[: page.log_bytes[0]].splitlines()
         with parsing(path):
             return [ShardEntry(**json.loads(lines[i])) for i in range(page.num_shards)]
 
