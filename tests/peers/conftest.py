@@ -1,6 +1,11 @@
 import os
+import sys
 
 import pytest
+
+from support.shards import ROOT
+
+sys.path.append(str(ROOT / "examples"))
 
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",

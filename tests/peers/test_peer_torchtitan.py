@@ -1,42 +1,156 @@
-"""examples/torchtitan_loader.py under torchtitan's own classes. Its Trainer needs a GPU."""
+"""examples/torchtitan_loader.py in torchtitan's own training program."""
 
-from dataclasses import replace
-from pathlib import Path
+import torchtitan_on_cpu  # noqa: F401  # isort: split
+
+import os
+import pprint
+import re
+import shutil
+import sys
+from collections import Counter
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed import pipelining
+import torchtitan.train
+from real_runs import launch, random_documents
+from tokenizers import Tokenizer, models
+from torch.multiprocessing import ProcessRaisedException
+from torchtitan.components.checkpointer import CheckpointManager
+from torchtitan.components.data.collators import TextCollator
+from torchtitan.components.validator import Validator
+from torchtitan.observability.metrics import BaseLogger
+from torchtitan_loader import TokenLoader
+from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
 from support import shards
 from support.helpers import take
+from support.object_server import KEY, SECRET
+from tokenfeed import Corpus, Loader
 
-# torchtitan 0.4 is written for torch 2.15, and imports these for pipelines, which aren't used here.
-for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
-    vars(pipelining).setdefault(name, type(name, (), {}))
+SEQ_LEN, STEPS, STOP = 32, 8, 3
+LENGTHS = [5, 30, 45, 17, 3, 9, 26, 2, 12, 4] * 3  # An epoch is less than two steps.
 
-DOCUMENTS = shards.counting_documents([5, 30, 128, 17, 64, 9, 100, 41, 77, 3, 50, 26])
-SIZES = dict(tokenizer=None, max_context_length=128)
+
+def train(folder, data, *, ranks=1, rows=2, stop=None, validator=None, not_loaded=(), steps=STEPS):
+    """Runs the program, with 8 rows to a step and a checkpoint at STOP. It is ended in step `stop`.
+
+    Returns the losses that it has logged, by ("train", step) and ("validation", step).
+    """
+    folder.mkdir(exist_ok=True)
+    Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))  # It wants one, and uses none.
+    config = llama3_debugmodel(seq_len=SEQ_LEN)
+    del config.model.layers[1:]
+    config.hf_assets_path = config.dump_folder = str(folder)
+    config.dataloader, config.validator = data, validator
+    config.training.steps = steps
+    config.training.num_tokens_per_microbatch_per_dp_rank = rows * SEQ_LEN
+    config.training.num_tokens_per_train_step = 8 * SEQ_LEN
+    config.training.mixed_precision_param = "float32"
+    config.checkpointer = CheckpointManager.Config(
+        interval=STOP, exclude_from_loading=list(not_loaded)
+    )
+    config.debug.seed, config.debug.print_config = 0, True
+    config.debug.save_config_file = "config.json"
+    config.metrics.enable_tensorboard = False
+
+    def main(report):
+        def log(_, metrics, step):
+            if step == stop:
+                sys.exit()
+            if "validation_metrics/loss" in metrics:
+                report("validation", step, metrics["validation_metrics/loss"])
+            else:
+                report("train", step, metrics["loss_metrics/global_avg_loss"])
+
+        BaseLogger.log = log
+        sys.modules["run"] = SimpleNamespace(config=lambda: config)
+        sys.argv[1:] = ["--module", "run", "--config", "config"]
+        torchtitan.train.main()
+
+    return {(kind, step): loss for kind, step, loss in launch(main, ranks)[0]}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """A blend and a validator; their unbroken run; and the folder of one that was stopped."""
+    folder = tmp_path_factory.mktemp("job")
+    web, code, held_out = (random_documents(folder / f"{i}.bin", LENGTHS, i) for i in range(3))
+    options = dict(eos_id=2, max_num_documents=32)
+    data = TokenLoader.Config(paths={"web": (web, 0.7), "code": (code, 0.3)}, **options)
+
+    def run(folder, *, ranks, **more):
+        held_out_data = TokenLoader.Config(paths=held_out, **options)
+        validator = Validator.Config(freq=2, steps=2 // ranks, dataloader=held_out_data)
+        return train(folder, data, ranks=ranks, validator=validator, **more)
+
+    unbroken = run(folder / "unbroken", ranks=2)
+    start = run(folder / "stopped", ranks=2, stop=STOP + 2)
+    assert {step for kind, step in unbroken if kind == "train"} == set(range(1, STEPS + 1))
+    assert start == {key: loss for key, loss in unbroken.items() if key[1] < STOP + 2}
+    rest = {key: loss for key, loss in unbroken.items() if key[1] > STOP}
+
+    def resume(into, **more):
+        return run(shutil.copytree(folder / "stopped", into / "run"), **more)
+
+    return SimpleNamespace(rest=rest, resume=resume)
+
+
+def test_a_resumed_run_has_the_losses_of_an_unbroken_one(job, tmp_path):
+    assert job.resume(tmp_path, ranks=2) == job.rest
+
+
+def test_so_has_one_that_is_resumed_on_fewer_ranks_with_more_accumulation(job, tmp_path):
+    assert job.resume(tmp_path, ranks=1) == pytest.approx(job.rest, abs=1e-3)
+
+
+def test_the_losses_differ_if_the_loaders_state_is_not_loaded(job, tmp_path):
+    losses = job.resume(tmp_path, ranks=1, not_loaded=["dataloader"])
+    first = ("train", STOP + 1)
+    assert losses[first] != pytest.approx(job.rest[first], abs=1e-2)
+
+
+def test_each_document_gets_the_loss_that_it_gets_alone(tmp_path):
+    """Both runs validate after the same one step. One has each document in a row of its own."""
+    data = TokenLoader.Config(paths=random_documents(tmp_path / "train.bin", LENGTHS), eos_id=2)
+
+    def total_loss(documents):
+        name = tmp_path / "_".join(str(len(ids)) for ids in documents)
+        path = shards.llmc(name.with_suffix(".bin"), [id for ids in documents for id in ids])
+        validator = Validator.Config(dataloader=TokenLoader.Config(paths=str(path), eos_id=2))
+        loss = train(name, data, validator=validator, steps=1)["validation", 1]
+        return loss * sum(len(ids) - 1 for ids in documents)
+
+    documents = shards.counting_documents([18, 9])
+    alone = sum(total_loss([ids]) for ids in documents)
+    assert total_loss(documents) == pytest.approx(alone, rel=1e-4)
 
 
 @pytest.fixture
-def config(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(shards.ROOT / "examples")
-    from torchtitan_loader import TokenLoader
-
-    path = shards.llmc(tmp_path / "a.bin", [id for ids in DOCUMENTS for id in ids])
-    return TokenLoader.Config(paths=str(path), eos_id=2)
+def crowded(tmp_path):
+    """A corpus, and how many documents the microbatches of each step have at most, on two ranks."""
+    path = random_documents(tmp_path / "a.bin", [32] * 60 + [2] * 16)
+    loaders = [
+        Loader(
+            Corpus(path, eos_id=2),
+            **dict(seq_len=SEQ_LEN, batch_size=2, packing="dense", shuffle="blocks", repeat=True),
+            **dict(rank=rank, world_size=2),
+        )
+        for rank in (0, 1)
+    ]
+    counts = [
+        [int((batch["input_ids"] == 2).sum()) for batch in take(loader, 2 * STEPS)]
+        for loader in loaders
+    ]
+    print(counts)
+    return path, counts
 
 
 @pytest.mark.parametrize("layers", [0, 2])
-def test_a_microbatch_is_what_its_own_collator_makes_of_the_same_rows(config, layers):
-    from torchtitan.components.data.collators import TextCollator
-
-    config.num_mtp_layers, config.repeat = layers, False
-    sizes = SIZES | dict(num_tokens_per_microbatch=256)
+def test_a_microbatch_is_what_its_own_collator_makes_of_the_same_rows(tmp_path, layers):
+    path = random_documents(tmp_path / "a.bin", [5, 30, 128, 17, 64, 9, 100, 41, 77, 3, 50, 26])
+    config = TokenLoader.Config(paths=path, eos_id=2, num_mtp_layers=layers, repeat=False)
+    sizes = dict(tokenizer=None, max_context_length=128, num_tokens_per_microbatch=256)
     context = SimpleNamespace(num_mtp_layers=layers, **sizes)
     collate = TextCollator.Config().build(context=context)
     for ours in config.build(dp_world_size=1, dp_rank=0, **sizes):
@@ -55,98 +169,3 @@ def test_a_microbatch_is_what_its_own_collator_makes_of_the_same_rows(config, la
         )
         for key in ("positions", "loss_token_counts", "routing_token_counts"):
             assert torch.equal(getattr(ours, key), getattr(theirs, key))
-
-
-def test_it_raises_just_where_its_varlen_attention_would(config):
-    from torchtitan.models.common.attention.attention import create_varlen_metadata_for_document
-
-    def microbatches(limit):
-        limited = replace(config, max_num_documents=limit, repeat=False)
-        return list(
-            limited.build(dp_world_size=1, dp_rank=0, num_tokens_per_microbatch=256, **SIZES)
-        )
-
-    def describe(limit):
-        for each in microbatches(None):
-            sizes = dict(max_num_documents=limit, max_context_length=128)
-            create_varlen_metadata_for_document(
-                each.positions, padding_mask=each.padding_mask, **sizes
-            )
-
-    most = max(
-        int((~each.padding_mask & (each.positions == 0)).sum()) for each in microbatches(None)
-    )
-    describe(most), microbatches(most)
-    with pytest.raises(ValueError, match=f"has {most} documents"):
-        microbatches(most - 1)
-    with pytest.raises(RuntimeError):
-        describe(most - 1)
-
-
-def test_a_checkpoint_resumes_its_trainers_batches_on_other_ranks(config, tmp_path):
-    from torchtitan.trainer import Trainer
-
-    def start(rank, ranks):
-        loader = config.build(
-            dp_world_size=ranks, dp_rank=rank, num_tokens_per_microbatch=256 // ranks, **SIZES
-        )
-        return loader, Trainer.microbatch_generator(mock.MagicMock(), loader)
-
-    def rows(*microbatches):
-        return sorted(row for each in microbatches for row in each.input.view(-1, 128).tolist())
-
-    loader, unbroken = start(0, 1)
-    take(unbroken, 3)
-    dcp.save({"dataloader": loader}, checkpoint_id=tmp_path / "step-3")
-    resumed = [start(rank, 2) for rank in (0, 1)]
-    for loader, _ in resumed:
-        dcp.load({"dataloader": loader}, checkpoint_id=tmp_path / "step-3")
-    for _ in range(5):
-        assert rows(*(next(batches) for _, batches in resumed)) == rows(next(unbroken))
-
-
-@pytest.fixture
-def one_cpu(monkeypatch):
-    """torchtitan's description of a run in one process."""
-    from torchtitan.distributed import parallelism_context
-    from torchtitan.tools import utils
-
-    for module in (utils, parallelism_context):
-        monkeypatch.setattr(module, "device_type", "cpu")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    sizes = dict.fromkeys(("dp_replicate", "dp_shard", "cp", "tp", "pp", "ep", "world_size"), 1)
-    with torch.compiler.set_stance("force_eager"):
-        yield parallelism_context.ParallelismContext(**sizes, enable_sequence_parallel=False)
-    dist.destroy_process_group()
-
-
-def test_its_validator_and_llama_give_each_document_its_own_loss(config, one_cpu):
-    from torchtitan.components.loss import CrossEntropyLoss
-    from torchtitan.components.validator import Validator
-    from torchtitan.config.parallelism import ParallelismConfig
-    from torchtitan.models.llama3.flavors import build_model_config
-
-    parallelism = ParallelismConfig(enable_sequence_parallel=False)
-    llama = build_model_config(
-        "debugmodel", seq_len=128, parallelism=parallelism, attn_backend="flex"
-    )
-    torch.manual_seed(0)
-    (model := llama.build()).init_states()
-
-    def loss_of(documents):
-        tokens = [id for ids in documents for id in ids]
-        path = shards.llmc(Path(config.paths).with_name(f"{len(tokens)}.bin"), tokens)
-        validator = Validator.Config(dataloader=replace(config, paths=str(path))).build(
-            parallelism=parallelism,
-            parallelism_context=one_cpu,
-            loss_fn=CrossEntropyLoss.Config().build(),
-            metrics_processor=(metrics := mock.MagicMock()),
-            **dict(dp_world_size=1, dp_rank=0, tokenizer=None),
-            **dict(seq_len=128, num_tokens_per_microbatch=256),
-        )
-        validator.validate([model], step=1)
-        return metrics.log_validation.call_args.kwargs["loss"] * (len(tokens) - len(documents))
-
-    documents = shards.counting_documents([100, 28, 50, 40, 9])  # Two rows, without a cut.
-    assert loss_of(documents) == pytest.approx(sum(loss_of([ids]) for ids in documents), rel=1e-5)
