@@ -29,11 +29,11 @@ test: lint test-tokenizers-1
 test-tokenizers-1: build build/tokenizers-1/.installed
 	build/tokenizers-1/bin/python -m pytest --quiet tests/engines
 
-## Compare with the real megatron-core, torchtitan, litdata, datatrove, datasets and Lightning, and
-## read from servers for S3, Azure and GCS. Then run the framework tests under the newest and the
-## oldest transformers.
+## Train with the real torchtitan and litgpt, compare with megatron-core, litdata, datatrove, datasets
+## and Lightning, and read from servers for S3, Azure and GCS. Then run the framework tests under the
+## newest and the oldest transformers.
 test-peers: peers build build/oldest/.installed seaweedfs build/azurite/.installed
-	.venv-peers/bin/pip install --quiet --no-deps --group torchtitan
+	.venv-peers/bin/pip install --quiet --no-deps --group trainers
 	.venv-peers/bin/pytest tests/peers tests/frameworks $(ARGS)
 	build/oldest/bin/python -m pytest -p no:huggingface_hub tests/frameworks $(ARGS)
 

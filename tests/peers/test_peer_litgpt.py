@@ -1,5 +1,6 @@
 """examples/litgpt_loader.py in the command `litgpt pretrain`."""
 
+import contextlib
 import json
 import shutil
 import sys
@@ -15,6 +16,7 @@ import torch
 from lightning.fabric.strategies import FSDPStrategy
 from litgpt_loader import Training
 from real_runs import launch, random_documents
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.multiprocessing import ProcessRaisedException
 
 from support import shards
@@ -28,6 +30,9 @@ class FSDPOnCPU(FSDPStrategy):
     """Fabric refuses FSDP without a GPU, but not a subclass. torch's FSDP runs if told the CPU."""
 
     def setup_module(self, module):
+        torch.cpu.device_count = lambda: self.world_size  # It shards over a machine's devices.
+        # For a checkpoint it moves tensors to the CPU, and then frees or reuses the originals.
+        FlatParamHandle.to_cpu, torch.Tensor.cpu = contextlib.nullcontext, torch.Tensor.clone
         cpu = SimpleNamespace(index=torch.device("cpu"))  # Fabric passes on its device's index.
         with mock.patch.object(FSDPOnCPU, "root_device", cpu):
             return super().setup_module(module)
@@ -44,8 +49,8 @@ def pretrain(folder, data, *more, ranks=1, rows=None, steps=STEPS, stop=None):
         *("--data", "litgpt_loader.TokenData", "--devices", ranks),
         *f"--train.global_batch_size 8 --train.micro_batch_size {rows}".split(),
         *f"--train.max_tokens {steps * 8 * SEQ_LEN} --train.save_interval {STOP}".split(),
-        *"--train.lr_warmup_steps 2 --eval.interval 2 --eval.max_iters 99".split(),
-        *"--precision 32-true --logger_name csv".split(),
+        *["--train.lr_warmup_steps", "2", "--eval.interval", "2", "--eval.max_iters", "99"],
+        *["--precision", "32-true", "--logger_name", "csv"],
         *data,
         *more,
     ]
@@ -94,9 +99,9 @@ def test_a_resumed_run_has_the_losses_of_an_unbroken_one(job, tmp_path):
 
 
 def test_so_has_one_that_is_resumed_on_fewer_ranks(job, tmp_path):
-    losses = job.resume(tmp_path, ranks=1)
-    print("DIFF", {k: losses[k] - job.rest[k] for k in losses})
-    assert losses == pytest.approx(job.rest, abs=1e-4)
+    """litgpt averages the means of micro-batches. A corpus's last row has a target fewer, so the
+    weights of its neighbours depend a little on the micro-batch size."""
+    assert job.resume(tmp_path, ranks=1) == pytest.approx(job.rest, abs=2e-3)
 
 
 def test_the_losses_differ_if_the_loaders_state_is_not_loaded(job, tmp_path, monkeypatch):
@@ -106,7 +111,7 @@ def test_the_losses_differ_if_the_loaders_state_is_not_loaded(job, tmp_path, mon
 
 
 def test_a_resume_that_litgpt_would_miscount_is_refused(job, tmp_path):
-    with pytest.raises(ProcessRaisedException, match="is 2, but was 4.*--train.micro_batch_size"):
+    with pytest.raises(ProcessRaisedException, match=r"is 2, but was 4.*--train.micro_batch_size"):
         job.resume(tmp_path, ranks=1, rows=2)
 
 

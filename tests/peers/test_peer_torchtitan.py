@@ -1,17 +1,19 @@
 """examples/torchtitan_loader.py in torchtitan's own training program."""
 
-import torchtitan_on_cpu  # noqa: F401  # isort: split
+import torchtitan_on_cpu  # noqa: F401
 
-import os
+# isort: split
+
 import pprint
-import re
 import shutil
 import sys
 from collections import Counter
+from itertools import count, islice
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torchtitan.train
 from real_runs import launch, random_documents
 from tokenizers import Tokenizer, models
@@ -25,7 +27,6 @@ from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
 from support import shards
 from support.helpers import take
-from support.object_server import KEY, SECRET
 from tokenfeed import Corpus, Loader
 
 SEQ_LEN, STEPS, STOP = 32, 8, 3
@@ -43,12 +44,13 @@ def train(folder, data, *, ranks=1, rows=2, stop=None, validator=None, not_loade
     del config.model.layers[1:]
     config.hf_assets_path = config.dump_folder = str(folder)
     config.dataloader, config.validator = data, validator
+    config.activation_remat = None  # It needs torch 2.15.
     config.training.steps = steps
     config.training.num_tokens_per_microbatch_per_dp_rank = rows * SEQ_LEN
     config.training.num_tokens_per_train_step = 8 * SEQ_LEN
     config.training.mixed_precision_param = "float32"
     config.checkpointer = CheckpointManager.Config(
-        interval=STOP, exclude_from_loading=list(not_loaded)
+        interval=STOP, last_save_model_only=False, exclude_from_loading=list(not_loaded)
     )
     config.debug.seed, config.debug.print_config = 0, True
     config.debug.save_config_file = "config.json"
@@ -69,6 +71,12 @@ def train(folder, data, *, ranks=1, rows=2, stop=None, validator=None, not_loade
         torchtitan.train.main()
 
     return {(kind, step): loss for kind, step, loss in launch(main, ranks)[0]}
+
+
+def build(config, rank=0, ranks=1):
+    """The loader, as the trainer makes it for microbatches of two rows."""
+    sizes = dict(max_context_length=SEQ_LEN, num_tokens_per_microbatch=2 * SEQ_LEN)
+    return config.build(dp_rank=rank, dp_world_size=ranks, tokenizer=None, **sizes)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +109,7 @@ def test_a_resumed_run_has_the_losses_of_an_unbroken_one(job, tmp_path):
 
 
 def test_so_has_one_that_is_resumed_on_fewer_ranks_with_more_accumulation(job, tmp_path):
-    assert job.resume(tmp_path, ranks=1) == pytest.approx(job.rest, abs=1e-3)
+    assert job.resume(tmp_path, ranks=1) == pytest.approx(job.rest, abs=1e-4)
 
 
 def test_the_losses_differ_if_the_loaders_state_is_not_loaded(job, tmp_path):
@@ -128,22 +136,97 @@ def test_each_document_gets_the_loss_that_it_gets_alone(tmp_path):
 
 @pytest.fixture
 def crowded(tmp_path):
-    """A corpus, and how many documents the microbatches of each step have at most, on two ranks."""
-    path = random_documents(tmp_path / "a.bin", [32] * 60 + [2] * 16)
-    loaders = [
-        Loader(
-            Corpus(path, eos_id=2),
-            **dict(seq_len=SEQ_LEN, batch_size=2, packing="dense", shuffle="blocks", repeat=True),
-            **dict(rank=rank, world_size=2),
-        )
-        for rank in (0, 1)
-    ]
-    counts = [
-        [int((batch["input_ids"] == 2).sum()) for batch in take(loader, 2 * STEPS)]
-        for loader in loaders
-    ]
-    print(counts)
-    return path, counts
+    """A config whose short documents come late, in one microbatch of rank 1; and their number."""
+    path = random_documents(tmp_path / "a.bin", [SEQ_LEN] * 62 + [2] * 16)
+    for seed in count():
+        config = TokenLoader.Config(paths=path, eos_id=2, seed=seed)
+        documents = [
+            int((each.input == 2).sum()) for each in islice(build(config, 1, 2), 2 * STEPS)
+        ]
+        if max(documents[-2:]) > 2:
+            return config, max(documents)
+
+
+def test_a_limit_that_the_last_step_would_exceed_is_refused_before_the_first(crowded, tmp_path):
+    config, most = crowded
+    config.max_num_documents = most - 1
+    with pytest.raises(ProcessRaisedException, match=f"has {most} documents. Raise max_num_doc"):
+        train(tmp_path / "run", config, ranks=2, stop=1)
+
+
+def test_the_limit_that_the_error_names_is_enough(crowded, tmp_path):
+    config, most = crowded
+    config.max_num_documents = most
+    assert ("train", STEPS) in train(tmp_path / "run", config, ranks=2)
+
+
+def test_the_steps_that_count_are_those_from_the_checkpoint_to_the_end(crowded, tmp_path):
+    config, most = crowded
+    config.max_num_documents = most - 1
+    train(tmp_path / "run", config, steps=STOP)
+    with pytest.raises(ProcessRaisedException, match=f"has {most} documents"):
+        train(tmp_path / "run", config, stop=STOP + 1)
+    losses = train(tmp_path / "run", config, steps=STEPS - 1)
+    assert [step for _, step in losses] == list(range(STOP + 1, STEPS))
+
+
+def test_without_reading_ahead_the_error_comes_with_the_microbatch(crowded, tmp_path):
+    config, most = crowded
+    config.max_num_documents, config.read_ahead = most - 1, False
+    assert ("train", 1) in train(tmp_path / "run", config, stop=2)
+    with pytest.raises(ValueError, match=f"has {most} documents"):
+        list(islice(build(config, 1, 2), 2 * STEPS))
+
+
+def test_a_blend_has_its_weights_and_is_refused_where_it_must_end(tmp_path):
+    blend = {
+        name: (str(shards.llmc(tmp_path / f"{name}.bin", [id, 2] * 99)), weight)
+        for name, id, weight in [("web", 10, 3), ("code", 20, 1)]
+    }
+    config = TokenLoader.Config(paths=blend, eos_id=2)
+    rows = torch.cat([each.input.view(2, -1) for each in islice(build(config), 20)])
+    assert Counter(rows[:, 0].tolist()) == {10: 30, 20: 10}
+    with pytest.raises(ProcessRaisedException, match="give a validator its steps"):
+        train(tmp_path / "run", config, validator=Validator.Config(dataloader=config))
+
+
+def test_documents_may_start_with_bos_id(tmp_path):
+    path = shards.llmc(tmp_path / "a.bin", [1, 11, 12, 1, 21])
+    [only] = build(TokenLoader.Config(paths=str(path), bos_id=1, repeat=False))
+    assert only.input[:5].tolist() == [1, 11, 12, 1, 21]
+    assert only.positions[:5].tolist() == [0, 1, 2, 0, 1]
+    assert only.labels[:6].tolist() == [11, 12, 1, 21, 1, -100]
+
+
+def test_storage_options_reach_the_bucket_but_no_log_or_checkpoint(server, tmp_path, capfd):
+    key, secret = "AKIAONLYINTHECONFIG", "only-in-the-config"
+    options = server.options(access_key_id=key, secret_access_key=secret)
+    url = server.url(random_documents(tmp_path / "a.bin", LENGTHS))
+    data = TokenLoader.Config(paths=url, eos_id=2, storage_options=options)
+    validator = Validator.Config(steps=1, dataloader=data)
+    train(tmp_path / "run", data, validator=validator, steps=STOP + 1)
+    assert server.requests
+    assert all(key in str(request.headers) for request in server.requests)
+
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert {"config.json", ".metadata"} <= {path.name for path in files}
+    logs = ["".join(capfd.readouterr()), pprint.pformat(validator)]  # The last is --print-config.
+    assert all(url in log for log in logs)
+    for text in logs + [path.read_text("latin-1") for path in files]:
+        assert key not in text
+        assert secret not in text
+
+
+def test_a_checkpoint_of_the_recipe_of_release_0_2_resumes(tmp_path):
+    """That recipe saved the state of this loader."""
+    path = random_documents(tmp_path / "a.bin", LENGTHS)
+    sizes = dict(seq_len=SEQ_LEN, batch_size=2, rank=0, world_size=1)
+    old = Loader(Corpus(path, eos_id=2), packing="dense", shuffle="blocks", repeat=True, **sizes)
+    take(old, 3)
+    dcp.save({"dataloader": old}, checkpoint_id=tmp_path / "step-3")
+    new = build(TokenLoader.Config(paths=path, eos_id=2, dtype="uint16", max_num_documents=256))
+    dcp.load({"dataloader": new}, checkpoint_id=tmp_path / "step-3")
+    assert torch.equal(next(iter(new)).input, next(old)["input_ids"].flatten())
 
 
 @pytest.mark.parametrize("layers", [0, 2])

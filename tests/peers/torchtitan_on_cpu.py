@@ -1,4 +1,9 @@
-"""Importing this lets torchtitan 0.4 run on a CPU, under torch 2.13. It has all the stand-ins."""
+"""Importing this lets torchtitan 0.4 run on a CPU, under torch 2.13. It has all the stand-ins.
+
+The order matters: torchtitan's modules copy some of these names as they are imported.
+"""
+
+# ruff: noqa: E402
 
 import warnings
 from types import SimpleNamespace
@@ -6,32 +11,37 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 from torch.distributed import pipelining
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 warnings.simplefilter("ignore")  # For the imports. pytest undoes it.
 
-# torchtitan is written for torch 2.15. It imports these two for pipelines, which aren't used here.
+# torchtitan is written for torch 2.15. It imports the first two for pipelines, which don't run here.
 for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
     setattr(pipelining, name, type(name, (), {}))
 dist.set_timeout = dist.distributed_c10d._set_pg_timeout
 
-from torchtitan.tools import utils  # noqa: E402
+from torchtitan.tools import utils
 
 utils.device_type = "cpu"
 utils.device_module = SimpleNamespace(
-    **vars(torch.cpu),
+    **vars(torch.cpu) | dict(current_device=lambda: 0),
     get_device_name=lambda device: "CPU",
     get_device_properties=lambda device: SimpleNamespace(total_memory=2**30),
     memory_stats=lambda device: {},
     reset_peak_memory_stats=lambda: None,
     empty_cache=lambda: None,
 )
-utils.device_module.current_device = lambda: 0
 
-from torchtitan.distributed import fsdp  # noqa: E402
-from torchtitan.models.common.attention import attention  # noqa: E402
+from torchtitan.distributed import fsdp
+from torchtitan.models.common.attention import attention
 
-fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **rest: MixedPrecisionPolicy(**rest)
+
+def sum_gradients(model):
+    """As torchtitan's own function, but with a reduction that Gloo has."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
 
 
 def varlen_attention(q, k, v, ends, *_, scale, **options):
@@ -45,3 +55,7 @@ def varlen_attention(q, k, v, ends, *_, scale, **options):
 
 
 attention._varlen_attn = varlen_attention
+fsdp.disable_fsdp_gradient_division = sum_gradients
+# FSDP is real, but gets these two arguments in the form of torch 2.13.
+fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **rest: MixedPrecisionPolicy(**rest)
+fsdp.resolve_fsdp_mesh = lambda context: (context.get_mesh("dp_shard"), None)
