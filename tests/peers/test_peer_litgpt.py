@@ -106,8 +106,8 @@ def test_so_has_one_that_is_resumed_on_fewer_ranks(job, tmp_path):
 
 def test_the_losses_differ_if_the_loaders_state_is_not_loaded(job, tmp_path, monkeypatch):
     monkeypatch.setattr(Training, "load_state_dict", lambda *_: None)
-    first = ("train", STOP + 1)
-    assert job.resume(tmp_path, ranks=1)[first] != pytest.approx(job.rest[first], abs=1e-2)
+    losses = job.resume(tmp_path, ranks=1)
+    assert max(abs(losses[key] - loss) for key, loss in job.rest.items()) > 0.02
 
 
 def test_a_resume_that_litgpt_would_miscount_is_refused(job, tmp_path):

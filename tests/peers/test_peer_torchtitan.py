@@ -114,8 +114,7 @@ def test_so_has_one_that_is_resumed_on_fewer_ranks_with_more_accumulation(job, t
 
 def test_the_losses_differ_if_the_loaders_state_is_not_loaded(job, tmp_path):
     losses = job.resume(tmp_path, ranks=1, not_loaded=["dataloader"])
-    first = ("train", STOP + 1)
-    assert losses[first] != pytest.approx(job.rest[first], abs=1e-2)
+    assert max(abs(losses[key] - loss) for key, loss in job.rest.items()) > 0.02
 
 
 def test_each_document_gets_the_loss_that_it_gets_alone(tmp_path):

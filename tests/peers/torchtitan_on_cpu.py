@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 warnings.simplefilter("ignore")  # For the imports. pytest undoes it.
 
-# torchtitan is written for torch 2.15. It imports the first two for pipelines, which don't run here.
+# torchtitan is written for torch 2.15. It imports these two for pipelines, which don't run here.
 for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
     setattr(pipelining, name, type(name, (), {}))
 dist.set_timeout = dist.distributed_c10d._set_pg_timeout
