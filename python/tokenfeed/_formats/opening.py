@@ -14,7 +14,6 @@ from tokenfeed._formats.format import Bytes, Format, ShardFiles
 from tokenfeed._formats.index import HEADER_BYTES, IndexFinder
 from tokenfeed._formats.trees import find_files
 from tokenfeed._formats.written import Written
-from tokenfeed._storage.fetching import checked_options
 from tokenfeed._storage.paths import Paths, absolute, is_url, series_of
 from tokenfeed._storage.remote import Remote
 from tokenfeed._storage.storage import Storage
@@ -40,12 +39,12 @@ class Options:
     check_tokenizers: bool = True
 
     def __post_init__(self) -> None:
-        self.storage_options = checked_options(self.storage_options)
+        self.storage = Storage(Remote(self.storage_options, self.addresses))
+        self.storage_options = self.storage.remote.options
         self.check_tokenizers = check.flag("check_tokenizers", self.check_tokenizers)
         self.has_no_masks = isinstance(self.label_masks, tuple) and not self.label_masks
         # Whether an id that is both BOS and EOS may start a document. An old pickle's doesn't.
         self.joins_bos = True
-        self.storage = Storage(Remote(self.storage_options, self.addresses))
         if self.format is not None:
             check.choice("format", self.format, registry.PARSERS)
         check.choice("io", self.io, _core.IO_MODES)
@@ -82,7 +81,7 @@ class Options:
     def shards_in(
         self, paths: Paths, on_fault: Callable[[str], None] = warn, *, may_mix: bool = True
     ) -> list[str]:
-        """By default, as those need them who only look at the files."""
+        """The defaults suit the commands that only look at the files, such as `verify`."""
         are_bytes = self.format == "raw" and self.dtype in ("uint8", "int8")
         return Search(self.storage, self.label_masks, on_fault, are_bytes, may_mix).shards_in(paths)
 

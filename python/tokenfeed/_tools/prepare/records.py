@@ -1,9 +1,14 @@
 """A record of an input, and what can be wrong with one."""
 
+import contextlib
+import itertools
 import json
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+from tokenfeed._base import ConfigError
 
 MAX_CHARACTERS = 1 << 24
 MAX_PLAIN_CHARACTERS = 1 << 28
@@ -30,11 +35,27 @@ class EmptyRecordError(Exception):
     """The record has nothing to train on, so it is left out. The argument says why, in a word."""
 
 
+@contextlib.contextmanager
+def as_bad_record() -> Iterator[None]:
+    """A tokenizer raises ValueError for a text that it can't encode."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except ValueError as error:
+        raise BadRecordError(error) from None
+
+
 def too_long() -> BadRecordError:
     return BadRecordError(
         f"the record is longer than the limit of {MAX_CHARACTERS:,} characters, or of "
         f"{MAX_PLAIN_CHARACTERS:,} for one plain text outside CSV and FASTA; cut it into several"
     )
+
+
+def listed(keys: Iterable[Any]) -> str:
+    """For an error. Keys can be data themselves, so only the first few are shown, cut short."""
+    return ", ".join(repr(key)[:40] for key in itertools.islice(keys, 30)) or "none"
 
 
 def checked_text(key: str, value: Any) -> str:
