@@ -10,6 +10,7 @@ import pickle
 import pickletools
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -73,6 +74,7 @@ def test_an_old_blend_takes_new_weights(stored):
     assert next(loader)["source_ids"].tolist() == [0] * 8
 
 
+@pytest.mark.skipif(np.__version__ < "1.26.1", reason="it can't read the pickles of NumPy 2")
 def test_exclusions_a_finite_blend_and_changed_weights():
     def stored(name):
         return pickle.loads((FIXTURES / "pickles_v2" / f"{name}.pickle").read_bytes())
@@ -82,6 +84,7 @@ def test_exclusions_a_finite_blend_and_changed_weights():
     assert firsts(take(stored("reweighted_loader"), 1)) == [47, 55]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="safe_globals came with torch 2.5")
 def test_exclusions_need_no_class_of_numpys(tmp_path):
     corpus = pickle.loads((FIXTURES / "pickles_v2" / "corpus_without.pickle").read_bytes())
     torch.save(corpus, tmp_path / "a.pt")

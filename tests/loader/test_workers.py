@@ -28,7 +28,9 @@ def test_a_loader_in_a_dataloaders_workers(counting, monkeypatch):
     monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
 
     def through(make, workers):
-        return list(DataLoader(Wrapper(make), batch_size=None, num_workers=workers))
+        context = "fork" if workers else None  # No longer the default in Python 3.14.
+        options = dict(num_workers=workers, multiprocessing_context=context)
+        return list(DataLoader(Wrapper(make), batch_size=None, **options))
 
     corpus = counting(8)
     outer, begun = (Loader(corpus, rank=0, world_size=1, **ROWS) for _ in range(2))

@@ -159,6 +159,14 @@ def test_every_scheme(server, tmp_path, format, scheme):
     )
 
 
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az", "hf", "http"])
+def test_options_of_the_client_may_stand_beside_the_keys(server, tmp_path, scheme):
+    path = shards.llmc(tmp_path / "a.bin", [5, 6])
+    options = {"AWS_ALLOW_HTTP": "true", "timeout": "9s", "user_agent": "mine"}
+    assert server.corpus(path, scheme, options).tokens(0, 2).tolist() == [5, 6]
+    assert server.requests[-1].headers["user-agent"] == "mine"
+
+
 @pytest.mark.filterwarnings("ignore:.*every rank downloads")
 @pytest.mark.parametrize("format", ["llmc", "datatrove"])
 @pytest.mark.parametrize(

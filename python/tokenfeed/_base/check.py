@@ -27,8 +27,8 @@ MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 def integer(name: str, value: Any, low: int, high: int) -> int:
     """`value` as an int from `low` to `high`, both included."""
     try:
-        # Python and torch both let a bool pass for 0 or 1.
-        is_bool = isinstance(value, bool) or _is_torch_bool(value)
+        # Python, torch and NumPy before 2.3 all let a bool pass for 0 or 1.
+        is_bool = isinstance(value, bool | np.bool_) or _is_torch_bool(value)
         number = None if is_bool else operator.index(value)
     except TypeError:
         number = None

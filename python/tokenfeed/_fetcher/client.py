@@ -28,6 +28,11 @@ _TRIES_OF_A_PAGE = 8
 _PAUSES = {"init_backoff": timedelta(seconds=0.02), "max_backoff": timedelta(seconds=0.5)}
 # obstore gives up a whole listing for one name that is no path, such as "a//b" or "a/../b".
 _ODD_NAME = "EmptySegment|BadSegment"
+# obstore takes these only within `client_options`, but other tools take them beside the keys.
+_OF_THE_CLIENT = re.compile(
+    r"(?:aws_|google_|azure_)?(allow_\w+|(?:\w+_)?timeout|(?:http[12]|pool|proxy)_\w+|user_agent"
+    r"|default_content_type|root_certificate|randomize_addresses)"
+)
 _ACCESSES = 3  # A request may need the bucket's own region, and then new keys.
 
 
@@ -139,6 +144,9 @@ class Client:
             client = {"allow_http": not root.startswith("https"), **_TIMEOUTS}
             client["pool_max_idle_per_host"] = str(descriptors.IDLE_SOCKETS_OF_A_STORE)
             client |= more.pop("client_options", {}) | (options.pop("client_options", None) or {})
+            for name in list(options):
+                if found := _OF_THE_CLIENT.fullmatch(name.lower()):
+                    client[found[1]] = options.pop(name)
             if authorization:
                 client["default_headers"] = {"Authorization": authorization}
             if urls.is_web(root):

@@ -154,7 +154,8 @@ class Remote:
 
     def open(self, url: str, *, ahead: bool) -> BinaryIO:
         fetch = functools.partial(self._store.ask, url, self._read(url))
-        return io.BufferedReader(RangeFile(self.size_of(url), fetch, ahead=ahead))
+        # Python 3.14's usual buffer is 128 KiB, which a look at a file's head would fetch in vain.
+        return io.BufferedReader(RangeFile(self.size_of(url), fetch, ahead=ahead), 1 << 13)
 
     def file_at(self, path: str) -> _core.RemoteFile | None:
         """What the core reads a URL by. None for a path on this machine."""

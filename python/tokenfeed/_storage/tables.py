@@ -110,7 +110,7 @@ class Table:
         for batch in self._arrow_batches():
             batch = batch.select(columns)
             batch.validate(full=True)
-            rows = _rows_at_once(batch.num_rows, batch.nbytes)
+            rows = _rows_at_once(batch.num_rows, batch.get_total_buffer_size())
             for first in range(0, batch.num_rows, rows):
                 yield batch.slice(first, rows)
 

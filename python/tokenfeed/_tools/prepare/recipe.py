@@ -84,6 +84,8 @@ class Recipe:
 
     def advice_on(self, changes: list[str], marks: Sequence[bytes] = ()) -> str:
         """`marks` are the `marks_of_inputs` of the earlier run, if they are known."""
+        if _RULES_KEY in changes:
+            return " Only the release of tokenfeed that wrote it is sure to give the same tokens."
         if _INPUTS_KEY not in changes:
             return ""
         if not self._sources[0].can_be_recognised:
