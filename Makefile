@@ -21,9 +21,9 @@ NO_ASLR = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 run: build
 	$(BIN)/tokenfeed bench $(if $(DATA),'$(DATA)') $(ARGS)
 
-# Two workers fill two cores, so more threads for torch only get in each other's way.
+# Tests often wait, so it takes three workers to fill two cores. More threads for torch only hinder.
 test: lint test-tokenizers-1
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 ## The tests of tokenizers, under version 1 of that library.
 test-tokenizers-1: build build/tokenizers-1/.installed

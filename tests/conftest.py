@@ -37,6 +37,11 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) else None
 
 
+def pytest_collection_modifyitems(items):
+    """The tests that fork most run first. A fork costs more once the models have filled memory."""
+    items.sort(key=lambda item: item.path.parent.name not in ("formats", "remote", "tools"))
+
+
 def pytest_collection_finish():
     """Spares the collector, here and in each forked child, the millions of imported objects."""
     gc.freeze()

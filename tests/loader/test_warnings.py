@@ -20,7 +20,9 @@ WARNINGS = {
     "_run/hazards.py warn_of_downloads": [(SLOWNESS, "every rank downloads everything")],
     "_run/loops.py _count_peeks": [(GUESS, "next(iter(loader)) was meant as next(loader)")],
     "_corpus/corpus.py __init__": [(GUESS, "a file is not whole; or (slowness) has no index")],
-    "_corpus/corpus.py _object": [(GUESS, "in tools and drop-ins, which have no way to settle it")],
+    "_corpus/corpus.py _on_fault": [
+        (GUESS, "in tools and drop-ins, which have no way to settle it")
+    ],
     "_corpus/delimiters.py __call__": [(GUESS, "the delimiter is the wrong id")],
     "_position/position.py from_length": [(LOSS, "another seq_len passes over tokens")],
     "_storage/remote.py _pinned": [(GUESS, "a file with a weak ETag stays the same")],

@@ -14,21 +14,26 @@ from tokenfeed import ShardError, TokenfeedError
 from tokenfeed._tools.prepare.chat import template
 from tokenfeed._tools.tokenizers.built_in import Bytes
 
+# A signal may reach any thread, and then doesn't interrupt the main thread's system call.
 BUSY = """
-import sys, time, tokenfeed
+import signal, sys, threading, time, tokenfeed
 from tokenfeed._tools.prepare.encoder import Encoder
-Encoder.__call__ = lambda *_: (print(flush=True), time.sleep(600))
+Encoder.__call__ = lambda *_: (print(flush=True), time.sleep(30))
+def interrupt():
+    sys.stdin.buffer.raw.read(1)
+    time.sleep(0.2)
+    signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+threading.Thread(target=interrupt).start()
 tokenfeed.prepare(iter("ab"), sys.argv[1], tokenizer="bytes", workers=2)
 """
 
 
 def test_ctrl_c_does_not_wait_for_a_busy_worker(tmp_path):
-    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", BUSY, tmp_path], **pipes) as process:
         process.stdout.readline()
-        process.send_signal(signal.SIGINT)
         # The pipes close only once the workers have ended too.
-        assert process.communicate(timeout=60)[1].endswith(b"KeyboardInterrupt\n")
+        assert process.communicate(b".", timeout=20)[1].endswith(b"KeyboardInterrupt\n")
     assert list(tmp_path.iterdir()) == []
 
 

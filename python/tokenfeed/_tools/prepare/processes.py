@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 from tokenfeed._base import TokenfeedError
 from tokenfeed._write.checksums import Checksums
 
+_WAIT_MS = 100
+
 
 class DiedError(Exception):
     """One of the processes has died."""
@@ -65,7 +67,9 @@ class Processes(contextlib.ExitStack):
     def wait_for(self, descriptor: int) -> None:
         """Returns once it can be read. Raises if any of the processes has died."""
         self._events.register(descriptor, select.POLLIN)
-        events = self._events.poll()
+        # A Ctrl-C that comes just before the wait, or to another thread, is raised only after it.
+        while not (events := self._events.poll(_WAIT_MS)):
+            pass
         self._events.unregister(descriptor)
         if any(each != descriptor for each, _ in events):
             raise DiedError
