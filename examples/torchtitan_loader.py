@@ -38,7 +38,8 @@ logger = logging.getLogger(__name__)
 class TokenLoader(BaseDataLoader):  # type: ignore[misc]
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):  # type: ignore[misc]
-        paths: str | dict[str, tuple[str, float]]  # A blend has paths and a weight for each name.
+        # A blend has paths and a weight for each name.
+        paths: str | dict[str, tuple[str, float]] = field(repr=False)
         eos_id: int | None = None
         bos_id: int | None = None
         dtype: str | None = None  # For files without a header.
@@ -55,9 +56,9 @@ class TokenLoader(BaseDataLoader):  # type: ignore[misc]
                 )
 
         def to_dict(self) -> dict[str, Any]:
-            """torchtitan writes this to its logs, so it must hold no keys."""
+            """torchtitan writes this to its logs, so it must hold no keys, nor a signed URL."""
             logged: dict[str, Any] = BaseDataLoader.Config.to_dict(self)
-            del logged["storage_options"]
+            del logged["paths"], logged["storage_options"]
             return logged
 
         def open(self) -> tokenfeed.Corpus | tokenfeed.Blend:

@@ -31,6 +31,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 use_no_cloud(os.environ)
 
+for variable in ("GITHUB_ACTIONS", "FORCE_COLOR", "PY_COLORS"):  # With these, typer prints colours.
+    os.environ.pop(variable, None)
+
 
 def pytest_make_parametrize_id(val, argname):
     """Archives hold the time of day, and workers must agree on the tests' names."""

@@ -210,10 +210,11 @@ def test_storage_options_reach_the_bucket_but_no_log_or_checkpoint(server, tmp_p
     files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
     assert {"config.json", ".metadata"} <= {path.name for path in files}
     logs = ["".join(capfd.readouterr()), pprint.pformat(validator)]  # The last is --print-config.
-    assert all(url in log for log in logs)
+    assert all("eos_id" in log for log in logs)
     for text in logs + [path.read_text("latin-1") for path in files]:
         assert key not in text
         assert secret not in text
+        assert url not in text  # It might be signed.
 
 
 def test_a_checkpoint_of_the_recipe_of_release_0_2_resumes(tmp_path):

@@ -377,7 +377,7 @@ def test_a_url_in_the_wrong_place_is_shown_without_its_keys(tmp_path, url, shown
         with pytest.raises(ConfigError) as raised:
             mistake()
         assert shown in str(raised.value)
-        assert "hidden" not in str(raised.value)
+        assert "hidden" not in f"{raised.value} {raised.value!r}"
 
 
 def test_nothing_is_written_to_a_url():

@@ -90,6 +90,8 @@ def unless_there_is_a_gpu():
     kernel.expand = lambda *arguments: _core.expand_on_host(*arguments[:-1])
     with (
         pytest.MonkeyPatch.context() as patches,
+        # Otherwise a DataLoader would ask the real driver, under a build of torch for CUDA.
+        mock.patch.object(torch.accelerator, "is_available", lambda: False),
         mock.patch.multiple(
             torch, **{name: allocator(getattr(torch, name)) for name in ("empty", "zeros", "randn")}
         ),

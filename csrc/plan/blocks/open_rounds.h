@@ -3,7 +3,6 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <ranges>
 
 #include "base/fork.h"
 #include "corpus/excerpt.h"
@@ -70,7 +69,9 @@ inline void limit_shelves(const std::vector<Shelf*>& shelves, u64 most_bytes) {
   std::vector<OpenRounds> all;
   u64 ahead = 0;
   for (Shelf* shelf : shelves) {
-    for (const auto& [when, round] : all.emplace_back(shelf->take()) | std::views::drop(1)) {
+    const OpenRounds& rounds = all.emplace_back(shelf->take());
+    for (const auto& [when, round] : rounds) {
+      if (when == rounds.begin()->first) continue;
       for (const auto& block : round->blocks) ahead += block ? block->cost() : 0;
     }
   }

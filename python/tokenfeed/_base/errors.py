@@ -31,9 +31,9 @@ class ConfigError(TokenfeedError, ValueError):
 
     __module__ = "tokenfeed"
 
-    def __str__(self) -> str:
+    def __init__(self, *parts: object) -> None:
         # These errors quote the wrong argument, which may hold a URL with its password.
-        return _URL.sub(_without_keys, super().__str__())
+        super().__init__(*(_URL.sub(_without_keys, str(part)) for part in parts))
 
 
 class StateError(TokenfeedError):
