@@ -137,7 +137,7 @@ std::vector<u64> DocumentTable::starts(std::vector<u64> numbers) const {
   for (const u64 number : numbers) ++group_ends[read_of(number)];
   std::exclusive_scan(group_ends.begin(), group_ends.end(), group_ends.begin(), u64{0});
   for (u64 i = 0; i < numbers.size(); ++i) order[group_ends[read_of(numbers[i])]++] = i;
-  group_ends.erase(std::ranges::unique(group_ends).begin(), group_ends.end());
+  group_ends.erase(std::unique(group_ends.begin(), group_ends.end()), group_ends.end());
 
   DocumentFinder finder(corpus_);
   corpus_.read_each(group_ends.size(), [&](u64 group) {

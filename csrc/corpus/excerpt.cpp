@@ -42,7 +42,7 @@ struct Excerpt::Shared {
   std::atomic<bool> has_failed = false;
 };
 
-Excerpt::Excerpt(Reads reads) : shared_(std::make_shared<Shared>(reads)) {}
+Excerpt::Excerpt(Reads reads) : shared_(new Shared{reads}) {}
 
 const Corpus& Excerpt::corpus(u32 group) const { return shared_->groups[group]; }
 Reads Excerpt::reads() const { return shared_->reads; }

@@ -5,7 +5,7 @@
 namespace tokenfeed {
 namespace {
 
-constexpr std::align_val_t kAlignment{256};
+constexpr std::align_val_t kBufferAlignment{256};
 
 }  // namespace
 
@@ -20,14 +20,15 @@ BufferPool::Buffer BufferPool::take() {
     buffer = idle_.back();
     idle_.pop_back();
   }
-  if (buffer == nullptr) buffer = static_cast<std::byte*>(operator new(buffer_bytes_, kAlignment));
+  if (buffer == nullptr)
+    buffer = static_cast<std::byte*>(operator new(buffer_bytes_, kBufferAlignment));
   return Buffer(buffer, Return{shared_from_this()});
 }
 
 void BufferPool::close() {
   if (process_.is_inherited()) return;
   const std::lock_guard lock(mutex_);
-  for (std::byte* each : idle_) operator delete(each, kAlignment);
+  for (std::byte* each : idle_) operator delete(each, kBufferAlignment);
   idle_.clear();
   most_kept_ = 0;
 }
@@ -38,7 +39,7 @@ void BufferPool::Return::operator()(std::byte* buffer) const {
     const std::lock_guard lock(pool->mutex_);
     if (pool->idle_.size() < pool->most_kept_) return pool->idle_.push_back(buffer);
   }
-  operator delete(buffer, kAlignment);
+  operator delete(buffer, kBufferAlignment);
 }
 
 }  // namespace tokenfeed

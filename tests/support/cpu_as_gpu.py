@@ -91,7 +91,7 @@ def unless_there_is_a_gpu():
     with (
         pytest.MonkeyPatch.context() as patches,
         # Otherwise a DataLoader would ask the real driver, under a build of torch for CUDA.
-        mock.patch.object(torch.accelerator, "is_available", lambda: False),
+        mock.patch.object(torch.accelerator, "is_available", return_value=False),
         mock.patch.multiple(
             torch, **{name: allocator(getattr(torch, name)) for name in ("empty", "zeros", "randn")}
         ),
